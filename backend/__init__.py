@@ -1,0 +1,1 @@
+"""The outside: the CUDA driver, NVIDIA's compilers and Triton."""

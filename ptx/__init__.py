@@ -1,0 +1,1 @@
+"""The program: typed IR, parser, printer, control flow, and the launch."""

@@ -1,0 +1,1 @@
+"""Runs a launch on the CPU."""

@@ -1,0 +1,1 @@
+"""The lockstep engine: decoding, memory and the scheduler."""

@@ -1,0 +1,88 @@
+"""PTX's element types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+B128 = np.dtype([("low", np.uint64), ("high", np.uint64)])
+
+
+def unsigned(bits: int) -> np.dtype:
+    """The dtype that holds `bits` raw bits."""
+    return B128 if bits == 128 else np.dtype(f"u{max(bits // 8, 1)}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ElementType:
+    """One PTX type. There is one object for each, in `TYPES`, so they compare by identity."""
+
+    name: str
+    kind: Literal["pred", "bits", "unsigned", "signed", "float"]
+    bits: int  # storage, of all the packed elements together
+    exponent_bits: int = 0
+    fraction_bits: int = 0
+    dtype: np.dtype | None = None  # an array of such values on the host, where numpy has one
+    count: int = 1  # 2 for f16x2
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return _named, (self.name,)
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent_bits - 1) - 1
+
+    @property
+    def element(self) -> ElementType:
+        """f16 for f16x2; an unpacked type is its own element."""
+        return TYPES[self.name.rpartition("x")[0]] if self.count > 1 else self
+
+    @cached_property
+    def raw(self) -> np.dtype:
+        """How a register of this type is stored."""
+        return np.dtype(bool) if self.kind == "pred" else unsigned(self.bits)
+
+    @cached_property
+    def carrier(self) -> np.dtype:
+        """How an instruction sees it: as numbers for signed integers, f32 and f64, otherwise as raw bits."""
+        numeric = self.kind == "signed" or self.name in ("f32", "f64")
+        return self.dtype if numeric and self.dtype is not None else self.raw
+
+
+def _named(name: str) -> ElementType:
+    return TYPES[name]
+
+
+_WIDTHS = (8, 16, 32, 64)
+_SCALARS = (
+    ElementType("pred", "pred", 1, dtype=np.dtype(bool)),
+    *(ElementType(f"b{n}", "bits", n) for n in (1, *_WIDTHS, 128)),
+    *(ElementType(f"u{n}", "unsigned", n, dtype=np.dtype(f"uint{n}")) for n in _WIDTHS),
+    *(ElementType(f"s{n}", "signed", n, dtype=np.dtype(f"int{n}")) for n in _WIDTHS),
+    *(ElementType(f"u{n}", "unsigned", n) for n in (2, 4)),
+    *(ElementType(f"s{n}", "signed", n) for n in (2, 4)),
+    ElementType("e4m3", "float", 8, 4, 3, np.dtype(ml_dtypes.float8_e4m3fn)),
+    ElementType("e5m2", "float", 8, 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
+    ElementType("f16", "float", 16, 5, 10, np.dtype(np.float16)),
+    ElementType("bf16", "float", 16, 8, 7, np.dtype(ml_dtypes.bfloat16)),
+    ElementType("tf32", "float", 32, 8, 10, np.dtype(np.float32)),
+    ElementType("f32", "float", 32, 8, 23, np.dtype(np.float32)),
+    ElementType("f64", "float", 64, 11, 52, np.dtype(np.float64)),
+)
+_PAIRS = tuple(
+    ElementType(f"{t.name}x2", t.kind, 2 * t.bits, t.exponent_bits, t.fraction_bits, count=2)
+    for t in _SCALARS
+    if t.name in ("u16", "s16", "e4m3", "e5m2", "f16", "bf16")
+)
+TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PAIRS)}
