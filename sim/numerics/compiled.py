@@ -1,0 +1,44 @@
+"""The one way that lanewise compiles a function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+class Compiled:
+    """A function that numba compiles at its first call, and not before: importing numba takes half a second."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.py_func, self._options = function, options
+
+    @functools.cached_property
+    def dispatcher(self) -> Any:
+        import numba
+
+        options = {"nogil": True, "fastmath": False, "error_model": "numpy", **self._options}
+        try:
+            return numba.njit(cache=True, **options)(self.py_func)
+        except RuntimeError:  # no folder for the cache can be written
+            return numba.njit(**options)(self.py_func)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Lets one compiled function call another."""
+        return self.dispatcher._numba_type_
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.dispatcher(*arguments)
+
+
+def compiled(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`@compiled`, or `@compiled(forceinline=True)` with more of numba.njit's options.
+
+    The code is cached on disk where that is possible, releases the GIL, keeps IEEE arithmetic, and does not
+    raise on division by zero. The cache does not notice a change in a callee that lies in another file.
+    """
+    if function is None:
+        return lambda later: Compiled(later, options)
+    return Compiled(function, options)
