@@ -1,0 +1,448 @@
+"""Layouts: which thread, slot or offset holds each element of a tile.
+
+Evaluation uses only + - * // % ^ & >> and <<, so one statement of a layout serves ints, numpy arrays, the
+prover's terms and a kernel's run-time values. Extents are ints; strides and offsets may be any of those.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .architectures import WARP_SIZE
+from .errors import InputError
+from .swizzle import CHUNK_BYTES, Swizzle
+from .symbolic import Expression, evaluate, names_in
+
+__all__ = ["AXES", "Axis", "Layout", "Swizzle", "Triple", "flatten", "unflatten"]
+
+MAX_TABLE = 1 << 22
+
+
+class Axis(NamedTuple):
+    threads: int  # how many threads one step along it spans; 0 for storage
+    extent: int | None
+    letter: str = ""
+
+
+AXES = {
+    "m": Axis(0, None),
+    "laneid": Axis(1, WARP_SIZE, "L"),
+    "wid_in_wg": Axis(WARP_SIZE, 4, "W"),
+    "tid_in_wg": Axis(1, 4 * WARP_SIZE, "T"),
+    "warpid": Axis(WARP_SIZE, 32),
+    "tid": Axis(1, 32 * WARP_SIZE),
+}
+
+
+class Triple(NamedTuple):
+    extent: int
+    stride: Any
+    axis: str = "m"
+
+
+def flatten(coordinates: Sequence[Any], shape: Sequence[int]) -> Any:
+    """The row-major index of an element."""
+    index: Any = 0
+    for coordinate, extent in zip(coordinates, shape, strict=True):
+        index = _add(_times(index, extent), coordinate)
+    return index
+
+
+def unflatten(index: Any, shape: Sequence[int]) -> tuple[Any, ...]:
+    """The digits of an index that lies inside `shape`, last fastest."""
+    digits = []
+    inner = size = math.prod(shape)
+    for extent in shape:
+        outermost = inner == size
+        inner //= extent
+        quotient = index if inner == 1 else index // inner
+        digits.append(0 if extent == 1 else quotient if outermost else quotient % extent)
+    return tuple(digits)
+
+
+def _is(value: Any, number: int) -> bool:
+    return isinstance(value, int) and value == number
+
+
+def _add(left: Any, right: Any) -> Any:
+    return right if _is(left, 0) else left if _is(right, 0) else left + right
+
+
+def _times(left: Any, right: Any) -> Any:
+    if _is(left, 0) or _is(right, 0):
+        return 0
+    return right if _is(left, 1) else left if _is(right, 1) else left * right
+
+
+def _identity(value: Any) -> Any:
+    """What stands for a stride or an offset in comparisons: run-time values overload ==."""
+    return value if isinstance(value, int | Expression) else ("object", id(value))
+
+
+def _amount(value: Any) -> Any:
+    if isinstance(value, bool | float | str | np.floating) or value is None:
+        raise InputError(f"a stride or an offset is an integer, not {value!r}")
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def _axis(name: str) -> str:
+    if name not in AXES:
+        raise InputError(f"{name!r} is not an axis; the axes are {', '.join(AXES)}")
+    return name
+
+
+def _triples(items: Iterable[Sequence[Any]]) -> tuple[Triple, ...]:
+    triples = [Triple(*item) for item in items]
+    for triple in triples:
+        if not isinstance(triple.extent, int | np.integer) or triple.extent < 1:
+            raise InputError(f"an extent is a positive integer, not {triple.extent!r}")
+    return tuple(Triple(int(extent), _amount(stride), _axis(axis)) for extent, stride, axis in triples)
+
+
+def _merge(triples: Iterable[Triple]) -> tuple[Triple, ...]:
+    merged: list[Triple] = []
+    for inner in triples:
+        if inner.extent == 1:
+            continue
+        if merged and merged[-1].axis == inner.axis and isinstance(inner.stride, int):
+            outer = merged[-1]
+            if _is(outer.stride, inner.extent * inner.stride):
+                merged[-1] = inner._replace(extent=outer.extent * inner.extent)
+                continue
+        merged.append(inner)
+    return tuple(merged)
+
+
+def _spread(place: dict[str, Any], triples: Sequence[Triple], index: Any) -> None:
+    """Add each digit of `index`, times its stride, to its axis."""
+    for digit, triple in zip(unflatten(index, [t.extent for t in triples]), triples, strict=True):
+        place[triple.axis] = _add(place.get(triple.axis, 0), _times(digit, triple.stride))
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Layout:
+    """A shard, a replica, an offset for each axis, and a swizzle that is applied to axis m last.
+
+    The row-major index of an element is split into digits by the shard's extents, last fastest, and each digit
+    times its stride is added to its axis. Every combination of replica digits adds another holder.
+    """
+
+    shard: tuple[Triple, ...]
+    replica: tuple[Triple, ...]
+    offset: tuple[tuple[str, Any], ...]
+    swizzle: Swizzle | None
+
+    def __init__(
+        self,
+        shard: Iterable[Sequence[Any]],
+        replica: Iterable[Sequence[Any]] = (),
+        offset: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        swizzle: Swizzle | None = None,
+    ) -> None:
+        if isinstance(shard, str):
+            raise InputError("Layout takes (extent, stride, axis) triples; for text, use Layout.parse")
+        if not isinstance(swizzle, Swizzle | None):
+            raise InputError(f"a layout's swizzle is a Swizzle, not {swizzle!r}")
+        offsets = {_axis(axis): _amount(value) for axis, value in dict(offset).items()}
+        kept = tuple((axis, offsets[axis]) for axis in AXES if not _is(offsets.get(axis, 0), 0))
+        object.__setattr__(self, "shard", _triples(shard))
+        object.__setattr__(self, "replica", _triples(replica))
+        object.__setattr__(self, "offset", kept)
+        object.__setattr__(self, "swizzle", swizzle if swizzle and swizzle.bits else None)
+
+    @classmethod
+    def parse(cls, text: str) -> Layout:
+        """Read `(8,4,2):(4L,1L,1)`, or CuTe's `Swizzle<3,3,3> o (8,(8,8)):(8,(1,64))`."""
+        from .notation import parse_layout
+
+        return parse_layout(text)[0]
+
+    @classmethod
+    def strided(cls, shape: Sequence[int], strides: Sequence[Any] | None = None) -> Layout:
+        """An array in memory: row-major, unless `strides` are given."""
+        if strides is None:
+            strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        if len(strides) != len(shape):
+            raise InputError(f"shape {tuple(shape)} needs {len(shape)} strides, not {len(strides)}")
+        return cls(zip(shape, strides, strict=True))
+
+    @classmethod
+    def swizzled(cls, shape: Sequence[int], mode: int, itemsize: int) -> Layout:
+        """Matrices in the hardware's swizzle mode 0 to 3: column panels of 16 << mode bytes, then the XOR."""
+        swizzle = Swizzle.mode(mode, itemsize)
+        width = (CHUNK_BYTES << mode) // itemsize
+        if len(shape) < 2 or shape[-1] % width:
+            raise InputError(f"swizzle mode {mode} needs rows of a multiple of {width} elements, not {tuple(shape)}")
+        *stack, rows, columns = shape
+        shard = [(math.prod(stack), rows * columns), (rows, width), (columns // width, rows * width), (width, 1)]
+        return cls([triple for triple in shard if triple[0] > 1], swizzle=swizzle)
+
+    def __repr__(self) -> str:
+        from .notation import print_layout
+
+        return print_layout(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        triples = tuple((t.extent, _identity(t.stride), t.axis) for t in self.shard + self.replica)
+        return len(self.shard), triples, tuple((axis, _identity(v)) for axis, v in self.offset), self.swizzle
+
+    @property
+    def size(self) -> int:
+        return math.prod(triple.extent for triple in self.shard)
+
+    @property
+    def copies(self) -> int:
+        """How many holders each element has."""
+        return math.prod(triple.extent for triple in self.replica)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        used = {triple.axis for triple in self.shard + self.replica} | {axis for axis, _ in self.offset}
+        return tuple(axis for axis in AXES if axis in used)
+
+    @property
+    def amounts(self) -> tuple[Any, ...]:
+        """Every stride and offset."""
+        return (*(triple.stride for triple in self.shard + self.replica), *(value for _, value in self.offset))
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(amount, int) for amount in self.amounts)
+
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for amount in self.amounts for name in names_in(amount)))
+
+    def bind(self, **values: Any) -> Layout:
+        """Give values to the names in symbolic strides and offsets."""
+        shard, replica = (
+            [triple._replace(stride=evaluate(triple.stride, values)) for triple in triples]
+            for triples in (self.shard, self.replica)
+        )
+        return Layout(shard, replica, {axis: evaluate(value, values) for axis, value in self.offset}, self.swizzle)
+
+    def __call__(self, index: Any, copy: Any = 0) -> dict[str, Any]:
+        """Where holder number `copy` of the element with this row-major index is, by axis. Axis m is always there."""
+        place: dict[str, Any] = {"m": 0}
+        _spread(place, self.shard, index)
+        return self._finish(place, copy)
+
+    def at(self, shape: Sequence[int], coordinates: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
+        """The same from coordinates, dimension by dimension where the triples allow: that needs fewer divisions."""
+        self._check_shape(shape)
+        groups = self._groups(shape)
+        if groups is None:
+            return self(flatten(coordinates, shape), copy)
+        place: dict[str, Any] = dict.fromkeys(("m", *self.axes), 0)
+        for group, coordinate in zip(groups, coordinates, strict=True):
+            _spread(place, group, coordinate)
+        return self._finish(place, copy)
+
+    def _finish(self, place: dict[str, Any], copy: Any) -> dict[str, Any]:
+        _spread(place, self.replica, copy)
+        for axis, value in self.offset:
+            place[axis] = _add(place.get(axis, 0), value)
+        if self.swizzle:
+            place["m"] = self.swizzle(place["m"])
+        return place
+
+    def holder(self, index: Any, copy: Any = 0) -> tuple[Any, Any]:
+        """(thread, m) of an element, where the thread is 32 × warp + lane."""
+        place = self(index, copy)
+        thread: Any = 0
+        for axis, value in place.items():
+            thread = _add(thread, _times(value, AXES[axis].threads))
+        return thread, place["m"]
+
+    def holders(self) -> tuple[np.ndarray, np.ndarray]:
+        """`holder` of everything, as two arrays of shape (size, copies)."""
+        if not self.is_static or self.size * self.copies > MAX_TABLE:
+            raise InputError(f"cannot list the holders of {self}: that needs numbers, and at most {MAX_TABLE} holders")
+        index, copy = np.indices((self.size, self.copies), dtype=np.int64)
+        thread, m = self.holder(index, copy)
+        return np.broadcast_to(thread, index.shape), np.broadcast_to(m, index.shape)
+
+    def table(self) -> np.ndarray:
+        """table[thread, m] is the index of the element held there, or -1."""
+        thread, m = self.holders()
+        shape = int(thread.max()) + 1, int(m.max()) + 1
+        if min(thread.min(), m.min()) < 0 or math.prod(shape) > MAX_TABLE:
+            raise InputError(f"{self} has holders below 0, or too far apart to list")
+        table = np.full(shape, -1, dtype=np.int64)
+        index = np.arange(self.size)[:, None]
+        table[thread, m] = index
+        if (table[thread, m] != index).any():
+            raise InputError(f"{self} is not one-to-one: two elements have the same holder")
+        return table
+
+    def element(self, thread: Any, m: Any) -> Any:
+        """The inverse of `holder`: the index of the element that a holder has. Meaningless for one that has none."""
+        if not all(isinstance(triple.stride, int) for triple in self.shard + self.replica):
+            raise InputError(f"cannot invert {self}: its strides are symbolic")
+        extents = [triple.extent for triple in self.shard]
+        weights = [math.prod(extents[i + 1 :]) for i in range(len(extents))] + [0] * len(self.replica)
+        index: Any = 0
+        for in_threads, rest in ((True, thread), (False, self.swizzle(m) if self.swizzle else m)):
+            scales = {name: axis.threads if in_threads else int(name == "m") for name, axis in AXES.items()}
+            for axis, value in self.offset:
+                rest = _add(rest, _times(value, -scales[axis]))
+            digits = [
+                (triple.stride * scales[triple.axis], triple.extent, weight)
+                for triple, weight in zip(self.shard + self.replica, weights, strict=True)
+                if scales[triple.axis] and triple.extent > 1 and (weight or triple.stride)
+            ]
+            index = _add(index, self._weigh(rest, digits))
+        return index
+
+    def _weigh(self, value: Any, digits: list[tuple[int, int, int]]) -> Any:
+        """Take `value` apart into (stride, extent, weight) digits, and sum each digit times its weight."""
+        digits = sorted(digits, key=lambda digit: abs(digit[0]))
+        value = _add(value, sum((extent - 1) * -stride for stride, extent, _ in digits if stride < 0))
+        reach = 0
+        for stride, extent, _ in digits:
+            if abs(stride) <= reach:
+                raise InputError(f"cannot invert {self}: its strides overlap or interleave")
+            reach += abs(stride) * (extent - 1)
+        nested = all(outer[0] % (inner[0] * inner[1]) == 0 for inner, outer in itertools.pairwise(digits))
+        total: Any = 0
+        for stride, extent, weight in reversed(digits):
+            digit = value if abs(stride) == 1 else value // abs(stride)
+            if nested:
+                digit = digit % extent
+            else:
+                value = value % abs(stride)
+            total = _add(total, _times(digit if stride > 0 else extent - 1 - digit, weight))
+        return total
+
+    def merged(self) -> Layout:
+        """The same map in the fewest triples."""
+        return replace(self, shard=_merge(self.shard), replica=_merge(self.replica))
+
+    def grouped(self, shape: Sequence[int]) -> tuple[tuple[Triple, ...], ...]:
+        """The shard's triples, split and merged so that each dimension of `shape` has its own."""
+        self._check_shape(shape)
+        groups = self._groups(shape)
+        if groups is None:
+            raise InputError(f"the extents of {self} do not divide into the dimensions of shape {tuple(shape)}")
+        return groups
+
+    def regrouped(self, shape: Sequence[int]) -> Layout:
+        """The same map, with a boundary between triples at every boundary of `shape`."""
+        return replace(self, shard=sum(self.grouped(shape), ()))
+
+    def _check_shape(self, shape: Sequence[int]) -> None:
+        if math.prod(shape) != self.size or any(extent < 1 for extent in shape):
+            raise InputError(f"{self} lays out {self.size} elements, and shape {tuple(shape)} has {math.prod(shape)}")
+
+    def _groups(self, shape: Sequence[int]) -> tuple[tuple[Triple, ...], ...] | None:
+        waiting = list(_merge(self.shard))
+        groups = []
+        for needed in reversed(shape):
+            group: list[Triple] = []
+            while needed > 1:
+                triple = waiting.pop()
+                if needed % triple.extent:
+                    if triple.extent % needed:
+                        return None
+                    waiting.append(Triple(triple.extent // needed, _times(triple.stride, needed), triple.axis))
+                    triple = triple._replace(extent=needed)
+                group.insert(0, triple)
+                needed //= triple.extent
+            groups.append(tuple(group))
+        return tuple(reversed(groups))
+
+    def permuted(self, shape: Sequence[int], order: Sequence[int]) -> Layout:
+        """The layout of the view whose dimension i is dimension order[i] of `shape`."""
+        if sorted(order) != list(range(len(shape))):
+            raise InputError(f"{tuple(order)} is not an order of {len(shape)} dimensions")
+        groups = self.grouped(shape)
+        return replace(self, shard=sum((groups[dimension] for dimension in order), ()))
+
+    def sliced(
+        self, shape: Sequence[int], origin: Sequence[Any], extents: Sequence[int], aligned: bool = False
+    ) -> Layout:
+        """The layout of a box of `extents` that starts at `origin`.
+
+        A symbolic origin in a dimension of several triples needs `aligned`: the caller's word that the origin is a
+        multiple of the extent.
+        """
+        if not len(shape) == len(origin) == len(extents):
+            raise InputError(f"a slice of shape {tuple(shape)} needs {len(shape)} origins and extents")
+        shard: list[Triple] = []
+        offset = dict(self.offset)
+        for group, whole, start, extent in zip(self.grouped(shape), shape, origin, extents, strict=True):
+            start = _amount(start)
+            if not 1 <= extent <= whole or (isinstance(start, int) and not 0 <= start <= whole - extent):
+                raise InputError(f"a slice of {extent} from {start} does not lie inside a dimension of {whole}")
+            part = _slice_dimension(group, start, extent, aligned)
+            if part is None:
+                raise InputError(f"no layout describes the slice of {extent} from {start}: it cuts across {self}")
+            shard += part
+            _spread(offset, group, start)
+        return replace(self, shard=tuple(shard), offset=tuple(offset.items()))
+
+    def span(self, axis: str) -> int:
+        """One more than the largest value on an axis, before the swizzle."""
+        if not self.is_static:
+            raise InputError(f"the span of {self} depends on its symbolic strides and offsets")
+        steps = [(t.extent - 1) * t.stride for t in self.shard + self.replica if t.axis == axis and t.stride > 0]
+        return 1 + dict(self.offset).get(axis, 0) + sum(steps)
+
+    def tiled(self, shape: Sequence[int], outer: Layout | Sequence[int], counts: Sequence[int] | None = None) -> Layout:
+        """A grid of tiles of `shape`, as one layout of shape counts × shape.
+
+        `outer` lays out the grid, of shape `counts`, and its strides count whole tiles. Given just the counts,
+        the tiles follow each other along m in row-major order.
+        """
+        if not isinstance(outer, Layout):
+            outer, counts = Layout.strided(outer), outer
+        if counts is None or len(counts) != len(shape) or outer.swizzle:
+            raise InputError(f"tiling shape {tuple(shape)} needs {len(shape)} counts, and a grid without a swizzle")
+
+        def scaled(triples: Iterable[Triple]) -> tuple[Triple, ...]:
+            return tuple(t._replace(stride=_times(t.stride, self.span(t.axis))) for t in triples)
+
+        pairs = zip(outer.grouped(counts), self.grouped(shape), strict=True)
+        shard = [triple for grid, tile in pairs for triple in scaled(grid) + tile]
+        offset = dict(self.offset)
+        for axis, value in outer.offset:
+            offset[axis] = _add(offset.get(axis, 0), _times(value, self.span(axis)))
+        return Layout(shard, scaled(outer.replica) + self.replica, offset, self.swizzle)
+
+
+def _slice_dimension(group: tuple[Triple, ...], start: Any, extent: int, aligned: bool) -> tuple[Triple, ...] | None:
+    """The triples of [start, start + extent) in one dimension, or None if there are none."""
+    if extent == 1:
+        return ()
+    *outer, last = group
+    if not outer:
+        return (last._replace(extent=extent),)
+    static = isinstance(start, int)
+    if extent % last.extent == 0 and (start % last.extent == 0 if static else aligned):
+        rest = _slice_dimension(tuple(outer), start // last.extent, extent // last.extent, aligned)
+        return None if rest is None else (*rest, last)
+    if start % last.extent + extent <= last.extent if static else aligned and last.extent % extent == 0:
+        return (last._replace(extent=extent),)
+    if static and 2 * (last.extent - start % last.extent) == extent:
+        # Two equal halves on either side of a carry: the jump between them is one more triple.
+        before: dict[str, Any] = {}
+        after: dict[str, Any] = {}
+        _spread(before, group, start)
+        _spread(after, group, start + extent // 2)
+        jumps = [Triple(2, after[axis] - before[axis], axis) for axis in after]
+        jumps = [jump for jump in jumps if not _is(jump.stride, 0)] or jumps[:1]
+        if len(jumps) == 1:
+            return (jumps[0], last._replace(extent=extent // 2))
+    return None
