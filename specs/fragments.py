@@ -1,0 +1,182 @@
+"""Fragments: how a warp's registers hold the matrices of tensor-core instructions."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from .architectures import Architecture, target_number
+from .data import read_table
+from .errors import InputError, UnsupportedError
+from .evidence import Evidence
+from .layout import Layout
+from .types import TYPES, ElementType
+
+_TABLE = read_table("fragments")
+
+MATRIX_REQUIRES = {"ldmatrix": "sm_75", "movmatrix": "sm_75", "stmatrix": "sm_90"}
+MATRIX_COUNTS = (1, 2, 4)
+
+# A metadata nibble is two 2-bit positions in a chunk of four, the first kept value's in the low bits.
+NIBBLES = frozenset(n for n in range(16) if n & 3 != n >> 2)
+ORDERED_NIBBLES = frozenset(n for n in range(16) if n & 3 < n >> 2)
+TF32_NIBBLES = frozenset((0b0100, 0b1110))  # a tf32 value fills two positions
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A matrix of `bits`-wide elements in registers. The layout's axis m counts a lane's elements."""
+
+    shape: tuple[int, ...]
+    bits: int
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        if self.layout.size != np.prod(self.shape) or self.slots * self.bits % self.register_bits:
+            raise InputError(f"{self.layout} is no fragment of shape {self.shape} in whole registers")
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """table[thread, slot] is the row-major index of the element held there, or -1."""
+        return self.layout.table()
+
+    @property
+    def slots(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def register_bits(self) -> int:
+        return max(self.bits, 32)
+
+    @property
+    def registers(self) -> int:
+        return self.slots * self.bits // self.register_bits
+
+
+@dataclass(frozen=True)
+class Mma:
+    """One shape of mma or mma.sp for one family of operand types."""
+
+    shape: str
+    sparse: bool
+    types: tuple[ElementType, ...]  # A and B may each be any of these
+    accumulators: tuple[ElementType, ...]
+    requires: str
+
+    def __post_init__(self) -> None:
+        target_number(self.requires)
+        if len({t.bits for t in self.types}) != 1:
+            raise InputError(f"the operand types of {self.shape} differ in width")
+
+    @cached_property
+    def mnk(self) -> tuple[int, int, int]:
+        return parse_shape(self.shape)
+
+    @property
+    def bits(self) -> int:
+        return self.types[0].bits
+
+    @property
+    def a(self) -> Fragment:
+        """M × K, or the stored M × K/2 if sparse."""
+        m, _, k = self.mnk
+        return operand_fragment("a", m, k // 2 if self.sparse else k, self.bits)
+
+    @property
+    def b(self) -> Fragment:
+        """K × N."""
+        _, n, k = self.mnk
+        return operand_fragment("b", k, n, self.bits)
+
+    def c(self, accumulator: ElementType) -> Fragment:
+        """M × N, for C and D."""
+        m, n, _ = self.mnk
+        return _fragment(_TABLE["c"][f"{m}x{n}"], m, n, accumulator.bits)
+
+    @property
+    def chunk(self) -> int:
+        """How many columns of a sparse A one metadata nibble describes."""
+        return {32: 2, 4: 8}.get(self.bits, 4)
+
+    @property
+    def selectors(self) -> int:
+        """How many sparsity selectors are valid."""
+        return 4 // self._metadata_lanes
+
+    @property
+    def _metadata_lanes(self) -> int:
+        """How many lanes in four hold metadata: each has 8 nibbles, and four lanes share two rows."""
+        return 2 * (self.mnk[2] // self.chunk) // 8
+
+    def metadata(self, selector: int = 0) -> Fragment:
+        """M × K/chunk nibbles, in one register of the lanes that the selector picks."""
+        if not 0 <= selector < self.selectors:
+            raise InputError(f"the sparsity selector of {self.shape} must be below {self.selectors}, not {selector}")
+        m, _, k = self.mnk
+        chunks = k // self.chunk
+        first = _fragment(_TABLE["metadata"]["wide" if self.bits >= 16 else "narrow"][f"{m}x{chunks}"], m, chunks, 4)
+        return replace(first, layout=Layout(first.layout.shard, offset={"laneid": selector * self._metadata_lanes}))
+
+
+def parse_shape(shape: str) -> tuple[int, int, int]:
+    match = re.fullmatch(r"m(\d+)n(\d+)k(\d+)", shape)
+    if not match:
+        raise InputError(f"{shape!r} is not a shape; write it like 'm16n8k16'")
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def _types(names: list[str]) -> tuple[ElementType, ...]:
+    return tuple(TYPES[name] for name in names)
+
+
+MMAS = tuple(
+    Mma(shape, kind == "sparse", _types(row["types"]), _types(row["accumulators"]), requires)
+    for row in _TABLE["mma"]
+    for kind in ("dense", "sparse")
+    for shape, requires in row.get(kind, {}).items()
+)
+
+
+def mma_form(shape: str, operand: ElementType | str, sparse: bool = False) -> Mma:
+    """The form of this shape that takes `operand` as A or B."""
+    family = [form for form in MMAS if form.sparse == sparse and str(operand) in map(str, form.types)]
+    for form in family:
+        if form.shape == shape:
+            return form
+    shapes = f"; its shapes are {', '.join(form.shape for form in family)}" if family else ""
+    raise UnsupportedError(f"{'mma.sp' if sparse else 'mma'} has no shape {shape} for {operand}{shapes}")
+
+
+@cache
+def _fragment(text: str, rows: int, columns: int, bits: int) -> Fragment:
+    return Fragment((rows, columns), bits, Layout.parse(text))
+
+
+def operand_fragment(operand: str, rows: int, columns: int, bits: int) -> Fragment:
+    """Operand "a" or "b" of mma, by its size."""
+    return _fragment(_TABLE[operand][f"{rows}x{columns}.{bits}"], rows, columns, bits)
+
+
+def _stacked(name: str, count: int, stride: int, axis: str) -> Layout:
+    if count not in MATRIX_COUNTS:
+        raise InputError(f"ldmatrix and stmatrix move 1, 2 or 4 matrices, not {count}")
+    return Layout([(count, stride, axis), *Layout.parse(_TABLE["matrix"][name]).shard])
+
+
+@cache
+def matrix_fragment(count: int = 1, trans: bool = False) -> Fragment:
+    """Who holds the data of ldmatrix and stmatrix, by (matrix, row in memory, column)."""
+    return Fragment((count, 8, 8), 16, _stacked("trans" if trans else "plain", count, 2, "m"))
+
+
+@cache
+def matrix_suppliers(count: int = 1) -> Layout:
+    """Which lane supplies the address of each (matrix, row)."""
+    return _stacked("suppliers", count, 8, "laneid")
+
+
+def fragment_evidence(arch: Architecture) -> Evidence:
+    return Evidence.MEASURED if arch.name in _TABLE["measured_on"] else Evidence.PUBLISHED
