@@ -18,11 +18,13 @@ that names a type is its `ElementType`. `op.type` is the last type written, unle
     a:~type     the register may be wider: a source is cut, a result extended (ld, st, cvt)
     a:b32*4     a vector, passed and returned as a sequence; the count may be an attribute of `op` (None: scalar)
     d|p         a result with an optional predicate beside it (`d|p:b32` types d); both are returned
-    [a]         an `Address`
+    [a]         an `Address` (engine/spaces.py)
     #n          an integer constant, passed as an int
     c?          may be left out, and is then None; `c?hint` is there exactly when `op.hint` is true
-    %carry      a hidden predicate register, not written in the PTX
+    %carry      a hidden register, not written in the PTX: a predicate, unless it has a type
     @target     the IR operand itself
+
+A source with the name of a result is that same operand, read before it is written.
 
 **Values** are arrays that broadcast to (CTAs, warps, 32), of the type's `carrier` dtype, and are never changed
 in place. Inactive lanes hold anything, so a meaning must not raise on any value; floating-point warnings are

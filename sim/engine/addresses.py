@@ -1,0 +1,139 @@
+"""The address map, and where a kernel's variables lie in it.
+
+A generic address is a window's number, shifted left by `WINDOW_BITS`, plus an address in that window. Each
+state space has a window, and so has each global allocation: a stray pointer never lands in another one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...ptx.flow import leaves
+from ...ptx.ir import Function, Instruction, Module, Symbol, Variable
+from ...specs.errors import UnsupportedError
+
+WINDOW_BITS = 40
+WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": 5}
+FIRST_GLOBAL_WINDOW = 8
+
+# An H100 keeps the first kibibyte of shared memory for itself, and puts a CTA's rank in its cluster above bit 24.
+SHARED_START = 1024
+RANK_SHIFT = 24
+LOCAL_START = 1024
+
+
+def window_start(space: str) -> int:
+    return WINDOWS[space] << WINDOW_BITS
+
+
+def global_start(index: int) -> int:
+    """Where a global allocation starts: half way through its window, so that a negative index stays there too."""
+    return (FIRST_GLOBAL_WINDOW + index << WINDOW_BITS) + (1 << WINDOW_BITS - 1)
+
+
+def align_up(value: int, alignment: int) -> int:
+    return -(-value // alignment) * alignment
+
+
+def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int], int]:
+    """The offset of each variable, laid one after another, and the end of the last."""
+    offsets, end = {}, start
+    for variable in variables:
+        offsets[variable.name] = align_up(end, variable.alignment)
+        end = offsets[variable.name] + variable.size
+    return offsets, end
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A variable and its address in its own state space."""
+
+    variable: Variable
+    address: int
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.variable.space == "shared" and self.variable.linkage == "extern"
+
+
+class AddressMap:
+    """The functions that an entry can reach, and the place of every variable that they use, bar local ones."""
+
+    def __init__(self, module: Module, entry: Function) -> None:
+        self.functions, used = _reachable(module, entry)
+        self._places: dict[tuple[str, str], Placed] = {}
+        self.globals: list[Placed] = []
+        self.constants: list[Placed] = []
+        self.shared: list[Placed] = []
+        self.constant_bytes = 0
+        self.dynamic_start = SHARED_START
+
+        owned = [(f.name, v) for f in self.functions for v in f.variables if (f.name, v.name) in used]
+        owned = [("", v) for v in module.variables if ("", v.name) in used] + owned
+        dynamic = [(owner, v) for owner, v in owned if v.space == "shared" and v.linkage == "extern"]
+        for owner, variable in owned:
+            if (owner, variable) not in dynamic:
+                self._place(owner, variable)
+        self.dynamic_start = align_up(self.dynamic_start, max([16, *(v.alignment for _, v in dynamic)]))
+        self.static_end = max([SHARED_START, *(p.address + p.variable.size for p in self.shared)])
+        for owner, variable in dynamic:
+            self._places[owner, variable.name] = Placed(variable, self.dynamic_start)
+            self.shared.append(self._places[owner, variable.name])
+
+    def _place(self, owner: str, variable: Variable) -> None:
+        if variable.linkage == "extern":
+            raise UnsupportedError(f"the variable {variable.name} is declared .extern and defined in another module")
+        if variable.space == "global":
+            placed = Placed(variable, global_start(len(self.globals)))
+            self.globals.append(placed)
+        elif variable.space == "const":
+            placed = Placed(variable, align_up(self.constant_bytes, variable.alignment))
+            self.constants.append(placed)
+            self.constant_bytes = placed.address + variable.size
+        elif variable.space == "shared":
+            placed = Placed(variable, align_up(self.dynamic_start, variable.alignment))
+            self.shared.append(placed)
+            self.dynamic_start = placed.address + variable.size
+        else:
+            return
+        self._places[owner, variable.name] = placed
+
+    def find(self, function: str, name: str) -> Placed | None:
+        return self._places.get((function, name)) or self._places.get(("", name))
+
+    def function_address(self, name: str) -> int | None:
+        index = next((i for i, function in enumerate(self.functions) if function.name == name), None)
+        return None if index is None else window_start("function") + 16 * index
+
+    def shared_end(self, dynamic_bytes: int) -> int:
+        return self.dynamic_start + dynamic_bytes if dynamic_bytes else self.static_end
+
+
+def _reachable(module: Module, entry: Function) -> tuple[list[Function], set[tuple[str, str]]]:
+    """The functions in reach, the entry first, and the variables named there as (function or "", name)."""
+    defined = {f.name: f for f in sorted(module.functions, key=lambda f: f.body is not None)}
+    variables = {v.name: v for v in module.variables}
+    functions: list[Function] = [entry]
+    used: set[tuple[str, str]] = set()
+    for function in functions:
+        own = {v.name: v for v in (*function.variables, *function.parameters, *function.results)}
+        names = [
+            leaf.name
+            for statement in function.body or ()
+            if isinstance(statement, Instruction)
+            for operand in statement.operands
+            for leaf in leaves(operand)
+            if isinstance(leaf, Symbol)
+        ]
+        for name in names:
+            key = (function.name if name in own else "", name)
+            if key in used:
+                continue
+            used.add(key)
+            target = own.get(name) or variables.get(name)
+            if isinstance(target, Variable):
+                names.extend(item.name for item in target.initialiser or () if isinstance(item, Symbol))
+            elif name in defined and not defined[name].is_entry:
+                functions.append(defined[name])
+    return functions, used

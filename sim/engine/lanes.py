@@ -1,0 +1,202 @@
+"""`Lanes`: the machine as an instruction with effects sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from ...specs.architectures import WARP_SIZE
+from ...specs.types import B128
+from .faults import Fault, Kind, Thread
+from .memory import ABSENT, Span, gather, scatter
+from .spaces import Address, Index, resolve
+
+if TYPE_CHECKING:
+    from .decode import Step
+    from .group import Group
+
+LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
+
+# Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Observers are
+# told which queue an access belongs to, and so know that it could have happened as late as the wait.
+Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier"]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Returned by an instruction whose lanes cannot all go on yet. Both functions read state kept per thread."""
+
+    ready: Callable[[Lanes], np.ndarray]
+    why: Callable[[Lanes], str]
+    result: Callable[[Lanes], Any] = lambda lanes: None
+
+
+class Lanes:
+    """The lanes that execute one instruction: those of `mask` (None: all) in the given CTAs and warps of a batch."""
+
+    __slots__ = ("batch", "ctas", "group", "machine", "mask", "observer", "step", "warps")
+    step: Step
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.batch = group, group.batch
+        self.ctas, self.warps, self.mask = group.ctas, group.warps, group.mask
+        self.machine = group.batch.machine
+        self.observer = self.machine.observer
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.ctas), len(self.warps), WARP_SIZE
+
+    @property
+    def active(self) -> np.ndarray:
+        """The mask, in the full shape."""
+        return np.broadcast_to(True if self.mask is None else self.mask, self.shape)
+
+    @property
+    def threads(self) -> np.ndarray:
+        """Each lane's index in flat arrays of the batch's threads."""
+        return (self.ctas[:, None, None] * self.batch.warp_count + self.warps[:, None]) * WARP_SIZE + LANE
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        """These CTAs' and warps' part of an array over the whole batch."""
+        if len(self.ctas) < values.shape[0]:
+            values = values.take(self.ctas, 0)
+        return values.take(self.warps, 1) if len(self.warps) < values.shape[1] else values
+
+    def only(self, mask: np.ndarray) -> Lanes:
+        """The active lanes that are also in `mask`."""
+        part = Lanes(self.group)
+        part.ctas, part.warps, part.step = self.ctas, self.warps, self.step
+        part.mask = mask if self.mask is None else mask & self.mask
+        return part
+
+    def one_by_one(self) -> Iterator[tuple[Lanes, Callable[[np.ndarray], np.ndarray]]]:
+        """Each active thread position across its CTAs, with a function that cuts an operand to (CTAs, 1, 1)."""
+        active = self.active
+        for warp, lane in np.argwhere(active.any(0)):
+            ctas = np.flatnonzero(active[:, warp, lane])
+            part = Lanes(self.group)
+            part.ctas, part.warps, part.step = self.ctas[ctas], self.warps[warp : warp + 1], self.step
+            part.mask = lane == LANE
+
+            def pick(values: np.ndarray, at: tuple[Any, ...] = (ctas, warp, lane)) -> np.ndarray:
+                return np.broadcast_to(values, self.shape)[at].reshape(-1, 1, 1)
+
+            yield part, pick
+
+    # Faults
+
+    def first(self, mask: np.ndarray | bool = True) -> Index | None:
+        """The first active lane in `mask`."""
+        found = self.active & mask
+        cta, warp, lane = np.unravel_index(found.argmax(), found.shape)
+        return (int(cta), int(warp), int(lane)) if found[cta, warp, lane] else None
+
+    def at(self, values: np.ndarray, index: Index) -> int:
+        return np.broadcast_to(values, self.shape)[index].item()
+
+    def thread(self, index: Index) -> Thread:
+        return self.batch.thread(self.ctas[index[0]], self.warps[index[1]], index[2])
+
+    @property
+    def place(self) -> str:
+        return self.machine.kernel.describe(self.step.instruction)
+
+    def error(self, kind: Kind | str, index: Index, cause: str) -> Fault:
+        thread = self.thread(index)
+        return Fault(Kind(kind), f"{cause}\n  at {self.place}\n  in {thread}", self.step.instruction.line, thread)
+
+    def fault(self, kind: Kind | str, where: np.ndarray | bool, cause: str | Callable[[Index], str]) -> None:
+        """Stops the run if an active lane is in `where`. `cause` may be a function of the first such lane's index."""
+        index = self.first(where) if np.any(where) else None
+        if index is not None:
+            raise self.error(kind, index, cause if isinstance(cause, str) else cause(index))
+
+    # Memory
+
+    def reach(
+        self,
+        space: str | None,
+        address: Address | np.ndarray,
+        size: int,
+        mode: Literal["read", "write", "update", "sync"] = "read",
+        *,
+        where: np.ndarray | None = None,
+        queue: Queue | None = None,
+        listed: bool = False,
+        alignment: int | None = None,
+    ) -> list[Span]:
+        """Checks an access of `size` bytes by the active lanes in `where`, and says where it lands.
+
+        `space` is a state space as PTX writes it, or None for a generic address. Shared memory gives one span,
+        unless the kernel is at fault. Offsets keep a 1 on each axis along which they are uniform. With `listed`,
+        the last axis is not lanes: it lists any number of addresses for each warp, as for wgmma and bulk copies.
+        """
+        if not isinstance(address, Address):
+            address = Address(address)
+        active = self.mask
+        if listed and active is not None:
+            active = active.any(-1, keepdims=True)
+        if where is not None:
+            active = where if active is None else active & where
+        elif mode == "read" and address.base.size == 1 and not self.observer:
+            active = None  # some lane is active, and so a uniform value stays uniform
+        spans = resolve(self, address.space or space, address, active, size, alignment or size, mode, listed)
+        if self.observer:
+            self.observer.access(self, spans, size, mode, queue, listed)
+        return spans
+
+    def load(
+        self, space: str | None, address: Address | np.ndarray, dtype: np.dtype, count: int = 1, **how: Any
+    ) -> np.ndarray:
+        """`count` consecutive words for each lane, along a new first axis. Other lanes get zeros."""
+        word = np.dtype(dtype)
+        if word == B128:
+            halves = self.load(space, address, np.dtype(np.uint64), 2 * count, **how)
+            return np.stack([halves[0::2], halves[1::2]], -1).view(B128)[..., 0]
+        total = None
+        for span in self.reach(space, address, word.itemsize * count, **how):
+            words = np.empty((count, *span.offsets.shape), f"u{word.itemsize}")
+            gather(span.region.bytes, span.offsets.reshape(-1), words.reshape(count, -1))
+            total = words if total is None else total | words
+        return np.zeros((count, 1, 1, 1), word) if total is None else total.view(word)
+
+    def store(
+        self, space: str | None, address: Address | np.ndarray, values: Sequence[np.ndarray] | np.ndarray, **how: Any
+    ) -> None:
+        """Writes `values` to consecutive words for each lane."""
+        if values[0].dtype == B128:
+            values = [value[half] for value in values for half in ("low", "high")]
+        size = values[0].itemsize
+        for span in self.reach(space, address, size * len(values), "write", **how):
+            shape = np.broadcast(span.offsets, *values).shape
+            offsets = span.offsets
+            if offsets.shape != shape:
+                offsets = np.full(shape, offsets)
+            if isinstance(values, np.ndarray) and values.shape[1:] == shape:
+                words = np.ascontiguousarray(values)
+            else:
+                words = np.empty((len(values), *shape), values[0].dtype)
+                for row, value in zip(words, values, strict=True):
+                    row[...] = value
+            flat = words.view(f"u{size}").reshape(len(values), -1)
+            if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
+                self.machine.changed()
+
+    def present(self, span: Span) -> np.ndarray:
+        """The active lanes that have a place in `span`, in the full shape."""
+        return self.active & (span.offsets != ABSENT)
+
+    # Asynchronous groups
+
+    def commit(self, queue: Queue) -> None:
+        if self.observer:
+            self.observer.commit(self, queue)
+
+    def wait(self, queue: Queue, pending: int, reads_only: bool = False) -> None:
+        """All but the latest `pending` committed groups are complete."""
+        if self.observer:
+            self.observer.wait(self, queue, pending, reads_only)

@@ -1,0 +1,154 @@
+"""Regions of memory, and the compiled routines that find, read and write their bytes."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from ..numerics.compiled import compiled
+
+ABSENT = -1  # the offset of a lane that takes no part
+
+
+class Region:
+    """The bytes of one allocation, or of one state space for a whole batch of CTAs."""
+
+    def __init__(self, name: str, space: str, data: np.ndarray, start: int, size: int | None = None) -> None:
+        self.name, self.space = name, space
+        self.start = start  # the address of the first byte, in the region's own space
+        self.size = data.size if size is None else size  # what one CTA or thread may address
+        self.writable = space not in ("const", "param")
+        self._hold(data)
+
+    def _hold(self, data: np.ndarray) -> None:
+        self._data = data
+        readable = data.view()
+        readable.flags.writeable = False  # one array type, so each routine is compiled once
+        self.bytes = readable
+
+    def for_writing(self) -> np.ndarray:
+        return self._data
+
+
+class StagedRegion(Region):
+    """The caller's memory: read in place, and copied at the first write so that a failed run leaves it alone."""
+
+    def __init__(self, name: str, data: np.ndarray, start: int, writable: bool) -> None:
+        super().__init__(name, "global", data, start)
+        self.original, self.writable = data, writable
+        self._lock = threading.Lock()
+
+    @property
+    def written(self) -> bool:
+        return self._data is not self.original
+
+    def for_writing(self) -> np.ndarray:
+        with self._lock:
+            if not self.written:
+                self._hold(self.original.copy())
+        return self._data
+
+    def commit(self) -> None:
+        if self.written:
+            self.original[:] = self._data
+
+
+@dataclass(slots=True)
+class Span:
+    """Checked places in one region: for each lane an index into `region.bytes`, or `ABSENT`."""
+
+    region: Region
+    offsets: np.ndarray
+
+
+@compiled
+def locate(
+    address: np.ndarray,
+    active: np.ndarray,
+    rows: np.ndarray,
+    lane_stride: int,
+    displacement: int,
+    keep: int,
+    start: int,
+    last: int,
+    alignment: int,
+    offsets: np.ndarray,
+) -> bool:
+    """Fills `offsets`, and says whether every active lane is aligned and within [start, start + last].
+
+    `rows` is where each warp's share of the region begins. Inputs broadcast along the first two axes only.
+    """
+    wrong = False
+    for c in range(offsets.shape[0]):
+        for w in range(offsets.shape[1]):
+            given = address[min(c, address.shape[0] - 1), min(w, address.shape[1] - 1)]
+            takes_part = active[min(c, active.shape[0] - 1), min(w, active.shape[1] - 1)]
+            row = rows[min(c, rows.shape[0] - 1), min(w, rows.shape[1] - 1), 0]
+            found = offsets[c, w]
+            for lane in range(found.size):
+                place = (np.int64(given[lane]) + displacement) & keep
+                offset = place - start
+                wrong |= takes_part[lane] & ((offset < 0) | (offset > last) | (place & (alignment - 1) != 0))
+                found[lane] = row + lane * lane_stride + offset if takes_part[lane] else ABSENT
+    return not wrong
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, word: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), context.get_value_type(word).as_pointer())
+
+
+@intrinsic
+def peek(typing: Any, data: Any, offset: Any, like: Any) -> Any:
+    """The word at a byte offset, of the element type of the array `like`. The host address need not be aligned."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, arguments, like.dtype), align=1)
+
+    return like.dtype(data, types.int64, like), emit
+
+
+@intrinsic
+def poke(typing: Any, data: Any, offset: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _pointer(context, builder, signature, arguments, word), align=1)
+        return context.get_dummy_value()
+
+    return types.void(data, types.int64, word), emit
+
+
+@compiled
+def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
+    """words[i, lane] = the i-th word from offsets[lane], or 0 for an absent lane."""
+    count, size = words.shape[0], words.itemsize
+    # A tile of lanes at a time keeps their cache lines at hand for each following word.
+    for first in range(0, offsets.size, 128):
+        tile = offsets[first : first + 128]
+        for i in range(count):
+            row = words[i, first : first + 128]
+            for lane in range(tile.size):
+                if tile[lane] == ABSENT:
+                    row[lane] = 0
+                else:
+                    row[lane] = peek(data, tile[lane] + i * size, words)
+
+
+@compiled
+def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
+    """The reverse of `gather`, lane after lane. Says whether any byte changed."""
+    count, size = words.shape[0], words.itemsize
+    changed = False
+    for first in range(0, offsets.size, 128):
+        tile = offsets[first : first + 128]
+        for i in range(count):
+            row = words[i, first : first + 128]
+            for lane in range(tile.size):
+                if tile[lane] != ABSENT:
+                    changed |= peek(data, tile[lane] + i * size, words) != row[lane]
+                    poke(data, tile[lane] + i * size, row[lane])
+    return changed
