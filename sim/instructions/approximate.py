@@ -1,0 +1,44 @@
+"""The approximate instructions: ex2, lg2, rcp, rsqrt, sqrt, sin, cos, tanh, div.approx and div.full."""
+
+from __future__ import annotations
+
+from numpy import ndarray as Array
+
+from ..numerics import approx, approx_compiled
+from ..numerics.elementwise import are_many
+from ..numerics.floats import each_element
+from ..table import Op, pure
+from .known import left_open
+
+
+@pure("ex2.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("lg2.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("rcp.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("rsqrt.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("sqrt.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("sin.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("cos.approx{.ftz}.f32", "d = a", evidence=left_open)
+@pure("tanh.approx.f32", "d = a", evidence=left_open)
+def single(op: Op, a: Array) -> Array:
+    function = getattr(approx_compiled if are_many(a) else approx, op.opcode)
+    return function(a, bool(op.ftz))
+
+
+@pure("div.kind{.ftz}.f32", "d = a, b", kind="approx full", evidence=left_open)
+def divide(op: Op, a: Array, b: Array) -> Array:
+    function = approx_compiled.divide if are_many(a, b) else approx.divide
+    return function(a, b, op.ftz, op.kind == "full")
+
+
+@pure("ex2.approx.type", "d = a", type="f16 f16x2", evidence=left_open)
+@pure("ex2.approx.ftz.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=left_open)
+@pure("tanh.approx.type", "d = a", type="f16 f16x2", evidence=left_open)
+@pure("tanh.approx.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=left_open)
+def narrow(op: Op, a: Array) -> Array:
+    return each_element(lambda x, type: approx.narrow_results(op.opcode, type).take(x), op.type, a)
+
+
+@pure("rcp.approx.ftz.f64", "d = a", evidence=left_open)
+@pure("rsqrt.approx{.ftz}.f64", "d = a", evidence=left_open)
+def double(op: Op, a: Array) -> Array:
+    return approx.upper_word(op.opcode, a) if "ftz" in op.modifiers else approx.rsqrt_refined(a)

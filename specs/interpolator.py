@@ -1,0 +1,55 @@
+"""The rows of the quadratic interpolator behind the approximate instructions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from .data import read_table
+
+OFFSET_BITS = 17  # the width of the squarer
+ROW_COUNTS = {"ex2": 64, "lg2": 64, "rcp": 128, "rsqrt": 128, "sqrt": 128, "sin": 64, "tanh": 51}
+ROW = np.dtype([("base", np.int64), ("slope", np.int64), ("curve", np.int64)])
+
+# Sums count units of 2^-SCALE.
+SCALE = 40
+
+# tanh has rows for each binade from 2^-8 up to 8. These many leading fraction bits choose among them.
+TANH_FIRST_EXPONENT = -8
+TANH_INDEX_BITS = (0, 0, 0, 1, 1, 2, 2, 2, 3, 4, 3)
+TANH_FIRST_ROWS = tuple(sum(1 << bits for bits in TANH_INDEX_BITS[:i]) for i in range(len(TANH_INDEX_BITS)))
+
+
+@cache
+def squares() -> np.ndarray:
+    """What the squarer gives for each offset v: about v² / 2^19, with the low bits of each partial product lost."""
+    v = np.arange(1 << OFFSET_BITS, dtype=np.uint32)
+    total = np.zeros_like(v)
+    for bit in range(OFFSET_BITS):
+        total += (v >> bit & 1) * (v >> 18 - bit)
+    return (total >> 1).astype(np.uint16)
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolator:
+    """One function. Each row holds the base, slope and curve of one segment."""
+
+    name: str
+    rows: np.ndarray
+
+    def __post_init__(self) -> None:
+        assert self.rows.shape == (ROW_COUNTS[self.name],), f"{self.name} has rows of shape {self.rows.shape}"
+
+    def __call__(self, position: np.ndarray) -> np.ndarray:
+        """The sums at these positions, each a row number followed by an offset of `OFFSET_BITS` bits."""
+        row = self.rows[position >> OFFSET_BITS]
+        offset = position & (1 << OFFSET_BITS) - 1
+        return row["base"] + row["slope"] * offset + row["curve"] * squares()[offset]
+
+
+@cache
+def interpolators() -> dict[str, Interpolator]:
+    table = read_table("interpolator")
+    return {name: Interpolator(name, np.array(list(map(tuple, rows)), ROW)) for name, rows in table.items()}
