@@ -98,13 +98,16 @@ def names_in(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for operand in value.operands for name in names_in(operand)))
 
 
-def evaluate(value: Any, values: Mapping[str, Any]) -> Any:
-    """Put `values` (ints, arrays, terms) in place of the unknowns that they name."""
+def evaluate(value: Any, values: Mapping[str, Any], meanings: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+    """Put `values` (ints, arrays, terms) in place of the unknowns that they name. `meanings` overrides operators."""
     if not isinstance(value, Expression):
         return value
     if not value.operands:
         return values.get(value.operator, value)
-    return _apply(value.operator, *(evaluate(operand, values) for operand in value.operands))
+    operands = [evaluate(operand, values, meanings) for operand in value.operands]
+    if meanings and value.operator in meanings:
+        return meanings[value.operator](*operands)
+    return _apply(value.operator, *operands)
 
 
 def parse_expression(text: str) -> int | Expression:

@@ -1,1 +1,1 @@
-"""Proofs with z3."""
+"""Proofs about layouts, copies and the addresses in PTX."""
