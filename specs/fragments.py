@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ _TABLE = read_table("fragments")
 
 MATRIX_REQUIRES = {"ldmatrix": "sm_75", "movmatrix": "sm_75", "stmatrix": "sm_90"}
 MATRIX_COUNTS = (1, 2, 4)
+WARPGROUP_WARPS = 4
 
 # A metadata nibble is two 2-bit positions in a chunk of four, the first kept value's in the low bits.
 NIBBLES = frozenset(n for n in range(16) if n & 3 != n >> 2)
@@ -26,7 +27,7 @@ ORDERED_NIBBLES = frozenset(n for n in range(16) if n & 3 < n >> 2)
 TF32_NIBBLES = frozenset((0b0100, 0b1110))  # a tf32 value fills two positions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fragment:
     """A matrix of `bits`-wide elements in registers. The layout's axis m counts a lane's elements."""
 
@@ -56,7 +57,7 @@ class Fragment:
         return self.slots * self.bits // self.register_bits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mma:
     """One shape of mma or mma.sp for one family of operand types."""
 
@@ -79,13 +80,13 @@ class Mma:
     def bits(self) -> int:
         return self.types[0].bits
 
-    @property
+    @cached_property
     def a(self) -> Fragment:
         """M × K, or the stored M × K/2 if sparse."""
         m, _, k = self.mnk
         return operand_fragment("a", m, k // 2 if self.sparse else k, self.bits)
 
-    @property
+    @cached_property
     def b(self) -> Fragment:
         """K × N."""
         _, n, k = self.mnk
@@ -117,8 +118,8 @@ class Mma:
             raise InputError(f"the sparsity selector of {self.shape} must be below {self.selectors}, not {selector}")
         m, _, k = self.mnk
         chunks = k // self.chunk
-        first = _fragment(_TABLE["metadata"]["wide" if self.bits >= 16 else "narrow"][f"{m}x{chunks}"], m, chunks, 4)
-        return replace(first, layout=Layout(first.layout.shard, offset={"laneid": selector * self._metadata_lanes}))
+        first = _TABLE["metadata"]["wide" if self.bits >= 16 else "narrow"][f"{m}x{chunks}"]
+        return _fragment(f"{first} + {selector * self._metadata_lanes}L", m, chunks, 4)
 
 
 def parse_shape(shape: str) -> tuple[int, int, int]:
@@ -158,6 +159,29 @@ def _fragment(text: str, rows: int, columns: int, bits: int) -> Fragment:
 def operand_fragment(operand: str, rows: int, columns: int, bits: int) -> Fragment:
     """Operand "a" or "b" of mma, by its size."""
     return _fragment(_TABLE[operand][f"{rows}x{columns}.{bits}"], rows, columns, bits)
+
+
+@cache
+def wgmma_shapes(operand: ElementType | str, sparse: bool) -> tuple[str, ...]:
+    """K is that of the widest mma. Past N = 32, integers take every other N."""
+    element = TYPES[str(operand)]
+    k = (512 if sparse else 256) // element.bits
+    return tuple(f"m64n{n}k{k}" for n in range(8, 257, 8) if element.kind == "float" or n <= 32 or n % 16 == 0)
+
+
+@cache
+def wgmma_accumulator(n: int, accumulator: ElementType) -> Fragment:
+    """One warp's 16 rows of D: mma's tiles side by side. Warp w of the warpgroup has the rows from 16w on."""
+    tile = _fragment(_TABLE["c"]["16x8"], 16, 8, accumulator.bits)
+    return Fragment((16, n), tile.bits, tile.layout.tiled(tile.shape, (1, n // 8)))
+
+
+@cache
+def wgmma_b(form: Mma, n: int) -> Fragment:
+    """B as if its core matrices were loaded into registers, N fastest and then K."""
+    k = form.mnk[2] // form.b.registers
+    core = operand_fragment("b", k, 8, form.bits)
+    return Fragment((form.mnk[2], n), form.bits, core.layout.tiled(core.shape, (form.b.registers, n // 8)))
 
 
 def _stacked(name: str, count: int, stride: int, axis: str) -> Layout:

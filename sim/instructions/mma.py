@@ -1,0 +1,79 @@
+"""mma and mma.sp: a warp's matrix product, from registers to registers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...specs.errors import UnsupportedError
+from ...specs.fragments import MMAS, mma_form
+from ...specs.types import TYPES
+from ..engine.lanes import Lanes
+from ..numerics.products import sparse_product
+from ..numerics.tensor_core import tensor_core
+from ..table import Illegal, Op, effect, pure
+from .matrices import (
+    Registers,
+    common_shape,
+    in_full,
+    is_fused,
+    kept_columns,
+    pack,
+    product_evidence,
+    product_of,
+    rule_of,
+    unpack,
+)
+
+
+def _legal(op: Op) -> None:
+    try:
+        op.form = mma_form(op.shape, op.atype, sparse=bool(op.sp))
+    except UnsupportedError as error:
+        raise Illegal(str(error)) from None
+    if op.btype not in op.form.types:
+        raise Illegal(f"{op.atype} cannot be multiplied by {op.btype}")
+    if op.ctype not in op.form.accumulators or op.dtype is not op.ctype:
+        raise Illegal(f"C and D must both be {' or '.join(map(str, op.form.accumulators))}")
+    op.accumulator, op.word = op.ctype, TYPES["f64" if op.atype.bits == 64 else "b32"]
+    op.na, op.nb, op.nc = op.form.a.registers, op.form.b.registers, op.form.c(op.ctype).registers
+
+
+def _requires(op: Op) -> str:
+    return "sm_80" if op.logic == "and" else op.form.requires
+
+
+def _family(operands: str, accumulators: str, sparse: bool = False) -> dict[str, Any]:
+    forms = [form for form in MMAS if form.sparse == sparse and form.types[0].name in operands.split()]
+    shapes = " ".join(dict.fromkeys(form.shape for form in forms))
+    choices = {"shape": shapes, "atype": operands, "btype": operands, "ctype": accumulators, "dtype": accumulators}
+    return {"sync": "warp", "legal": _legal, "requires": _requires, "evidence": product_evidence, **choices}
+
+
+FLOATS, INTEGERS = "f16 bf16 tf32 e4m3 e5m2", "s8 u8 s4 u4"
+DENSE = "d:word*nc = a:word*na, b:word*nb, c:word*nc"
+SPARSE, SP = f"{DENSE}, metadata:b32, #selector", "sp sp::ordered_metadata"
+TAIL = "dtype.atype.btype.ctype"
+
+
+@pure(f"mma.sync.aligned.shape.row.col.{TAIL}.logic.popc", DENSE, logic="and xor", **_family("b1", "s32"))
+@pure(f"mma.sync.aligned.shape.row.col{{.satfinite}}.{TAIL}", DENSE, **_family(INTEGERS, "s32"))
+@pure(f"mma.sync.aligned.shape.row.col{{.rnd}}.{TAIL}", DENSE, rnd="rn rz rm rp", **_family("f64", "f64"))
+@pure(f"mma.sync.aligned.shape.row.col.{TAIL}", DENSE, **_family(FLOATS, "f16 f32"))
+def mma(op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
+    shape = common_shape(a, b, c)
+    if is_fused(op):
+        return tensor_core(rule_of(op))(in_full(a, shape), in_full(b, shape), in_full(c, shape), rows=2)
+    form, tile = op.form, op.form.c(op.ctype)
+    d = product_of(op)(unpack(a, form.a, shape), unpack(b, form.b, shape), unpack(c, tile, shape))
+    return pack(d, tile, shape)
+
+
+@effect(f"mma.sp.sync.aligned.shape.row.col{{.satfinite}}.{TAIL}", SPARSE, sp=SP, **_family(INTEGERS, "s32", True))
+@effect(f"mma.sp.sync.aligned.shape.row.col.{TAIL}", SPARSE, sp=SP, **_family(FLOATS, "f16 f32", True))
+def mma_sparse(
+    lanes: Lanes, op: Op, a: Registers, b: Registers, c: Registers, metadata: Any, selector: int
+) -> Registers:
+    form, tile, shape = op.form, op.form.c(op.ctype), lanes.shape
+    kept = kept_columns(lanes, form, metadata, selector, ordered=op.sp != "sp")
+    d = sparse_product(product_of(op), unpack(a, form.a, shape), kept, unpack(b, form.b, shape), unpack(c, tile, shape))
+    return pack(d, tile, shape)

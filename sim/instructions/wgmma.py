@@ -1,0 +1,164 @@
+"""wgmma: a warpgroup's asynchronous matrix product, with operands in shared memory.
+
+Each warp works out its own 16 rows, and does so at issue, which is one of the orders that the ISA allows.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.architectures import WARP_SIZE
+from ...specs.arithmetic import INSTRUCTION_REQUIRES
+from ...specs.evidence import Evidence
+from ...specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_accumulator, wgmma_b, wgmma_shapes
+from ...specs.swizzle import CHUNK_BYTES
+from ..engine.lanes import Lanes
+from ..numerics.products import sparse_product
+from ..numerics.tensor_core import tensor_core
+from ..table import Illegal, Op, effect
+from .descriptors import row_addresses
+from .matrices import (
+    Registers,
+    in_full,
+    is_fused,
+    kept_columns,
+    pack,
+    product_evidence,
+    product_of,
+    read_atoms,
+    rule_of,
+    unpack,
+)
+
+WARPGROUP: dict[str, Any] = {"sync": "warp", "requires": INSTRUCTION_REQUIRES["wgmma"]}
+_SIGNS = {8: 0x80808080, 16: 0x80008000, 32: 0x80000000}
+
+
+def _legal(op: Op) -> None:
+    if op.shape not in wgmma_shapes(op.atype, bool(op.sp)):
+        raise Illegal(f"{op.atype} has no shape {op.shape}")
+    _, op.n, k = parse_shape(op.shape)
+    op.form = mma_form(f"m16n8k{k}", op.atype, bool(op.sp))
+    if op.btype not in op.form.types:
+        raise Illegal(f"{op.atype} cannot be multiplied by {op.btype}")
+    accumulators = mma_form(f"m16n8k{op.form.a.shape[1]}", op.atype).accumulators
+    if op.dtype not in accumulators:
+        raise Illegal(f"D must be {' or '.join(map(str, accumulators))}")
+    op.accumulator, op.nd = op.dtype, op.n * op.dtype.bits // 64
+    op.scalable, op.transposable = op.atype.kind == "float", op.atype.bits == 16
+
+
+def _forms(meaning: Any) -> Any:
+    """Registers every family of types, dense and sparse, with A in shared memory and in registers."""
+    families = (
+        ("f16 bf16 tf32 e4m3 e5m2", "f16 f32", ""),
+        ("s8 u8", "s32", "{.satfinite}"),
+        ("b1", "s32", ".and.popc"),
+    )
+    for types, accumulators, extra in families:
+        for sparse in (False, True)[: 1 if types == "b1" else 2]:
+            shapes = dict.fromkeys(shape for name in types.split() for shape in wgmma_shapes(name, sparse))
+            choices: dict[str, Any] = {"shape": " ".join(shapes), "dtype": accumulators, "atype": types, "btype": types}
+            choices |= {"sp": "sp"} if sparse else {}
+            syntax = f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.shape.dtype.atype.btype{extra}"
+            for a, trans_a in (("a:b64", "transposable"), ("a:b32*4", "never")):
+                operands = (
+                    f"d:b32*nd = d:b32*nd, {a}, b:b64, metadata:b32?sp, #selector?sp, keep:pred, "
+                    f"#scale_a?scalable, #scale_b?scalable, #trans_a?{trans_a}, #trans_b?transposable"
+                )
+                effect(syntax, operands, legal=_legal, evidence=product_evidence, **WARPGROUP, **choices)(meaning)
+    return meaning
+
+
+@_forms
+def wgmma(
+    lanes: Lanes,
+    op: Op,
+    d: Registers,
+    a: Any,
+    b: Array,
+    metadata: Array,
+    selector: int,
+    keep: Array,
+    scale_a: int | None,
+    scale_b: int | None,
+    trans_a: int | None,
+    trans_b: int | None,
+) -> Registers:
+    _check_constants(lanes, (scale_a, scale_b), (trans_a, trans_b))
+    shape = lanes.shape
+    a = in_full(_read_a(lanes, a, bool(trans_a)) if isinstance(a, np.ndarray) else a, shape)
+    b = _read_b(lanes, op, b, bool(trans_b))
+    if scale_a != scale_b:
+        a = [atom ^ np.uint32(_SIGNS[op.atype.bits]) for atom in a]
+    if not keep.all():
+        d = [register * keep for register in d]
+    if is_fused(op) and not op.sp:
+        return tensor_core(rule_of(op))(a, b, in_full(d, shape), rows=2)
+
+    tile = wgmma_accumulator(op.n, op.dtype)
+    left, c = unpack(a, op.form.a, shape), unpack(d, tile, shape)
+    right = unpack(b, wgmma_b(op.form, op.n), b.shape[1:])
+    right = right.repeat(len(left) // len(right), axis=0)
+    if op.sp:
+        kept = kept_columns(lanes, op.form, metadata, selector, ordered=False)
+        return pack(sparse_product(product_of(op), left, kept, right, c), tile, shape)
+    return pack(product_of(op)(left, right, c), tile, shape)
+
+
+def _check_constants(lanes: Lanes, scales: tuple[int | None, ...], transposes: tuple[int | None, ...]) -> None:
+    if not {None, 1, -1}.issuperset(scales):
+        lanes.fault("invalid-operand", True, "imm-scale-a and imm-scale-b must be 1 or -1")
+    if not {None, 0, 1}.issuperset(transposes):
+        lanes.fault("invalid-operand", True, "imm-trans-a and imm-trans-b must be 0 or 1")
+
+
+def _addresses(descriptors: Array, depth: int, blocks: int, transposed: bool) -> Array:
+    """`row_addresses` for each warp, with 1 on an axis along which the descriptor is uniform."""
+    descriptors = descriptors[:, :, 0]
+    if (descriptors == descriptors[:1]).all():
+        descriptors = descriptors[:1]
+    if (descriptors == descriptors[:, :1]).all():
+        descriptors = descriptors[:, :1]
+    distinct, which = np.unique(descriptors, return_inverse=True)
+    tables = np.stack([row_addresses(value, depth, blocks, transposed) for value in distinct.tolist()])
+    return tables[which.reshape(descriptors.shape)]
+
+
+def _read(lanes: Lanes, addresses: Array, transposed: bool) -> Array:
+    listed = addresses.reshape(*addresses.shape[:2], -1)
+    spans = lanes.reach("shared", listed, CHUNK_BYTES, listed=True, queue="wgmma")
+    return read_atoms(spans, listed.shape[2] // 8, transposed)
+
+
+def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:
+    """What the warp's registers would hold: two atoms along K, and the two down M that are the warp's."""
+    every = _addresses(descriptors, 2, 2 * WARPGROUP_WARPS, transposed)
+    every = every.reshape(*every.shape[:3], WARPGROUP_WARPS, 16)
+    own = (lanes.warps % WARPGROUP_WARPS).reshape(1, -1, 1, 1, 1)
+    return _read(lanes, np.take_along_axis(every, own, axis=3), transposed)
+
+
+def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array:
+    """B's atoms, once for each CTA if its warps agree, and otherwise for each warp."""
+    atoms = _read(lanes, _addresses(descriptors, op.form.b.registers, op.n // 8, transposed), transposed)
+    whole = (len(atoms), len(lanes.ctas), atoms.shape[2], WARP_SIZE)
+    return atoms if atoms.shape == whole else np.full(whole, atoms)
+
+
+@effect("wgmma.fence.sync.aligned", evidence=Evidence.MEASURED, **WARPGROUP)
+def fence(lanes: Lanes, op: Op) -> None:
+    """Orders register accesses before the next wgmma, which here are never out of order."""
+
+
+@effect("wgmma.commit_group.sync.aligned", evidence=Evidence.MEASURED, **WARPGROUP)
+def commit_group(lanes: Lanes, op: Op) -> None:
+    lanes.commit("wgmma")
+
+
+@effect("wgmma.wait_group.sync.aligned", "#pending", evidence=Evidence.MEASURED, **WARPGROUP)
+def wait_group(lanes: Lanes, op: Op, pending: int) -> None:
+    lanes.wait("wgmma", pending)

@@ -1,0 +1,109 @@
+"""Tensor-core products of whole matrices.
+
+A product takes stacks of raw bits, a (count, M, K), b (count, K, N) and c (count, M, N), and gives D like C.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.arithmetic import Arithmetic
+from ...specs.types import B128, TYPES, ElementType
+from . import floats
+from .tensor_core import ATOM_WORDS, tensor_core
+
+Product = Callable[[Array, Array, Array], Array]
+
+# What one call of the compiled code takes on, in atoms, so that its decoded operands stay in the cache.
+_PANEL_COLUMNS, _PANEL_DEPTH = 32, 16
+_SPARSE_ELEMENTS = 1 << 19
+
+
+def padded(matrices: Array, rows: int, columns: int) -> Array:
+    """A contiguous stack, with zeros added up to multiples of `rows` and `columns`."""
+    count, height, width = matrices.shape
+    if not (height % rows or width % columns):
+        return np.ascontiguousarray(matrices)
+    whole = np.zeros((count, height + -height % rows, width + -width % columns), matrices.dtype)
+    whole[:, :height, :width] = matrices
+    return whole
+
+
+def _half_empty(lines: Array, length: int) -> Array:
+    """Each run of `length` along K followed by as many zeros, which change nothing."""
+    runs = padded(lines, 1, length).reshape(-1, 1, length)
+    return padded(runs, 1, 2 * length).reshape(*lines.shape[:2], -1)
+
+
+def float_product(a: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
+    """A chain of instructions, k rising."""
+    count, m, n = c.shape
+    b = b.swapaxes(1, 2)
+    if rule.length * max(rule.a.bits, 16) < 128:  # Volta's step is half an atom
+        a, b = _half_empty(a, rule.length), _half_empty(b, rule.length)
+        rule = replace(rule, length=2 * rule.length)
+    rows, span = 1 if m <= 8 else 2, rule.expanded_k or rule.length
+    a, b, c = padded(a, 8 * rows, span), padded(b, 8, span), padded(c, 8 * rows, 8)
+    groups, columns = count * a.shape[1] // (8 * rows), b.shape[1] // 8
+
+    a_atoms = np.ascontiguousarray(a.view(B128).reshape(groups, rows, 8, -1).transpose(3, 1, 0, 2))
+    a_atoms = a_atoms.view(np.uint32).reshape(-1, groups, ATOM_WORDS)
+    b_atoms = b.view(B128).reshape(count, columns, 8, -1).transpose(3, 1, 0, 2)
+    d = np.empty_like(c)
+    c_atoms, d_atoms = (
+        x.view(np.uint32).reshape(groups, rows, 8, columns, 4, -1).transpose(3, 1, 5, 0, 2, 4) for x in (c, d)
+    )
+    core = tensor_core(rule)
+    for column in range(0, columns, _PANEL_COLUMNS):
+        panel = slice(column, column + _PANEL_COLUMNS)
+        total = np.ascontiguousarray(c_atoms[panel]).reshape(-1, groups, ATOM_WORDS)
+        for k in range(0, len(b_atoms), _PANEL_DEPTH):
+            right = np.ascontiguousarray(b_atoms[k : k + _PANEL_DEPTH, panel]).view(np.uint32)
+            left = a_atoms[k * rows : (k + _PANEL_DEPTH) * rows]
+            total = core(left, right.reshape(-1, count, ATOM_WORDS), total, rows)
+        d_atoms[panel] = total.reshape(d_atoms[panel].shape)
+    return d[:, :m, :n]
+
+
+def double_product(a: Array, b: Array, c: Array, rounding: str = "rn") -> Array:
+    x, y, total = (bits.view(np.float64) for bits in (a, b, c))
+    with np.errstate(all="ignore"):
+        for k in range(x.shape[2]):
+            total = floats.fma(x[:, :, k, None], y[:, None, k], total, TYPES["f64"], rounding)
+    return total.view(np.uint64)
+
+
+def _integers(bits: Array, element: ElementType, dtype: type) -> Array:
+    """Elements narrower than a byte come one to a byte."""
+    if element.kind != "signed":
+        return bits.astype(dtype)
+    spare = 8 - element.bits
+    return (bits.view(np.int8) << spare >> spare if spare else bits.view(np.int8)).astype(dtype)
+
+
+def integer_product(
+    a: Array, b: Array, c: Array, types: tuple[ElementType, ElementType], saturate: bool = False, xor: bool = False
+) -> Array:
+    """The exact sum, wrapped or clamped once. On single bits, the product is `and` unless it is `xor`."""
+    exact = np.float32 if a.shape[2] <= 256 else np.float64  # floats, because numpy multiplies them fastest
+    x, y = _integers(a, types[0], exact), _integers(b, types[1], exact)
+    sums = x @ (1 - y) + (1 - x) @ y if xor else x @ y
+    total = sums.astype(np.int64) + c.view(np.int32)
+    return (total.clip(-(1 << 31), (1 << 31) - 1) if saturate else total).astype(np.uint32)
+
+
+def sparse_product(product: Product, a: Array, kept: Array, b: Array, c: Array) -> Array:
+    """`a` holds only the elements whose k are in `kept`. Each row is a dense product with its own rows of B."""
+    _, m, n = c.shape
+    d = np.empty_like(c)
+    at_once = max(_SPARSE_ELEMENTS // (m * n * a.shape[2]), 1)
+    for start in range(0, len(c), at_once):
+        part = slice(start, start + at_once)
+        lines = kept[part] + b.shape[1] * np.arange(len(kept[part]))[:, None, None]
+        chosen = b[part].reshape(-1, n).take(lines.reshape(-1, a.shape[2]), axis=0)
+        d[part] = product(a[part].reshape(-1, 1, a.shape[2]), chosen, c[part].reshape(-1, 1, n)).reshape(-1, m, n)
+    return d

@@ -1,0 +1,91 @@
+"""The parameters of tensor-core arithmetic on each architecture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from .architectures import ARCHITECTURES, Architecture
+from .data import read_table
+from .errors import InputError, UnsupportedError
+from .evidence import Evidence
+from .types import TYPES, ElementType
+
+_TABLE = read_table("arithmetic")
+
+INSTRUCTION_REQUIRES = {"mma": "sm_70", "wgmma": "sm_90a"}
+NO_FLOOR = -1000
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a tensor core adds floating-point products of A and B into an accumulator."""
+
+    a: ElementType
+    b: ElementType
+    accumulator: ElementType
+    length: int  # products in one step
+    fraction_bits: int  # kept below the largest exponent
+    floor: int  # the least that the largest exponent can be
+    evidence: Evidence
+    expanded_k: int = 0  # if not 0, each run of this many k is two steps from zero and an ordinary add
+
+    def __post_init__(self) -> None:
+        # The compiled step adds its products in 32 bits.
+        if self.length & self.length - 1 or not 0 < self.length << self.fraction_bits + 2 <= 1 << 31:
+            raise InputError(f"a step cannot have {self.length} products of {self.fraction_bits} fraction bits")
+
+    @property
+    def result_bits(self) -> int:
+        """The fraction bits of a result."""
+        return min(self.fraction_bits, self.accumulator.fraction_bits)
+
+    def min_exponent(self, operand: ElementType) -> int:
+        """The exponent at which a subnormal operand is aligned."""
+        return 1 - (TYPES["f16"] if self.expanded_k else operand).bias
+
+    def for_k(self, k: int) -> Arithmetic:
+        """The arithmetic of an instruction that has only `k` products."""
+        if self.expanded_k:
+            return replace(self, length=k // 2, expanded_k=k)
+        return replace(self, length=min(self.length, k))
+
+
+def _steps() -> dict[tuple[str, str, str], dict]:
+    steps = {}
+    for row in _TABLE["step"]:
+        for arch in row["evidence"]:
+            for instruction in row["instructions"]:
+                for operand in row["length"]:
+                    key = ARCHITECTURES[arch].name, instruction, TYPES[operand].name
+                    if key in steps:
+                        raise InputError(f"arithmetic.toml has two steps for {key}")
+                    steps[key] = row
+    return steps
+
+
+_STEPS = _steps()
+
+
+@cache
+def arithmetic(
+    arch: Architecture, instruction: str, a: ElementType, b: ElementType, accumulator: ElementType, sparse: bool = False
+) -> Arithmetic:
+    """The rule for the widest form of `instruction`, "mma" or "wgmma", on these types."""
+    arch.require(INSTRUCTION_REQUIRES[instruction], instruction)
+    if a.bits == 8 and instruction == "mma" and arch.name in _TABLE["expanded_fp8"]:
+        half = arithmetic(arch, instruction, TYPES["f16"], TYPES["f16"], accumulator, sparse)
+        evidence = half.evidence if sparse else Evidence(_TABLE["expanded_fp8"][arch.name])
+        return replace(half, a=a, b=b, expanded_k=2 * half.length, evidence=evidence)
+    row = _STEPS.get((arch.name, instruction, a.name))
+    if row is None:
+        first = next(key[0] for key in _STEPS if key[1:] == (instruction, a.name))
+        raise UnsupportedError(f"{instruction} of {a} requires {first}, and the architecture is {arch}")
+    evidence = Evidence(_TABLE["sparse"].get(arch.name, "inferred") if sparse else row["evidence"][arch.name])
+    floor = row["floor"].get(accumulator.name, NO_FLOOR)
+    return Arithmetic(a, b, accumulator, row["length"][a.name], row["fraction_bits"], floor, evidence)
+
+
+def exact_evidence(arch: Architecture) -> Evidence:
+    """For integer, single-bit and f64 operands."""
+    return Evidence(_TABLE["exact"].get(arch.name, "published"))
