@@ -1,0 +1,124 @@
+"""IEEE floating-point arithmetic in f16, bf16, their pairs, f32 and f64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.types import ElementType
+from ..numerics import doubles, floats
+from ..numerics.floats import each_element
+from ..numerics.formats import F64, canonical, flush, is_nan, magnitude, patterns, relu, replace, saturate
+from ..numerics.integers import raw
+from ..table import Illegal, Op, pure
+from .known import defined, left_open
+
+ROUNDINGS = "rn rz rm rp"
+_HALVES, _BRAINS = "f16 f16x2", "bf16 bf16x2"
+_ARITHMETIC = {"add": floats.add, "sub": floats.sub, "mul": floats.mul, "fma": floats.fma, "mad": floats.fma}
+_ARITHMETIC |= {"div": floats.div, "rcp": floats.rcp, "sqrt": floats.sqrt}
+
+# The NaN with which a tensor copy fills what lies out of bounds, in f16 and bf16 alike.
+_OUT_OF_BOUNDS = 0x7FF7
+
+
+def arithmetic(op: Op, *operands: Array) -> Array:
+    d = _ARITHMETIC[op.opcode](*operands, op.type, op.rnd or "rn", bool(op.ftz))
+    if op.oob:
+        d = each_element(_zero_out_of_bounds, op.type, d, *operands[:2])
+    if op.sat:
+        return each_element(saturate, op.type, d)
+    return each_element(relu, op.type, d) if op.relu else d
+
+
+def _zero_out_of_bounds(d: Array, a: Array, b: Array, type: ElementType) -> Array:
+    return replace(d, (a == _OUT_OF_BOUNDS) | (b == _OUT_OF_BOUNDS), 0)
+
+
+def _one_clamp(op: Op) -> None:
+    if op.sat and op.relu:
+        raise Illegal(".sat and .relu exclude each other")
+    if op.ftz and op.oob:
+        raise Illegal(".ftz and .oob exclude each other")
+
+
+def _form(syntax: str, operands: str, rnd: str = ROUNDINGS, **more: Any) -> None:
+    pure(syntax, operands, rnd=rnd, evidence=left_open, **more)(arithmetic)
+
+
+for opcode in ("add", "sub", "mul"):
+    _form(opcode + "{.rnd}{.ftz}{.sat}.f32", "d = a, b")
+    _form(opcode + "{.rnd}.f64", "d = a, b")
+    _form(opcode + "{.rnd}{.ftz}{.sat}.type", "d = a, b", rnd="rn", type=_HALVES)
+    _form(opcode + "{.rnd}.type", "d = a, b", rnd="rn", type=_BRAINS, requires="sm_90")
+for opcode in ("fma", "mad"):
+    _form(opcode + ".rnd{.ftz}{.sat}.f32", "d = a, b, c")
+    _form(opcode + ".rnd.f64", "d = a, b, c")
+_form(
+    "fma.rnd{.ftz}{.sat}{.oob}{.relu}.type",
+    "d = a, b, c",
+    rnd="rn",
+    type=_HALVES,
+    legal=_one_clamp,
+    requires={"oob": "sm_90"},
+)
+_form("fma.rnd{.oob}{.relu}.type", "d = a, b, c", type=_BRAINS, requires={"oob": "sm_90"})
+_form("div.rnd{.ftz}.f32", "d = a, b")
+_form("div.rnd.f64", "d = a, b")
+_form("rcp.rnd{.ftz}.type", "d = a", type="f32 f64")
+_form("sqrt.rnd{.ftz}.f32", "d = a")
+_form("sqrt.rnd.f64", "d = a")
+
+
+@pure("abs{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=left_open)
+@pure("neg{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=left_open)
+@pure("abs.type", "d = a", type=f"f64 {_BRAINS}", evidence=left_open)
+@pure("neg.type", "d = a", type=f"f64 {_BRAINS}", evidence=left_open)
+def change_sign(op: Op, a: Array) -> Array:
+    """The GPU adds the operand to -0, so a NaN comes out as it does from an addition."""
+
+    def change(a: Array, type: ElementType) -> Array:
+        d = (magnitude(a, type) if op.opcode == "abs" else raw(a) ^ patterns(type).sign).view(a.dtype)
+        if type is F64:
+            return doubles.propagate(d, a)
+        return canonical(flush(d, type) if op.ftz else d, type)
+
+    return each_element(change, op.type, a)
+
+
+@pure("copysign.type", "d = sign, a", type="f32 f64", evidence=defined)
+def copysign(op: Op, sign: Array, a: Array) -> Array:
+    return np.copysign(a, sign)
+
+
+def extreme(op: Op, a: Array, b: Array) -> Array:
+    choose = floats.minimum if op.opcode == "min" else floats.maximum
+    if not op.xorsign:
+        return choose(a, b, op.type, bool(op.ftz), bool(op.NaN))
+
+    def by_magnitude(a: Array, b: Array, type: ElementType) -> Array:
+        sizes = magnitude(a, type).view(a.dtype), magnitude(b, type).view(b.dtype)
+        d = choose(*sizes, type, bool(op.ftz), bool(op.NaN))
+        return np.where(is_nan(d, type), raw(d), raw(d) | (raw(a) ^ raw(b)) & patterns(type).sign)
+
+    return each_element(by_magnitude, op.type, a, b)
+
+
+def _xorsign_with_abs(op: Op) -> None:
+    if op.xorsign != op.abs:
+        raise Illegal(".xorsign and .abs go together")
+
+
+for opcode in ("min", "max"):
+    pure(opcode + ".f64", "d = a, b", evidence=left_open)(extreme)
+    for syntax, types in (("{.ftz}{.NaN}", f"f32 {_HALVES}"), ("{.NaN}", _BRAINS)):
+        pure(
+            opcode + syntax + "{.xorsign}{.abs}.type",
+            "d = a, b",
+            type=types,
+            legal=_xorsign_with_abs,
+            requires={"xorsign": "sm_86"},
+            evidence=left_open,
+        )(extreme)

@@ -1,0 +1,132 @@
+"""Floating-point formats: their bit patterns, and rounding into them.
+
+Values are arrays of a type's carrier: floats for f32 and f64, raw bits for the rest. Every function here takes
+one element at a time (f16, not f16x2). Every narrower value is exact in float64, which is the common currency.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.types import TYPES, ElementType
+from .integers import raw
+
+F16, BF16, F32, F64 = (TYPES[name] for name in ("f16", "bf16", "f32", "f64"))
+
+# Rounding to an integer, under the name of each of PTX's modes.
+TO_INTEGRAL = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """The bits of a format's special values."""
+
+    sign: int
+    nan: int  # the GPU's canonical NaN, which is also the mask of the magnitude
+    infinity: int  # e4m3 has none: this is then its NaN, which is what overflow gives
+    largest: int
+    least_normal: int
+    one: int
+
+
+@cache
+def patterns(type: ElementType) -> Patterns:
+    sign = 1 << type.bits - 1
+    least_normal = sign >> type.exponent_bits
+    infinity = sign - 1 if type.name == "e4m3" else sign - least_normal
+    ulp = least_normal >> type.fraction_bits  # tf32 leaves its low bits unused
+    return Patterns(sign, sign - 1, infinity, infinity - ulp, least_normal, type.bias * least_normal)
+
+
+def magnitude(a: Array, type: ElementType) -> Array:
+    return raw(a) & patterns(type).nan
+
+
+def is_nan(a: Array, type: ElementType) -> Array:
+    if a.dtype.kind == "f":
+        return np.isnan(a)
+    bits = patterns(type)
+    return magnitude(a, type) > min(bits.infinity, bits.nan - 1)
+
+
+def replace(a: Array, where: Array, bits: Array | int) -> Array:
+    """`a` with other bits in some places, which are usually few."""
+    if not where.any():
+        return a
+    return np.where(where, np.asarray(bits, raw(a).dtype), raw(a)).view(a.dtype)
+
+
+def canonical(a: Array, type: ElementType) -> Array:
+    """`a` with the GPU's NaN in place of every other."""
+    return replace(a, is_nan(a, type), patterns(type).nan)
+
+
+def flush(a: Array, type: ElementType) -> Array:
+    """`a` with each subnormal number replaced by a zero of its sign."""
+    bits = patterns(type)
+    is_subnormal = magnitude(a, type) - 1 < bits.least_normal - 1
+    return replace(a, is_subnormal, raw(a) & bits.sign) if is_subnormal.any() else a
+
+
+def saturate(a: Array, type: ElementType) -> Array:
+    """`a` limited to [+0, 1]. NaN becomes +0."""
+    bits = patterns(type)
+    return (np.minimum(raw(a), bits.one) * (raw(a) <= bits.infinity)).view(a.dtype)
+
+
+def relu(a: Array, type: ElementType) -> Array:
+    """+0 in place of everything with a minus sign. NaNs must be canonical."""
+    return (raw(a) * (raw(a) < patterns(type).sign)).view(a.dtype)
+
+
+def limit_to_finite(a: Array, type: ElementType) -> Array:
+    """The largest finite number of that sign in place of each infinity."""
+    bits = patterns(type)
+    return replace(a, magnitude(a, type) == bits.infinity, raw(a) & bits.sign | bits.largest)
+
+
+@cache
+def _values(type: ElementType) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << type.bits, dtype=type.raw).view(type.dtype).astype(np.float64)
+
+
+def decode(a: Array, type: ElementType) -> Array:
+    """The values, as float64."""
+    return _values(type).take(a) if type.bits <= 16 else a.view(type.dtype).astype(np.float64, copy=False)
+
+
+def encode(x: Array, type: ElementType, rounding: str = "rn", ftz: bool = False) -> Array:
+    """float64 values rounded once into a narrower format, with the GPU's NaN."""
+    bits, least_exponent = patterns(type), 1 - type.bias
+    exponent = np.frexp(x)[1] - 1
+    if not ftz:
+        exponent = np.maximum(exponent, least_exponent)
+    steps = np.abs(TO_INTEGRAL[rounding](np.ldexp(x, type.fraction_bits - exponent)))
+    # The leading 1 of a normal number lands in the exponent field, as does a carry out of the fraction.
+    ulp = bits.least_normal >> type.fraction_bits
+    code = (exponent - least_exponent) * float(bits.least_normal) + steps * ulp
+    code = np.where((steps == 0) | (code < bits.least_normal * ftz), 0, code)
+    is_negative = np.signbit(x)
+    overflows = np.isinf(x) | {"rn": True, "rz": False, "rm": is_negative, "rp": ~is_negative}[rounding]
+    code = np.minimum(code, np.where(overflows, bits.infinity, bits.largest))
+    code = np.where(np.isnan(x), bits.nan, code + is_negative * float(bits.sign))
+    return code.astype(type.raw).view(type.carrier)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what rounding took from it (Knuth)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def round_to_odd(nearest: Array, error: Array) -> Array:
+    """`nearest + error` in float64, with its last bit set if it is inexact: rounding that again is harmless."""
+    is_inexact = np.abs(error) > 0
+    is_too_large = is_inexact & (np.signbit(error) != np.signbit(nearest))
+    return (raw(nearest) - is_too_large | is_inexact).view(np.float64)
