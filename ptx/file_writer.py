@@ -1,0 +1,168 @@
+"""Writes launch files. docs/launches.md describes the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import secrets
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ..specs.errors import InputError, InputTypeError
+from .arguments import allocations
+from .arrays import is_extension, raw_bytes
+from .launch import Launch
+from .tensor_map import TensorMap
+from .values import Argument, Scratch, Struct
+
+FORMAT_VERSION = 1
+# The keys of launch.json that say what the launch is. Any others are notes.
+KEYS = ("version", "entry", "grid", "block", "shared_bytes", "args", "cluster", "fmad", "dtypes", "views", "source")
+
+
+def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"a launch is saved to a path, not a {type(path).__name__}")
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise OSError(0, "it is not a regular file")
+        partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with partial.open("xb") as file:
+                _write(launch, file, zipfile.ZIP_DEFLATED)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
+
+def to_bytes(launch: Launch) -> bytes:
+    file = io.BytesIO()
+    _write(launch, file, zipfile.ZIP_STORED)
+    return file.getvalue()
+
+
+def _write(launch: Launch, file: IO[bytes], compression: int) -> None:
+    arrays, views = _inputs(launch)
+    arrays.update(_outputs(launch))
+    try:
+        description = json.dumps(_description(launch, views), indent=1)
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(f"a launch's notes must be JSON values: {error}") from None
+    with zipfile.ZipFile(file, "w") as archive:
+
+        def member(name: str, size: int) -> IO[bytes]:
+            info = zipfile.ZipInfo(name)  # with no date, equal launches make equal files
+            info.compress_type, info.external_attr, info.file_size = compression, 0o644 << 16, size
+            return archive.open(info, "w")
+
+        for name, text in (("launch.json", description), ("kernel.ptx", launch.kernel.ptx)):
+            with member(name, len(text)) as stream:
+                stream.write(text.encode(errors="replace"))
+        for name, array in arrays.items():
+            with member(f"{name}.npy", array.nbytes) as stream:
+                stored = array.view(f"u{array.itemsize}") if is_extension(array.dtype) else array
+                np.lib.format.write_array(stream, np.asarray(stored, order="C"), allow_pickle=False)
+
+
+def _inputs(launch: Launch) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays to store, and the place of each buffer that is not a plain allocation of its own."""
+    arrays, views = {}, {}
+    for index, allocation in enumerate(allocations(launch)):
+        if allocation.is_scratch:
+            continue
+        buffers = {view.name: launch.buffers[view.name] for view in allocation.views}
+        arrays.update({f"in/{name}": array for name, array in buffers.items()})
+        if len(buffers) > 1 or allocation.skew or not all(array.flags.c_contiguous for array in buffers.values()):
+            arrays[f"memory/{index}"] = allocation.padded()
+            for name, array in buffers.items():
+                offset = allocation.skew + allocation.place(array)
+                views[name] = {"memory": index, "offset": offset, "strides": array.strides}
+    order = {f"in/{name}": index for index, name in enumerate(launch.buffers)}
+    return dict(sorted(arrays.items(), key=lambda item: order.get(item[0], len(order)))), views
+
+
+def _outputs(launch: Launch) -> Iterator[tuple[str, np.ndarray]]:
+    for name, array in (launch.recorded or {}).items():
+        buffer = launch.buffers.get(name)
+        if buffer is None or (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
+            raise InputError(f"the recorded array {name!r} matches no buffer of the launch")
+        if not np.array_equal(raw_bytes(array), raw_bytes(buffer)):
+            yield f"out/{name}", array
+
+
+def _description(launch: Launch, views: dict[str, Any]) -> dict[str, Any]:
+    kernel = launch.kernel
+    description = {
+        "version": FORMAT_VERSION,
+        "entry": kernel.name,
+        "grid": launch.grid,
+        "block": launch.block,
+        "shared_bytes": launch.shared_bytes,
+        "args": [_argument(launch, argument) for argument in launch.args],
+    }
+    clustered = launch.cluster != (1, 1, 1) or kernel.directive("explicitcluster") is not None
+    optional = {
+        "cluster": launch.cluster if clustered else None,
+        "fmad": launch.fmad,
+        "dtypes": {name: array.dtype.name for name, array in launch.buffers.items() if is_extension(array.dtype)},
+        "views": views,
+        "source": kernel.source,
+    }
+    description.update((key, value) for key, value in optional.items() if value)
+    description.update((key, value) for key, value in launch.notes.items() if key not in KEYS)
+    # This key is what tells a kernel that changed nothing from one that was never run.
+    if launch.recorded is None:
+        description.pop("recorded", None)
+    else:
+        description.setdefault("recorded", {})
+    return description
+
+
+def _argument(launch: Launch, argument: Argument) -> dict[str, Any]:
+    if argument is None:
+        return {"null": True}
+    if isinstance(argument, np.ndarray):
+        return {"buffer": launch.name_of(argument)}
+    if isinstance(argument, Scratch):
+        return {"scratch": argument.nbytes}
+    if isinstance(argument, TensorMap):
+        return {"tensor_map": _tensor_map(launch, argument)}
+    if isinstance(argument, Struct):
+        return {
+            "bytes": argument.data.hex(),
+            "pointers": {str(at): launch.name_of(array) for at, array in argument.pointers.items()},
+            "tensor_maps": {str(at): _tensor_map(launch, m) for at, m in argument.tensor_maps.items()},
+        }
+    if is_extension(argument.dtype) or not math.isfinite(argument.item()):
+        return {"bytes": argument.tobytes().hex()}  # JSON has no infinity, and would lose a NaN's payload
+    return {"scalar": argument.dtype.name, "value": argument.item()}
+
+
+def _tensor_map(launch: Launch, tensor_map: TensorMap) -> dict[str, Any]:
+    element = tensor_map.element
+    description = {
+        "buffer": launch.name_of(tensor_map.array),
+        "dtype": "tf32" if element.name == "tf32" else str(element.dtype),
+        "shape": tensor_map.shape,
+        "strides": tensor_map.strides,
+        "box": tensor_map.box,
+        "swizzle": tensor_map.swizzle,
+    }
+    if set(tensor_map.element_strides) != {1}:
+        description["element_strides"] = tensor_map.element_strides
+    if tensor_map.nan_fill:
+        description["nan_fill"] = True
+    return description

@@ -1,0 +1,168 @@
+"""A kernel: one entry of a PTX module."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from ..specs.errors import InputError, InputTypeError
+from .ir import Function, Instruction, Location, Module, Variable
+from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
+from .locations import base_name, frames
+from .parser import normalised, parse
+from .printer import print_instruction, print_module
+
+_LIBRARY = re.compile(r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust)[/\\]")
+_LONGEST_QUOTE = 120
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    module: Module
+    function: Function
+    ptx: str  # the text that `Instruction.line` counts in
+    source: str | None = None  # the text of the file that the entry was compiled from
+    _file_lines: dict[str, list[str]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.parameter_bytes > MAX_PARAMETER_BYTES:
+            raise InputError(
+                f"the parameters of {self.name} take {self.parameter_bytes} bytes; the limit is {MAX_PARAMETER_BYTES}"
+            )
+
+    @classmethod
+    def from_text(cls, ptx: str, entry: str | None = None, source: str | None = None) -> Kernel:
+        module = parse(ptx)
+        return cls(module, _find_entry(module, entry), normalised(ptx), source)
+
+    @classmethod
+    def from_module(cls, module: Module, entry: str | None = None, source: str | None = None) -> Kernel:
+        """Prints the module and parses the text, so that line numbers are real."""
+        return cls.from_text(print_module(module), entry, source)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {_shortened(self.name)} for {self.module.target}>"
+
+    def __reduce__(self) -> tuple[object, tuple[str, str, str | None]]:
+        return Kernel.from_text, (self.ptx, self.name, self.source)
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def parameters(self) -> tuple[Variable, ...]:
+        return cast(tuple[Variable, ...], self.function.parameters)
+
+    @cached_property
+    def parameter_offsets(self) -> tuple[int, ...]:
+        """Where each parameter lies in the packed parameters."""
+        offsets, end = [], 0
+        for parameter in self.parameters:
+            offsets.append(end + -end % parameter.alignment)
+            end = offsets[-1] + parameter.size
+        return tuple(offsets)
+
+    @property
+    def parameter_bytes(self) -> int:
+        return self.parameter_offsets[-1] + self.parameters[-1].size if self.parameters else 0
+
+    def directive(self, name: str) -> tuple[int, ...] | None:
+        """The numbers of a directive of the entry, such as "reqntid"."""
+        return dict(self.function.directives).get(name)
+
+    def describe(self, instruction: Instruction) -> str:
+        """How messages name a place: "k.py:12 `x = y` (PTX line 80: add.f32 %f3, %f1, %f2)"."""
+        ptx = f"PTX line {instruction.line}: {_shortened(print_instruction(instruction)[:-1])}"
+        place = self.user_location(instruction)
+        if place is None:
+            return ptx
+        text = "".join(self._lines(place.file)[place.line - 1 : place.line]).strip()
+        quote = f" `{_shortened(text)}`" if text else ""
+        return f"{_shortened(base_name(place.file))}:{place.line}{quote} ({ptx})"
+
+    def user_location(self, instruction: Instruction) -> Location | None:
+        """The innermost place in the user's own code, past any library code that was inlined there."""
+        chain = frames(instruction.location)
+        for frame in chain:
+            if frame.file == self._main_file or (not _LIBRARY.search(frame.file) and self._lines(frame.file)):
+                return frame
+        return chain[-1] if chain else None
+
+    @cached_property
+    def _main_file(self) -> str | None:
+        for statement in self.function.body or ():
+            if isinstance(statement, Instruction) and statement.location:
+                return frames(statement.location)[-1].file
+        return None
+
+    def _lines(self, file: str) -> list[str]:
+        if file not in self._file_lines:
+            text = self.source if file == self._main_file else None
+            if text is None:
+                try:
+                    text = read_text(Path(file)) if Path(file).is_file() else ""
+                except (InputError, OSError):
+                    text = ""
+            self._file_lines[file] = normalised(text).split("\n") if text else []
+        return self._file_lines[file]
+
+
+def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None) -> Kernel:
+    """The kernel in a PTX file or text. `entry` may be left out if there is only one."""
+    if isinstance(path_or_text, bytes):
+        return Kernel.from_text(decode(path_or_text), entry)
+    if not isinstance(path_or_text, str | os.PathLike):
+        raise InputTypeError(f"load_ptx takes a path or PTX text, not {type(path_or_text).__name__}")
+    if isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
+        return Kernel.from_text(path_or_text, entry)
+    return Kernel.from_text(read_text(Path(path_or_text)), entry)
+
+
+def decode(data: bytes) -> str:
+    """PTX itself is ASCII, so a stray byte can only spoil a comment. PowerShell's `>` writes UTF-16."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_PTX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_PTX_BYTES:
+        raise InputError(f"{path} is longer than the limit of {MAX_PTX_BYTES >> 20} MiB")
+    return decode(data)
+
+
+def _shortened(text: str) -> str:
+    text = text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _find_entry(module: Module, name: str | None) -> Function:
+    entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
+    if not entries:
+        raise InputError("the PTX defines no .entry")
+    if name is None:
+        if len(entries) > 1:
+            raise InputError(f"the PTX has {len(entries)} entries; choose one of {_some(list(entries))}")
+        return next(iter(entries.values()))
+    if not isinstance(name, str):
+        raise InputTypeError(f"an entry's name is a string, not {type(name).__name__}")
+    if name in entries:
+        return entries[name]
+    mangled = [entry for entry in entries if re.match(rf"_ZL?{len(name)}{re.escape(name)}", entry)]
+    if len(mangled) == 1:
+        return entries[mangled[0]]
+    nearest = mangled or difflib.get_close_matches(name[:200], entries, n=8, cutoff=0)
+    raise InputError(f"the PTX has no one entry named {_shortened(name)!r}; it has {_some(nearest)}")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(_shortened, names[:8])) + (", ..." if len(names) > 8 else "")
