@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ..ptx.arrays import as_array
 from ..specs.architectures import Architecture, architecture
 from ..specs.arithmetic import INSTRUCTION_REQUIRES, arithmetic
 from ..specs.errors import InputError, InputTypeError, UnsupportedError
@@ -38,14 +39,10 @@ def mma(a: Any, b: Any, c: Any, arch: str = "sm_80", instruction: str = "mma") -
 
 
 def _matrices(value: Any, name: str) -> np.ndarray:
-    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
-    if array is None:
-        raise InputTypeError(
-            f"{name} must be an array, whose dtype says what its elements are, not {type(value).__name__}"
-        )
+    array = as_array(np.asarray(value) if isinstance(value, np.generic) else value, name)
     if array.ndim < 2 and name != "c":
         raise InputError(f"{name} must have at least two dimensions, and its shape is {array.shape}")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...], c: tuple[int, ...]) -> tuple[int, ...]:

@@ -75,10 +75,7 @@ class TensorCore:
             "least_field_c": 128 - rule.accumulator.bias,
             "fraction_bits": rule.fraction_bits,
             "floor": max(rule.floor, -300),
-            "fast_floor": max(rule.floor, kernel.LOWEST) + 2 * kernel.OFFSET,
-            "unit_offset": rule.fraction_bits + 2 * kernel.OFFSET - 127,
             "cut_bits": cut_bits,
-            "result_mask": -1 << 23 - cut_bits,
         }
         self._fields = np.array([tuple(fields.values())], np.dtype([(name, np.int32) for name in fields], align=True))
 
@@ -96,11 +93,11 @@ class TensorCore:
             depth *= 2
         groups, b_groups = c[0].size // ATOM_WORDS, b[0].size // ATOM_WORDS
         # The kernel trusts these addresses.
-        assert (len(a), len(b), groups % b_groups) == (depth * rows, depth * columns, 0)
+        assert (len(a), len(b), groups % b_groups, depth % self._step_atoms) == (depth * rows, depth * columns, 0, 0)
         assert len(c) == rows * columns * self.rule.accumulator.bits // 16
         addresses = [*_addresses(a, groups), *_addresses(b, b_groups), *_addresses(c, groups)]
         d = np.empty((len(c), *c[0].shape), np.uint32)
-        scratch = np.empty((3 * depth * (rows + columns) + 2 * rows * columns + 2) * ATOM_WORDS, np.int32)
+        scratch = np.empty((3 * depth * (rows + columns) + 8 * rows * columns + 1) * ATOM_WORDS, np.int32)
         self._kernel.multiply(
             self._fields, np.array(addresses), d.reshape(-1), scratch, groups, groups // b_groups, rows, columns, depth
         )

@@ -20,7 +20,9 @@ from .vectors import (
     as_floats,
     as_halves,
     as_words,
+    cpu_converts_halves,
     filled,
+    half_to_floats,
     load,
     load_across,
     load_down,
@@ -33,7 +35,8 @@ from .vectors import (
     where,
 )
 
-inlined = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+called, inlined = compiled(**_INNER), compiled(forceinline=True, **_INNER)
 
 # A decoded atom is three vectors: the float32 values of its low halves, those of its high halves, and both their
 # exponents as int16. A tf32 atom has no high halves.
@@ -49,6 +52,7 @@ LEAST_NONZERO = OFFSET + 128
 LOWEST, HIGHEST = -100, 120
 
 SIGN, MAGNITUDE, INFINITY, NAN = -(1 << 31), 0x7FFFFFFF, 0x7F800000, 0x7FFFFFFF
+ONE = 127 << 23
 HALF_REBIAS = 127 - 15 << 23
 HALF_LEAST_NORMAL = 127 - 14 << 23
 HALF_OVERFLOW = 0x477FF000  # 65520
@@ -61,12 +65,15 @@ _first_register, _second_register = map(permutation, _C_INDEX.reshape(2, -1))
 
 
 @inlined
-def _from_half(bits: Any) -> Any:
-    """The float32 bits of the f16 in each word's high half. Infinity and NaN come out as 2^16 or more."""
-    as_normal = as_floats(((bits & 0x7FFF0000) >> 3) + HALF_REBIAS)
+def _from_half(words: Any) -> Any:
+    """The float32 bits of the f16 in each word's low half."""
+    if cpu_converts_halves():
+        return as_words(half_to_floats(words))
+    as_normal = as_floats(((words & 0x7FFF) << 13) + HALF_REBIAS)
     # Taking the implicit one away again avoids arithmetic on subnormals, which some CPUs do very slowly.
     as_subnormal = as_normal + as_normal - 2.0**-14
-    return as_words(minimum(as_normal, as_subnormal)) | bits & SIGN
+    special = ((words & 0x7C00) == 0x7C00) & INFINITY
+    return as_words(minimum(as_normal, as_subnormal)) | special | words << 16 & SIGN
 
 
 @inlined
@@ -98,8 +105,8 @@ def _decode(words: Any, to: int, rule: Any, least_field: int) -> None:
     size = as_words(as_halves(words) & 0x7FFF)
     sizes = as_halves(size)
     if rule.half_operands:
-        store(to, _from_half(words << 16))
-        store(to + BYTES, _from_half(words))
+        store(to, _from_half(words))
+        store(to + BYTES, _from_half(words >> 16))
         exponents = where(sizes >= 0x7C00, SPECIAL, maximum(sizes >> 10, least_field) + (OFFSET - 15))
     else:
         store(to, words << 16)
@@ -108,9 +115,11 @@ def _decode(words: Any, to: int, rule: Any, least_field: int) -> None:
     store(to + EXPONENTS, exponents & (sizes != 0))
 
 
-@compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+@called
 def _slow_step(scratch: Any, a: int, b: int, c: int, atoms: int, rule: Any) -> None:
-    """`_fast_step` for any values, in float64. `a`, `b` and `c` count words of `scratch`."""
+    """`_fast_step` for any values, in float64."""
+    origin = np.intp(scratch.ctypes.data)
+    a, b, c = a - origin >> 2, b - origin >> 2, c - origin >> 2
     floats, halves = scratch.view(np.float32), scratch.view(np.int16)
     for lane in range(32):
         row, column = a + 4 * (lane // 8), b + lane % 8
@@ -124,10 +133,6 @@ def _slow_step(scratch: Any, a: int, b: int, c: int, atoms: int, rule: Any) -> N
                 ea, eb = halves[2 * i + EXPONENTS // 2 + plane], halves[2 * j + EXPONENTS // 2 + plane]
                 if adding:
                     x, y = np.float64(floats[i + 32 * plane]), np.float64(floats[j + 32 * plane])
-                    if ea == SPECIAL and rule.half_operands:
-                        x *= math.inf if abs(x) == 65536 else math.nan
-                    if eb == SPECIAL and rule.half_operands:
-                        y *= math.inf if abs(y) == 65536 else math.nan
                     total += np.trunc(x * y * scale)
                 elif ea and eb:
                     largest = max(largest, min(ea + eb - 2 * OFFSET, 256))
@@ -146,39 +151,65 @@ def _slow_step(scratch: Any, a: int, b: int, c: int, atoms: int, rule: Any) -> N
 
 
 @inlined
-def _fast_step(a: int, b: int, c: int, atoms: int, rule: Any) -> bool:
-    """One step on the block at address `c`, cut to float32. Returns False, with nothing done, if it cannot."""
+def _largest_product_exponent(a: int, b: int, atoms: int) -> Any:
     sums = as_halves(filled(0))
-    for at in range(EXPONENTS, atoms * DECODED, DECODED):
+    for atom in range(atoms):
+        at = atom * DECODED + EXPONENTS
         for k in range(4):
             sums = maximum(sums, as_halves(load_down(a + at + 4 * k)) + as_halves(load_across(b + at + 32 * k)))
-    largest = as_words(maximum(sums, as_halves(as_words(sums) << 16))) >> 16
-    start = load(c)
-    size = start & MAGNITUDE
-    largest = maximum(largest, maximum(size >> 23, rule.least_field_c) + (2 * OFFSET - 127) & (size != 0))
-    too_small = (largest >= LEAST_NONZERO) & (largest < 2 * OFFSET + LOWEST)
-    if any_set(too_small | (largest > 2 * OFFSET + HIGHEST)):
-        return False
+    return as_words(maximum(sums, as_halves(as_words(sums) << 16))) >> 16
 
-    unit = maximum(largest, rule.fast_floor) - rule.unit_offset << 23
-    scale = as_floats((254 << 23) - unit)
-    total = truncate(as_floats(start) * scale)
-    for atom in range(0, atoms * DECODED, DECODED):
-        for at in range(atom, atom + rule.planes * BYTES, BYTES):
-            for k in range(4):
-                total += truncate(
-                    as_floats(load_down(a + at + 4 * k)) * as_floats(load_across(b + at + 32 * k)) * scale
-                )
+
+@inlined
+def _add_products(total: Any, a: int, b: int, atoms: int, planes: int, shift: Any, upward: bool) -> Any:
+    """Adds each product times a power of two, truncated. `shift` is that power, in the place of a float's exponent."""
+    scale = as_floats(shift + ONE)
+    for plane in range(atoms * planes):
+        at = (plane + (plane >> 1) if planes == 2 else 3 * plane) * BYTES
+        for k in range(4):
+            product = as_floats(load_down(a + at + 4 * k)) * as_floats(load_across(b + at + 32 * k))
+            # Adding to the exponent is quicker than multiplying, but would turn a zero into nonsense going down.
+            total += truncate(as_floats(as_words(product) + shift) if upward else product * scale)
+    return total
+
+
+@inlined
+def _out_of_range(exponent: Any, highest: int) -> bool:
+    return any_set(exponent - (2 * OFFSET + LOWEST) | 2 * OFFSET + highest - exponent)
+
+
+@inlined
+def _fast_step(a: int, b: int, c: int, exponents: int, atoms: int, rule: Any) -> bool:
+    """One step on the block at address `c`, cut to float32. Returns False, with nothing done, if it cannot."""
+    size = load(c) & MAGNITUDE
+    largest = maximum(load(exponents), (size >> 23) + (2 * OFFSET - 127))
+    if rule.half_result:
+        largest = maximum(largest, where(size == 0, rule.floor + 2 * OFFSET, filled(2 * OFFSET - 14)))
+    upward = not _out_of_range(largest, rule.fraction_bits)
+    if not upward:
+        # Where every term is zero, any exponent will do.
+        largest = where(load(exponents) - LEAST_NONZERO & size - 1, 2 * OFFSET, largest)
+        if _out_of_range(largest, HIGHEST):
+            return False
+
+    shift = 2 * OFFSET + rule.fraction_bits - largest << 23
+    total = truncate(as_floats(load(c)) * as_floats(ONE + shift))
+    if upward:
+        total = _add_products(total, a, b, atoms, rule.planes, shift, True)
+    else:
+        total = _add_products(total, a, b, atoms, rule.planes, shift, False)
     size = where(total < 0, 0 - total, total)
     # The products alone fit 32 bits, so a sum that wrapped is within C's size of the end of the range.
-    if any_set(size + (1 << 26) | size):
+    if any_set(size + (1 << 26)):
         return False
 
     # With the first bit that does not fit cleared, conversion to nearest is conversion toward zero.
     cut = to_floats(size & (size >> 24 ^ -1))
-    result = as_words(cut * as_floats(unit)) & rule.result_mask | total & SIGN
+    result = as_words(cut * as_floats(ONE - shift)) | total & SIGN
     if rule.half_result:
         result |= (truncate(cut) != size) & 1  # a sticky bit, so that the rounding to f16 is the only one
+    elif rule.cut_bits < 23:
+        result &= -1 << 23 - rule.cut_bits
     store(c, result)
     return True
 
@@ -188,9 +219,7 @@ def _load_accumulators(atoms: Any, first: int, offset: int, to: int, tiles: int,
     for tile in range(tiles):
         if rule.half_result:
             words = load(atoms[first + tile] + offset)
-            even, odd = _from_half(words << 16), _from_half(words)
-            even |= ((words & 0x7C00) == 0x7C00) & INFINITY
-            odd |= ((words & 0x7C000000) == 0x7C000000) & INFINITY
+            even, odd = _from_half(words), _from_half(words >> 16)
         else:
             even, odd = load(atoms[first + 2 * tile] + offset), load(atoms[first + 2 * tile + 1] + offset)
         store(to + 2 * BYTES * tile, _upper_block(even, odd))
@@ -209,23 +238,31 @@ def _store_accumulators(source: int, to: int, pitch: int, tiles: int, rule: Any)
             store(to + pitch * (2 * tile + 1), odd)
 
 
+@called
+def _step(scratch: Any, a: int, b: int, c: int, atoms: int, rows: int, columns: int, pitch: int, rule: Any) -> None:
+    """One step on every block. `pitch` is the bytes from one row of decoded atoms to the next."""
+    exponents = c + 4 * rows * columns * BYTES
+    # Exponents get a pass of their own, so that the CPU never has to wait for one.
+    for column in range(columns):
+        for half in range(2 * rows):
+            left, block = a + (half >> 1) * pitch + (half & 1) * (BYTES // 2), (2 * rows * column + half) * BYTES
+            store(exponents + block, _largest_product_exponent(left, b + column * pitch, atoms))
+    for column in range(columns):
+        for half in range(2 * rows):
+            left, block = a + (half >> 1) * pitch + (half & 1) * (BYTES // 2), (2 * rows * column + half) * BYTES
+            if not _fast_step(left, b + column * pitch, c + block, exponents + block, atoms, rule):
+                _slow_step(scratch, left, b + column * pitch, c + block, atoms, rule)
+            if rule.half_result:
+                store(c + block, _round_to_half(load(c + block)))
+
+
 @inlined
-def _accumulate(scratch: Any, a: int, b: int, c: int, spare: int, atoms: int, rule: Any) -> None:
-    """One step, or one expanded instruction, on the block at address `c`."""
-    into, origin = c, np.intp(scratch.ctypes.data)
-    if rule.expanded:
-        into = spare
-        store(into, filled(0))
-    for first in range(0, atoms, rule.step_atoms):
-        left, right, count = a + first * DECODED, b + first * DECODED, min(rule.step_atoms, atoms - first)
-        if not _fast_step(left, right, into, count, rule):
-            _slow_step(scratch, left - origin >> 2, right - origin >> 2, into - origin >> 2, count, rule)
-        if rule.half_result:
-            store(into, _round_to_half(load(into)))
-    if rule.expanded:
-        total = as_words(as_floats(load(c)) + as_floats(load(into)))
+def _add_and_clear(c: int, part: int, blocks: int, rule: Any) -> None:
+    for block in range(blocks):
+        total = as_words(as_floats(load(c + block * BYTES)) + as_floats(load(part + block * BYTES)))
         total = where((total & MAGNITUDE) > INFINITY, NAN, total)
-        store(c, _round_to_half(total) if rule.half_result else total)
+        store(c + block * BYTES, _round_to_half(total) if rule.half_result else total)
+        store(part + block * BYTES, filled(0))
 
 
 @compiled(_nrt=False)
@@ -237,8 +274,10 @@ def multiply(
     a = np.intp(scratch.ctypes.data) + BYTES - 1 & -BYTES
     b = a + rows * depth * DECODED
     c = b + columns * depth * DECODED
-    spare = c + rows * columns * 2 * BYTES
-    span = rule.step_atoms * (2 if rule.expanded else 1)
+    blocks, steps = 2 * rows * columns, depth // rule.step_atoms
+    part = c + blocks * BYTES  # an expanded instruction's sum before C joins it
+    for block in range(blocks):
+        store(part + block * BYTES, filled(0))
     for group in range(groups):
         for k in range(depth):
             for row in range(rows):
@@ -251,12 +290,9 @@ def multiply(
                     words = load(atoms[depth * rows + k * columns + column] + offset)
                     _decode(_by_k(words, words), b + (column * depth + k) * DECODED, rule, rule.least_field_b)
         _load_accumulators(atoms, depth * (rows + columns), group * BYTES, c, rows * columns, rule)
-        for k in range(0, depth, span):
-            block = c
-            for column in range(columns):
-                for half in range(2 * rows):
-                    left = a + ((half >> 1) * depth + k) * DECODED + (half & 1) * (BYTES // 2)
-                    right = b + (column * depth + k) * DECODED
-                    _accumulate(scratch, left, right, block, spare, min(span, depth - k), rule)
-                    block += BYTES
+        for step in range(steps):
+            at, into = step * rule.step_atoms * DECODED, part if rule.expanded else c
+            _step(scratch, a + at, b + at, into, rule.step_atoms, rows, columns, depth * DECODED, rule)
+            if rule.expanded and step & 1:
+                _add_and_clear(c, part, blocks, rule)
         _store_accumulators(c, np.intp(d.ctypes.data) + group * BYTES, groups * BYTES, rows * columns, rule)

@@ -139,6 +139,9 @@ def _read(builder: Any, address: Any, kind: Any) -> Any:
 
 
 def _any_set(builder: Any, mask: Any) -> Any:
+    while mask.type.count > 8:
+        count = mask.type.count
+        mask = builder.or_(*(_shuffle(builder, mask, mask, range(i, i + count // 2)) for i in (0, count // 2)))
     bits = builder.bitcast(builder.icmp_signed("<", mask, mask.type(None)), ir.IntType(mask.type.count))
     return cgutils.is_not_null(builder, bits)
 
@@ -152,6 +155,24 @@ as_halves = _unary(HALVES, lambda builder, value: builder.bitcast(value, HALVES.
 truncate = _unary(WORDS, lambda builder, value: builder.fptosi(value, WORDS.llvm))
 to_floats = _unary(FLOATS, lambda builder, value: builder.sitofp(value, FLOATS.llvm))
 
+
+@intrinsic
+def cpu_converts_halves(typing: Any) -> Any:
+    """Whether `half_to_floats` may be used. Without the instruction, LLVM calls a library that may not be there."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        triple, _, features = context.codegen().magic_tuple()
+        return ir.IntType(1)(triple.startswith(("aarch64", "arm64")) or "+f16c" in features)
+
+    return types.boolean(), emit
+
+
+def _half_to_floats(builder: Any, words: Any) -> Any:
+    halves = builder.trunc(words, ir.VectorType(ir.IntType(16), WORDS.count))
+    return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), WORDS.count)), FLOATS.llvm)
+
+
+half_to_floats = _unary(FLOATS, _half_to_floats)  # of each word's low half
 any_set = _unary(types.boolean, _any_set)
 filled = _unary(WORDS, lambda builder, value: _repeat(builder, builder.trunc(value, ir.IntType(32)), WORDS.count))
 load = _unary(WORDS, lambda builder, address: _read(builder, address, WORDS.llvm))
