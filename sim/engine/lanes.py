@@ -22,7 +22,7 @@ LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
 
 # Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Observers are
 # told which queue an access belongs to, and so know that it could have happened as late as the wait.
-Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier"]
+Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier", "tensormap"]
 
 
 @dataclass(frozen=True)
@@ -73,19 +73,23 @@ class Lanes:
         part.mask = mask if self.mask is None else mask & self.mask
         return part
 
+    def thread_across(self, ctas: np.ndarray, warp: int, lane: int) -> Lanes:
+        """The thread at one position, in some of these CTAs."""
+        part = Lanes(self.group)
+        part.ctas, part.warps, part.step = self.ctas[ctas], self.warps[warp : warp + 1], self.step
+        part.mask = lane == LANE
+        return part
+
     def one_by_one(self) -> Iterator[tuple[Lanes, Callable[[np.ndarray], np.ndarray]]]:
         """Each active thread position across its CTAs, with a function that cuts an operand to (CTAs, 1, 1)."""
         active = self.active
         for warp, lane in np.argwhere(active.any(0)):
             ctas = np.flatnonzero(active[:, warp, lane])
-            part = Lanes(self.group)
-            part.ctas, part.warps, part.step = self.ctas[ctas], self.warps[warp : warp + 1], self.step
-            part.mask = lane == LANE
 
             def pick(values: np.ndarray, at: tuple[Any, ...] = (ctas, warp, lane)) -> np.ndarray:
                 return np.broadcast_to(values, self.shape)[at].reshape(-1, 1, 1)
 
-            yield part, pick
+            yield self.thread_across(ctas, warp, lane), pick
 
     # Faults
 
@@ -105,9 +109,14 @@ class Lanes:
     def place(self) -> str:
         return self.machine.kernel.describe(self.step.instruction)
 
+    def whereabouts(self, index: Index | None = None) -> str:
+        """The lines that end a message about one lane, by default the first."""
+        index = index or self.first()
+        assert index is not None
+        return f"\n  at {self.place}\n  in {self.thread(index)}"
+
     def error(self, kind: Kind | str, index: Index, cause: str) -> Fault:
-        thread = self.thread(index)
-        return Fault(Kind(kind), f"{cause}\n  at {self.place}\n  in {thread}", self.step.instruction.line, thread)
+        return Fault(Kind(kind), cause + self.whereabouts(index), self.step.instruction.line, self.thread(index))
 
     def fault(self, kind: Kind | str, where: np.ndarray | bool, cause: str | Callable[[Index], str]) -> None:
         """Stops the run if an active lane is in `where`. `cause` may be a function of the first such lane's index."""

@@ -1,0 +1,103 @@
+"""A batch: the CTAs that run in lockstep, with their shared and local memory and their barriers."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...specs.architectures import WARP_SIZE
+from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up
+from .barriers import ClusterBarrier, CtaBarriers
+from .device import coordinates
+from .faults import RunError, Thread
+from .group import Frame
+from .memory import Region
+
+if TYPE_CHECKING:
+    from .machine import Machine
+
+MAX_LOCAL_BYTES = 512 << 10  # for one thread, as on a GPU
+
+
+class Batch:
+    """Whole clusters, given by their numbers in the grid. Each cluster's CTAs lie together, in order of rank."""
+
+    def __init__(self, machine: Machine, number: int, clusters: np.ndarray) -> None:
+        device, launch = machine.device, machine.launch
+        self.machine, self.number, self.clusters = machine, number, clusters
+        self.cluster_size, self.warp_count = device.cluster_size, device.warp_count
+        self.cta_count = len(clusters) * self.cluster_size
+        rows = np.arange(self.cta_count).reshape(-1, 1, 1)
+        self.ranks = rows % self.cluster_size
+        cluster_numbers = clusters.repeat(self.cluster_size).reshape(-1, 1, 1)
+        self.numbers = cluster_numbers * self.cluster_size + self.ranks
+        cluster_grid = tuple(g // c for g, c in zip(launch.grid, launch.cluster, strict=True))
+        outer, inner = coordinates(cluster_numbers, cluster_grid), coordinates(self.ranks, launch.cluster)
+        self.cta_ids = [o * np.uint32(c) + i for o, c, i in zip(outer, launch.cluster, inner, strict=True)]
+        self.live = device.exists.repeat(self.cta_count, 0)
+
+        self.shared_stride = align_up(device.shared_bytes, 128)
+        self.shared_rows = rows * self.shared_stride
+        data = np.zeros(self.cta_count * self.shared_stride, np.uint8)
+        self.shared = Region("shared memory", "shared", data, SHARED_START, device.shared_bytes)
+        self.local = Region("local memory", "local", np.zeros(0, np.uint8), LOCAL_START)
+        self.local_rows = np.zeros((1, 1, 1), np.int64)
+        self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarrier(self)
+        self.steps = 0
+
+    @cached_property
+    def mbarrier_history(self) -> np.ndarray:
+        """For each 8 bytes of shared memory, what a deadlock report tells: the phase, and bytes expected and delivered."""
+        return np.zeros((self.shared.bytes.size // 8, 3), np.int32)
+
+    def region(self, window: int) -> Region | None:
+        if window == WINDOWS["shared"]:
+            return self.shared
+        return self.local if window == WINDOWS["local"] else self.machine.device.regions.get(window)
+
+    def make_room(self, frame: Frame) -> None:
+        """Grows every thread's local memory to hold `frame`."""
+        old = self.local
+        if frame.top <= old.size:
+            return
+        if frame.top > MAX_LOCAL_BYTES:
+            raise RunError(f"{frame.routine.function.name} needs over {MAX_LOCAL_BYTES} bytes of local memory a thread")
+        size = align_up(max(frame.top, min(2 * old.size, MAX_LOCAL_BYTES)), 16)
+        data = np.zeros((self.live.size, size), np.uint8)
+        data[:, : old.size] = old.bytes.reshape(self.live.size, old.size)
+        self.local = Region(old.name, old.space, data.reshape(-1), old.start, size)
+        self.local_rows = np.arange(0, self.live.size, WARP_SIZE).reshape(self.cta_count, -1, 1) * size
+
+    def thread(self, cta: int, warp: int, lane: int) -> Thread:
+        x, y, z = (int(ids.flat[min(cta, ids.size - 1)]) for ids in self.cta_ids)
+        return Thread((x, y, z), int(warp), int(lane))
+
+    def name_place(self, region: Region, offset: int, frame: Frame | None = None) -> str:
+        """An offset into one CTA's or thread's part of a region, as the nearest name before it plus bytes."""
+        device, addresses = self.machine.device, self.machine.program.addresses
+        names: list[tuple[int, str]] = []
+        if region.space in ("shared", "const"):
+            variables = addresses.shared if region.space == "shared" else addresses.constants
+            names = [(placed.address - region.start, placed.variable.name) for placed in variables]
+        elif region.space == "param":
+            kernel = self.machine.kernel
+            names = list(zip(kernel.parameter_offsets, (p.name for p in kernel.function.parameters), strict=False))
+        elif region in device.staged:
+            views = device.allocations[device.staged.index(region)].views
+            names = [(start, name) for name, start, _ in views]
+        while region.space == "local" and frame:
+            names += [(frame.base + start, name) for name, start in frame.routine.offsets.items()]
+            frame = frame.caller
+        start, name = max((entry for entry in names if entry[0] <= offset), default=min(names or [(0, region.name)]))
+        return f"{plain_name(name)}{offset - start:+d}"
+
+
+def plain_name(name: str) -> str:
+    """`tile` for `_ZZ6kernelE4tile`, which is how C++ spells a variable inside a function."""
+    if name.startswith("_Z"):
+        for length in range(1, len(name)):
+            if name[:-length].endswith((f"E{length}", f"_ZL{length}")) and not name[-length].isdigit():
+                return name[-length:]
+    return name

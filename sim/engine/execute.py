@@ -1,0 +1,108 @@
+"""Executes one step for one set of lanes, and gathers the lanes that a warp-wide step needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .decode import Step
+from .faults import Kind
+from .group import Group, blend, lane_bits, share_rectangle
+from .lanes import LANE, Lanes, Wait
+
+FULL_WARP = np.uint32(0xFFFFFFFF)
+
+
+def guard_of(step: Step, group: Group) -> np.ndarray:
+    assert step.guard is not None
+    return ~group.registers[step.guard] if step.negated else group.registers[step.guard]
+
+
+def execute(lanes: Lanes) -> Wait | None:
+    step = lanes.step
+    if lanes.observer:
+        lanes.observer.before(lanes)
+    operands = [read(lanes) for read in step.readers]
+    form = step.form
+    result = form.meaning(lanes, step.op, *operands) if form.is_effect else form.meaning(step.op, *operands)
+    if isinstance(result, Wait):
+        return result
+    write(lanes, result)
+    return None
+
+
+def write(lanes: Lanes, result: Any) -> None:
+    """Lanes of the group that did not execute keep what they had."""
+    step, group = lanes.step, lanes.group
+    registers = group.registers
+    kept = [] if lanes.mask is group.mask else [(s, registers[s]) for s in step.writes]
+    if len(step.writers) == 1:
+        step.writers[0](lanes, result)
+    elif step.writers:
+        for writer, value in zip(step.writers, result, strict=True):
+            writer(lanes, value)
+    for slot, old in kept:
+        assert lanes.mask is not None
+        registers[slot] = blend(lanes.mask, registers[slot], old)
+    if lanes.observer:
+        lanes.observer.after(lanes)
+
+
+def members_of(lanes: Lanes) -> np.ndarray:
+    step = lanes.step
+    if step.form.sync == "warp":
+        return np.full((1, 1, 1), FULL_WARP)
+    names = [role.name for role in step.form.sources]
+    return step.readers[names.index("membermask")](lanes).view(np.uint32)
+
+
+def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
+    """For each lane, the bits of the living lanes that it must execute this step with, and that are not here."""
+    assert lanes.mask is not None
+    here, living = lane_bits(lanes.mask), lane_bits(lanes.take(lanes.batch.live))
+    if lanes.step.form.sync == "warp":
+
+        def cause(index: tuple[int, int, int]) -> str:
+            lane = lowest_bit(lanes.at(~living, index))
+            return f"{lanes.step.instruction.opcode} needs all 32 lanes, but lane {lane} has exited or never existed"
+
+        lanes.fault(Kind.DIVERGENCE, living != FULL_WARP, cause)
+    return members & living & ~here
+
+
+def lowest_bit(bits: int) -> int:
+    return (bits & -bits).bit_length() - 1
+
+
+def meet(groups: list[Group], steps: list[Step]) -> np.ndarray | None:
+    """Executes one warp-level instruction for lanes that stand at different copies of it, as `.sync` allows.
+
+    Returns the lanes that went through, whose results are written, or None if none could.
+    """
+    share_rectangle(groups)
+    parts = [Lanes(group) for group in groups]
+    for part, step in zip(parts, steps, strict=True):
+        part.step = step
+    everyone = Lanes(groups[0])
+    everyone.step, everyone.mask = steps[0], np.logical_or.reduce([part.active for part in parts])
+
+    def combined(values: list[Any]) -> Any:
+        total = values[0]
+        for part, value in zip(parts[1:], values[1:], strict=True):
+            total = None if value is None else np.where(part.active, value, total)
+        return total
+
+    members = combined([members_of(part) for part in parts])
+    ready = everyone.mask & (absent(everyone, members) == 0) & (members >> LANE & 1 == 1)
+    if not ready.any():
+        return None
+    operands = [combined([part.step.readers[i](part) for part in parts]) for i in range(len(steps[0].readers))]
+    parts_ready = [part.only(ready) for part in parts]
+    if observer := everyone.observer:
+        for part in parts_ready:
+            observer.before(part)
+    result = steps[0].form.meaning(everyone.only(ready), steps[0].op, *operands)
+    for part in parts_ready:
+        write(part, result)
+    return ready

@@ -1,0 +1,182 @@
+"""A group: lanes that stand at the same step, with their own registers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...specs.architectures import WARP_SIZE
+
+if TYPE_CHECKING:
+    from .batch import Batch
+    from .decode import Routine, Step
+    from .lanes import Wait
+
+Registers = list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A function's place in local memory, which is the same for all lanes that came by the same calls."""
+
+    routine: Routine
+    base: int = 0
+    passed: tuple[int, ...] = ()  # the local addresses of its results and arguments
+    caller: Frame | None = None
+    path: tuple[int, ...] = ()  # the steps of the calls that led here
+
+    @property
+    def top(self) -> int:
+        return self.base + self.routine.frame_bytes
+
+
+@dataclass(frozen=True)
+class Lap:
+    """A group's state when it last came round a loop."""
+
+    writes: int
+    ctas: np.ndarray
+    warps: np.ndarray
+    mask: np.ndarray | None
+    registers: Registers | None
+
+
+class Group:
+    """The lanes of `mask` (None: all) in a rectangle of a batch's CTAs and warps.
+
+    Register arrays are never changed in place, so splitting a group copies references only. Lanes outside the
+    mask hold anything.
+    """
+
+    def __init__(self, batch: Batch, routine: Routine) -> None:
+        self.batch, self.frame, self.pc = batch, Frame(routine), routine.entry
+        self.ctas, self.warps = np.arange(batch.cta_count), np.arange(batch.warp_count)
+        self.mask: np.ndarray | None = None if batch.live.all() else batch.live[:1].copy()
+        self.registers = list(routine.blank)
+        self.laps: dict[int, Lap] = {}
+        self.suspended: list[tuple[Registers, dict[int, Lap]]] = []  # the callers', outermost first
+        self.waiting: Wait | None = None  # set once the step at `pc` has begun
+        self.blocked_at: int | None = None  # the machine's event count when it last could not go on
+        self.why: Callable[[], str] | None = None  # what its last unsuccessful poll was for
+        self.spins: Step | None = None  # the latch of the last loop in which it was found blocked
+        self.polls = 0  # laps of polling loops since it last gave way
+        self.age = 0  # steps since it last split
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        return (self.batch.number, *self.frame.path, self.pc, self.waiting is not None)
+
+    def split(self, chosen: np.ndarray) -> tuple[Group | None, Group | None]:
+        """The lanes in `chosen` and the rest. When all fall on one side, that side is this very group."""
+        inside, outside = (chosen, ~chosen) if self.mask is None else (self.mask & chosen, self.mask & ~chosen)
+        if not outside.any():
+            return self, None
+        if not inside.any():
+            return None, self
+        self.age = 0
+        other = copy.copy(self)
+        other.registers, other.laps = list(self.registers), dict(self.laps)
+        other.suspended = [(list(registers), dict(laps)) for registers, laps in self.suspended]
+        self.mask, other.mask = inside, outside
+        return self, other
+
+    def absorb(self, other: Group) -> None:
+        """Takes in the lanes of a group at the same position."""
+        share_rectangle([self, other])
+        assert self.mask is not None and other.mask is not None
+        for (mine, live), (theirs, _) in zip(self._files(), other._files(), strict=True):
+            for slot in live:
+                if mine[slot] is not theirs[slot]:
+                    mine[slot] = blend(other.mask, theirs[slot], mine[slot])
+        mask = self.mask | other.mask
+        self.mask, self.blocked_at = None if mask.all() else mask, None
+        self.polls, self.why = max(self.polls, other.polls), self.why or other.why
+
+    def shrink(self) -> None:
+        """Drops CTAs and warps with no lane here, once the work wasted on them outweighs the copying."""
+        if self.mask is None or self.age < len(self.batch.machine.program.live(self.pc)):
+            return
+        self.age = 0
+        present = np.broadcast_to(self.mask.any(2), (len(self.ctas), len(self.warps)))
+        ctas, warps = np.flatnonzero(present.any(1)), np.flatnonzero(present.any(0))
+        if 4 * len(ctas) * len(warps) <= 3 * present.size:
+            self._reshape(self.ctas[ctas], self.warps[warps], ctas, warps)
+            self.mask = None if self.mask.all() else self.mask
+
+    def widen(self, ctas: np.ndarray, warps: np.ndarray) -> None:
+        """Spreads over a rectangle that holds its own."""
+        rows = np.searchsorted(self.ctas, ctas).clip(max=len(self.ctas) - 1)
+        columns = np.searchsorted(self.warps, warps).clip(max=len(self.warps) - 1)
+        own = (self.ctas[rows] == ctas)[:, None, None] & (self.warps[columns] == warps)[:, None]
+        self._reshape(ctas, warps, rows, columns)
+        self.mask = own if self.mask is None else self.mask & own
+
+    def _reshape(self, ctas: np.ndarray, warps: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> None:
+        def pick(values: np.ndarray) -> np.ndarray:
+            if values.shape[0] > 1 and len(ctas) != len(self.ctas):
+                values = values.take(rows, 0)
+            return values.take(columns, 1) if values.shape[1] > 1 and len(warps) != len(self.warps) else values
+
+        frames = list(self._frames())
+        for (registers, live), frame in zip(self._files(), frames, strict=True):
+            kept = {slot: pick(registers[slot]) for slot in live}
+            registers[:] = frame.routine.blank
+            for slot, values in kept.items():
+                registers[slot] = values
+        self.mask = None if self.mask is None else pick(self.mask)
+        self.ctas, self.warps = ctas, warps
+
+    def _frames(self) -> Iterator[Frame]:
+        frame: Frame | None = self.frame
+        while frame:
+            yield frame
+            frame = frame.caller
+
+    def _files(self) -> Iterator[tuple[Registers, list[int]]]:
+        """The registers of each frame, innermost first, with the slots that are live in it."""
+        program = self.batch.machine.program
+        yield self.registers, program.live(self.pc)
+        for (registers, _), call in zip(reversed(self.suspended), reversed(self.frame.path), strict=True):
+            yield registers, program.live(program.steps[call].next)
+
+    def repeats(self, lap: Lap) -> bool:
+        """Whether the same lanes hold the same values as on that lap."""
+        if lap.registers is None or not (np.array_equal(lap.ctas, self.ctas) and np.array_equal(lap.warps, self.warps)):
+            return False
+        mask = True if self.mask is None else self.mask
+        if lap.mask is not self.mask and np.any(mask != (True if lap.mask is None else lap.mask)):
+            return False
+        count = len(self.frame.routine.registers)
+        return not any(
+            self.registers[slot] is not lap.registers[slot]
+            and ((self.registers[slot] != lap.registers[slot]) & mask).any()
+            for slot in self.batch.machine.program.live(self.pc)
+            if slot < count
+        )
+
+
+def share_rectangle(groups: list[Group]) -> None:
+    first = groups[0]
+    if all(group.ctas is first.ctas and group.warps is first.warps for group in groups):
+        return
+    ctas = np.unique(np.concatenate([group.ctas for group in groups]))
+    warps = np.unique(np.concatenate([group.warps for group in groups]))
+    for group in groups:
+        group.widen(ctas, warps)
+
+
+def blend(mask: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """`chosen` in the mask and `other` outside it; two equal uniform values stay uniform."""
+    if chosen.size == 1 == other.size and chosen.item() == other.item():
+        return other
+    return np.where(mask, chosen, other)
+
+
+def lane_bits(mask: np.ndarray) -> np.ndarray:
+    """One word for each warp, with a bit for each of its lanes in `mask`."""
+    lanes = np.broadcast_to(mask, (*mask.shape[:2], WARP_SIZE))
+    return np.packbits(lanes, axis=2, bitorder="little").view("<u4")

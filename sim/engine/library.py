@@ -1,0 +1,106 @@
+"""The functions that the CUDA driver supplies. Each gets the local addresses of its results and arguments."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .faults import RunError
+from .memory import ABSENT
+
+if TYPE_CHECKING:
+    from .lanes import Lanes
+
+MAX_PRINTED = 1 << 16  # calls of printf whose text is kept; a GPU's buffer overflows too
+_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d{0,4})(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|t|j|L)?([diuxXocspeEfFgGaA%])")
+
+
+def _uniform(address: int) -> np.ndarray:
+    return np.full((1, 1, 1), address, np.uint64)
+
+
+class _Thread:
+    """One thread's view of memory."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes = lanes
+
+    def read(self, address: int, code: str, space: str | None = None) -> int:
+        size = struct.calcsize(code)
+        return struct.unpack(code, self.lanes.load(space, _uniform(address), np.dtype(f"u{size}")).max().tobytes())[0]
+
+    def text(self, address: int) -> str:
+        for span in self.lanes.reach(None, _uniform(address), 1):
+            start = int(span.offsets.max())
+            if start != ABSENT:
+                return span.region.bytes[start : start + 4096].tobytes().partition(b"\0")[0].decode(errors="replace")
+        return ""
+
+
+def _threads(lanes: Lanes) -> Iterator[_Thread]:
+    for cta, warp, lane in np.argwhere(lanes.active):
+        yield _Thread(lanes.thread_across(np.array([cta]), warp, lane))
+
+
+def _format(thread: _Thread, template: str, cursor: int) -> tuple[str, int]:
+    """The text, and how many arguments it took from the packed ones at `cursor`."""
+    taken = 0
+
+    def take(code: str) -> int:
+        nonlocal cursor, taken
+        size = struct.calcsize(code)
+        cursor += -cursor % size + size
+        taken += 1
+        return thread.read(cursor - size, code)
+
+    def convert(match: re.Match[str]) -> str:
+        flags, width, precision, length, kind = match.groups()
+        if kind == "%":
+            return "%"
+        width, precision = (str(max(min(take("i"), 9999), -9999)) if n == "*" else n for n in (width, precision))
+        spec = f"%{flags}{width}" + ("" if precision is None or precision.startswith("-") else f".{precision}")
+        if kind in "aA":
+            digits = re.sub(r"\.?0*p", "p", float(take("d")).hex())
+            return f"%{flags}{width}s" % (digits if kind == "a" else digits.upper())
+        if kind in "eEfFgG":
+            return f"{spec}{kind}" % take("d")
+        if kind in "sp":
+            pointer = take("Q")
+            shown = (
+                ("(null)", "(nil)")[kind == "p"]
+                if not pointer
+                else thread.text(pointer)
+                if kind == "s"
+                else hex(pointer)
+            )
+            return f"{spec}s" % shown
+        value = take("q" if length in ("l", "ll", "z", "t", "j") else "i")
+        bits = {"hh": 8, "h": 16, None: 32}.get(length, 64)
+        value %= 1 << (8 if kind == "c" else bits)
+        if kind in "di" and value >> bits - 1:
+            value -= 1 << bits
+        return (f"{spec}{kind}" % value).replace("0o", "0")
+
+    return _CONVERSION.sub(convert, template), taken
+
+
+def vprintf(lanes: Lanes, result: int, template: int, arguments: int) -> None:
+    for thread in _threads(lanes):
+        form = thread.text(thread.read(template, "Q", "local"))
+        text, taken = _format(thread, form, thread.read(arguments, "Q", "local"))
+        thread.lanes.store("local", _uniform(result), [np.full((1, 1, 1), taken, np.uint32)])
+        if len(lanes.machine.printed) < MAX_PRINTED:
+            lanes.machine.printed.append(text)
+
+
+def assertfail(lanes: Lanes, message: int, file: int, line: int, function: int, size: int) -> None:
+    thread = next(_threads(lanes))
+    claim, path = (thread.text(thread.read(pointer, "Q", "local")) for pointer in (message, file))
+    raise RunError(f"{path}:{thread.read(line, 'I', 'local')}: assertion `{claim}` failed{lanes.whereabouts()}")
+
+
+LIBRARY: dict[str, Callable[..., None]] = {"vprintf": vprintf, "__assertfail": assertfail}

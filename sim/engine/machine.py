@@ -1,0 +1,23 @@
+"""What one worker holds while it runs batches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .device import Device
+
+if TYPE_CHECKING:
+    from .observer import Observer
+
+
+class Machine:
+    def __init__(self, device: Device, observer: Observer | None = None) -> None:
+        self.device, self.observer = device, observer
+        self.launch, self.program, self.kernel = device.launch, device.program, device.launch.kernel
+        self.writes = 0  # how often memory has changed
+        self.events = 0  # how often anything has happened that a blocked lane might be waiting for
+        self.printed: list[str] = []
+
+    def changed(self) -> None:
+        self.writes += 1
+        self.events += 1

@@ -1,0 +1,121 @@
+"""mbarrier objects. The ISA leaves their 64 bits opaque; ours hold, from the top:
+
+valid (1) | unused (1) | phase parity (1) | expected arrivals (20) | pending arrivals (20) | pending bytes (21, signed)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..numerics.compiled import compiled
+from .faults import Kind
+from .lanes import Lanes
+from .memory import ABSENT, gather, peek, poke
+from .spaces import Address
+
+MAX_COUNT = (1 << 20) - 1
+_BYTES = (1 << 21) - 1
+_PENDING_AT, _EXPECTED_AT, _PARITY_AT, _VALID_AT = 21, 41, 61, 63
+_FINE, _COMPLETED, _INVALID, _OVERDRAWN = range(4)
+
+
+def fresh(count: Array) -> Array:
+    count = count.astype(np.int64)
+    return np.int64(-1) << _VALID_AT | count << _EXPECTED_AT | count << _PENDING_AT
+
+
+def parity(state: Array) -> Array:
+    return state >> _PARITY_AT & 1
+
+
+def pending(state: Array) -> Array:
+    return state >> _PENDING_AT & MAX_COUNT
+
+
+@dataclass(frozen=True)
+class Found:
+    """The mbarrier that each lane names, in the lanes' full shape."""
+
+    offsets: Array
+
+    @staticmethod
+    def at(lanes: Lanes, space: str | None, address: Address) -> Found:
+        offsets = np.full(lanes.shape, ABSENT)
+        for span in lanes.reach(space, address, 8, "sync"):
+            lanes.fault(Kind.INVALID_OPERAND, span.region.space != "shared", "an mbarrier must be in shared memory")
+            offsets[...] = span.offsets
+        return Found(offsets)
+
+    def read(self, lanes: Lanes) -> Array:
+        states = np.empty((1, self.offsets.size), np.uint64)
+        gather(lanes.batch.shared.bytes, self.offsets.reshape(-1), states)
+        found = states.view(np.int64).reshape(self.offsets.shape)
+        self._require_valid(lanes, (found >= 0) & (self.offsets != ABSENT))
+        return found
+
+    def _require_valid(self, lanes: Lanes, invalid: Array) -> None:
+        lanes.fault(Kind.UNINITIALIZED, invalid, lambda at: f"{self.name(lanes, at)} has had no mbarrier.init")
+
+    def name(self, lanes: Lanes, index: tuple[int, int, int]) -> str:
+        batch = lanes.batch
+        return f"the mbarrier at {batch.name_place(batch.shared, self.offsets[index] % batch.shared_stride)}"
+
+    def update(self, lanes: Lanes, arrivals: Array | int = 0, expect: Array | int = 0, drop: bool = False) -> Array:
+        """Lane after lane, expects more bytes (fewer, if negative) and arrives. Returns the states before."""
+        flat = [np.full(self.offsets.shape, values, np.int64).reshape(-1) for values in (arrivals, expect)]
+        before, outcomes = np.zeros(self.offsets.shape, np.int64), np.zeros(self.offsets.shape, np.int8)
+        data, history = lanes.batch.shared.for_writing(), lanes.batch.mbarrier_history
+        _update(data, history, self.offsets.reshape(-1), *flat, drop, before.reshape(-1), outcomes.reshape(-1))
+        lanes.machine.changed()
+        self._require_valid(lanes, outcomes == _INVALID)
+        lanes.fault(
+            Kind.INVALID_OPERAND,
+            outcomes == _OVERDRAWN,
+            lambda at: (
+                f"{self.name(lanes, at)} gets more arrivals than the {pending(before[at])} that it still expects"
+            ),
+        )
+        if lanes.observer:
+            lanes.observer.mbarrier(lanes, self.offsets, "update", outcomes == _COMPLETED)
+        return before
+
+    def explain(self, lanes: Lanes, index: tuple[int, int, int]) -> str:
+        state = self.read(lanes)[index]
+        phase, expected, delivered = lanes.batch.mbarrier_history[self.offsets[index] // 8]
+        arrivals = state >> _EXPECTED_AT & MAX_COUNT
+        return (
+            f"waits on {self.name(lanes, index)}, in phase {phase}: {arrivals - pending(state)} of {arrivals} "
+            f"arrivals, {expected} bytes expected and {delivered} delivered"
+        )
+
+
+@compiled
+def _update(
+    data: Array,
+    history: Array,
+    offsets: Array,
+    arrivals: Array,
+    expect: Array,
+    drop: bool,
+    before: Array,
+    outcomes: Array,
+) -> None:
+    for lane in range(offsets.size):
+        if offsets[lane] == ABSENT:
+            continue
+        state = before[lane] = peek(data, offsets[lane], before)
+        phase, expected = state >> _PARITY_AT & 1, (state >> _EXPECTED_AT & MAX_COUNT) - drop * arrivals[lane]
+        waiting, owed = (state >> _PENDING_AT & MAX_COUNT) - arrivals[lane], (state + expect[lane]) & _BYTES
+        if state >= 0 or waiting < 0 or expected < 0:
+            outcomes[lane] = _INVALID if state >= 0 else _OVERDRAWN
+            continue
+        told = history[offsets[lane] // 8]
+        told[1 if expect[lane] > 0 else 2] += abs(expect[lane])
+        if waiting == 0 and owed == 0:
+            told[0], told[1], told[2] = told[0] + 1, 0, 0
+            phase, waiting, outcomes[lane] = phase ^ 1, expected, _COMPLETED
+        fields = phase << _PARITY_AT | expected << _EXPECTED_AT | (waiting & MAX_COUNT) << _PENDING_AT | owed
+        poke(data, offsets[lane], np.int64(-1) << _VALID_AT | fields)

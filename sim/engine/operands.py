@@ -1,0 +1,190 @@
+"""Binds the operands of an instruction to the roles of its form: one small function to read or write each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...ptx import ir
+from ...specs.types import B128, TYPES, ElementType
+from ..table import Form, Op, Role
+from .spaces import Address
+from .specials import SPECIALS
+
+if TYPE_CHECKING:
+    from .decode import Routine
+    from .lanes import Lanes
+
+Reader = Callable[["Lanes"], Any]
+Writer = Callable[["Lanes", Any], None]
+
+
+class Mismatch(Exception):
+    """These operands do not fit this form."""
+
+
+def constant(value: ir.Immediate, element: ElementType) -> np.ndarray:
+    """A literal as one value of `element`, in the shape of a uniform register."""
+    bits = value.value
+    if element.kind == "pred":
+        return np.full((1, 1, 1), bits != 0)
+    if element.name in ("f32", "f64") and value.float_bits != element.bits:
+        number = (
+            np.array(bits, f"u{value.float_bits // 8}").view(f"f{value.float_bits // 8}") if value.float_bits else bits
+        )
+        with np.errstate(all="ignore"):
+            return np.full((1, 1, 1), np.array(number).astype(element.carrier))
+    if value.float_bits and element.kind != "float" and (element.kind != "bits" or value.float_bits != element.bits):
+        if (element.name, value.float_bits) != ("b32", 64):
+            raise Mismatch(f"a floating-point constant cannot be a .{element}")
+        return constant(value, TYPES["f32"]).view(np.uint32)
+    data = (bits % (1 << element.bits)).to_bytes(element.size, "little")
+    return np.frombuffer(data, element.carrier).reshape(1, 1, 1).copy()
+
+
+class Binding:
+    """The readers and writers of one instruction, and the register slots that they touch."""
+
+    def __init__(self, routine: Routine, form: Form, op: Op, operands: tuple[ir.Operand, ...]) -> None:
+        self.routine, self.op = routine, op
+        self.reads: dict[str, list[int]] = {}  # by role
+        self.writes: list[int] = []
+        given = self._assign(form, operands)
+        self.readers = [self._source(role, given[role.name]) for role in form.sources]
+        self.writers = [writer for role in form.results for writer in self._results(role, given[role.name])]
+
+    def _assign(self, form: Form, operands: tuple[ir.Operand, ...]) -> dict[str, ir.Operand | None]:
+        roles = {role.name: role for role in (*form.results, *form.sources)}
+        given: dict[str, ir.Operand | None] = dict.fromkeys(roles)
+        written = []
+        for role in roles.values():
+            if role.mark == "%":
+                given[role.name] = ir.Register(f"<{role.name}>", self._type(role))
+            elif not role.when or getattr(self.op, role.when):
+                written.append(role)
+        optional = [role for role in written if role.when == ""]
+        least = len(written) - len(optional)
+        if not least <= len(operands) <= len(written):
+            counts = f"{least} to {len(written)}" if optional else least
+            raise Mismatch(f"it takes {counts} operands, not {len(operands)}")
+        left_out = optional[len(operands) - least :]
+        given.update(zip((role.name for role in written if role not in left_out), operands, strict=True))
+        return given
+
+    def _type(self, role: Role) -> ElementType:
+        return TYPES.get(role.type) or getattr(self.op, role.type)
+
+    def _items(self, role: Role, operand: ir.Operand) -> tuple[tuple[ir.Operand, ...], bool]:
+        """The operand's elements, and whether the role is a vector."""
+        count = role.count and (int(role.count) if role.count.isdigit() else getattr(self.op, role.count))
+        items = operand.items if isinstance(operand, ir.Vector) else (operand,)
+        if len(items) != (count or 1):
+            raise Mismatch(f"operand {role.name} has {len(items)} elements, and needs {count or 1}")
+        return items, count is not None
+
+    def _source(self, role: Role, operand: ir.Operand | None) -> Reader:
+        self._read = self.reads.setdefault(role.name, [])
+        if operand is None or role.mark == "@":
+            return lambda lanes: operand
+        if role.mark == "[":
+            return self._address(role, operand)
+        if role.mark == "#":
+            if not isinstance(operand, ir.Immediate):
+                raise Mismatch(f"operand {role.name} must be a constant")
+            return lambda lanes: operand.value
+        items, is_vector = self._items(role, operand)
+        readers = [self._value(role.name, item, self._type(role), role.loose) for item in items]
+        return (lambda lanes: [read(lanes) for read in readers]) if is_vector else readers[0]
+
+    def _value(self, name: str, operand: ir.Operand, element: ElementType, loose: bool = False) -> Reader:
+        carrier = element.carrier
+        match operand:
+            case ir.Register():
+                slot = self._slot(operand, element, loose)
+                self._read.append(slot)
+                if operand.type.bits != element.bits:
+                    narrow = "low" if operand.type.raw == B128 else ...
+                    return lambda lanes: lanes.group.registers[slot][narrow].astype(element.raw).view(carrier)
+                if carrier == element.raw:
+                    return lambda lanes: lanes.group.registers[slot]
+                return lambda lanes: lanes.group.registers[slot].view(carrier)
+            case ir.Not(predicate):
+                read = self._value(name, predicate, element)
+                return lambda lanes: ~read(lanes)
+            case ir.Immediate():
+                value = constant(operand, element)
+                return lambda lanes: value
+            case ir.Special(special) if special in SPECIALS:
+                self.routine.program.note_special(special)
+                return lambda lanes: SPECIALS[special](lanes).astype(element.raw, copy=False).view(carrier)
+            case ir.Special(special):
+                raise Mismatch(f"the special register {special} is not modelled")
+            case ir.Symbol() if element.kind != "float" and element.bits in (16, 32, 64):
+                read = self.routine.symbol(operand)[1]
+                return lambda lanes: read(lanes).astype(element.raw).view(carrier)
+        raise Mismatch(f"operand {name} must be a register or a constant")
+
+    def _address(self, role: Role, operand: ir.Operand) -> Reader:
+        if not isinstance(operand, ir.Address):
+            raise Mismatch(f"operand {role.name} must be an address, in brackets")
+        base, offset, space = operand.base, (operand.offset + 2**63) % 2**64 - 2**63, None
+        if isinstance(base, ir.Symbol):
+            space, read = self.routine.symbol(base)
+            if any(word.startswith("shared") for word in self.op.modifiers) and space == "shared":
+                space = None  # the instruction says whether it means the CTA or the cluster
+        elif base is None:
+            read = self._value(role.name, ir.Immediate(0), TYPES["u64"])
+        elif base.type.kind == "float" or base.type.bits not in (16, 32, 64):
+            raise Mismatch(f"{base.name} is a .{base.type}, and cannot hold an address")
+        else:
+            read = self._value(role.name, base, TYPES[f"u{base.type.bits}"])
+            if "param::entry" not in self.op.modifiers and not self.routine.function.is_entry:
+                space = "local" if {"param", "param::func"} & set(self.op.modifiers) else None
+        extra = [item for part in operand.extra for item in (part.items if isinstance(part, ir.Vector) else (part,))]
+        if not extra:
+            return lambda lanes: Address(read(lanes), offset, space)
+        coordinates = [self._value(role.name, item, TYPES["s32"]) for item in extra]
+        return lambda lanes: Address(read(lanes), offset, space, tuple(c(lanes) for c in coordinates))
+
+    def _slot(self, register: ir.Register, element: ElementType, loose: bool) -> int:
+        wide_enough = loose and register.type.bits > element.bits and element.kind != "pred"
+        if register.type.bits != element.bits and not wide_enough:
+            raise Mismatch(f"{register.name} is a .{register.type}, where a .{element} is needed")
+        return self.routine.slot(register)
+
+    def _results(self, role: Role, operand: ir.Operand | None) -> list[Writer]:
+        beside: list[Writer] = []
+        if role.paired:
+            operand, second = (operand.first, operand.second) if isinstance(operand, ir.Pair) else (operand, ir.Sink())
+            beside = [self._target(role.name, second, TYPES["pred"])]
+        if operand is None:
+            return [self._target(role.name, ir.Sink(), TYPES["pred"]), *beside]
+        items, is_vector = self._items(role, operand)
+        writers = [self._target(role.name, item, self._type(role), role.loose) for item in items]
+
+        def write_all(lanes: Lanes, values: Any) -> None:
+            for write, value in zip(writers, values, strict=True):
+                write(lanes, value)
+
+        return [write_all if is_vector else writers[0], *beside]
+
+    def _target(self, name: str, operand: ir.Operand, element: ElementType, loose: bool = False) -> Writer:
+        if isinstance(operand, ir.Sink):
+            return lambda lanes, value: None
+        if not isinstance(operand, ir.Register):
+            raise Mismatch(f"operand {name} must be a register")
+        slot, raw = self._slot(operand, element, loose), element.raw
+        self.writes.append(slot)
+
+        def write(lanes: Lanes, value: np.ndarray) -> None:
+            lanes.group.registers[slot] = value if value.dtype == raw else value.view(raw)
+
+        def extend(lanes: Lanes, value: np.ndarray) -> None:
+            number = value.view(element.carrier if element.kind == "signed" else raw)
+            lanes.group.registers[slot] = number.astype(operand.type.raw)
+
+        if operand.type.bits == 128 != element.bits:
+            raise Mismatch(f"{operand.name} is a .b128, where a .{element} is needed")
+        return write if operand.type.bits == element.bits else extend

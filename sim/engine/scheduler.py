@@ -1,0 +1,319 @@
+"""Decides which lanes run next. The schedule depends on the launch alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from .addresses import align_up, window_start
+from .batch import Batch
+from .decode import Control, Routine, Step
+from .execute import absent, execute, guard_of, lowest_bit, meet, members_of, write
+from .faults import Fault, Kind, RunError
+from .group import Frame, Group, Lap
+from .lanes import Lanes
+from .library import LIBRARY
+from .machine import Machine
+
+MAX_CALL_DEPTH = 1024
+PATIENCE = 64  # laps of a polling loop, after which other lanes get a turn
+RESIDENT_THREADS = 132 * 2048  # an H100 starts no more CTAs until some of these finish
+_NO_STOP = 1 << 62
+
+
+class Scheduler:
+    """Runs batches one after another, and starts the next early only when every lane so far is blocked.
+
+    `tick` is called often, with the number of CTAs that have just finished, and may raise to end the run.
+    """
+
+    def __init__(
+        self, machine: Machine, batches: Iterator[tuple[int, np.ndarray]], limit: int, tick: Callable[[int], None]
+    ) -> None:
+        self.machine, self.batches, self.limit, self.tick = machine, batches, limit, tick
+        self.steps = machine.program.steps
+        self.groups: list[Group] = []
+        self.resident: list[Batch] = []
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"):
+            while self.groups or self._admit():
+                group = self._choose()
+                if group:
+                    self._advance(group)
+                elif not (self._meet() or self._make_way()):
+                    raise self._deadlock()
+
+    def _admit(self) -> bool:
+        for number, clusters in self.batches:
+            batch = Batch(self.machine, number, clusters)
+            group = Group(batch, self.machine.program.routines[0])
+            batch.make_room(group.frame)
+            self.resident.append(batch)
+            self.groups.append(group)
+            if observer := self.machine.observer:
+                observer.start(batch)
+                observer.enter(group)
+            return True
+        return False
+
+    def _choose(self) -> Group | None:
+        """Merges groups that stand together, and returns the earliest that can run."""
+        if len(self.groups) > 1:
+            merged: dict[tuple[int, ...], Group] = {}
+            for group in self.groups:
+                if (first := merged.setdefault(group.position, group)) is not group:
+                    first.absorb(group)
+            self.groups = [merged[position] for position in sorted(merged)]
+        return next((g for g in self.groups if g.blocked_at != self.machine.events and g.polls < PATIENCE), None)
+
+    def _make_way(self) -> bool:
+        """Starts more CTAs for the blocked ones to wait on, and lets those that gave way run again."""
+        patient = [group for group in self.groups if group.polls >= PATIENCE]
+        for group in patient:
+            group.polls = 0
+        resident = sum(int(batch.live.any((1, 2)).sum()) * batch.live[0].size for batch in self.resident)
+        admitted = self.machine.program.communicates and resident < RESIDENT_THREADS and self._admit()
+        return admitted or bool(patient)
+
+    def _advance(self, group: Group) -> None:
+        """Runs a group until it splits, blocks, leaves its function or catches up with another."""
+        group.blocked_at = None
+        if group.waiting:
+            self._resume(group)
+            return
+        ahead = (g.pc for g in self.groups if g.batch is group.batch and g.frame.path == group.frame.path)
+        stop = min((pc for pc in ahead if pc > group.pc), default=_NO_STOP)
+        lanes, steps, count = Lanes(group), self.steps, 0
+        registers, blank = group.registers, group.frame.routine.blank
+        going = True
+        while going and group.pc < stop:
+            step = lanes.step = steps[group.pc]
+            count += 1
+            if step.control is not Control.NONE:
+                going = self._transfer(lanes, step)
+                continue
+            if step.guard is None and (lanes.mask is None or step.form.sync is None):
+                wait = execute(lanes)
+                if wait:
+                    group.waiting = wait
+                    break
+            elif not self._execute_partly(lanes, step):
+                break
+            for slot in step.dead:
+                registers[slot] = blank[slot]
+            group.pc = step.next
+        group.age += count
+        group.batch.steps += count
+        if group.batch.steps > self.limit:
+            raise RunError(
+                f"the kernel is still running after {self.limit:,} instructions; if it does end, raise "
+                f"max_instructions\n  at {lanes.place}"
+            )
+        self.tick(0)
+
+    def _guarded(self, lanes: Lanes, step: Step) -> Lanes | None:
+        """The lanes that pass the step's guard."""
+        if step.guard is None:
+            return lanes
+        if lanes.observer:
+            lanes.observer.guard(lanes)
+        guard = guard_of(step, lanes.group)
+        if guard.all():
+            return lanes
+        part = lanes.only(guard)
+        assert part.mask is not None
+        return part if part.mask.any() else None
+
+    def _execute_partly(self, lanes: Lanes, step: Step) -> bool:
+        """Executes a step that some lanes skip or are late for. Says whether the group can go on as it is."""
+        part = self._guarded(lanes, step)
+        if part is None:
+            return True
+        late = None
+        if step.form.sync and part.mask is not None:
+            late = (absent(part, members_of(part)) != 0) & part.mask
+        if late is None or not late.any():
+            wait = execute(part)
+            if wait:
+                self._set_apart(lanes.group, part.mask, step.next).waiting = wait
+            return wait is None
+        punctual = part.only(~late)
+        if punctual.first() is not None:
+            execute(punctual)
+        self._set_apart(lanes.group, late, step.next).blocked_at = self.machine.events
+        return False
+
+    def _set_apart(self, group: Group, chosen: np.ndarray | None, others_pc: int) -> Group:
+        """The group of the chosen lanes, of which there must be some. The others go to `others_pc`."""
+        inside, outside = (group, None) if chosen is None else group.split(chosen)
+        assert inside is not None
+        if outside:
+            outside.pc = others_pc
+            self.groups.append(outside)
+        return inside
+
+    def _resume(self, group: Group) -> None:
+        wait, step = group.waiting, self.steps[group.pc]
+        assert wait is not None
+        lanes = Lanes(group)
+        lanes.step = step
+        ready = wait.ready(lanes)
+        if not (ready & lanes.active).any():
+            group.blocked_at = self.machine.events
+            return
+        lanes.mask = self._set_apart(group, ready, step.pc).mask
+        write(lanes, wait.result(lanes))
+        group.waiting, group.pc = None, step.next
+
+    def _meet(self) -> bool:
+        """Lets lanes at different copies of one warp-level instruction complete it together."""
+        alike: dict[tuple[int, int], list[Group]] = {}
+        for group in self.groups:
+            step = self.steps[group.pc]
+            if step.form.sync == "members" and not group.waiting and group.polls < PATIENCE:
+                alike.setdefault((group.batch.number, id(step.op)), []).append(group)
+        for groups in alike.values():
+            steps = [self.steps[group.pc] for group in groups]
+            if len(groups) > 1 and (done := meet(groups, steps)) is not None:
+                for group, step in zip(groups, steps, strict=True):
+                    if (done & group.mask).any():
+                        self._set_apart(group, done, step.pc).pc = step.next
+                self.machine.events += 1
+                return True
+        return False
+
+    # Control flow
+
+    def _transfer(self, lanes: Lanes, step: Step) -> bool:
+        """Says whether the group can go on without a look at the others."""
+        group = lanes.group
+        if step.control is Control.LATCH:
+            self._come_round(group, step)
+            return False
+        part = self._guarded(lanes, step)
+        if part is None:
+            group.pc = step.next
+            return True
+        if lanes.observer and step.written:
+            lanes.observer.before(part)
+            lanes.observer.after(part)
+        count = len(self.groups)
+        lanes.mask = self._set_apart(group, None if part is lanes else part.mask, step.next).mask
+        if step.control is Control.JUMP:
+            group.pc = step.targets[0]
+            return len(self.groups) == count
+        if step.control is Control.EXIT:
+            self._exit(lanes)
+        elif step.control is Control.RETURN:
+            assert group.frame.caller is not None
+            group.pc, group.frame = self.steps[group.frame.path[-1]].next, group.frame.caller
+            group.registers, group.laps = group.suspended.pop()
+        else:
+            self._dispatch(lanes, step)
+        return False
+
+    def _come_round(self, group: Group, latch: Step) -> None:
+        group.pc, writes = latch.next, self.machine.writes
+        group.shrink()
+        lap = group.laps.get(latch.pc)
+        quiet = lap is not None and lap.writes == writes
+        if lap and quiet and group.repeats(lap):
+            group.blocked_at, group.polls = self.machine.events, 0
+            group.spins = latch
+            return
+        # Most loops write memory. Keeping their old registers would only hold on to large arrays.
+        kept = list(group.registers) if quiet or latch.poll else None
+        group.laps[latch.pc] = Lap(writes, group.ctas, group.warps, group.mask, kept)
+        group.polls += latch.poll is not None
+
+    def _exit(self, lanes: Lanes) -> None:
+        batch = lanes.batch
+        self.groups.remove(lanes.group)
+        self.machine.events += 1
+        if any(group.batch is batch for group in self.groups):
+            batch.live.flat[lanes.threads[lanes.active]] = False
+            batch.barriers.settle()
+            batch.cluster_barrier.settle()
+            return
+        self.resident.remove(batch)
+        if lanes.observer:
+            lanes.observer.finish(batch)
+        self.tick(batch.cta_count)
+
+    def _dispatch(self, lanes: Lanes, step: Step) -> None:
+        """Sends each lane where its own operand says: a branch through a table, or a call."""
+        choice = step.form.meaning(lanes, step.op, *(read(lanes) for read in step.readers))
+        if step.control is Control.TABLE:
+            count = len(step.targets)
+            lanes.fault(Kind.INVALID_OPERAND, choice >= count, f"the index is past the {count} labels of the table")
+        group: Group | None = lanes.group
+        for value in np.unique(np.broadcast_to(choice, lanes.shape)[lanes.active]).tolist():
+            assert group is not None
+            chosen, group = group.split(choice == value)
+            assert chosen is not None
+            self.groups += [group] if group else []
+            if step.control is Control.TABLE:
+                chosen.pc = step.targets[value]
+            else:
+                self._call(chosen, step, value)
+
+    def _call(self, group: Group, step: Step, address: int) -> None:
+        lanes = Lanes(group)
+        lanes.step = step
+        callee = self._callee(lanes, address)
+        passed = tuple(read(lanes).item() for read in step.passed)
+        if callee.function.body is None:
+            LIBRARY[callee.function.name](lanes, *passed)
+            group.pc = step.next
+            return
+        frame = group.frame
+        if len(frame.path) >= MAX_CALL_DEPTH:
+            raise RunError(f"calls are nested more than {MAX_CALL_DEPTH} deep\n  at {lanes.place}")
+        group.suspended.append((group.registers, group.laps))
+        group.frame = Frame(callee, align_up(frame.top, callee.alignment), passed, frame, (*frame.path, step.pc))
+        group.pc, group.registers, group.laps = callee.entry, list(callee.blank), {}
+        group.batch.make_room(group.frame)
+        if lanes.observer:
+            lanes.observer.enter(group)
+
+    def _callee(self, lanes: Lanes, address: int) -> Routine:
+        routines = self.machine.program.routines
+        index, rest = divmod(address - window_start("function"), 16)
+        lanes.fault(
+            Kind.INVALID_OPERAND,
+            bool(rest) or not 0 < index < len(routines),
+            f"calls {address:#x}, which is no function",
+        )
+        callee = routines[index]
+        unknown = callee.function.body is None and callee.function.name not in LIBRARY
+        unfit = unknown or len(callee.formals) != len(lanes.step.passed)
+        lanes.fault(Kind.INVALID_OPERAND, unfit, f"calls {callee.function.name}, which cannot take these arguments")
+        return callee
+
+    def _deadlock(self) -> Fault:
+        waits = []
+        for group in self.groups:
+            lanes = Lanes(group)
+            lanes.step = self.steps[group.pc]
+            index = lanes.first()
+            assert index is not None
+            if group.waiting:
+                why = group.waiting.why(lanes)
+            elif (
+                lanes.step.form.sync
+                and lanes.mask is not None
+                and (bits := lanes.at(absent(lanes, members_of(lanes)), index))
+            ):
+                why = f"waits for lane {lowest_bit(bits)} of its warp"
+            else:
+                poll = group.spins.poll if group.spins else None
+                lanes.step = poll or lanes.step
+                why = group.why() if poll and group.why else "goes round a loop in which nothing will change"
+            waits.append((group.waiting is not None, lanes, lanes.thread(index), why))
+        # Lanes at a barrier are usually held up by the others, so those come first.
+        waits.sort(key=lambda wait: wait[0])
+        lines = [f"\n  {thread} {why}\n    at {lanes.place}" for _, lanes, thread, why in waits[:8]]
+        _, lanes, thread, _ = waits[0]
+        return Fault(Kind.DEADLOCK, "no thread can go on" + "".join(lines), lanes.step.instruction.line, thread)

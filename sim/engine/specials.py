@@ -1,0 +1,101 @@
+"""Special registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...specs.architectures import WARP_SIZE
+from .addresses import SHARED_START, align_up
+
+if TYPE_CHECKING:
+    from .lanes import Lanes
+
+Special = Callable[["Lanes"], np.ndarray]
+
+_LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
+_OWN_BIT = np.uint32(1) << _LANE
+_BELOW = _OWN_BIT - np.uint32(1)
+MULTIPROCESSORS = 132  # an H100 SXM
+
+
+def _uniform(value: Callable[[Lanes], int]) -> Special:
+    return lambda lanes: np.full((1, 1, 1), value(lanes), np.uint64)
+
+
+def _clock(lanes: Lanes) -> int:
+    """Time moves on at each look, so that a loop which waits for it ends."""
+    lanes.machine.changed()
+    return 1000 * lanes.machine.writes
+
+
+def _along(axis: int) -> dict[str, Special]:
+    def grid(lanes: Lanes) -> int:
+        return lanes.machine.launch.grid[axis]
+
+    def cluster(lanes: Lanes) -> int:
+        return lanes.machine.launch.cluster[axis]
+
+    def cta(lanes: Lanes) -> np.ndarray:
+        return lanes.take(lanes.batch.cta_ids[axis])
+
+    return {
+        "%tid": lambda lanes: lanes.take(lanes.machine.device.thread_ids[axis]),
+        "%ntid": _uniform(lambda lanes: lanes.machine.launch.block[axis]),
+        "%ctaid": cta,
+        "%nctaid": _uniform(grid),
+        "%clusterid": lambda lanes: cta(lanes) // cluster(lanes),
+        "%nclusterid": _uniform(lambda lanes: grid(lanes) // cluster(lanes)),
+        "%cluster_ctaid": lambda lanes: cta(lanes) % cluster(lanes),
+        "%cluster_nctaid": _uniform(cluster),
+    }
+
+
+def _total_shared(lanes: Lanes) -> int:
+    return align_up(lanes.machine.device.shared_bytes, 128)
+
+
+# These depend on where and when a CTA runs. They get a possible value, and a run that reads one says so.
+UNREPEATABLE: dict[str, Special] = {
+    "%warpid": lambda lanes: lanes.warps.reshape(1, -1, 1),
+    "%smid": lambda lanes: lanes.take(lanes.batch.numbers) % MULTIPROCESSORS,
+    "%nsmid": _uniform(lambda lanes: MULTIPROCESSORS),
+    "%gridid": _uniform(lambda lanes: 1),
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _uniform(_clock)),
+    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), _uniform(lambda lanes: _clock(lanes) >> 32)),
+    **dict.fromkeys(
+        (
+            *(f"%pm{i}{width}" for i in range(8) for width in ("", "_64")),
+            *(f"%envreg{i}" for i in range(32)),
+            *(
+                "%current_graph_exec",
+                "%reserved_smem_offset_begin",
+                "%reserved_smem_offset_0",
+                "%reserved_smem_offset_1",
+            ),
+        ),
+        _uniform(lambda lanes: 0),
+    ),
+    **dict.fromkeys(("%reserved_smem_offset_end", "%reserved_smem_offset_cap"), _uniform(lambda lanes: SHARED_START)),
+}
+
+SPECIALS: dict[str, Special] = {
+    **{f"{name}.{letter}": read for axis, letter in enumerate("xyz") for name, read in _along(axis).items()},
+    **{f"{name}.w": _uniform(lambda lanes: 0) for name in _along(0)},
+    "%laneid": lambda lanes: _LANE,
+    "%lanemask_eq": lambda lanes: _OWN_BIT,
+    "%lanemask_lt": lambda lanes: _BELOW,
+    "%lanemask_le": lambda lanes: _BELOW | _OWN_BIT,
+    "%lanemask_gt": lambda lanes: ~(_BELOW | _OWN_BIT),
+    "%lanemask_ge": lambda lanes: ~_BELOW,
+    "%nwarpid": _uniform(lambda lanes: 64),
+    "%cluster_ctarank": lambda lanes: lanes.take(lanes.batch.ranks),
+    "%cluster_nctarank": _uniform(lambda lanes: lanes.batch.cluster_size),
+    "%is_explicit_cluster": _uniform(lambda lanes: lanes.machine.device.explicit_cluster),
+    "%dynamic_smem_size": _uniform(lambda lanes: lanes.machine.launch.shared_bytes),
+    "%total_smem_size": _uniform(_total_shared),
+    "%aggr_smem_size": _uniform(lambda lanes: _total_shared(lanes) + SHARED_START),
+    **UNREPEATABLE,
+}

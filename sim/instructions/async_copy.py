@@ -1,0 +1,207 @@
+"""cp.async, bulk copies, and stores that signal an mbarrier. All take effect when issued; see `Queue`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine.addresses import RANK_SHIFT
+from ..engine.faults import Kind
+from ..engine.lanes import Lanes
+from ..engine.mbarriers import Found
+from ..engine.spaces import Address
+from ..table import Illegal, Op, effect, pure
+from . import atomic
+from .load_store import HINT, PREFETCH, vector_count
+
+SIGNAL = "mbarrier::complete_tx::bytes"
+MULTICAST = "multicast::cluster"
+CHUNK = 16
+_WORD, _LONG = np.dtype(np.uint32), np.dtype(np.uint64)
+_COPY = "cp.async.cache.space.global{.hint}{.prefetch}"
+_COPY_CHOICES: dict[str, Any] = {"cache": "ca cg", "space": "shared shared::cta", "hint": HINT, "prefetch": PREFETCH}
+
+
+@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", **_COPY_CHOICES)
+@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", **_COPY_CHOICES)
+def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: Array | None, _: object) -> None:
+    sizes = (16,) if op.cache == "cg" else (4, 8, 16)
+    lanes.fault(Kind.INVALID_OPERAND, size not in sizes, f"cp.async.{op.cache} cannot copy {size} bytes")
+    word = _WORD if size == 4 else _LONG
+    count = size // word.itemsize
+    if wanted is not None and wanted.dtype == bool:
+        wanted = size * ~wanted
+    if wanted is None or (wanted == size).all():
+        lanes.store(op.space, to, lanes.load("global", source, word, count, queue="cp.async"), queue="cp.async")
+        return
+    lanes.fault(Kind.INVALID_OPERAND, wanted > size, f"the source size is larger than the copy's {size} bytes")
+    words = lanes.load("global", source, word, count, where=wanted == size, queue="cp.async")
+    for part in np.unique(wanted[(wanted > 0) & (wanted < size)]).tolist():
+        some = lanes.load(
+            "global", source, np.dtype(np.uint8), part, where=wanted == part, queue="cp.async", alignment=size
+        )
+        padded = np.zeros((*some.shape[1:], size), np.uint8)
+        padded[..., :part] = np.moveaxis(some, 0, -1)
+        words = words | np.moveaxis(padded.view(word), -1, 0)
+    lanes.store(op.space, to, words, queue="cp.async")
+
+
+@effect("cp.async.commit_group")
+def commit(lanes: Lanes, op: Op) -> None:
+    lanes.commit("cp.async")
+
+
+@effect("cp.async.wait_group", "#pending")
+def wait(lanes: Lanes, op: Op, pending: int) -> None:
+    lanes.wait("cp.async", pending)
+
+
+@effect("cp.async.wait_all")
+def wait_all(lanes: Lanes, op: Op) -> None:
+    lanes.commit("cp.async")
+    lanes.wait("cp.async", 0)
+
+
+@effect("cp.async.bulk.commit_group", requires="sm_90")
+def bulk_commit(lanes: Lanes, op: Op) -> None:
+    lanes.commit("bulk")
+
+
+@effect("cp.async.bulk.wait_group{.read}", "#pending", requires="sm_90")
+def bulk_wait(lanes: Lanes, op: Op, pending: int) -> None:
+    lanes.wait("bulk", pending, reads_only=op.read)
+
+
+@pure("cp.async.bulk.prefetch.L2.global{.hint}", "[a], size:u32, policy:b64?hint", hint=HINT, requires="sm_90")
+def prefetch(op: Op, *operands: object) -> None:
+    pass
+
+
+def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> Iterator[tuple[Lanes, Array, Address]]:
+    """The lanes, destination and mbarrier for each CTA that a multicast names; without one, those given."""
+    if ranks is None:
+        yield lanes, to, Address(signal)
+        return
+    size = lanes.batch.cluster_size
+    lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
+    own = (1 << RANK_SHIFT) - 1
+    for rank in range(size):
+        part = lanes.only(ranks >> rank & 1 == 1)
+        if part.first() is not None:
+            yield part, to & own | rank << RANK_SHIFT, Address(signal & own | rank << RANK_SHIFT)
+
+
+def deliver(lanes: Lanes, op: Op, space: str | None, to: Array | Address, words: Any, **how: Any) -> None:
+    """Stores words, or reduces them into memory if the instruction has an operation."""
+    if op.operation:
+        atomic.apply(lanes, op, space, to, words, **how)
+    else:
+        lanes.store(space, to, words, **how)
+
+
+def signal_bytes(lanes: Lanes, space: str | None, signal: Address, size: Array | int) -> None:
+    Found.at(lanes, space, signal).update(lanes, expect=-np.asarray(size, np.int64))
+
+
+def _bulk_reduction(op: Op) -> None:
+    atomic.check_operation(op)
+    if op.noftz and (op.operation != "add" or op.type.bits != 16):
+        raise Illegal(".noftz goes with .add of 16-bit floats")
+
+
+_BULK: dict[str, Any] = {"hint": HINT, "requires": "sm_90"}
+_REDUCE: dict[str, Any] = {"operation": atomic.REDUCTIONS, "legal": _bulk_reduction, **_BULK}
+_SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b64?hint"
+
+
+@effect(
+    f"cp.async.bulk.to.source.{SIGNAL}{{.multicast}}{{.hint}}",
+    _SIGNALLED,
+    to="shared::cta shared::cluster",
+    source="global shared::cta",
+    multicast=MULTICAST,
+    **_BULK,
+)
+@effect(
+    f"cp.reduce.async.bulk.to.source.{SIGNAL}.operation.type",
+    _SIGNALLED,
+    to="shared::cluster",
+    source="shared::cta",
+    type="b32 u32 s32 b64 u64",
+    **_REDUCE,
+)
+def bulk_copy(
+    lanes: Lanes,
+    op: Op,
+    to: Address,
+    source: Address,
+    size: Array,
+    signal: Address | None,
+    ranks: Array | None,
+    _: object,
+) -> None:
+    lanes.fault(Kind.INVALID_OPERAND, size % CHUNK != 0, lambda at: f"{lanes.at(size, at)} bytes is no multiple of 16")
+    lanes.fault(Kind.OUT_OF_BOUNDS, size > lanes.batch.shared.size, "the copy is larger than shared memory")
+    word = op.type.carrier if op.operation else _LONG
+    for one, pick in lanes.one_by_one():
+        steps = np.arange(0, max(pick(size).max(), CHUNK), CHUNK).reshape(1, 1, -1)
+        how: dict[str, Any] = {"where": steps < pick(size), "listed": True, "queue": "mbarrier" if signal else "bulk"}
+        words = one.load(op.source, pick(source.value) + steps, word, CHUNK // word.itemsize, **how)
+        if signal is None:
+            deliver(one, op, op.to, pick(to.value) + steps, words, **how)
+            continue
+        for part, start, barrier in receivers(
+            one, pick(to.value), pick(signal.value), None if ranks is None else pick(ranks)
+        ):
+            deliver(part, op, op.to, start + steps, words, **how)
+            signal_bytes(part, op.to, barrier, pick(size))
+
+
+@effect(
+    "cp.async.bulk.to.source.bulk_group{.hint}",
+    "[to], [source], size:u32, policy:b64?hint",
+    to="global",
+    source="shared::cta",
+    **_BULK,
+)
+@effect(
+    "cp.reduce.async.bulk.to.source.bulk_group{.hint}.operation{.noftz}.type",
+    "[to], [source], size:u32, policy:b64?hint",
+    to="global",
+    source="shared::cta",
+    type="f16 bf16 b32 u32 s32 b64 u64 s64 f32 f64",
+    **_REDUCE,
+)
+def bulk_store(lanes: Lanes, op: Op, to: Address, source: Address, size: Array, policy: object) -> None:
+    bulk_copy(lanes, op, to, source, size, None, None, policy)
+
+
+def _remote_reduction(op: Op) -> None:
+    atomic.check_operation(op)
+    op.count = 1
+
+
+@effect(
+    f"st.async{{.weak}}{{.space}}.{SIGNAL}{{.vector}}.type",
+    "[a], b*count, [signal]",
+    space="shared::cluster",
+    vector="v2 v4",
+    type="b32 b64 u32 u64 s32 s64 f32 f64",
+    legal=vector_count,
+    requires="sm_90",
+)
+@effect(
+    f"red.async.relaxed.cluster{{.space}}.{SIGNAL}.operation.type",
+    "[a], b*count, [signal]",
+    space="shared::cluster",
+    operation=atomic.REDUCTIONS,
+    type="b32 u32 s32 u64",
+    legal=_remote_reduction,
+    requires="sm_90",
+)
+def signalling_store(lanes: Lanes, op: Op, a: Address, b: list[Array], signal: Address) -> None:
+    deliver(lanes, op, op.space, a, b, queue="mbarrier")
+    signal_bytes(lanes, op.space, signal, op.count * op.type.size)

@@ -1,0 +1,103 @@
+"""atom and red. Lanes take their turns in order of CTA, warp and lane."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine import atomics
+from ..engine.faults import Kind
+from ..engine.lanes import Lanes
+from ..engine.memory import ABSENT
+from ..engine.spaces import Address
+from ..table import Illegal, Op, effect
+from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
+
+HALVES = "f16 f16x2 bf16 bf16x2"
+TYPES_OF = {
+    "add": f"u32 s32 u64 f32 f64 {HALVES}",
+    **dict.fromkeys(("min", "max"), f"u32 s32 u64 s64 {HALVES}"),
+    **dict.fromkeys(("and", "or", "xor"), "b32 b64"),
+    **dict.fromkeys(("inc", "dec"), "u32"),
+    "exch": "b32 b64 b128",
+    "cas": "b16 b32 b64 b128",
+}
+REDUCTIONS = "add min max and or xor inc dec"
+ALL_TYPES = f"b16 b32 b64 b128 u32 s32 u64 s64 f32 f64 {HALVES}"
+
+
+def check_operation(op: Op) -> None:
+    if op.type.name not in TYPES_OF[op.operation].split():
+        raise Illegal(f".{op.operation} takes {TYPES_OF[op.operation]}")
+
+
+def _legal(op: Op) -> None:
+    check_operation(op)
+    vector_count(op)
+    op.compares = op.operation == "cas"
+    if op.noftz != (op.type.name in HALVES.split()):
+        raise Illegal(".noftz goes with the 16-bit floats, and they need it")
+    if op.vector and (op.type.name not in ("f32", *HALVES.split()) or op.space not in (None, "global")):
+        raise Illegal("vectors are of f16, bf16 or f32, in global memory")
+    if op.noftz and op.operation != "add" and not op.vector:
+        raise Illegal(f".{op.operation} of floats needs a vector")
+
+
+def apply(
+    lanes: Lanes, op: Op, space: str | None, a: Address | Array, b: Sequence[Array], c: Array | None = None, **how: Any
+) -> list[Array]:
+    """Updates consecutive elements with `op.operation`, and returns what they held."""
+    element = op.type
+    shape = np.broadcast_shapes(b[0].shape, (*lanes.shape[:2], 1)) if how.get("listed") else lanes.shape
+    found = [np.zeros(shape, element.carrier) for _ in b]
+    for span in lanes.reach(space, a, element.size * len(b), "update", **how):
+        region = span.region
+        lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
+        offsets = np.full(shape, span.offsets).reshape(-1)
+        here = offsets != ABSENT
+        # Shared memory's f32 add is a loop round an ordinary add, and so keeps subnormals.
+        ftz = element.name == "f32" and region.space == "global"
+        for i, value in enumerate(b):
+            flat = [np.full(shape, v).reshape(-1) for v in (value, value if c is None else c)]
+            places = np.where(here, offsets + i * element.size, ABSENT)
+            old, changed = atomics.update(region.for_writing(), places, op.operation, element, flat[0], flat[1], ftz)
+            found[i].reshape(-1)[here] = old[here]
+            if changed:
+                lanes.machine.changed()
+    return found
+
+
+_CHOICES: dict[str, Any] = {
+    "scope": SCOPES,
+    "space": f"global {SHARED}",
+    "hint": HINT,
+    "vector": "v2 v4 v8",
+    "type": ALL_TYPES,
+    "legal": _legal,
+    "requires": GATES | dict.fromkeys(("bf16", "bf16x2", "b128", "v2", "v4", "v8"), "sm_90"),
+}
+
+
+@effect(
+    "atom{.order}{.scope}{.space}.operation{.noftz}{.hint}{.vector}.type",
+    "d*count = [a], b*count, c?compares, policy:b64?hint",
+    order="relaxed acquire release acq_rel",
+    operation=" ".join(TYPES_OF),
+    **_CHOICES,
+)
+def atom(lanes: Lanes, op: Op, a: Address, b: list[Array], c: Array | None, policy: Array | None) -> list[Array]:
+    return apply(lanes, op, op.space, a, b, c)
+
+
+@effect(
+    "red{.order}{.scope}{.space}.operation{.noftz}{.hint}{.vector}.type",
+    "[a], b*count, policy:b64?hint",
+    order="relaxed release",
+    operation=REDUCTIONS,
+    **_CHOICES,
+)
+def red(lanes: Lanes, op: Op, a: Address, b: list[Array], policy: Array | None) -> None:
+    apply(lanes, op, op.space, a, b)

@@ -1,0 +1,86 @@
+"""Barriers among the threads of a CTA and of a cluster."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.architectures import MAX_CTA_THREADS, WARP_SIZE
+from ..engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
+from ..engine.faults import Kind
+from ..engine.lanes import Lanes, Wait
+from ..table import Op, effect
+
+_EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)
+_NO_VOTE = np.zeros((1, 1, 1), bool)
+
+
+def _warps_wanted(lanes: Lanes, number: Array, threads: Array | None) -> Array:
+    lanes.fault(Kind.INVALID_OPERAND, number >= BARRIER_COUNT, f"barriers are numbered below {BARRIER_COUNT}")
+    if threads is None:
+        return _EVERYONE
+    wrong = (threads % WARP_SIZE != 0) | (threads > MAX_CTA_THREADS)
+    lanes.fault(
+        Kind.INVALID_OPERAND, wrong, lambda at: f"a barrier counts whole warps, not {lanes.at(threads, at)} threads"
+    )
+    return threads // WARP_SIZE
+
+
+def _released(lanes: Lanes) -> Array:
+    return lanes.take(lanes.batch.barriers.at) == NOWHERE
+
+
+def _why(lanes: Lanes) -> str:
+    index = lanes.first()
+    assert index is not None
+    return lanes.batch.barriers.explain(lanes.ctas[index[0]], lanes.warps[index[1]], index[2])
+
+
+def _pass_together(lanes: Lanes, number: Array, wanted: Array, stays: bool, vote: Array) -> bool:
+    """Arrives, and says whether the barrier needed no other lanes."""
+    whole = stays and lanes.batch.barriers.is_whole(lanes, number, wanted)
+    if lanes.observer:
+        lanes.observer.cta_sync(lanes) if whole else lanes.observer.arrive(lanes, number)
+    if not whole:
+        lanes.batch.barriers.arrive(lanes, number, wanted, stays, vote)
+    return whole
+
+
+@effect("bar{.cta}.action", "a:u32, b:u32?", action="sync arrive")
+@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", action="sync arrive")
+def barrier(lanes: Lanes, op: Op, a: Array, b: Array | None) -> Wait | None:
+    whole = _pass_together(lanes, a, _warps_wanted(lanes, a, b), op.action == "sync", _NO_VOTE)
+    return None if whole else Wait(_released, _why)
+
+
+@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred")
+@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred")
+@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", operation="and or")
+@effect("barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, b:u32?, c", operation="and or")
+def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) -> Array | Wait:
+    def outcome(ayes: Array, voters: Array) -> Array:
+        return {"and": ayes == voters, "or": ayes != 0, None: ayes}[op.operation]
+
+    barriers = lanes.batch.barriers
+    if _pass_together(lanes, a, _warps_wanted(lanes, a, b), True, c):
+        return outcome(*(mask.sum((1, 2), np.uint32, keepdims=True) for mask in (lanes.active & c, lanes.active)))
+    return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes), lanes.take(barriers.voters)))
+
+
+@effect("barrier.cluster.arrive{.order}{.aligned}", order="release relaxed", requires="sm_90")
+def cluster_arrive(lanes: Lanes, op: Op) -> None:
+    if lanes.observer:
+        lanes.observer.arrive(lanes, None)
+    lanes.batch.cluster_barrier.arrive(lanes)
+
+
+@effect("barrier.cluster.wait{.acquire}{.aligned}", requires="sm_90")
+def cluster_wait(lanes: Lanes, op: Op) -> Wait:
+    state = lanes.batch.cluster_barrier
+    state.waits.flat[lanes.threads[lanes.active]] += 1
+
+    def finish(lanes: Lanes) -> None:
+        if lanes.observer:
+            lanes.observer.cluster_wait(lanes)
+
+    return Wait(state.is_complete, lambda lanes: "waits for the rest of its cluster to arrive", finish)

@@ -1,0 +1,59 @@
+"""Control flow and the stack. The scheduler moves the lanes; a meaning here only says where to."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine.addresses import LOCAL_START
+from ..engine.calls import ALLOCA_AREA
+from ..engine.faults import Kind, RunError
+from ..engine.lanes import Lanes
+from ..table import Op, effect, pure
+
+
+@effect("bra{.uni}", "@target")
+@effect("ret{.uni}")
+@effect("exit")
+def transfer(lanes: Lanes, op: Op, *operands: object) -> None:
+    pass
+
+
+@effect("brx.idx{.uni}", "index:u32, @targets")
+@effect("call{.uni}", "function:u64")
+def choose(lanes: Lanes, op: Op, choice: Array, *operands: object) -> Array:
+    return choice
+
+
+@effect("trap")
+@effect("brkpt")
+def trap(lanes: Lanes, op: Op) -> None:
+    raise RunError(f"the kernel executed {op.opcode}{lanes.whereabouts()}")
+
+
+@pure("nanosleep.u32", "time")
+@pure("pmevent{.mask}", "#event")
+@pure("griddepcontrol.action", action="launch_dependents wait", requires="sm_90")
+@pure("setmaxnreg.action.sync.aligned.u32", "#count", action="inc dec", requires="sm_90a")
+def no_effect(op: Op, *operands: object) -> None:
+    """These concern time, counters, other launches and the register file: no bit depends on them."""
+
+
+@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", type="u32 u64")
+def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array) -> tuple[Array, Array]:
+    start = used + (-used & (alignment or 8) - 1)
+    beyond = (size > ALLOCA_AREA.size) | (start + size > ALLOCA_AREA.size)
+    lanes.fault(Kind.OUT_OF_BOUNDS, beyond, f"a function may alloca {ALLOCA_AREA.size} bytes at most")
+    frame = lanes.group.frame
+    area = LOCAL_START + frame.base + frame.routine.offsets[ALLOCA_AREA.name]
+    return (area + start).astype(op.type.raw), (start + size).astype(np.uint32)
+
+
+@effect("stacksave.type", "d = %used:u32", type="u32 u64")
+def stacksave(lanes: Lanes, op: Op, used: Array) -> Array:
+    return used.astype(op.type.raw)
+
+
+@effect("stackrestore.type", "%used:u32 = a", type="u32 u64")
+def stackrestore(lanes: Lanes, op: Op, a: Array) -> Array:
+    return a.astype(np.uint32)

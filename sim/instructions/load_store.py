@@ -1,0 +1,124 @@
+"""Loads, stores, fences and cache hints. Memory is sequentially consistent here, so orderings only inform observers."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine.lanes import Lanes
+from ..engine.spaces import Address
+from ..table import Illegal, Op, effect, pure
+
+SHARED = "shared shared::cta shared::cluster"
+SCOPES = "cta cluster gpu sys"
+HINT = "L2::cache_hint"
+PREFETCH = "L2::64B L2::128B L2::256B"
+GATES = {"cluster": "sm_90", "shared::cluster": "sm_90"}
+_CHOICES = {
+    "scope": SCOPES,
+    "eviction": "L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L1::no_allocate",
+    "hint": HINT,
+    "vector": "v2 v4 v8",
+    "type": "b8 b16 b32 b64 b128 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64",
+}
+_PRIORITIES = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged"
+
+
+def vector_count(op: Op) -> None:
+    op.count = int(op.vector[1:]) if op.vector else 1
+    if op.count * op.type.size > 16:
+        raise Illegal("an access of more than 16 bytes needs sm_100")
+
+
+def _access(op: Op) -> None:
+    vector_count(op)
+    if (op.order in ("relaxed", "acquire", "release")) != bool(op.scope):
+        raise Illegal("a scope goes with .relaxed, .acquire or .release, and they need one")
+    if op.nc and op.space != "global":
+        raise Illegal(".nc is for .global")
+
+
+@effect(
+    "ld{.mmio}{.order}{.scope}{.space}{.cache}{.nc}{.eviction}{.hint}{.prefetch}{.vector}.type",
+    "d:~type*count = [a], policy:b64?hint",
+    order="weak volatile relaxed acquire",
+    space=f"const global local param param::entry param::func {SHARED}",
+    cache="ca cg cs lu cv",
+    prefetch=PREFETCH,
+    legal=_access,
+    requires=GATES,
+    **_CHOICES,
+)
+def ld(lanes: Lanes, op: Op, a: Address, policy: Array | None = None) -> Array:
+    return lanes.load(op.space, a, op.type.raw, op.count)
+
+
+effect(
+    "ldu{.space}{.vector}.type",
+    "d:~type*count = [a]",
+    space="global",
+    vector="v2 v4",
+    type=_CHOICES["type"],
+    legal=vector_count,
+)(ld)
+
+
+@effect(
+    "st{.mmio}{.order}{.scope}{.space}{.cache}{.eviction}{.hint}{.vector}.type",
+    "[a], b:~type*count, policy:b64?hint",
+    order="weak volatile relaxed release",
+    space=f"global local param param::func {SHARED}",
+    cache="wb cg cs wt",
+    legal=_access,
+    requires=GATES,
+    **_CHOICES,
+)
+def st(lanes: Lanes, op: Op, a: Address, b: list[Array], policy: Array | None) -> None:
+    lanes.store(op.space, a, b)
+
+
+@effect("membar.scope", scope="cta gl sys")
+@effect("membar.proxy.alias")
+@effect("fence{.order}.scope", order="sc acq_rel acquire release", scope=SCOPES, requires=GATES)
+@effect("fence.mbarrier_init.release.cluster", requires="sm_90")
+@effect(
+    "fence.order.limit.cluster",
+    order="acquire release",
+    limit="sync_restrict::shared::cluster sync_restrict::shared::cta",
+    requires="sm_90",
+)
+@effect("fence.proxy.alias")
+@effect("fence.proxy.async{.space}", space="global shared::cta shared::cluster", requires="sm_90")
+@effect(
+    "fence.proxy.async::generic.order.limit.cluster",
+    order="acquire release",
+    limit="sync_restrict::shared::cluster sync_restrict::shared::cta",
+    requires="sm_90",
+)
+@effect("fence.proxy.tensormap::generic.release.scope", scope=SCOPES, requires="sm_90")
+@effect("fence.proxy.tensormap::generic.acquire.scope", "[a], #size", scope=SCOPES, requires="sm_90")
+def fence(lanes: Lanes, op: Op, *operands: object) -> None:
+    if lanes.observer:
+        lanes.observer.fence(lanes)
+
+
+@pure("prefetch{.space}.level", "[a]", space="global local", level="L1 L2 L2::evict_last L2::evict_normal")
+@pure("prefetch{.space}.tensormap", "[a]", space="const param", requires="sm_90")
+@pure("prefetchu.L1", "[a]")
+@pure("applypriority{.global}.L2::evict_normal", "[a], #size")
+@pure("discard{.global}.L2", "[a], #size")
+def cache_hint(op: Op, *operands: object) -> None:
+    """No bit depends on a cache. After `discard` the data is undefined, and keeping it is one possibility."""
+
+
+@pure("createpolicy.fractional.first{.second}.b64", "d = fraction:f32?", first=_PRIORITIES, second=_PRIORITIES)
+@pure(
+    "createpolicy.range{.global}.first{.second}.b64",
+    "d = [a], some:b32, total:b32",
+    first=_PRIORITIES,
+    second=_PRIORITIES,
+)
+@pure("createpolicy.cvt.L2.b64", "d = property")
+def createpolicy(op: Op, *operands: object) -> Array:
+    """A policy is opaque."""
+    return np.zeros((1, 1, 1), np.uint64)

@@ -1,0 +1,109 @@
+"""mbarrier. A wait only tests; the scheduler sees when the loop round it is stuck."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.types import TYPES
+from ..engine import mbarriers
+from ..engine.faults import Kind
+from ..engine.lanes import Lanes
+from ..engine.mbarriers import MAX_COUNT, Found
+from ..engine.memory import ABSENT, scatter
+from ..engine.spaces import Address
+from ..table import Op, effect, pure
+from .load_store import SHARED
+
+OWN = "shared shared::cta"
+_GATES = dict.fromkeys(("cluster", "shared::cluster", "expect_tx", "try_wait", "relaxed"), "sm_90")
+
+
+def _in_range(lanes: Lanes, count: Array, least: int) -> Array:
+    wrong = (count < least) | (count > MAX_COUNT)
+    lanes.fault(
+        Kind.INVALID_OPERAND, wrong, lambda at: f"{lanes.at(count, at)} is not a count from {least} to {MAX_COUNT}"
+    )
+    return count.astype(np.int64)
+
+
+@effect("mbarrier.init{.space}.b64", "[a], count:u32", space=OWN)
+@effect("mbarrier.inval{.space}.b64", "[a]", space=OWN)
+def init(lanes: Lanes, op: Op, a: Address, count: Array | None = None) -> None:
+    offsets = Found.at(lanes, op.space, a).offsets
+    states = np.full(offsets.shape, 0 if count is None else mbarriers.fresh(_in_range(lanes, count, 1)), np.int64)
+    scatter(lanes.batch.shared.for_writing(), offsets.reshape(-1), states.view(np.uint64).reshape(1, -1))
+    lanes.batch.mbarrier_history[offsets[offsets != ABSENT] // 8] = 0
+    lanes.machine.changed()
+    if lanes.observer:
+        lanes.observer.mbarrier(lanes, offsets, "init")
+
+
+@effect(
+    "mbarrier.action{.order}{.scope}{.space}.b64",
+    "[a], count:u32",
+    action="expect_tx complete_tx",
+    order="relaxed",
+    scope="cta cluster",
+    space=SHARED,
+    requires="sm_90",
+)
+def transaction(lanes: Lanes, op: Op, a: Address, count: Array) -> None:
+    size = _in_range(lanes, count, 0)
+    Found.at(lanes, op.space, a).update(lanes, expect=size if op.action == "expect_tx" else -size)
+
+
+@effect(
+    "mbarrier.action{.kind}{.order}{.scope}{.space}.b64",
+    "state = [a], count:u32?",
+    action="arrive arrive_drop",
+    kind="expect_tx noComplete",
+    order="release relaxed",
+    scope="cta cluster",
+    space=SHARED,
+    requires=_GATES,
+)
+def arrive(lanes: Lanes, op: Op, a: Address, count: Array | None) -> Array:
+    found, drop = Found.at(lanes, op.space, a), op.action == "arrive_drop"
+    if count is None:
+        return found.update(lanes, 1, drop=drop)
+    if op.kind == "expect_tx":
+        return found.update(lanes, 1, _in_range(lanes, count, 0), drop)
+    return found.update(lanes, _in_range(lanes, count, 1), drop=drop)
+
+
+@effect("cp.async.mbarrier.arrive{.noinc}{.space}.b64", "[a]", space=OWN)
+def arrive_after_copies(lanes: Lanes, op: Op, a: Address) -> None:
+    """The copies are already done. Without .noinc the arrival only cancels one that the instruction added."""
+    Found.at(lanes, op.space, a).update(lanes, int(op.noinc))
+
+
+def _phase_operand(op: Op) -> None:
+    op.phase = TYPES["u32" if op.parity else "b64"]
+
+
+@effect(
+    "mbarrier.action{.parity}{.order}{.scope}{.space}.b64",
+    "done:pred = [a], phase:phase, patience:u32?",
+    action="test_wait try_wait",
+    order="acquire relaxed",
+    scope="cta cluster",
+    space=OWN,
+    legal=_phase_operand,
+    requires=_GATES,
+)
+def wait(lanes: Lanes, op: Op, a: Address, phase: Array, patience: Array | None) -> Array:
+    found = Found.at(lanes, op.space, a)
+    done = mbarriers.parity(found.read(lanes)) != (phase & 1 if op.parity else mbarriers.parity(phase.view(np.int64)))
+    if (index := lanes.first(~done)) is not None:
+        lanes.group.why = partial(found.explain, lanes.only(~done), index)
+    if lanes.observer:
+        lanes.observer.mbarrier(lanes, np.where(done, found.offsets, ABSENT), "passed")
+    return done
+
+
+@pure("mbarrier.pending_count.b64", "count:u32 = state")
+def pending_count(op: Op, state: Array) -> Array:
+    return mbarriers.pending(state).astype(np.uint32)

@@ -1,0 +1,90 @@
+"""Moves between registers, and conversions between the state spaces' addresses."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.types import B128, TYPES
+from ..engine.addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
+from ..engine.lanes import Lanes
+from ..table import Illegal, Op, effect, pure
+
+WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
+SPACES = "const global local shared shared::cta shared::cluster param param::entry"
+CLUSTER = {"shared::cluster": "sm_90"}
+_RANK_BITS = 0xFF << RANK_SHIFT
+
+
+@pure("mov.type", "d = a", type=f"pred b128 {WORDS}")
+def mov(op: Op, a: Array) -> Array:
+    return a
+
+
+@pure("mov.v2.type", "d*2 = a*2", type=WORDS)
+@pure("mov.v4.type", "d*4 = a*4", type=WORDS)
+def mov_vector(op: Op, a: list[Array]) -> list[Array]:
+    return a
+
+
+def _halves(op: Op) -> None:
+    op.part, op.parts = TYPES[f"b{op.type.bits // 2}"], 2
+
+
+def _quarters(op: Op) -> None:
+    op.part, op.parts = TYPES[f"b{op.type.bits // 4}"], 4
+
+
+@pure("mov.type", "d = a:part*parts", type="b32 b64 b128", legal=_quarters)
+@pure("mov.type", "d = a:part*parts", type="b16 b32 b64 b128", legal=_halves)
+def pack(op: Op, a: list[Array]) -> Array:
+    if op.type.raw == B128:
+        return np.stack(np.broadcast_arrays(*a), -1).view(B128)[..., 0]
+    d = a[0].astype(op.type.raw)
+    for place, part in enumerate(a[1:], 1):
+        d = d | part.astype(op.type.raw) << place * op.part.bits
+    return d
+
+
+@pure("mov.type", "d:part*parts = a", type="b32 b64 b128", legal=_quarters)
+@pure("mov.type", "d:part*parts = a", type="b16 b32 b64 b128", legal=_halves)
+def unpack(op: Op, a: Array) -> list[Array]:
+    if op.type.raw == B128:
+        return list(np.moveaxis(a.copy()[..., None].view(op.part.raw), -1, 0).copy())
+    return [(a >> place * op.part.bits if place else a).astype(op.part.raw) for place in range(op.parts)]
+
+
+def _window(op: Op) -> None:
+    space = op.space.partition("::")[0]
+    op.start = 0 if space == "global" else window_start(space)
+    if op.type is TYPES["u32"]:
+        raise Illegal("generic addresses have 64 bits")
+
+
+@pure("cvta{.to}.space.type", "d = a", space=SPACES, type="u32 u64", legal=_window, requires=CLUSTER)
+def cvta(op: Op, a: Array) -> Array:
+    if not op.start:
+        return a
+    return a - op.start if op.to else (a & 0xFFFFFFFF) + op.start
+
+
+@effect("isspacep.space", "p:pred = a:u64", space=SPACES, requires=CLUSTER)
+def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
+    window = a >> WINDOW_BITS
+    if op.space == "global":  # the windows of constants and parameters lie inside the global one
+        return (window != WINDOWS["shared"]) & (window != WINDOWS["local"])
+    inside = window == WINDOWS[op.space.partition("::")[0]]
+    if op.space in ("shared", "shared::cta"):
+        return inside & (getctarank(op, a) == lanes.take(lanes.batch.ranks))
+    return inside
+
+
+@pure("mapa{.space}.type", "d = a, rank:u32", space="shared::cluster", type="u32 u64", requires="sm_90")
+def mapa(op: Op, a: Array, rank: Array) -> Array:
+    # CUTLASS maps ranks that do not exist and never uses the result, so only an access can be at fault.
+    return a & ~a.dtype.type(_RANK_BITS) | (rank.astype(a.dtype) & 0xFF) << RANK_SHIFT
+
+
+@pure("getctarank{.space}.type", "d:u32 = a", space="shared::cluster", type="u32 u64", requires="sm_90")
+def getctarank(op: Op, a: Array) -> Array:
+    return ((a & _RANK_BITS) >> RANK_SHIFT).astype(np.uint32)

@@ -1,0 +1,117 @@
+"""Exchanges between the lanes of a warp."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ...specs.architectures import WARP_SIZE
+from ..engine.group import lane_bits
+from ..engine.lanes import LANE, Lanes
+from ..table import Illegal, Op, effect
+
+
+def _per_lane(values: Array) -> Array:
+    return values if values.shape[2] == WARP_SIZE else values.repeat(WARP_SIZE, 2)
+
+
+def _here(lanes: Lanes) -> Array:
+    return lane_bits(np.ones((1, 1, 1), bool) if lanes.mask is None else lanes.mask)
+
+
+def _partners(lanes: Lanes, membermask: Array) -> Array:
+    """The members that take part: exited lanes do not."""
+    if lanes.observer:
+        lanes.observer.exchange(lanes, membermask, None)
+    return membermask & _here(lanes)
+
+
+@effect("activemask.b32", "d = ")
+def activemask(lanes: Lanes, op: Op) -> Array:
+    return _here(lanes)
+
+
+@effect("shfl.sync.mode.b32", "d|p = a, b, c, membermask", mode="up down bfly idx", sync="members")
+def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) -> tuple[Array, Array]:
+    lane, b, c = LANE.view(np.int32), b.view(np.int32) & 31, c.view(np.int32)
+    segment = c >> 8 & 31
+    first = lane & segment
+    last = first | c & 31 & ~segment
+    source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": first | b & ~segment}[op.mode]
+    in_range = source >= last if op.mode == "up" else source <= last
+    source = np.where(in_range, source, lane)
+    if lanes.observer:
+        lanes.observer.exchange(lanes, membermask, source)
+    return from_lanes(a, source), in_range
+
+
+def from_lanes(values: Array, source: Array) -> Array:
+    if values.shape[2] == 1:
+        return values
+    return values.take(source[0, 0], 2) if source.size == WARP_SIZE else np.take_along_axis(values, source, 2)
+
+
+@effect("vote.sync.mode.pred", "d = a, membermask:b32", mode="all any uni", sync="members")
+@effect("vote.sync.ballot.b32", "d = a:pred, membermask", sync="members")
+def vote(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
+    voters = _partners(lanes, membermask)
+    ayes = lane_bits(a) & voters
+    return {"all": ayes == voters, "any": ayes != 0, "uni": (ayes == voters) | (ayes == 0), None: ayes}[op.mode]
+
+
+def _equal_lanes(a: Array) -> Array:
+    a = _per_lane(a)
+    return np.packbits(a[..., None] == a[:, :, None, :], axis=3, bitorder="little").view("<u4")[..., 0]
+
+
+@effect("match.any.sync.type", "d:b32 = a, membermask:b32", type="b32 b64", sync="members")
+def match_any(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
+    return _equal_lanes(a) & _partners(lanes, membermask)
+
+
+@effect("match.all.sync.type", "d|p:b32 = a, membermask:b32", type="b32 b64", sync="members")
+def match_all(lanes: Lanes, op: Op, a: Array, membermask: Array) -> tuple[Array, Array]:
+    partners = _partners(lanes, membermask)
+    agree = _equal_lanes(a) & partners == partners
+    return partners * agree, agree
+
+
+def _reduction(op: Op) -> None:
+    if (op.operation in ("and", "or", "xor")) != (op.type.kind == "bits"):
+        raise Illegal(".and, .or and .xor take .b32; the others .u32 or .s32")
+    limits = np.iinfo(op.type.carrier)
+    op.function, op.identity = {
+        "add": (np.add, 0),
+        "min": (np.minimum, limits.max),
+        "max": (np.maximum, limits.min),
+        "and": (np.bitwise_and, limits.max),
+        "or": (np.bitwise_or, 0),
+        "xor": (np.bitwise_xor, 0),
+    }[op.operation]
+
+
+@effect(
+    "redux.sync.operation.type",
+    "d = a, membermask:b32",
+    operation="add min max and or xor",
+    type="u32 s32 b32",
+    legal=_reduction,
+    sync="members",
+)
+def redux(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
+    counted = _partners(lanes, membermask)[..., None] >> LANE & 1 == 1
+    terms = np.where(counted, a[:, :, None, :], a.dtype.type(op.identity))
+    return op.function.reduce(terms, axis=3, dtype=a.dtype)
+
+
+@effect("elect.sync", "d|p:b32 = membermask:b32", sync="members", requires="sm_90")
+def elect(lanes: Lanes, op: Op, membermask: Array) -> tuple[Array, Array]:
+    partners = _partners(lanes, membermask)
+    leader = np.bitwise_count((partners & -partners) - 1).astype(np.uint32)
+    return leader, leader == LANE
+
+
+@effect("bar.warp.sync", "membermask:b32", sync="members")
+def warp_sync(lanes: Lanes, op: Op, membermask: Array) -> None:
+    if lanes.observer:
+        lanes.observer.warp_sync(lanes, _partners(lanes, membermask))
