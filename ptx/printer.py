@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from .flow import leaves
 from .ir import (
     Address,
     Arguments,
@@ -76,24 +77,6 @@ def print_operand(operand: Operand) -> str:
             return f"[{start}, {_listed(extra)}]" if extra else f"[{start}]"
 
 
-def leaves(operands: Iterable[Operand | None]) -> Iterator[Operand]:
-    """The registers, symbols and constants in these operands, in the order written."""
-    for operand in operands:
-        match operand:
-            case Not(predicate):
-                yield predicate
-            case Pair(first, second):
-                yield from leaves((first, second))
-            case Vector(items) | Arguments(items):
-                yield from leaves(items)
-            case Address(base, _, extra):
-                yield from leaves((base, *extra))
-            case None:
-                pass
-            case _:
-                yield operand
-
-
 def _listed(operands: Iterable[Operand]) -> str:
     return ", ".join(map(print_operand, operands))
 
@@ -163,7 +146,8 @@ def _register_declarations(function: Function, body: Sequence[Statement]) -> Ite
     used: dict[str, Register] = {}
     for statement in body:
         if isinstance(statement, Instruction):
-            used.update((r.name, r) for r in leaves((statement.guard, *statement.operands)) if isinstance(r, Register))
+            for operand in (statement.guard, *statement.operands):
+                used.update((leaf.name, leaf) for leaf in leaves(operand) if isinstance(leaf, Register))
     for parameter in (*function.parameters, *function.results):
         used.pop(parameter.name, None)
     by_type: dict[str, list[str]] = {}
