@@ -80,7 +80,7 @@ def lg2(x: np.ndarray, ftz: bool) -> np.ndarray:
     exponent, fraction = _fields(x)
     total = (exponent << SCALE) + _sum("lg2", fraction) >> LG2_LOST_BITS
     y = _truncate(np.where(total < 0, -~total, total), LG2_LOST_BITS)
-    y = np.select([x == 0, x == 1, x == np.inf], np.float32([-np.inf, 0, np.inf]), y)
+    y = np.select([x == 0, x == 1, x == np.inf], [-np.inf, 0, np.inf], y)
     return _canonical(np.where(tiny, y - 24, y), ~(x >= 0))
 
 
@@ -90,8 +90,13 @@ def _reciprocal(x: np.ndarray) -> np.ndarray:
     return np.where((exponent == -127) | (exponent == 128), 1 / _flush(x), np.copysign(y, x))
 
 
+def divisor_scale(x: np.ndarray, ftz: bool, full: bool) -> np.ndarray:
+    """What keeps a tiny divisor from being flushed, and with `full` the reciprocal of a huge one."""
+    return np.select([_tiny(x, ftz), (abs(x) > HUGE) & full], [2**24, 0.25], 1).astype(np.float32)
+
+
 def rcp(x: np.ndarray, ftz: bool) -> np.ndarray:
-    scale = np.select([_tiny(x, ftz), (abs(x) > HUGE) & (not ftz)], np.float32([2**24, 0.25]), np.float32(1))
+    scale = divisor_scale(x, ftz, full=not ftz)
     return _canonical(_reciprocal(x * scale) * scale)
 
 
@@ -142,8 +147,7 @@ def tanh(x: np.ndarray, ftz: bool = False) -> np.ndarray:
 
 
 def divide(a: np.ndarray, b: np.ndarray, ftz: bool, full: bool) -> np.ndarray:
-    """a times the reciprocal of b. div.full first scales down a divisor whose reciprocal would be flushed."""
-    scale = np.select([_tiny(b, ftz), (abs(b) > HUGE) & full], np.float32([2**24, 0.25]), np.float32(1))
+    scale = divisor_scale(b, ftz, full)
     return floats.mul(floats.mul(a, scale, ftz=ftz), _reciprocal(b * scale), ftz=ftz)
 
 

@@ -190,7 +190,7 @@ def _run(function: Callable[..., None], name: str, arguments: tuple[np.ndarray, 
     shape = arguments[0].shape
     out = np.empty(shape, np.uint32)
     # One kind of array, so that each loop is compiled once.
-    flat = [np.require(argument, np.float32, "CW").reshape(-1) for argument in arguments]
+    flat = [np.require(argument, np.float32, ("C", "W")).reshape(-1) for argument in arguments]
     function(interpolators()[name].rows, squares(), *flat, *flags, out.reshape(-1))
     return out.view(np.float32)
 
