@@ -15,7 +15,9 @@ from ...specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, Fragment,
 from ...specs.types import unsigned
 from ..engine.lanes import Lanes
 from ..engine.memory import Span
+from ..numerics.atom_kernel import gather_atoms
 from ..numerics.products import Product, double_product, float_product, integer_product
+from ..numerics.tensor_core import TensorCore, tensor_core
 from ..table import Op
 
 Registers = Sequence[Array] | Array
@@ -28,11 +30,6 @@ def common_shape(*operands: Registers) -> Shape:
         for shape in {register.shape for register in registers}:
             ctas, warps = max(ctas, shape[0]), max(warps, shape[1])
     return ctas, warps, WARP_SIZE
-
-
-def in_full(registers: Registers, shape: Shape) -> list[Array]:
-    """Each register contiguous, with a value for every lane."""
-    return [np.ascontiguousarray(r) if r.shape == shape else np.full(shape, r) for r in registers]
 
 
 def split_bits(words: Array, bits: int) -> Array:
@@ -73,16 +70,13 @@ def pack(matrices: Array, fragment: Fragment, shape: Shape) -> Array:
 
 def read_atoms(spans: list[Span], count: int, trans: bool) -> Array:
     """`count` registers from rows of 16 bytes in shared memory, 8 rows to each, listed along the offsets' last axis."""
-    from ..numerics.atom_kernel import gather_atoms
-
     if not spans or spans[0].region.bytes.size < 16:  # the checker has reported this access, and goes on
         return np.zeros((count, 1, 1, WARP_SIZE), np.uint32)
     offsets = spans[0].offsets
     if offsets.shape[2] < 8 * count:
         offsets = offsets.repeat(8 * count, axis=2)
     atoms = np.empty((count, *offsets.shape[:2], WARP_SIZE), np.uint32)
-    rows = np.ascontiguousarray(offsets, np.int64).reshape(-1, offsets.shape[2])
-    gather_atoms(spans[0].region.bytes, rows, trans, atoms.reshape(count, -1, WARP_SIZE))
+    gather_atoms(spans[0].region.bytes, np.ascontiguousarray(offsets, np.int64), trans, atoms)
     return atoms
 
 
@@ -127,6 +121,11 @@ def rule_of(op: Op) -> Arithmetic:
     instruction = "wgmma" if op.opcode == "wgmma" else "mma"
     rule = arithmetic(op.arch, instruction, op.atype, op.btype, op.accumulator, op.form.sparse)
     return rule.for_k(op.form.a.shape[1])
+
+
+@cache
+def core_of(op: Op) -> TensorCore:
+    return tensor_core(rule_of(op))
 
 
 def product_of(op: Op) -> Product:

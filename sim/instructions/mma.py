@@ -9,18 +9,16 @@ from ...specs.fragments import MMAS, mma_form
 from ...specs.types import TYPES
 from ..engine.lanes import Lanes
 from ..numerics.products import sparse_product
-from ..numerics.tensor_core import tensor_core
 from ..table import Illegal, Op, effect, pure
 from .matrices import (
     Registers,
     common_shape,
-    in_full,
+    core_of,
     is_fused,
     kept_columns,
     pack,
     product_evidence,
     product_of,
-    rule_of,
     unpack,
 )
 
@@ -59,11 +57,10 @@ TAIL = "dtype.atype.btype.ctype"
 @pure(f"mma.sync.aligned.shape.row.col{{.satfinite}}.{TAIL}", DENSE, **_family(INTEGERS, "s32"))
 @pure(f"mma.sync.aligned.shape.row.col{{.rnd}}.{TAIL}", DENSE, rnd="rn rz rm rp", **_family("f64", "f64"))
 @pure(f"mma.sync.aligned.shape.row.col.{TAIL}", DENSE, **_family(FLOATS, "f16 f32"))
-def mma(op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
-    shape = common_shape(a, b, c)
+def mma(op: Op, a: Any, b: Any, c: Any) -> Registers:
     if is_fused(op):
-        return tensor_core(rule_of(op))(in_full(a, shape), in_full(b, shape), in_full(c, shape), rows=2)
-    form, tile = op.form, op.form.c(op.ctype)
+        return core_of(op).on_registers(a, b, c)
+    form, tile, shape = op.form, op.form.c(op.ctype), common_shape(a, b, c)
     d = product_of(op)(unpack(a, form.a, shape), unpack(b, form.b, shape), unpack(c, tile, shape))
     return pack(d, tile, shape)
 

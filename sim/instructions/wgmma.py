@@ -17,19 +17,17 @@ from ...specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_acc
 from ...specs.swizzle import CHUNK_BYTES
 from ..engine.lanes import Lanes
 from ..numerics.products import sparse_product
-from ..numerics.tensor_core import tensor_core
 from ..table import Illegal, Op, effect
 from .descriptors import row_addresses
 from .matrices import (
     Registers,
-    in_full,
+    core_of,
     is_fused,
     kept_columns,
     pack,
     product_evidence,
     product_of,
     read_atoms,
-    rule_of,
     unpack,
 )
 
@@ -90,14 +88,14 @@ def wgmma(
 ) -> Registers:
     _check_constants(lanes, (scale_a, scale_b), (trans_a, trans_b))
     shape = lanes.shape
-    a = in_full(_read_a(lanes, a, bool(trans_a)) if isinstance(a, np.ndarray) else a, shape)
+    a = _read_a(lanes, a, bool(trans_a)) if isinstance(a, np.ndarray) else a
     b = _read_b(lanes, op, b, bool(trans_b))
     if scale_a != scale_b:
         a = [atom ^ np.uint32(_SIGNS[op.atype.bits]) for atom in a]
     if not keep.all():
         d = [register * keep for register in d]
     if is_fused(op) and not op.sp:
-        return tensor_core(rule_of(op))(a, b, in_full(d, shape), rows=2)
+        return core_of(op)(a, b, d, 2, shape, b.shape[1:])
 
     tile = wgmma_accumulator(op.n, op.dtype)
     left, c = unpack(a, op.form.a, shape), unpack(d, tile, shape)
@@ -116,35 +114,37 @@ def _check_constants(lanes: Lanes, scales: tuple[int | None, ...], transposes: t
         lanes.fault("invalid-operand", True, "imm-trans-a and imm-trans-b must be 0 or 1")
 
 
-def _addresses(descriptors: Array, depth: int, blocks: int, transposed: bool) -> Array:
-    """`row_addresses` for each warp, with 1 on an axis along which the descriptor is uniform."""
+def _per_warp(descriptors: Array) -> Array:
+    """Lane 0's descriptor, with 1 on each axis along which it is uniform."""
     descriptors = descriptors[:, :, 0]
-    if (descriptors == descriptors[:1]).all():
+    if descriptors.shape[0] > 1 and (descriptors == descriptors[:1]).all():
         descriptors = descriptors[:1]
-    if (descriptors == descriptors[:, :1]).all():
+    if descriptors.shape[1] > 1 and (descriptors == descriptors[:, :1]).all():
         descriptors = descriptors[:, :1]
-    distinct, which = np.unique(descriptors, return_inverse=True)
-    tables = np.stack([row_addresses(value, depth, blocks, transposed) for value in distinct.tolist()])
-    return tables[which.reshape(descriptors.shape)]
+    return descriptors
 
 
-def _read(lanes: Lanes, addresses: Array, transposed: bool) -> Array:
-    listed = addresses.reshape(*addresses.shape[:2], -1)
+def _read(lanes: Lanes, addresses: list[Array], ctas: int, transposed: bool) -> Array:
+    listed = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
     spans = lanes.reach("shared", listed, CHUNK_BYTES, listed=True, queue="wgmma")
     return read_atoms(spans, listed.shape[2] // 8, transposed)
 
 
 def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:
     """What the warp's registers would hold: two atoms along K, and the two down M that are the warp's."""
-    every = _addresses(descriptors, 2, 2 * WARPGROUP_WARPS, transposed)
-    every = every.reshape(*every.shape[:3], WARPGROUP_WARPS, 16)
-    own = (lanes.warps % WARPGROUP_WARPS).reshape(1, -1, 1, 1, 1)
-    return _read(lanes, np.take_along_axis(every, own, axis=3), transposed)
+    descriptors, ranks = np.broadcast_arrays(_per_warp(descriptors), lanes.warps % WARPGROUP_WARPS)
+    addresses = [
+        row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, 2 * rank : 2 * rank + 2]
+        for descriptor, rank in zip(descriptors.ravel().tolist(), ranks.ravel().tolist(), strict=True)
+    ]
+    return _read(lanes, addresses, len(descriptors), transposed)
 
 
 def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array:
     """B's atoms, once for each CTA if its warps agree, and otherwise for each warp."""
-    atoms = _read(lanes, _addresses(descriptors, op.form.b.registers, op.n // 8, transposed), transposed)
+    descriptors, depth = _per_warp(descriptors), op.form.b.registers
+    addresses = [row_addresses(value, depth, op.n // 8, transposed) for value in descriptors.ravel().tolist()]
+    atoms = _read(lanes, addresses, len(descriptors), transposed)
     whole = (len(atoms), len(lanes.ctas), atoms.shape[2], WARP_SIZE)
     return atoms if atoms.shape == whole else np.full(whole, atoms)
 

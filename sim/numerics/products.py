@@ -49,9 +49,10 @@ def float_product(a: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
     rows, span = 1 if m <= 8 else 2, rule.expanded_k or rule.length
     a, b, c = padded(a, 8 * rows, span), padded(b, 8, span), padded(c, 8 * rows, 8)
     groups, columns = count * a.shape[1] // (8 * rows), b.shape[1] // 8
+    shape, b_shape = (1, groups, ATOM_WORDS), (1, count, ATOM_WORDS)
 
     a_atoms = np.ascontiguousarray(a.view(B128).reshape(groups, rows, 8, -1).transpose(3, 1, 0, 2))
-    a_atoms = a_atoms.view(np.uint32).reshape(-1, groups, ATOM_WORDS)
+    a_atoms = a_atoms.view(np.uint32).reshape(-1, *shape)
     b_atoms = b.view(B128).reshape(count, columns, 8, -1).transpose(3, 1, 0, 2)
     d = np.empty_like(c)
     c_atoms, d_atoms = (
@@ -60,11 +61,11 @@ def float_product(a: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
     core = tensor_core(rule)
     for column in range(0, columns, _PANEL_COLUMNS):
         panel = slice(column, column + _PANEL_COLUMNS)
-        total = np.ascontiguousarray(c_atoms[panel]).reshape(-1, groups, ATOM_WORDS)
+        total = np.ascontiguousarray(c_atoms[panel]).reshape(-1, *shape)
         for k in range(0, len(b_atoms), _PANEL_DEPTH):
             right = np.ascontiguousarray(b_atoms[k : k + _PANEL_DEPTH, panel]).view(np.uint32)
             left = a_atoms[k * rows : (k + _PANEL_DEPTH) * rows]
-            total = core(left, right.reshape(-1, count, ATOM_WORDS), total, rows)
+            total = core(left, right.reshape(-1, *b_shape), total, rows, shape, b_shape)
         d_atoms[panel] = total.reshape(d_atoms[panel].shape)
     return d[:, :m, :n]
 

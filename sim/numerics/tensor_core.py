@@ -9,65 +9,61 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ...specs.arithmetic import Arithmetic
 from ...specs.types import ElementType
-from .compiled import compiled
+from . import tensor_kernel as kernel
+from .atom_kernel import AT_ONCE, note_addresses, widen
 
 ATOM_WORDS = 32
 
-# Atoms of one operand, each an array of 32-bit words whose last axis is the lanes, and whose others count groups.
+# The atoms of one operand: uint32 arrays of the shape (any, any, 32), whose first two axes count independent groups.
 Atoms = Sequence[np.ndarray] | np.ndarray
 
 
-@compiled
-def _address(array: np.ndarray) -> int:
-    """Several times quicker than asking numpy."""
-    return np.intp(array.ctypes.data)
-
-
-@compiled
-def _widen(pairs: np.ndarray, halves: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
-    for i in range(len(pairs)):
-        word = pairs[i]
-        first[i] = halves[word & 0xFF] | halves[word >> 8 & 0xFF] << 16
-        second[i] = halves[word >> 16 & 0xFF] | halves[word >> 24] << 16
-
-
 @cache
-def half_bits(element: ElementType) -> np.ndarray:
+def _half_bits(element: ElementType) -> np.ndarray:
     """The f16 bits of every fp8 value."""
     with np.errstate(invalid="ignore"):
         return np.arange(256, dtype=np.uint8).view(element.dtype).astype(np.float16).view(np.uint16).astype(np.uint32)
 
 
-def _widened(atoms: Atoms, element: ElementType, run: int) -> np.ndarray:
-    """fp8 atoms as f16 atoms: for each `run` of them, those k with k % 4 < 2 and then the rest."""
-    wide = np.empty((len(atoms) // run, 2, run, *atoms[0].shape), np.uint32)
-    for i, atom in enumerate(atoms):
-        first, second = wide[i // run, :, i % run].reshape(2, -1)
-        _widen(atom.reshape(-1), half_bits(element), first, second)
-    return wide.reshape(-1, *atoms[0].shape)
+def _locate(atoms: Atoms, shape: tuple[int, ...], table: np.ndarray, first: int) -> bool:
+    """Puts the atoms' addresses in `table`. False unless they are all contiguous and of this shape."""
+    if isinstance(atoms, np.ndarray):
+        table[first : first + len(atoms)] = atoms.ctypes.data + atoms.strides[0] * np.arange(len(atoms))
+        return atoms.flags.c_contiguous and atoms.shape[1:] == shape and atoms.itemsize == 4
+    try:
+        for start in range(0, len(atoms), AT_ONCE):
+            some = tuple(atoms[start : start + AT_ONCE])
+            if not note_addresses(some + some[:1] * (AT_ONCE - len(some)), len(some), *shape, table, first + start):
+                return False
+    except TypeError:  # its one signature takes contiguous arrays only
+        return False
+    return True
+
+
+def _stacked(atoms: Atoms, shape: tuple[int, ...]) -> np.ndarray:
+    stack = np.empty((len(atoms), *shape), np.uint32)
+    for row, atom in zip(stack, atoms, strict=True):
+        row[...] = atom
+    return stack
 
 
 class TensorCore:
-    """One arithmetic, ready to run."""
+    """One arithmetic, ready to run. The orders of atoms are A[k][row], B[k][column] and C[column][row], as in mma."""
 
     def __init__(self, rule: Arithmetic) -> None:
-        from . import tensor_kernel as kernel
-
-        self.rule, self._kernel = rule, kernel
+        self.rule = rule
         self._step_atoms, remainder = divmod(rule.length * max(rule.a.bits, 16), 128)
         assert not remainder, "a step is a whole number of atoms"
-        half_result = rule.accumulator.bits == 16
-        cut_bits = 23 if half_result else rule.result_bits
+        self._tile_atoms = rule.accumulator.bits // 16
         fields = {
             "planes": 1 if rule.a.bits == 32 else 2,
             "half_operands": rule.a.exponent_bits < 8,
-            "half_result": half_result,
+            "half_result": rule.accumulator.bits == 16,
             "expanded": bool(rule.expanded_k),
             "step_atoms": self._step_atoms,
             "least_field_a": rule.min_exponent(rule.a) + 15,
@@ -75,46 +71,59 @@ class TensorCore:
             "least_field_c": 128 - rule.accumulator.bias,
             "fraction_bits": rule.fraction_bits,
             "floor": max(rule.floor, -300),
-            "cut_bits": cut_bits,
+            "cut_bits": 23 if rule.accumulator.bits == 16 else rule.result_bits,
         }
         self._fields = np.array([tuple(fields.values())], np.dtype([(name, np.int32) for name in fields], align=True))
 
-    def __call__(self, a: Atoms, b: Atoms, c: Atoms, rows: int) -> np.ndarray:
-        """D's atoms, in C's order and shape. A has `rows` atoms down M.
+    def on_registers(self, a: Sequence[np.ndarray], b: Sequence[np.ndarray], c: Sequence[np.ndarray]) -> np.ndarray:
+        """mma's D from its registers, which may have any shapes that broadcast."""
+        registers, shape = (*a, *b, *c), (*c[0].shape[:2], ATOM_WORDS)
+        table = np.empty(len(registers), np.int64)
+        if self.rule.a.bits != 8 and _locate(registers, shape, table, 0):
+            return self._run(table, len(c), shape, 1, 2, 1, len(b))
+        shape = np.broadcast_shapes(shape, *{register.shape for register in registers})
+        return self(a, b, c, 2, shape, shape)
 
-        The orders are A[k][row], B[k][column] and C[column][row], as in mma's registers. A and C have the same
-        groups; each group of B serves an equal run of them.
+    def __call__(
+        self, a: Atoms, b: Atoms, c: Atoms, rows: int, shape: tuple[int, ...], b_shape: tuple[int, ...]
+    ) -> np.ndarray:
+        """D's atoms. A has `rows` atoms down M. A and C broadcast to `shape`, and B to `b_shape`.
+
+        Each group of B serves an equal run of the others' groups.
         """
         depth = len(a) // rows
         columns = len(b) // depth
+        sharing, remainder = divmod(shape[0] * shape[1], b_shape[0] * b_shape[1])
+        assert (len(a), len(b), remainder, shape[2], b_shape[2]) == (depth * rows, depth * columns, 0, 32, 32)
         if self.rule.a.bits == 8:
             run = max(self.rule.expanded_k // 16, 1)
-            a, b = _widened(a, self.rule.a, run * rows), _widened(b, self.rule.b, run * columns)
+            a, b = _widened(a, shape, self.rule.a, run * rows), _widened(b, b_shape, self.rule.b, run * columns)
             depth *= 2
-        groups, b_groups = c[0].size // ATOM_WORDS, b[0].size // ATOM_WORDS
-        # The kernel trusts these addresses.
-        assert (len(a), len(b), groups % b_groups, depth % self._step_atoms) == (depth * rows, depth * columns, 0, 0)
-        assert len(c) == rows * columns * self.rule.accumulator.bits // 16
-        addresses = [*_addresses(a, groups), *_addresses(b, b_groups), *_addresses(c, groups)]
-        d = np.empty((len(c), *c[0].shape), np.uint32)
-        scratch = np.empty((3 * depth * (rows + columns) + 8 * rows * columns + 1) * ATOM_WORDS, np.int32)
-        self._kernel.multiply(
-            self._fields, np.array(addresses), d.reshape(-1), scratch, groups, groups // b_groups, rows, columns, depth
-        )
+        table, first, copies = np.empty(len(a) + len(b) + len(c), np.int64), 0, []
+        for atoms, wanted in ((a, shape), (b, b_shape), (c, shape)):
+            if not _locate(atoms, wanted, table, first):
+                copies.append(_stacked(atoms, wanted))
+                _locate(copies[-1], wanted, table, first)
+            first += len(atoms)
+        return self._run(table, len(c), shape, sharing, rows, columns, depth)
+
+    def _run(
+        self, table: np.ndarray, count: int, shape: tuple[int, ...], sharing: int, rows: int, columns: int, depth: int
+    ) -> np.ndarray:
+        # The kernel trusts all this, and the caller keeps the arrays at those addresses alive.
+        assert len(table) - count == depth * (rows + columns) and count == rows * columns * self._tile_atoms
+        assert depth % self._step_atoms == 0
+        d = np.empty((count, *shape), np.uint32)
+        kernel.multiply(self._fields, table, d, sharing, rows, columns, depth)
         return d
 
 
-def _addresses(atoms: Atoms, groups: int) -> Any:
-    size = 4 * ATOM_WORDS * groups
-    if isinstance(atoms, np.ndarray):
-        assert atoms.flags.c_contiguous and atoms.nbytes == size * len(atoms)
-        start = atoms.ctypes.data
-        return range(start, start + atoms.nbytes, size)
-    address = _address.dispatcher
-    assert all(atom.nbytes == size and atom.flags.c_contiguous for atom in atoms)
-    return [address(atom) for atom in atoms]
+def _widened(atoms: Atoms, shape: tuple[int, ...], element: ElementType, run: int) -> np.ndarray:
+    """fp8 atoms as f16 atoms: for each `run` of them, those k with k % 4 < 2 and then the rest."""
+    narrow = _stacked(atoms, shape).reshape(len(atoms) // run, -1)
+    wide = np.empty((len(narrow), 2, narrow.shape[1]), np.uint32)
+    widen(narrow, _half_bits(element), wide)
+    return wide.reshape(-1, *shape)
 
 
-@cache
-def tensor_core(rule: Arithmetic) -> TensorCore:
-    return TensorCore(rule)
+tensor_core = cache(TensorCore)

@@ -265,12 +265,11 @@ def _add_and_clear(c: int, part: int, blocks: int, rule: Any) -> None:
         store(part + block * BYTES, filled(0))
 
 
-@compiled(_nrt=False)
-def multiply(
-    rules: Any, atoms: Any, d: Any, scratch: Any, groups: int, sharing: int, rows: int, columns: int, depth: int
-) -> None:
+@compiled
+def multiply(rules: Any, atoms: Any, d: Any, sharing: int, rows: int, columns: int, depth: int) -> None:
     """`atoms` has the addresses of A's atoms, then B's, then C's. `rows`, `columns` and `depth` count atoms."""
-    rule = rules[0]
+    rule, groups = rules[0], d.shape[1] * d.shape[2]
+    scratch = np.empty(((rows + columns) * depth * DECODED + (8 * rows * columns + 1) * BYTES) // 4, np.int32)
     a = np.intp(scratch.ctypes.data) + BYTES - 1 & -BYTES
     b = a + rows * depth * DECODED
     c = b + columns * depth * DECODED
