@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -121,7 +121,11 @@ def _merge(triples: Iterable[Triple]) -> tuple[Triple, ...]:
 
 def _spread(place: dict[str, Any], triples: Sequence[Triple], index: Any) -> None:
     """Add each digit of `index`, times its stride, to its axis."""
-    for digit, triple in zip(unflatten(index, [t.extent for t in triples]), triples, strict=True):
+    _weigh_digits(place, triples, unflatten(index, [triple.extent for triple in triples]))
+
+
+def _weigh_digits(place: dict[str, Any], triples: Sequence[Triple], digits: Sequence[Any]) -> None:
+    for digit, triple in zip(digits, triples, strict=True):
         place[triple.axis] = _add(place.get(triple.axis, 0), _times(digit, triple.stride))
 
 
@@ -227,16 +231,22 @@ class Layout:
 
     def bind(self, **values: Any) -> Layout:
         """Give values to the names in symbolic strides and offsets."""
-        shard, replica = (
-            [triple._replace(stride=evaluate(triple.stride, values)) for triple in triples]
-            for triples in (self.shard, self.replica)
-        )
-        return Layout(shard, replica, {axis: evaluate(value, values) for axis, value in self.offset}, self.swizzle)
+        return self.mapped(lambda amount: evaluate(amount, values))
+
+    def mapped(self, change: Callable[[Any], Any]) -> Layout:
+        """The layout with `change` applied to every stride and offset."""
+        shard = [triple._replace(stride=change(triple.stride)) for triple in self.shard]
+        replica = [triple._replace(stride=change(triple.stride)) for triple in self.replica]
+        return Layout(shard, replica, {axis: change(value) for axis, value in self.offset}, self.swizzle)
 
     def __call__(self, index: Any, copy: Any = 0) -> dict[str, Any]:
         """Where holder number `copy` of the element with this row-major index is, by axis. Axis m is always there."""
+        return self.at_digits(unflatten(index, [triple.extent for triple in self.shard]), copy)
+
+    def at_digits(self, digits: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
+        """The same from one digit for each triple of the shard."""
         place: dict[str, Any] = {"m": 0}
-        _spread(place, self.shard, index)
+        _weigh_digits(place, self.shard, digits)
         return self._finish(place, copy)
 
     def at(self, shape: Sequence[int], coordinates: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
@@ -261,10 +271,14 @@ class Layout:
     def holder(self, index: Any, copy: Any = 0) -> tuple[Any, Any]:
         """(thread, m) of an element, where the thread is 32 × warp + lane."""
         place = self(index, copy)
+        return self.thread_of(place), place["m"]
+
+    @staticmethod
+    def thread_of(place: Mapping[str, Any]) -> Any:
         thread: Any = 0
         for axis, value in place.items():
             thread = _add(thread, _times(value, AXES[axis].threads))
-        return thread, place["m"]
+        return thread
 
     def holders(self) -> tuple[np.ndarray, np.ndarray]:
         """`holder` of everything, as two arrays of shape (size, copies)."""

@@ -1,0 +1,109 @@
+"""Copy dispatch: chooses instructions for a copy between two regions, and emits them only once they are proved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from ...ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
+from ...specs.architectures import Architecture, architecture
+from ...specs.types import ElementType
+from ...verify.regions import Region
+from . import matrix, vector  # noqa: F401 (they register their variants)
+from .call import CopyCall
+from .operands import Block, Canonical, RunTime, narrowing, scope_threads
+from .registry import Attempt, DispatchError, Explanation, candidates, choose, copy_variant, weigh
+
+__all__ = ["Attempt", "DispatchError", "Explanation", "Region", "RunTime", "Target", "copy", "copy_variant", "explain"]
+
+Active = Mapping[str, Sequence[int]]  # an axis, and the start and stop of the range that the branches leave of it
+
+
+class Target(Protocol):
+    """The kernel that is being written."""
+
+    def register(self, type: ElementType, /) -> Register: ...
+
+    def append(self, instruction: Instruction, /) -> object: ...
+
+    def hoist(
+        self, opcode: str, modifiers: tuple[str, ...], operands: tuple[Operand, ...], type: ElementType, /
+    ) -> Register:
+        """The result of an instruction on ids and constants, computed once at the kernel's start."""
+
+
+def copy(
+    target: Target,
+    destination: Region,
+    source: Region,
+    scope: str,
+    arch: str | Architecture,
+    block: Block,
+    active: Active | None = None,
+    variant: str | None = None,
+    trans: bool | None = None,
+    asynchronous: bool = False,
+) -> Attempt:
+    """Write the copy into `target`, or raise a DispatchError that gives every variant's reasons."""
+    call, actual = _call(destination, source, scope, arch, block, active, trans, asynchronous)
+    attempt = choose(call, candidates(call, variant))
+    _install(target, attempt.code, actual)
+    return attempt
+
+
+def explain(
+    destination: Region,
+    source: Region,
+    scope: str,
+    arch: str | Architecture,
+    block: Block,
+    active: Active | None = None,
+    variant: str | None = None,
+    trans: bool | None = None,
+    asynchronous: bool = False,
+) -> Explanation:
+    call, _ = _call(destination, source, scope, arch, block, active, trans, asynchronous)
+    return weigh(call, candidates(call, variant), every=True)
+
+
+def _call(
+    destination: Region,
+    source: Region,
+    scope: str,
+    arch: str | Architecture,
+    block: Block,
+    active: Active | None,
+    trans: bool | None,
+    asynchronous: bool,
+) -> tuple[CopyCall, dict[Operand, Operand]]:
+    mask, narrowed = narrowing(active or {}, scope_threads(scope, block), block)
+    canonical = Canonical(destination, source, mask, block)
+    return CopyCall(canonical.claim, scope, architecture(arch), narrowed, trans, asynchronous), canonical.actual
+
+
+def _install(target: Target, code: Sequence[Instruction], actual: dict[Operand, Operand]) -> None:
+    """Copy proved code into the kernel. Only its names change, and the place of what never varies in a thread."""
+    hoisted: set[Operand] = set()
+
+    def renamed(operand: Operand) -> Operand:
+        if isinstance(operand, Vector):
+            return Vector(tuple(map(renamed, operand.items)))
+        if isinstance(operand, Address):
+            return replace(operand, base=actual[operand.base])  # type: ignore[arg-type, index]
+        if isinstance(operand, Not):
+            return Not(actual[operand.predicate])  # type: ignore[arg-type]
+        if isinstance(operand, Register) and operand not in actual:
+            actual[operand] = target.register(operand.type)
+        return actual.get(operand, operand)
+
+    for instruction in code:
+        result, *sources = instruction.operands
+        fixed = all(isinstance(source, Immediate | Special | Symbol) or source in hoisted for source in sources)
+        if fixed and isinstance(result, Register) and result not in actual and instruction.guard is None:
+            operands = tuple(map(renamed, sources))
+            actual[result] = target.hoist(instruction.opcode, instruction.modifiers, operands, result.type)
+            hoisted.add(result)
+        else:
+            guard = instruction.guard and renamed(instruction.guard)
+            target.append(replace(instruction, operands=tuple(map(renamed, instruction.operands)), guard=guard))  # type: ignore[arg-type]
