@@ -7,9 +7,8 @@ from importlib import import_module
 import typer
 
 from . import commands
-from .specs.errors import LanewiseError
-
-BAD_INPUT = 2
+from .options import BAD_INPUT
+from .specs.errors import LanewiseError, RunError
 
 
 def build() -> typer.Typer:
@@ -32,4 +31,4 @@ def main(arguments: list[str] | None = None) -> None:
         build()(arguments, prog_name="lanewise")
     except (LanewiseError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(1 if isinstance(error, RunError) else BAD_INPUT)

@@ -23,8 +23,8 @@ def leaves(operand: Operand | None) -> Iterator[Operand]:
         case Pair(first, second):
             yield from (*leaves(first), second)
         case Address(base, _, extra):
-            for item in (base, *extra):
-                yield from leaves(item)
+            for part in (base, *extra):
+                yield from leaves(part)
         case Not(predicate):
             yield predicate
         case _ if operand is not None:

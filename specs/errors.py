@@ -15,3 +15,7 @@ class InputTypeError(LanewiseError, TypeError):
 
 class UnsupportedError(LanewiseError, ValueError):
     """The input is well formed, but lanewise does not model it or the architecture lacks it."""
+
+
+class RunError(LanewiseError):
+    """A run ended early: the kernel is at fault, trapped, or went past a limit."""

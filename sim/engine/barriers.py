@@ -48,7 +48,7 @@ class CtaBarriers:
         if lanes.mask is None and wanted.size == 1 and len(lanes.warps) == (wanted.item() or self.batch.warp_count):
             return True
         active = lanes.active
-        here = active.any(2)
+        here = np.asarray(active.any(2))
         if (here & (active != lanes.take(self.batch.live)).any(2)).any() or wanted.shape[1:] != (1, 1):
             return False
         living = self.batch.live[lanes.ctas].any(2).sum(1)

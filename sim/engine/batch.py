@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...specs.architectures import WARP_SIZE
+from ...specs.errors import RunError
 from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up
 from .barriers import ClusterBarrier, CtaBarriers
 from .device import coordinates
-from .faults import RunError, Thread
+from .faults import Thread
 from .group import Frame
 from .memory import Region
 
@@ -49,7 +50,7 @@ class Batch:
 
     @cached_property
     def mbarrier_history(self) -> np.ndarray:
-        """For each 8 bytes of shared memory, what a deadlock report tells: the phase, and bytes expected and delivered."""
+        """For deadlock reports, for each 8 bytes of shared memory: the phase, and bytes expected and delivered."""
         return np.zeros((self.shared.bytes.size // 8, 3), np.int32)
 
     def region(self, window: int) -> Region | None:

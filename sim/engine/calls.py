@@ -54,7 +54,8 @@ def through_memory(function: ir.Function) -> ir.Function:
         return replace(like, opcode="st", modifiers=("param", home.type.name), operands=operands)
 
     def spill(operands: tuple[ir.Operand, ...]) -> tuple[ir.Arguments, list[tuple[ir.Operand, ir.Variable]]]:
-        symbols, moved = [], []
+        symbols: list[ir.Operand] = []
+        moved: list[tuple[ir.Operand, ir.Variable]] = []
         for operand in operands:
             if not isinstance(operand, ir.Symbol):
                 single = isinstance(operand, ir.Immediate) and operand.float_bits == 32

@@ -59,7 +59,7 @@ class Device:
         if (total := sum(placed.variable.size for placed in addresses.globals)) > MAX_VARIABLE_BYTES:
             raise InputError(f"the module's variables take {total} bytes; the limit is {MAX_VARIABLE_BYTES}")
         for index, placed in enumerate(addresses.globals):
-            region = Region(placed.variable.name, "global", self._initial(placed), placed.address)
+            region = StagedRegion(placed.variable.name, self._initial(placed), placed.address, True)
             self.regions[FIRST_GLOBAL_WINDOW + index] = region
         constants = np.zeros(addresses.constant_bytes, np.uint8)
         for placed in addresses.constants:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ...specs.errors import LanewiseError
+from ...specs.errors import RunError
 
 
 class Kind(StrEnum):
@@ -27,10 +27,6 @@ class Thread:
 
     def __str__(self) -> str:
         return f"CTA {self.cta}, warp {self.warp}, lane {self.lane}"
-
-
-class RunError(LanewiseError):
-    """A run ended early: the kernel trapped, or went past a limit."""
 
 
 class Fault(RunError):

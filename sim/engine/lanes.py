@@ -15,8 +15,10 @@ from .memory import ABSENT, Span, gather, scatter
 from .spaces import Address, Index, resolve
 
 if TYPE_CHECKING:
+    from .batch import Batch
     from .decode import Step
     from .group import Group
+    from .machine import Machine
 
 LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
 
@@ -39,6 +41,11 @@ class Lanes:
 
     __slots__ = ("batch", "ctas", "group", "machine", "mask", "observer", "step", "warps")
     step: Step
+    batch: Batch
+    machine: Machine
+    ctas: np.ndarray
+    warps: np.ndarray
+    mask: np.ndarray | None
 
     def __init__(self, group: Group) -> None:
         self.group, self.batch = group, group.batch
@@ -77,7 +84,7 @@ class Lanes:
         """The thread at one position, in some of these CTAs."""
         part = Lanes(self.group)
         part.ctas, part.warps, part.step = self.ctas[ctas], self.warps[warp : warp + 1], self.step
-        part.mask = lane == LANE
+        part.mask = np.equal(LANE, lane)
         return part
 
     def one_by_one(self) -> Iterator[tuple[Lanes, Callable[[np.ndarray], np.ndarray]]]:
@@ -148,7 +155,7 @@ class Lanes:
             address = Address(address)
         active = self.mask
         if listed and active is not None:
-            active = active.any(-1, keepdims=True)
+            active = np.asarray(active.any(-1, keepdims=True))
         if where is not None:
             active = where if active is None else active & where
         elif mode == "read" and address.base.size == 1 and not self.observer:

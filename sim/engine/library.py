@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .faults import RunError
+from ...specs.errors import RunError
 from .memory import ABSENT
 
 if TYPE_CHECKING:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ...specs.errors import RunError
 from .addresses import align_up, window_start
 from .batch import Batch
 from .decode import Control, Routine, Step
 from .execute import absent, execute, guard_of, lowest_bit, meet, members_of, write
-from .faults import Fault, Kind, RunError
+from .faults import Fault, Kind
 from .group import Frame, Group, Lap
 from .lanes import Lanes
 from .library import LIBRARY

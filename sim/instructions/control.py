@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from ...specs.errors import RunError
 from ..engine.addresses import LOCAL_START
 from ..engine.calls import ALLOCA_AREA
-from ..engine.faults import Kind, RunError
+from ..engine.faults import Kind
 from ..engine.lanes import Lanes
 from ..table import Op, effect, pure
 

@@ -1,0 +1,109 @@
+"""run, replay and demo."""
+
+from __future__ import annotations
+
+import time
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..options import Arch, Cases, Chosen, Limit, Scheduler, Workers, chosen_ctas, executor_at, launch_files, over_files
+from ..specs.errors import InputError
+
+if TYPE_CHECKING:
+    from ..ptx.launch import Launch
+
+
+def run(
+    case: Annotated[Path, typer.Argument(help="A launch file.")],
+    arch: Arch = "sm_90",
+    out: Annotated[Path | None, typer.Option(help="Save each buffer in this folder, as NAME.npy.")] = None,
+    cta: Chosen = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    max_instructions: Limit = None,
+) -> None:
+    """Simulate a launch, and show the buffers that it changed."""
+    import numpy as np
+
+    from ..ptx.launch import Launch
+    from ..sim.plan import MAX_INSTRUCTIONS
+    from ..sim.run import simulate
+
+    launch = Launch.load(case)
+    before = {name: array.tobytes() for name, array in launch.buffers.items()}
+    started = time.perf_counter()
+    with executor_at(scheduler) as executor:
+        limit = max_instructions or MAX_INSTRUCTIONS
+        result = simulate(launch, arch, workers, ctas=chosen_ctas(cta), executor=executor, max_instructions=limit)
+    print(f"{launch.kernel.name}: ran on a simulated {arch} in {time.perf_counter() - started:.2f} s")
+    if str(result):
+        print(f"note: {result}")
+    for name, array in launch.buffers.items():
+        if array.tobytes() != before[name]:
+            print(f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=24)}")
+    if out:
+        from ..ptx.file_writer import save_array
+
+        out.mkdir(parents=True, exist_ok=True)
+        for name, array in launch.buffers.items():
+            save_array(array, out / f"{name}.npy")
+
+
+def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[int, str]:
+    """The exit code and the line for one recording."""
+    from ..backend.compare import compare
+    from ..sim.run import simulate
+
+    if launch.recorded is None:
+        raise InputError("it holds no recorded outputs; `lanewise record` adds them")
+    card = launch.notes.get("recorded")
+    started = time.perf_counter()
+    result = simulate(launch, arch or (card.get("arch") if isinstance(card, dict) else None) or "sm_90", workers)
+    seconds = time.perf_counter() - started
+    if difference := compare(launch.buffers, launch.recorded, "GPU"):
+        return 1, f"DIFFERS: {difference}" + (f" ({result})" if str(result) else "")
+    return 0, f"same bits, {seconds:.2f} s"
+
+
+def replay(
+    paths: Cases,
+    arch: Annotated[str | None, typer.Option(help="The card to model. By default, the one that was recorded.")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Simulate recorded launches and compare every bit. Exit code 1 on any difference, 2 on bad input."""
+    cases = launch_files(paths)
+    codes = []
+    for path, code, text in over_files(replay_one, cases, scheduler, arch, workers):
+        print(f"{path}: {text}", flush=True)
+        codes.append(code)
+    print(f"{codes.count(0)} of {len(cases)} have the GPU's bits")
+    raise typer.Exit(1 if 1 in codes else max(codes))
+
+
+def demo() -> None:
+    """Simulate a Triton tensor-core matmul, and compare it bit for bit with an H100's recording."""
+    from ..backend.compare import compare
+    from ..ptx.launch import Launch
+    from ..sim.run import simulate
+
+    with as_file(files("lanewise") / "demo.zip") as path:
+        launch = Launch.load(path)
+    assert launch.recorded is not None
+    print(launch.notes["about"], flush=True)
+    outputs = [name for name, array in launch.buffers.items() if array.tobytes() != launch.recorded[name].tobytes()]
+    simulate(launch.copy(), workers=1, ctas=[0])  # loads the compiled code, which is not the simulation's time
+    started = time.perf_counter()
+    simulate(launch, workers=1)
+    print(f"Simulated on one CPU core in {time.perf_counter() - started:.2f} s.")
+    if difference := compare(launch.buffers, launch.recorded, "GPU"):
+        print(difference.details())
+        raise typer.Exit(1)
+    count = sum(launch.buffers[name].size for name in outputs)
+    print(f"All {count:,} results have the bits recorded on an {launch.notes['recorded']['gpu']}.")
+
+
+COMMANDS = [demo, run, replay]

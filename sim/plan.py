@@ -1,0 +1,121 @@
+"""How a launch is cut into batches. The cut depends on the launch alone, never on the number of workers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..ptx.launch import Launch
+from ..specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
+from ..specs.errors import InputError, InputTypeError, UnsupportedError
+from .engine.decode import Program
+from .engine.device import Device
+from .engine.machine import Machine
+from .engine.observer import Observer
+from .engine.scheduler import Scheduler
+
+MAX_INSTRUCTIONS = 10_000_000
+MAX_THREADS = 1 << 36
+# Large batches spread Python's cost for each instruction; small ones keep the registers in cache.
+BATCH_BYTES = 16 << 20
+BATCH_THREADS = 1 << 17
+
+Ctas = Iterable[int | tuple[int, ...]]
+_decode = lru_cache(maxsize=32)(Program)
+
+
+@dataclass(frozen=True)
+class Plan:
+    launch: Launch
+    arch: str
+    clusters: range | np.ndarray  # the numbers of those to run
+    max_instructions: int
+    batch_clusters: int = 1
+
+    @staticmethod
+    def of(
+        launch: Launch,
+        arch: str,
+        ctas: Ctas | None = None,
+        max_instructions: int = MAX_INSTRUCTIONS,
+        batch_bytes: int = BATCH_BYTES,
+    ) -> Plan:
+        if not isinstance(launch, Launch):
+            raise InputTypeError(f"a Launch is needed, not a {type(launch).__name__}")
+        if not architecture(arch).simulated:
+            names = " and ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
+            raise UnsupportedError(f"kernels run on {names}; for {arch} only lanewise.mma is modelled")
+        size = math.prod(launch.cluster)
+        clusters = range(math.prod(launch.grid) // size) if ctas is None else _clusters_of(launch, ctas)
+        threads = -(-math.prod(launch.block) // WARP_SIZE) * WARP_SIZE * size
+        if len(clusters) * threads > MAX_THREADS:
+            raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
+        plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
+        program = plan.program()
+        own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
+        needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes)
+        most = max(min(batch_bytes // needs, BATCH_THREADS // threads), 1)
+        count = -(-len(clusters) // most)
+        return replace(plan, batch_clusters=-(-len(clusters) // max(count, 1)) or 1)
+
+    def program(self, observer: Observer | None = None) -> Program:
+        extras = (observer.shadows, observer.keeps_registers) if observer else (False, False)
+        return _decode(self.launch.kernel, architecture(self.arch), self.launch.fmad, *extras)
+
+    @property
+    def batch_count(self) -> int:
+        return -(-len(self.clusters) // self.batch_clusters)
+
+    @property
+    def cta_count(self) -> int:
+        return len(self.clusters) * math.prod(self.launch.cluster)
+
+    def part(self, first: int, count: int) -> Plan:
+        """The plan for some consecutive batches."""
+        return replace(
+            self, clusters=self.clusters[first * self.batch_clusters : (first + count) * self.batch_clusters]
+        )
+
+    def machine(self, observer: Observer | None = None) -> Machine:
+        return Machine(Device(self.launch, self.program(observer)), observer)
+
+    def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
+        Scheduler(machine, self._batches(), self.max_instructions, tick).run()
+
+    def _batches(self) -> Iterator[tuple[int, np.ndarray]]:
+        for number in range(self.batch_count):
+            yield number, np.array(self.part(number, 1).clusters)
+
+
+def positive(name: str, value: Any) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise InputTypeError(f"{name} is an integer, not {value!r}")
+    if value < 1:
+        raise InputError(f"{name} must be at least 1, not {value}")
+    return int(value)
+
+
+def _clusters_of(launch: Launch, ctas: Ctas) -> np.ndarray:
+    """The clusters that hold these CTAs, each given as (x, y, z) or by its number with x fastest."""
+    grid, cluster = np.array(launch.grid), np.array(launch.cluster)
+    found = set()
+    try:
+        for cta in ctas:
+            if isinstance(cta, Iterable):
+                place = [operator.index(value) for value in cta]
+                place += [0] * (3 - len(place))
+            else:
+                rest, x = divmod(operator.index(cta), launch.grid[0])
+                place = [x, *reversed(divmod(rest, launch.grid[1]))]
+            if len(place) != 3 or not all(0 <= p < extent for p, extent in zip(place, launch.grid, strict=True)):
+                raise InputError(f"CTA {cta} is not in the grid {launch.grid}")
+            found.add(np.ravel_multi_index(tuple(place // cluster), tuple(grid // cluster), order="F"))
+    except TypeError:
+        raise InputTypeError(f"ctas is a list of CTA numbers or of (x, y, z) tuples, not {ctas!r}") from None
+    return np.array(sorted(found), np.int64)
