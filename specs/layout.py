@@ -421,7 +421,7 @@ class Layout:
         the tiles follow each other along m in row-major order.
         """
         if not isinstance(outer, Layout):
-            outer, counts = Layout.strided(outer), outer
+            return self.tiled(shape, Layout.strided(outer), outer)
         if counts is None or len(counts) != len(shape) or outer.swizzle:
             raise InputError(f"tiling shape {tuple(shape)} needs {len(shape)} counts, and a grid without a swizzle")
 

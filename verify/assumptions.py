@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..specs import symbolic
@@ -16,7 +16,7 @@ from .terms import Term, Value
 
 DEFAULT_RANGE = (0, 2**31 - 1)
 
-_MEANINGS = {
+_MEANINGS: dict[str, Callable[..., Any]] = {
     "//": terms.divide,
     "%": terms.remainder,
     "<": terms.less,
@@ -58,7 +58,8 @@ class Assumptions:
             if -(-low // step) > high // step:
                 raise InputError(f"no value of {name} satisfies the assumptions")
             self.values[name] = terms.multiple(name, low, high, step)
-            stated.append(f"{low} <= {name} <= {high}")
+            unsaid = [f"{name} >= 0"] * (low == DEFAULT_RANGE[0]) + [f"{name} < 2**31"] * (high == DEFAULT_RANGE[1])
+            stated += [" and ".join(unsaid)] if unsaid else []
         for text, condition in zip(texts, conditions, strict=True):
             if strays := [name for name in symbolic.names_in(condition) if name not in self.values]:
                 raise InputError(f"the assumption {text!r} names {strays[0]}, which is not an unknown of the claim")

@@ -89,7 +89,7 @@ def _refutation(
     item, phases = next(pair for pair in zip(accesses, degrees, strict=True) if pair[1].max() == degree)
     values: dict[str, object] = dict(named(point, unknowns(*region.origin, *region.layout.amounts)))
     spelling = item.access.instruction.spelling
-    lines = [f"{given(values)}{spelling} has {'' if complete else 'at least '}a {degree}-way conflict in {region.name}"]
+    lines = [f"{given(values)}{spelling} has {'' if complete else 'at least '}{degree}-way conflicts in {region.name}"]
     lines += _picture(claim, offsets, item, *np.argwhere(phases == degree)[0])
     if len(accesses) > 1:
         lines.append(f"degree of each instruction: {' '.join(str(found.max()) for found in degrees)}")
@@ -155,7 +155,7 @@ def _paddings(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
     for padding in range(0, _CYCLE // region.element.size + 1, step):
         strides, stride = {fastest: 1}, -(-region.shape[fastest] // step) * step + padding
         if distance[others[0]] != math.inf:
-            stride = max(stride, -(-distance[others[0]] // step) * step + padding)
+            stride = max(stride, -(-int(distance[others[0]]) // step) * step + padding)
         for dim in others:
             strides[dim] = stride
             stride *= region.shape[dim]

@@ -112,6 +112,6 @@ def _check_apart(claim: CopyClaim, region: Region, consequence: str, timeout: fl
 
 def _check_disjoint(claim: CopyClaim) -> None:
     """Threads run in no fixed order, so a copy within one buffer must not write what it reads."""
-    both = np.intersect1d(*(region.offsets({}) for region in claim.regions))
+    both = np.intersect1d(claim.source.offsets({}), claim.destination.offsets({}))
     if len(both):
         raise Fault(f"the two regions overlap: offset {both[0]} is both read and written", {})

@@ -20,8 +20,6 @@ def width(value: Value) -> int:
 class Script:
     """The text that asserts a condition, and the solver's name for each unknown."""
 
-    logic = ""
-
     def __init__(self, condition: Value) -> None:
         self.lines: list[str] = []
         self.names: dict[Term, str] = {}
@@ -66,8 +64,6 @@ class Script:
 
 
 class BitVectors(Script):
-    logic = "QF_BV"
-
     def _prepare(self, term: Term) -> None:
         if term.operator == "unknown":
             size = width(term)
@@ -139,8 +135,6 @@ class BitVectors(Script):
 
 class Integers(Script):
     """Bitwise results are left free within their bounds. So `unsat` holds for the term, and a model may not."""
-
-    logic = "QF_NIA"
 
     def _prepare(self, term: Term) -> None:
         operator, operands = term.operator, term.operands

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError
 from ..specs.layout import AXES, MAX_TABLE, Layout, flatten, unflatten
 from .assumptions import Assumptions
 from .evaluation import Point, evaluate, evaluate_all, smallest
 from .proof import Proof, given, named
 from .regions import Region
-from .solver import Undecided, find_smallest
+from .solver import Undecided, find, find_smallest
 from .terms import Term, Value, all_of, any_of, equal, less, negate, unknown
 
 
@@ -34,19 +33,22 @@ def _digits(name: str, extents: Sequence[int]) -> list[Term]:
 
 def find_collision(region: Region, assumed: Value, order: Sequence[Term], timeout: float) -> Point | Undecided | None:
     """Values of the unknowns at which two elements of a region in memory share an offset."""
-    if region.bounded and _has_inverse(region.layout):
+    if region.bounded and find(all_of(assumed, _overlap(region.layout)), timeout) is None:
         return None
     first, second = _digits("first", region.extents), _digits("second", region.extents)
     collide = equal(region.place(first)["m"], region.place(second)["m"])
     return find_smallest(all_of(assumed, collide, negate(_same(first, second))), order, timeout)
 
 
-def _has_inverse(layout: Layout) -> bool:
-    try:
-        layout.element(0, 0)
-    except InputError:
-        return False
-    return True
+def _overlap(layout: Layout) -> Value:
+    """That two different elements share a holder, said in the differences of their digits.
+
+    Offsets cancel and a swizzle is a bijection, so this is exact, and has half the products of the plain question.
+    """
+    triples = layout.shard + layout.replica
+    gaps = [unknown(f"gap {i}", 1 - triple.extent, triple.extent - 1) for i, triple in enumerate(triples)]
+    moved = _holder(Layout(triples).at_digits(gaps))
+    return all_of(_same(moved, (0, 0)), any_of(*(negate(equal(gap, 0)) for gap in gaps[: len(layout.shard)])))
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class LayoutProver:
 
     def one_to_one(self) -> Proof:
         claim = "one-to-one"
+        overlap = find(all_of(self.assumptions.condition, _overlap(self.assumptions.layout(self.layout))), self.timeout)
+        if not isinstance(overlap, dict):
+            return self._settled(claim, overlap)
         first_unknowns, first, _, first_place = self._element("first")
         second_unknowns, second, _, second_place = self._element("second")
         collide = _same(_holder(first_place), _holder(second_place))
@@ -136,9 +141,8 @@ class LayoutProver:
             self._search(any_of(outside, negate(equal(size * threads, self.layout.size * self.layout.copies))), order)
         ]
         if doubts == [None]:
-            first, _, _, first_place = self._element("first")
-            twice = all_of(negate(_same(first, order)), _same(_holder(first_place), (thread, m)))
-            doubts = [self._search(twice, first + order)]
+            layout = self.assumptions.layout(self.layout)
+            doubts = [self._search(_overlap(Layout(layout.shard + layout.replica)), ())]
         if not isinstance(point := doubts[0], dict):
             return self._settled(claim, point)
         return self._count_owners(claim, size, point)

@@ -18,7 +18,7 @@ from .terms import Term, Value, all_of, less, unknowns, walk
 
 DEFAULT_TIMEOUT = 10.0  # seconds for one question
 MAX_ENUMERATION = 1 << 16
-_NARROW_BITS = 10  # a product with a factor this narrow is cheap in bit vectors
+_NARROW_BITS = 10  # a product of factors this narrow is cheap in bit vectors
 
 _lock = threading.Lock()  # z3's default context serves one thread at a time
 
@@ -52,7 +52,7 @@ class _GaveUp(Exception):
 def _decide(condition: Term, timeout: float) -> Point | None:
     attempts: list[tuple[type[Script], float]] = [(BitVectors, 1.0)]
     if any(map(_is_wide_product, walk(condition))):
-        attempts = [(Integers, 0.4), (BitVectors, 0.6)]
+        attempts = [(Integers, 0.05), (BitVectors, 0.55), (Integers, 0.4)]
     for encoding, share in attempts:
         try:
             script = encoding(condition)
@@ -67,14 +67,16 @@ def _decide(condition: Term, timeout: float) -> Point | None:
 def _is_wide_product(term: Term) -> bool:
     if term.operator not in ("product", "div", "mod"):
         return False
-    return sum(isinstance(operand, Term) and width(operand) > _NARROW_BITS for operand in term.operands) > 1
+    widths = [width(operand) for operand in term.operands if isinstance(operand, Term)]
+    return len(widths) > 1 and max(widths) > _NARROW_BITS
 
 
 def _ask(script: Script, timeout: float) -> Point | Undecided | None:
     import z3
 
     with _lock:
-        solver = z3.SolverFor(script.logic)
+        # z3's own strategy for bounded integers would turn them back into bit vectors.
+        solver = z3.SolverFor("QF_BV") if isinstance(script, BitVectors) else z3.SimpleSolver()
         solver.set("timeout", max(1, round(timeout * 1000)))
         solver.from_string(script.text)
         answer = solver.check()

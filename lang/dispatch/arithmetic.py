@@ -68,7 +68,7 @@ class Arithmetic:
         if operator == "product":
             return self._multiply(term.operands[0], math.prod(term.operands[1:]), None, bits)
         if operator in ("div", "mod"):
-            return self._divide(operator, *term.operands, bits)
+            return self._divide(operator, term.operands[0], term.operands[1], bits)
         if operator in ("and", "or", "xor"):
             return self._compute(f"{operator}.{type}", type, *(self.value(operand, bits) for operand in term.operands))
         condition, a, b = term.operands if operator == "choose" else (term, 1, 0)

@@ -36,7 +36,7 @@ class _Solver:
         elements = self.matrix(pair)
         offsets = self.offsets[:, elements]
         broken = (offsets - offsets[..., :1] != np.arange(SIDE)).any(axis=(0, 3)) | (elements < 0).any(axis=2)
-        return broken & (elements >= 0).any(axis=(1, 2))[:, None]
+        return broken & (elements.max(axis=(1, 2)) >= 0)[:, None]
 
     def pairs(self) -> list[Pair]:
         waiting = [int(slot) for slot in np.flatnonzero((self.table >= 0).any(axis=(0, 1)))]

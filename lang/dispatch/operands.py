@@ -61,7 +61,7 @@ def narrowing(active: Mapping[str, Sequence[int]], threads: int, block: Block) -
             cutting.append((axis, start, stop))
     # Only threads that are there in every scope that runs the copy can be given work.
     entered = passed[passed.any(axis=1)]
-    return tuple(map(bool, entered.all(axis=0))), tuple(cutting)
+    return tuple(bool(column.all()) for column in entered.T), tuple(cutting)
 
 
 def base_address(name: str, region: Region) -> Value:
@@ -86,10 +86,10 @@ class Canonical:
     def _stand_in(self, operand: Operand) -> Any:
         if operand not in self._stand_ins:
             name = f"operand{len(self._stand_ins)}"
-            is_register = isinstance(operand, Register)
-            self._stand_ins[operand] = (
-                Register(f"%{name}", TYPES[f"b{operand.type.bits}"]) if is_register else Symbol(name)
-            )  # type: ignore[union-attr]
+            if isinstance(operand, Register):
+                self._stand_ins[operand] = Register(f"%{name}", TYPES[f"b{operand.type.bits}"])
+            else:
+                self._stand_ins[operand] = Symbol(name)
         return self._stand_ins[operand]
 
     def _run_time_values(self, regions: Sequence[Region]) -> dict[Register, Value]:

@@ -72,7 +72,7 @@ def _fastest_first(region: Region, offsets: np.ndarray) -> tuple[list[int], list
     nexts = [
         flatten([int(dim == d and extents[d] > 1) for d in range(len(extents))], extents) for dim in range(len(extents))
     ]
-    return extents, sorted(reversed(range(len(extents))), key=lambda dim: abs(offsets[nexts[dim]] - offsets[0]))
+    return extents, sorted(range(len(extents)), key=lambda dim: abs(offsets[nexts[dim]] - offsets[0]))
 
 
 def _memory_plan(call: CopyCall, offsets: list[np.ndarray], count: int, asynchronous: bool) -> list[Step]:
