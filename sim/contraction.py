@@ -156,12 +156,15 @@ def _stretches(values: Dataflow, constants: Constants, live: set[int]) -> dict[i
 def _hides_branch(instruction: Instruction, known_guard: int | None) -> bool:
     """Whether ptxas has a branch round this instruction, or inside it, at the time when it contracts."""
     opcode, words = instruction.opcode, set(instruction.modifiers)
-    if instruction.guard and known_guard is None and opcode not in ("mov", "cvta"):
-        if _has_effect(instruction) or all(form.is_effect or form.sync for form in forms().get(opcode, ())):
-            return True
+    if instruction.guard and known_guard is None and (_has_effect(instruction) or not _is_arithmetic(opcode)):
+        return True
     if opcode in ("div", "rem", "rcp", "sqrt"):
         return words.isdisjoint({"approx", "full", "u32"})
     return opcode in ("call", "membar") or (opcode == "rsqrt" and words == {"approx", "f64"})
+
+
+def _is_arithmetic(opcode: str) -> bool:
+    return opcode in ("mov", "cvta") or any(not (form.is_effect or form.sync) for form in forms().get(opcode, ()))
 
 
 def _can_move(values: Dataflow, constants: Constants, place: int) -> bool:
@@ -209,7 +212,8 @@ def _factors(values: Dataflow, product: Product) -> tuple[list[Instruction], lis
     multiply = values.code[product.place]
     if multiply.opcode != "mul":
         return _quotient_factors(values, multiply)
-    copies, factors = [], []
+    copies: list[Instruction] = []
+    factors: list[Operand] = []
     for factor in multiply.operands[1:]:
         if isinstance(factor, Register) and any(
             values.is_overwritten(factor, product.place, u.place) for u in product.uses
@@ -232,7 +236,8 @@ def _quotient_factors(values: Dataflow, division: Instruction) -> tuple[list[Ins
 
     divisor, ftz = division.operands[-1], flushing(division)
     dividend = division.operands[1] if division.opcode == "div" else literal(1)
-    size, scale = emit("abs.f32", divisor), literal(1)
+    size = emit("abs.f32", divisor)
+    scale: Operand = literal(1)
     if not ftz:
         scale = emit("selp.f32", literal(2**24), scale, emit("setp.lt.f32", size, literal(TINY)))
     if division.opcode == "rcp" or "full" in division.modifiers:

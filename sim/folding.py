@@ -93,15 +93,17 @@ class Constants:
         return found.pop() if len(found) == 1 else None
 
     def value(self, place: int, operand: Operand, type: ElementType) -> np.ndarray | None:
+        if type.bits > 64:
+            return None
         if isinstance(operand, Immediate):
             try:
                 return constant(operand, type)
             except Mismatch:
                 return None
         bits = self.bits(place, operand)
-        return (
-            None if bits is None else constant(Immediate(bits, type.bits if type.name in ("f32", "f64") else 0), type)
-        )  # type: ignore[arg-type]
+        if bits is None or not isinstance(operand, Register) or operand.type.bits != type.bits:
+            return None
+        return np.full((1, 1, 1), bits, type.raw).view(type.carrier)
 
     def _evaluate(self, place: int, instruction: Instruction) -> int | None:
         opcode, sources = instruction.opcode, instruction.operands[1:]
