@@ -6,7 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..specs.errors import InputError
-from .ir import Address, Arguments, Function, Instruction, Label, Not, Operand, Pair, Register, Symbol, Targets, Vector
+from .ir import (
+    Address,
+    Arguments,
+    Function,
+    Instruction,
+    Label,
+    Not,
+    Operand,
+    Pair,
+    Part,
+    Register,
+    Symbol,
+    Targets,
+    Vector,
+)
 
 MAX_LOOP_DEPTH = 100
 
@@ -25,8 +39,8 @@ def leaves(operand: Operand | None) -> Iterator[Operand]:
         case Address(base, _, extra):
             for part in (base, *extra):
                 yield from leaves(part)
-        case Not(predicate):
-            yield predicate
+        case Not(register) | Part(register):
+            yield register
         case _ if operand is not None:
             yield operand
 

@@ -58,6 +58,15 @@ class Not:
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """`a.b0`, `a.h10` or `-a`: an operand of a video instruction."""
+
+    register: Register
+    selector: str = ""  # "b0"
+    negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Pair:
     """`d|p`: two results in one operand."""
 
@@ -88,7 +97,7 @@ class Address:
     extra: tuple[Operand, ...] = ()
 
 
-Operand = Register | Special | Immediate | Symbol | Sink | Not | Pair | Vector | Arguments | Address
+Operand = Register | Special | Immediate | Symbol | Sink | Not | Part | Pair | Vector | Arguments | Address
 
 
 @dataclass(frozen=True, slots=True)

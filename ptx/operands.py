@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from .constants import constant, integer
-from .ir import Address, Arguments, Immediate, Not, Operand, Pair, Register, Sink, Symbol, Variable, Vector
+from .ir import Address, Arguments, Immediate, Not, Operand, Pair, Part, Register, Sink, Symbol, Variable, Vector
 from .scanner import PtxError, Scanner, is_name
 from .scopes import Meaning, Scope
 
 _SELECTORS = {f".{letter}": index for letters in ("xyzw", "rgba") for index, letter in enumerate(letters)}
+_PART = re.compile(r"\.(b[0-7]{1,4}|h[0-3]{1,2})")
 
 
 class Undeclared(PtxError):
@@ -57,12 +60,7 @@ class OperandReader:
         if scanner.token in ("!", "-"):
             start, sign = scanner.start, scanner.take()
             if self._at_name():
-                if sign == "-":
-                    raise scanner.unsupported("a negated register is")
-                predicate = self._named()
-                if not isinstance(predicate, Register):
-                    raise scanner.error("what follows '!' must be a predicate register")
-                return Not(predicate)
+                return self._negated(sign, self._named())
             scanner.seek(start)
         if not self._at_name():
             return constant(scanner)
@@ -72,6 +70,13 @@ class OperandReader:
         if isinstance(operand, Register) and scanner.token == "+":
             raise scanner.unsupported("a register with an offset outside brackets is")
         return operand
+
+    def _negated(self, sign: str, operand: Operand) -> Not | Part:
+        if isinstance(operand, Register):
+            return Not(operand) if sign == "!" else Part(operand, negated=True)
+        if isinstance(operand, Part) and sign == "-":
+            return Part(operand.register, operand.selector, negated=True)
+        raise self.scanner.error(f"what follows {sign!r} must be a register")
 
     def _meaning(self) -> Meaning:
         name = self.scanner.token
@@ -90,8 +95,8 @@ class OperandReader:
             return self._element(found) if scanner.token == "[" else Symbol(found.name)
         if isinstance(found, Vector) and _SELECTORS.get(scanner.token, len(found.items)) < len(found.items):
             return found.items[_SELECTORS[scanner.take()]]
-        if scanner.token[:2] in (".b", ".h") and scanner.token[2:].isdigit():
-            raise scanner.unsupported(f"the selector {scanner.token} of {self.opcode} is")
+        if isinstance(found, Register) and _PART.fullmatch(scanner.token):
+            return Part(found, scanner.take()[1:])
         return found
 
     def _element(self, array: Variable) -> Operand:

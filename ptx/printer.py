@@ -19,6 +19,7 @@ from .ir import (
     Not,
     Operand,
     Pair,
+    Part,
     Pragma,
     Prototype,
     Register,
@@ -66,6 +67,8 @@ def print_operand(operand: Operand) -> str:
             return "_"
         case Not(predicate):
             return f"!{predicate.name}"
+        case Part(register, selector, negated):
+            return "-" * negated + register.name + (f".{selector}" if selector else "")
         case Pair(first, second):
             return f"{print_operand(first)}|{print_operand(second)}"
         case Vector(items):
