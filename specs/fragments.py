@@ -161,6 +161,35 @@ def operand_fragment(operand: str, rows: int, columns: int, bits: int) -> Fragme
     return _fragment(_TABLE[operand][f"{rows}x{columns}.{bits}"], rows, columns, bits)
 
 
+# For each (shape, operand type) of wmma, the mma that it is built from.
+WMMAS = {
+    (shape, TYPES[name]): mma_form(part, name)
+    for row in _TABLE["mma"]
+    for name in row["types"]
+    for shape, part in row.get("wmma", {}).items()
+}
+
+
+@cache
+def wmma_fragment(operand: str, shape: str, element: ElementType) -> Fragment:
+    """Operand "a", "b" or "c" of wmma."""
+    m, n, k = parse_shape(shape)
+    if operand == "c":
+        return _fragment(_TABLE["c"][f"{m}x{n}"], m, n, element.bits)
+    once = operand_fragment(operand, *((m, k) if operand == "a" else (k, n)), element.bits)
+    if element.name != "f16":
+        return once
+    # Volta needed eight registers, and later cards fill them with copies.
+    return Fragment(once.shape, once.bits, Layout(once.layout.shard, [(8 // once.registers, once.slots)]))
+
+
+@cache
+def m8n8k4_fragment(operand: str, variant: str) -> Fragment:
+    """The four matrices of f16 mma.m8n8k4's operand "a" or "b" ("row" or "col"), or "c" ("f16" or "f32")."""
+    shape = {"a": (4, 8, 4), "b": (4, 4, 8), "c": (4, 8, 8)}[operand]
+    return Fragment(shape, 32 if variant == "f32" else 16, Layout.parse(_TABLE["m8n8k4"][operand][variant]))
+
+
 @cache
 def wgmma_shapes(operand: ElementType | str, sparse: bool) -> tuple[str, ...]:
     """K is that of the widest mma. Past N = 32, integers take every other N."""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ...specs.errors import UnsupportedError
-from ...specs.fragments import MMAS, mma_form
+from ...specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_form
 from ...specs.types import TYPES
 from ..engine.lanes import Lanes
+from ..numerics.formats import encode
 from ..numerics.products import sparse_product
 from ..table import Illegal, Op, effect, pure
 from .matrices import (
@@ -74,3 +77,31 @@ def mma_sparse(
     kept = kept_columns(lanes, form, metadata, selector, ordered=op.sp != "sp")
     d = sparse_product(product_of(op), unpack(a, form.a, shape), kept, unpack(b, form.b, shape), unpack(c, tile, shape))
     return pack(d, tile, shape)
+
+
+def _legal_m8n8k4(op: Op) -> None:
+    if op.dtype.bits < op.ctype.bits:
+        raise Illegal("D must be f32 when C is")
+    op.nc, op.nd = (m8n8k4_fragment("c", t.name).registers for t in (op.ctype, op.dtype))
+
+
+@pure(
+    "mma.sync.aligned.m8n8k4.aorder.border.dtype.f16.f16.ctype",
+    "d:b32*nd = a:b32*2, b:b32*2, c:b32*nc",
+    sync="warp",
+    legal=_legal_m8n8k4,
+    evidence=lambda op: fragment_evidence(op.arch),
+    aorder="row col",
+    border="row col",
+    dtype="f16 f32",
+    ctype="f16 f32",
+)
+def mma_m8n8k4(op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
+    """From sm_80 on there is no such tensor-core instruction: these are the f32 operations that ptxas emits."""
+    shape = common_shape(a, b, c)
+    x = unpack(a, m8n8k4_fragment("a", op.aorder), shape).view(np.float16).astype(np.float32)
+    y = unpack(b, m8n8k4_fragment("b", op.border), shape).view(np.float16).astype(np.float32)
+    z = unpack(c, m8n8k4_fragment("c", op.ctype.name), shape).view(op.ctype.dtype).astype(np.float32)
+    p = [x[..., k, None] * y[..., None, k, :] for k in range(4)]  # exact, so each sum below is an fma
+    d = z + (p[0] + p[1]) + (p[2] + p[3]) if op.dtype.bits == 16 else z + (0 + p[0] + p[1] + p[2] + p[3])
+    return pack(encode(d.astype(np.float64), op.dtype), m8n8k4_fragment("c", op.dtype.name), shape)

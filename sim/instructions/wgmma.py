@@ -16,6 +16,7 @@ from ...specs.evidence import Evidence
 from ...specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_accumulator, wgmma_b, wgmma_shapes
 from ...specs.swizzle import CHUNK_BYTES
 from ..engine.lanes import Lanes
+from ..engine.memory import Span
 from ..numerics.products import sparse_product
 from ..table import Illegal, Op, effect
 from .descriptors import row_addresses
@@ -86,7 +87,7 @@ def wgmma(
     trans_a: int | None,
     trans_b: int | None,
 ) -> Registers:
-    _check_constants(lanes, (scale_a, scale_b), (trans_a, trans_b))
+    _check(lanes, (scale_a, scale_b), (trans_a, trans_b))
     shape = lanes.shape
     a = _read_a(lanes, a, bool(trans_a)) if isinstance(a, np.ndarray) else a
     b = _read_b(lanes, op, b, bool(trans_b))
@@ -107,44 +108,54 @@ def wgmma(
     return pack(product_of(op)(left, right, c), tile, shape)
 
 
-def _check_constants(lanes: Lanes, scales: tuple[int | None, ...], transposes: tuple[int | None, ...]) -> None:
+def _check(lanes: Lanes, scales: tuple[int | None, ...], transposes: tuple[int | None, ...]) -> None:
     if not {None, 1, -1}.issuperset(scales):
         lanes.fault("invalid-operand", True, "imm-scale-a and imm-scale-b must be 1 or -1")
     if not {None, 0, 1}.issuperset(transposes):
         lanes.fault("invalid-operand", True, "imm-trans-a and imm-trans-b must be 0 or 1")
+    count = lanes.batch.warp_count
+    if left_over := count % WARPGROUP_WARPS:
+        cause = f"wgmma needs a warpgroup of {WARPGROUP_WARPS} warps, but this one has {left_over}"
+        lanes.fault("divergence", lanes.warps[:, None] >= count - left_over, cause)
 
 
-def _per_warp(descriptors: Array) -> Array:
-    """Lane 0's descriptor, with 1 on each axis along which it is uniform."""
-    descriptors = descriptors[:, :, 0]
-    if descriptors.shape[0] > 1 and (descriptors == descriptors[:1]).all():
-        descriptors = descriptors[:1]
-    if descriptors.shape[1] > 1 and (descriptors == descriptors[:, :1]).all():
-        descriptors = descriptors[:, :1]
-    return descriptors
+def _per_warp(lanes: Lanes, descriptors: Array) -> Array:
+    """Each warp's descriptor, with 1 on each axis along which it is uniform."""
+    if (descriptors == descriptors.item(0)).all():
+        return descriptors[:1, :1, 0]
+    warpgroups = lanes.warps // WARPGROUP_WARPS
+    leaders = np.searchsorted(warpgroups, warpgroups)
+    if descriptors.shape[1] == 1:
+        differs = descriptors != descriptors[..., :1]
+    else:
+        differs = (descriptors != descriptors[:, leaders, :1]) & lanes.active[:, leaders, :1]
+    lanes.fault("invalid-operand", differs, "a matrix descriptor must be the same in every thread of a warpgroup")
+    return descriptors[:1, :, 0] if (descriptors == descriptors[:1]).all() else descriptors[:, :, 0]
 
 
-def _read(lanes: Lanes, addresses: list[Array], ctas: int, transposed: bool) -> Array:
+def _reach(lanes: Lanes, addresses: list[Array], ctas: int) -> list[Span]:
     listed = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
-    spans = lanes.reach("shared", listed, CHUNK_BYTES, listed=True, queue="wgmma")
-    return read_atoms(spans, listed.shape[2] // 8, transposed)
+    return lanes.reach("shared", listed, CHUNK_BYTES, listed=True, queue="wgmma")
 
 
 def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:
     """What the warp's registers would hold: two atoms along K, and the two down M that are the warp's."""
-    descriptors, ranks = np.broadcast_arrays(_per_warp(descriptors), lanes.warps % WARPGROUP_WARPS)
+    descriptors, ranks = np.broadcast_arrays(_per_warp(lanes, descriptors), lanes.warps % WARPGROUP_WARPS)
     addresses = [
         row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, 2 * rank : 2 * rank + 2]
         for descriptor, rank in zip(descriptors.ravel().tolist(), ranks.ravel().tolist(), strict=True)
     ]
-    return _read(lanes, addresses, len(descriptors), transposed)
+    return read_atoms(_reach(lanes, addresses, len(descriptors)), 4, transposed)
 
 
 def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array:
-    """B's atoms, once for each CTA if its warps agree, and otherwise for each warp."""
-    descriptors, depth = _per_warp(descriptors), op.form.b.registers
+    """B's atoms for each CTA, warpgroup or warp: the fewest that will do."""
+    descriptors, depth = _per_warp(lanes, descriptors), op.form.b.registers
     addresses = [row_addresses(value, depth, op.n // 8, transposed) for value in descriptors.ravel().tolist()]
-    atoms = _read(lanes, addresses, len(descriptors), transposed)
+    spans = _reach(lanes, addresses, len(descriptors))
+    if lanes.mask is None and len(lanes.warps) == WARPGROUP_WARPS * len(set(lanes.warps // WARPGROUP_WARPS)):
+        spans = [Span(span.region, span.offsets[:, ::WARPGROUP_WARPS]) for span in spans]
+    atoms = read_atoms(spans, depth * op.n // 8, transposed)
     whole = (len(atoms), len(lanes.ctas), atoms.shape[2], WARP_SIZE)
     return atoms if atoms.shape == whole else np.full(whole, atoms)
 

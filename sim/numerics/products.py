@@ -51,8 +51,8 @@ def float_product(a: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
     groups, columns = count * a.shape[1] // (8 * rows), b.shape[1] // 8
     shape, b_shape = (1, groups, ATOM_WORDS), (1, count, ATOM_WORDS)
 
-    a_atoms = np.ascontiguousarray(a.view(B128).reshape(groups, rows, 8, -1).transpose(3, 1, 0, 2))
-    a_atoms = a_atoms.view(np.uint32).reshape(-1, *shape)
+    a_rows = np.ascontiguousarray(a.view(B128).reshape(groups, rows, 8, -1).transpose(3, 1, 0, 2))
+    a_atoms = a_rows.view(np.uint32).reshape(-1, *shape)
     b_atoms = b.view(B128).reshape(count, columns, 8, -1).transpose(3, 1, 0, 2)
     d = np.empty_like(c)
     c_atoms, d_atoms = (

@@ -16,6 +16,7 @@ from ...specs.arithmetic import Arithmetic
 from ...specs.types import ElementType
 from . import tensor_kernel as kernel
 from .atom_kernel import AT_ONCE, note_addresses, widen
+from .formats import decode
 
 ATOM_WORDS = 32
 
@@ -26,8 +27,7 @@ Atoms = Sequence[np.ndarray] | np.ndarray
 @cache
 def _half_bits(element: ElementType) -> np.ndarray:
     """The f16 bits of every fp8 value."""
-    with np.errstate(invalid="ignore"):
-        return np.arange(256, dtype=np.uint8).view(element.dtype).astype(np.float16).view(np.uint16).astype(np.uint32)
+    return decode(np.arange(256, dtype=np.uint8), element).astype(np.float16).view(np.uint16).astype(np.uint32)
 
 
 def _locate(atoms: Atoms, shape: tuple[int, ...], table: np.ndarray, first: int) -> bool:

@@ -118,7 +118,7 @@ def _decode(words: Any, to: int, rule: Any, least_field: int) -> None:
 @called
 def _slow_step(scratch: Any, a: int, b: int, c: int, atoms: int, rule: Any) -> None:
     """`_fast_step` for any values, in float64."""
-    origin = np.intp(scratch.ctypes.data)
+    origin: Any = np.intp(scratch.ctypes.data)
     a, b, c = a - origin >> 2, b - origin >> 2, c - origin >> 2
     floats, halves = scratch.view(np.float32), scratch.view(np.int16)
     for lane in range(32):

@@ -9,13 +9,14 @@ import numpy as np
 
 from ...specs.arithmetic import Arithmetic
 from ...specs.types import ElementType
+from .formats import decode
 
 
 def values(bits: np.ndarray, element: ElementType) -> np.ndarray:
     """What raw elements stand for. tf32 ignores its low bits."""
     if element.name == "tf32":
         bits = bits & np.uint32(0xFFFFE000)
-    return bits.view(element.dtype).astype(np.float64)
+    return decode(bits, element)
 
 
 def _exponent(x: np.ndarray, least: int) -> np.ndarray:

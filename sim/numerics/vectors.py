@@ -237,6 +237,8 @@ def permutation(indices: Iterable[int]) -> Any:
     picks = list(indices)
 
     def define(typing: Any, first: Any, second: Any) -> Any:
-        return first(first, second), lambda context, builder, signature, values: _shuffle(builder, *values, picks)
+        return first(first, second), lambda context, builder, signature, values: _shuffle(
+            builder, values[0], values[1], picks
+        )
 
     return intrinsic(define)
