@@ -1,11 +1,9 @@
 """The parts of the ISA that are not modelled, and why."""
 
-_VIDEO_SIMD = [f"v{name}{n}" for name in ("add", "sub", "avrg", "absdiff", "min", "max", "set") for n in (2, 4)]
-
 REFUSED: dict[str, list[str]] = {
     "a launch has no textures": ["tex", "tld4", "txq", "istypep"],
     "a launch has no surfaces": ["suld", "sust", "sured", "suq"],
-    "it is a video SIMD instruction": _VIDEO_SIMD,
+    "it needs a tensor map in im2col mode, and a launch has tiled ones": ["cp.im2col", "cp.im2col_no_offs"],
     "it spans several GPUs": ["multimem", "fabric"],
     "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol", "st.bulk"],
 }

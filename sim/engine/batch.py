@@ -39,10 +39,12 @@ class Batch:
         self.cta_ids = [o * np.uint32(c) + i for o, c, i in zip(outer, launch.cluster, inner, strict=True)]
         self.live = device.exists.repeat(self.cta_count, 0)
 
-        self.shared_stride = align_up(device.shared_bytes, 128)
+        start = 0 if machine.program.uses_reserved_shared else SHARED_START
+        size = SHARED_START + device.shared_bytes - start
+        self.shared_stride = align_up(size, 128)
         self.shared_rows = rows * self.shared_stride
         data = np.zeros(self.cta_count * self.shared_stride, np.uint8)
-        self.shared = Region("shared memory", "shared", data, SHARED_START, device.shared_bytes)
+        self.shared = Region("shared memory", "shared", data, start, size)
         self.local = Region("local memory", "local", np.zeros(0, np.uint8), LOCAL_START)
         self.local_rows = np.zeros((1, 1, 1), np.int64)
         self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarrier(self)

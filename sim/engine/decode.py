@@ -160,6 +160,7 @@ class Program:
         self.steps: list[Step] = []
         self.fused: list[tuple[ir.Instruction, ir.Instruction]] = []
         self.inferred: dict[str, None] = {}  # an ordered set
+        self.uses_reserved_shared = False
         self.routines: list[Routine] = []
         for function in self.addresses.functions:
             if function.body:
@@ -174,6 +175,7 @@ class Program:
         self._find_polls()
 
     def note_special(self, name: str) -> None:
+        self.uses_reserved_shared |= name.startswith("%reserved_smem")  # as cooperative groups do, for scratch
         if name in UNREPEATABLE:
             self.inferred[name] = None
 

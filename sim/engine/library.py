@@ -31,10 +31,11 @@ class _Thread:
 
     def read(self, address: int, code: str, space: str | None = None) -> int:
         size = struct.calcsize(code)
-        return struct.unpack(code, self.lanes.load(space, _uniform(address), np.dtype(f"u{size}")).max().tobytes())[0]
+        word = self.lanes.load(space, _uniform(address), np.dtype(f"u{size}"), where=self.lanes.active).max()
+        return struct.unpack(code, word.tobytes())[0]
 
     def text(self, address: int) -> str:
-        for span in self.lanes.reach(None, _uniform(address), 1):
+        for span in self.lanes.reach(None, _uniform(address), 1, where=self.lanes.active):
             start = int(span.offsets.max())
             if start != ABSENT:
                 return span.region.bytes[start : start + 4096].tobytes().partition(b"\0")[0].decode(errors="replace")

@@ -52,8 +52,12 @@ class Binding:
         self.reads: dict[str, list[int]] = {}  # by role
         self.writes: list[int] = []
         given = self._assign(form, operands)
-        self.readers = [self._source(role, given[role.name]) for role in form.sources]
-        self.writers = [writer for role in form.results for writer in self._results(role, given[role.name])]
+        # A form that asks for an operand as written deals with its selector, and is given the whole register.
+        whole = given | {
+            r.name: o.register for r in form.sources if r.mark == "@" and isinstance(o := given[r.name], ir.Part)
+        }
+        self.readers = [self._source(role, (given if role.mark == "@" else whole)[role.name]) for role in form.sources]
+        self.writers = [writer for role in form.results for writer in self._results(role, whole[role.name])]
 
     def _assign(self, form: Form, operands: tuple[ir.Operand, ...]) -> dict[str, ir.Operand | None]:
         roles = {role.name: role for role in (*form.results, *form.sources)}

@@ -1,0 +1,48 @@
+"""The shape of the project: its packages, and which part may import which."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import lanewise as lw
+
+ROOT = Path(__file__).parent.parent
+PARTS = ["specs", "ptx", "sim", "verify", "lang", "backend", "api"]
+
+
+def dotted(folder):
+    parts = folder.relative_to(ROOT).parts
+    return ("lanewise", *(parts[1:] if parts[0] == "api" else parts))
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = dotted(path.parent)
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from ((*base, *(node.module or "").split("."), alias.name) for alias in node.names)
+
+
+def test_every_folder_of_source_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {".".join(dotted(path.parent)) for part in PARTS for path in (ROOT / part).rglob("*.py")}
+    assert folders == set(listed)
+
+
+@pytest.mark.parametrize("part", PARTS[:-1])
+def test_a_part_imports_only_from_the_parts_before_it(part):
+    allowed = PARTS[: PARTS.index(part) + 1]
+    for path in (ROOT / part).rglob("*.py"):
+        for name in imported(path):
+            words = [word for word in name if word]
+            assert words[0] != "lanewise" or (len(words) > 1 and words[1] in allowed), f"{path} imports {name}"
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(lw, name) is not None for name in lw.__all__)
+    with pytest.raises(AttributeError):
+        _ = lw.no_such_name
