@@ -86,7 +86,9 @@ class Difference:
 
     def details(self) -> str:
         """For each buffer: how many elements differ, where, by how much, and the first few."""
-        return "\n".join(line for buffer in self.buffers for line in buffer.lines(self.reference)) or str(self)
+        return "\n".join(
+            line for buffer in self.buffers for line in buffer.lines(self.reference)
+        ) or Difference.__str__(self)
 
 
 def compare(actual: Mapping[str, Any], expected: Mapping[str, Any], reference: str = "expected") -> Difference:

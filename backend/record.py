@@ -54,6 +54,10 @@ def record_files(
             if launch.recorded is not None:
                 raise InputError("it already holds a recording; --force replaces it")
         recording = record(launch, timeout, runs)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {target.parent}: {error.strerror}") from None
         recording.save(target)
         return recording
 
