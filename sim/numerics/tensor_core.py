@@ -19,6 +19,7 @@ from .atom_kernel import AT_ONCE, note_addresses, widen
 from .formats import decode
 
 ATOM_WORDS = 32
+ATOM_BYTES = 4 * ATOM_WORDS
 
 # The atoms of one operand: uint32 arrays of the shape (any, any, 32), whose first two axes count independent groups.
 Atoms = Sequence[np.ndarray] | np.ndarray
@@ -34,7 +35,7 @@ def _locate(atoms: Atoms, shape: tuple[int, ...], table: np.ndarray, first: int)
     """Puts the atoms' addresses in `table`. False unless they are all contiguous and of this shape."""
     if isinstance(atoms, np.ndarray):
         table[first : first + len(atoms)] = atoms.ctypes.data + atoms.strides[0] * np.arange(len(atoms))
-        return atoms.flags.c_contiguous and atoms.shape[1:] == shape and atoms.itemsize == 4
+        return atoms[0].flags.c_contiguous and atoms.shape[1:] == shape and atoms.itemsize == 4
     try:
         for start in range(0, len(atoms), AT_ONCE):
             some = tuple(atoms[start : start + AT_ONCE])
@@ -113,9 +114,12 @@ class TensorCore:
         # The kernel trusts all this, and the caller keeps the arrays at those addresses alive.
         assert len(table) - count == depth * (rows + columns) and count == rows * columns * self._tile_atoms
         assert depth % self._step_atoms == 0
-        d = np.empty((count, *shape), np.uint32)
-        kernel.multiply(self._fields, table, d, sharing, rows, columns, depth)
-        return d
+        groups = shape[0] * shape[1]
+        # A gap after each atom keeps the atoms out of one another's sets in the cache.
+        buffer = np.empty((count * (groups + 1) + 1) * ATOM_BYTES, np.uint8)
+        start = kernel.multiply(self._fields, table, buffer, groups, sharing, rows, columns, depth)
+        strides = ((groups + 1) * ATOM_BYTES, shape[1] * ATOM_BYTES, ATOM_BYTES, 4)
+        return np.ndarray((count, *shape), np.uint32, buffer, start, strides)
 
 
 def _widened(atoms: Atoms, shape: tuple[int, ...], element: ElementType, run: int) -> np.ndarray:

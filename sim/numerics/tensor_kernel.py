@@ -29,6 +29,7 @@ from .vectors import (
     maximum,
     minimum,
     permutation,
+    prefetch,
     store,
     to_floats,
     truncate,
@@ -238,22 +239,19 @@ def _store_accumulators(source: int, to: int, pitch: int, tiles: int, rule: Any)
             store(to + pitch * (2 * tile + 1), odd)
 
 
-@called
-def _step(scratch: Any, a: int, b: int, c: int, atoms: int, rows: int, columns: int, pitch: int, rule: Any) -> None:
-    """One step on every block. `pitch` is the bytes from one row of decoded atoms to the next."""
-    exponents = c + 4 * rows * columns * BYTES
+@inlined
+def _step(scratch: Any, a: int, a_pitch: int, b: int, c: int, exponents: int, blocks: int, rule: Any) -> None:
+    """One step on a column of blocks. `a_pitch` is the bytes from one row of A's decoded atoms to the next."""
     # Exponents get a pass of their own, so that the CPU never has to wait for one.
-    for column in range(columns):
-        for half in range(2 * rows):
-            left, block = a + (half >> 1) * pitch + (half & 1) * (BYTES // 2), (2 * rows * column + half) * BYTES
-            store(exponents + block, _largest_product_exponent(left, b + column * pitch, atoms))
-    for column in range(columns):
-        for half in range(2 * rows):
-            left, block = a + (half >> 1) * pitch + (half & 1) * (BYTES // 2), (2 * rows * column + half) * BYTES
-            if not _fast_step(left, b + column * pitch, c + block, exponents + block, atoms, rule):
-                _slow_step(scratch, left, b + column * pitch, c + block, atoms, rule)
-            if rule.half_result:
-                store(c + block, _round_to_half(load(c + block)))
+    for block in range(blocks):
+        left = a + (block >> 1) * a_pitch + (block & 1) * (BYTES // 2)
+        store(exponents + block * BYTES, _largest_product_exponent(left, b, rule.step_atoms))
+    for block in range(blocks):
+        left, total = a + (block >> 1) * a_pitch + (block & 1) * (BYTES // 2), c + block * BYTES
+        if not _fast_step(left, b, total, exponents + block * BYTES, rule.step_atoms, rule):
+            _slow_step(scratch, left, b, total, rule.step_atoms, rule)
+        if rule.half_result:
+            store(total, _round_to_half(load(total)))
 
 
 @inlined
@@ -265,33 +263,52 @@ def _add_and_clear(c: int, part: int, blocks: int, rule: Any) -> None:
         store(part + block * BYTES, filled(0))
 
 
+@inlined
+def _aligned(array: Any) -> Any:
+    return np.intp(array.ctypes.data) + BYTES - 1 & -BYTES
+
+
 @compiled
-def multiply(rules: Any, atoms: Any, d: Any, sharing: int, rows: int, columns: int, depth: int) -> None:
-    """`atoms` has the addresses of A's atoms, then B's, then C's. `rows`, `columns` and `depth` count atoms."""
-    rule, groups = rules[0], d.shape[1] * d.shape[2]
-    scratch = np.empty(((rows + columns) * depth * DECODED + (8 * rows * columns + 1) * BYTES) // 4, np.int32)
-    a = np.intp(scratch.ctypes.data) + BYTES - 1 & -BYTES
+def multiply(rules: Any, atoms: Any, d: Any, groups: int, sharing: int, rows: int, columns: int, depth: int) -> int:
+    """`atoms` has the addresses of A's atoms, then B's, then C's. `rows`, `columns` and `depth` count atoms.
+
+    D's atoms go to the buffer `d`, each with room for one group more, from the byte offset that is returned.
+    """
+    rule, blocks, pitch = rules[0], 2 * rows, (groups + 1) * BYTES
+    scratch = np.empty(((rows + columns) * depth * DECODED + (3 * blocks + 1) * BYTES) // 4, np.int32)
+    a = _aligned(scratch)
     b = a + rows * depth * DECODED
     c = b + columns * depth * DECODED
-    blocks, steps = 2 * rows * columns, depth // rule.step_atoms
-    part = c + blocks * BYTES  # an expanded instruction's sum before C joins it
+    exponents, part = c + blocks * BYTES, c + 2 * blocks * BYTES  # part: an expanded instruction's sum without C
     for block in range(blocks):
         store(part + block * BYTES, filled(0))
+    steps, column_atoms = depth // rule.step_atoms, rows if rule.half_result else blocks
+
     for group in range(groups):
+        offset = group * BYTES
         for k in range(depth):
             for row in range(rows):
-                words = load(atoms[k * rows + row] + group * BYTES)
+                words = load(atoms[k * rows + row] + offset)
                 _decode(words, a + (row * depth + k) * DECODED, rule, rule.least_field_a)
         if sharing == 1 or group % sharing == 0:
-            offset = (group if sharing == 1 else group // sharing) * BYTES
+            b_offset = offset if sharing == 1 else offset // sharing
             for k in range(depth):
                 for column in range(columns):
-                    words = load(atoms[depth * rows + k * columns + column] + offset)
+                    words = load(atoms[depth * rows + k * columns + column] + b_offset)
                     _decode(_by_k(words, words), b + (column * depth + k) * DECODED, rule, rule.least_field_b)
-        _load_accumulators(atoms, depth * (rows + columns), group * BYTES, c, rows * columns, rule)
-        for step in range(steps):
-            at, into = step * rule.step_atoms * DECODED, part if rule.expanded else c
-            _step(scratch, a + at, b + at, into, rule.step_atoms, rows, columns, depth * DECODED, rule)
-            if rule.expanded and step & 1:
-                _add_and_clear(c, part, blocks, rule)
-        _store_accumulators(c, np.intp(d.ctypes.data) + group * BYTES, groups * BYTES, rows * columns, rule)
+        for column in range(columns):
+            first = depth * (rows + columns) + column * column_atoms
+            result = _aligned(d) + column * column_atoms * pitch + offset
+            _load_accumulators(atoms, first, offset, c, rows, rule)
+            for atom in range(column_atoms):  # wgmma has more streams than a CPU follows by itself
+                prefetch(atoms[first + atom] + offset + BYTES)
+                prefetch(result + atom * pitch + BYTES)
+            for step in range(steps):
+                at, into = step * rule.step_atoms * DECODED, part if rule.expanded else c
+                _step(
+                    scratch, a + at, depth * DECODED, b + column * depth * DECODED + at, into, exponents, blocks, rule
+                )
+                if rule.expanded and step & 1:
+                    _add_and_clear(c, part, blocks, rule)
+            _store_accumulators(c, result, pitch, rows, rule)
+    return _aligned(d) - np.intp(d.ctypes.data)

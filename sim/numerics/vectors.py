@@ -224,6 +224,21 @@ def store(typing: Any, address: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Asks for a vector's bytes to be brought into the cache. Any address will do."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, BYTES, 64):
+            pointer = builder.inttoptr(builder.add(values[0], values[0].type(line)), cgutils.voidptr_t)
+            builder.call(function, [pointer, word(0), word(3), word(1)])  # to read, keep near, data
+
+    return types.none(types.intp), emit
+
+
+@intrinsic
 def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         choices = _widened(context, builder, signature.args[1:], values[1:])
