@@ -68,7 +68,7 @@ def _parse(text: str) -> tuple[Layout, tuple[int, ...]]:
         if match[2] and match[2].startswith("smem_ptr"):
             raise InputError("a swizzle of smem_ptr acts on bytes; lower M by log2 of the item size and drop smem_ptr")
         offsets += [match[2]] if match[2] else []
-    first, *rest = _split(text, "+")
+    first, *rest = split_outside_brackets(text, "+")
     modes = _modes(first)
     replica: list[Triple] = []
     for part in rest:
@@ -83,8 +83,7 @@ def _parse(text: str) -> tuple[Layout, tuple[int, ...]]:
     return layout, tuple(math.prod(triple.extent for triple in mode) for mode in modes)
 
 
-def _split(text: str, separator: str) -> list[str]:
-    """Split at the separators that are outside all brackets."""
+def split_outside_brackets(text: str, separator: str) -> list[str]:
     parts, depth, start = [], 0, 0
     for position, character in enumerate(text):
         depth += (character == "(") - (character == ")")
@@ -105,14 +104,14 @@ def _items(text: str) -> list[str] | None:
     if not (text.startswith("(") and text.endswith(")")):
         return None
     try:
-        items = _split(text[1:-1], ",")
+        items = split_outside_brackets(text[1:-1], ",")
     except InputError:  # such as (a) * (b)
         return None
     return items if items[-1] else items[:-1]
 
 
 def _modes(text: str) -> list[list[Triple]]:
-    sides = _split(text, ":")
+    sides = split_outside_brackets(text, ":")
     if len(sides) != 2:
         raise InputError(_EXAMPLE)
     if _items(sides[0]) is None:

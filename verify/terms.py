@@ -431,14 +431,19 @@ def negate(condition: Value) -> Value:
     return condition.operands[0] if condition.operator == "not" else _make("not", (condition,), 0, 1)
 
 
+def conjuncts(condition: Value) -> tuple[Any, ...]:
+    return condition.operands if isinstance(condition, Term) and condition.operator == "all" else (condition,)
+
+
 def all_of(*conditions: Value) -> Value:
     kept: dict[Term, None] = {}
     for condition in conditions:
         if isinstance(condition, Term):
-            kept.update(dict.fromkeys(condition.operands if condition.operator == "all" else (condition,)))
+            kept.update(dict.fromkeys(conjuncts(condition)))
         elif not condition:
             return 0
-    if any(term.operator == "not" and term.operands[0] in kept for term in kept):
+    denied = (conjuncts(term.operands[0]) for term in kept if term.operator == "not")
+    if any(all(fact in kept for fact in facts) for facts in denied):
         return 0
     if len(kept) <= 1:
         return next(iter(kept), 1)

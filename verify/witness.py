@@ -1,0 +1,79 @@
+"""Turns a counterexample into a launch, and asks the simulator whether the fault is real."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ptx.launch import Launch
+from ..ptx.values import with_arrays
+from ..sim.engine.faults import Fault, Kind
+from ..sim.engine.observer import Observer
+from ..sim.plan import Plan
+from ..specs.errors import LanewiseError
+from .evaluation import Point, evaluate, evaluate_all
+from .world import World
+
+MAX_BYTES = 1 << 28  # of a counterexample's buffers together
+MAX_INSTRUCTIONS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Witness:
+    launch: Launch | None
+    faulty_lines: frozenset[int] = frozenset()
+    trouble: str = ""  # why the simulator could not say
+
+
+def launch_at(world: World, point: Point) -> Launch:
+    """The launch with the unknowns at `point`. A resized buffer keeps as much of its data as fits."""
+    original = world.launch.copy()
+    buffers = dict(original.buffers)
+    for name, size in world.sizes.items():
+        old, nbytes = buffers[name], evaluate(size, point)
+        data = np.zeros(nbytes, np.uint8)
+        data[: old.nbytes] = np.frombuffer(old.tobytes(), np.uint8)[:nbytes]
+        buffers[name] = data.view(old.dtype) if nbytes % old.itemsize == 0 else data
+    args: list[object] = [with_arrays(a, lambda array: buffers[original.name_of(array)]) for a in original.args]
+    for index, name in world.symbolic.items():
+        args[index] = evaluate(world.assumptions.values[name], point)
+    *grid, shared_bytes = evaluate_all([*world.grid, world.shared_bytes], point)
+    cluster = original.cluster if original.cluster != (1, 1, 1) else None
+    return Launch(original.kernel, grid, original.block, args, shared_bytes, cluster, original.fmad, buffers=buffers)
+
+
+class Witnesses:
+    """Many instructions often fail in one launch, so each is built and run once."""
+
+    def __init__(self, world: World, arch: str) -> None:
+        self.world, self.arch = world, arch
+        self._made: dict[tuple[int, ...], Witness] = {}
+
+    def at(self, point: Point) -> Witness:
+        key = tuple(evaluate_all([*self.world.cta, *self.world.assumptions.unknowns], point))
+        if key not in self._made:
+            self._made[key] = self._run(point, key[:3])
+        return self._made[key]
+
+    def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
+        if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
+            return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
+        launch, watcher, trouble = None, _BadAccesses(), ""
+        try:
+            launch = launch_at(self.world, point)
+            plan = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
+            plan.run(plan.machine(watcher))
+        except LanewiseError as error:
+            trouble = f"the simulator could not finish the launch: {error}"
+        return Witness(launch, frozenset(watcher.lines), trouble)
+
+
+class _BadAccesses(Observer):
+    def __init__(self) -> None:
+        self.lines: set[int] = set()
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        if fault.kind in (Kind.OUT_OF_BOUNDS, Kind.MISALIGNED):
+            self.lines.add(fault.line)
+        return True
