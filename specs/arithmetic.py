@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -30,11 +31,6 @@ class Arithmetic:
     evidence: Evidence
     expanded_k: int = 0  # if not 0, each run of this many k is two steps from zero and an ordinary add
 
-    def __post_init__(self) -> None:
-        # The compiled step adds its products in 32 bits.
-        if self.length & self.length - 1 or not 0 < self.length << self.fraction_bits + 2 <= 1 << 31:
-            raise InputError(f"a step cannot have {self.length} products of {self.fraction_bits} fraction bits")
-
     @property
     def result_bits(self) -> int:
         """The fraction bits of a result."""
@@ -51,20 +47,22 @@ class Arithmetic:
         return replace(self, length=min(self.length, k))
 
 
-def _steps() -> dict[tuple[str, str, str], dict]:
+def index_steps(rows: list[dict]) -> dict[tuple[str, str, str], dict]:
+    """The table's rows, checked, by architecture, instruction and operand type."""
     steps = {}
-    for row in _TABLE["step"]:
-        for arch in row["evidence"]:
-            for instruction in row["instructions"]:
-                for operand in row["length"]:
-                    key = ARCHITECTURES[arch].name, instruction, TYPES[operand].name
-                    if key in steps:
-                        raise InputError(f"arithmetic.toml has two steps for {key}")
-                    steps[key] = row
+    for row in rows:
+        for arch, instruction, operand in itertools.product(row["evidence"], row["instructions"], row["length"]):
+            key, length = (ARCHITECTURES[arch].name, instruction, TYPES[operand].name), row["length"][operand]
+            if key in steps:
+                raise InputError(f"there are two steps for {key}")
+            # The compiled step adds its products in 32 bits.
+            if length.bit_count() != 1 or length << row["fraction_bits"] + 2 > 1 << 31:
+                raise InputError(f"a step cannot have {length} products of {row['fraction_bits']} fraction bits")
+            steps[key] = row
     return steps
 
 
-_STEPS = _steps()
+_STEPS = index_steps(_TABLE["step"])
 
 
 @cache

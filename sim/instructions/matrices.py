@@ -16,7 +16,14 @@ from ...specs.types import unsigned
 from ..engine.lanes import Lanes
 from ..engine.memory import Span
 from ..numerics.atom_kernel import gather_atoms
-from ..numerics.products import Product, double_product, float_product, integer_product
+from ..numerics.products import (
+    Product,
+    double_product,
+    float_product,
+    integer_product,
+    sparse_float_product,
+    with_zeros,
+)
 from ..numerics.tensor_core import TensorCore, tensor_core
 from ..table import Op
 
@@ -134,6 +141,12 @@ def product_of(op: Op) -> Product:
     if op.atype.bits == 64:
         return partial(double_product, rounding=op.rnd or "rn")
     return partial(integer_product, types=(op.atype, op.btype), saturate=bool(op.satfinite), xor=op.logic == "xor")
+
+
+def sparse_product(op: Op, a: Array, kept: Array, b: Array, c: Array) -> Array:
+    if is_fused(op):
+        return sparse_float_product(a, kept, b, c, rule_of(op))
+    return product_of(op)(with_zeros(a, kept), b, c)
 
 
 def product_evidence(op: Op) -> Evidence:

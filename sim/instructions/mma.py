@@ -11,7 +11,6 @@ from ...specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_for
 from ...specs.types import TYPES
 from ..engine.lanes import Lanes
 from ..numerics.formats import encode
-from ..numerics.products import sparse_product
 from ..table import Illegal, Op, effect, pure
 from .matrices import (
     Registers,
@@ -22,6 +21,7 @@ from .matrices import (
     pack,
     product_evidence,
     product_of,
+    sparse_product,
     unpack,
 )
 
@@ -75,7 +75,7 @@ def mma_sparse(
 ) -> Registers:
     form, tile, shape = op.form, op.form.c(op.ctype), lanes.shape
     kept = kept_columns(lanes, form, metadata, selector, ordered=op.sp != "sp")
-    d = sparse_product(product_of(op), unpack(a, form.a, shape), kept, unpack(b, form.b, shape), unpack(c, tile, shape))
+    d = sparse_product(op, unpack(a, form.a, shape), kept, unpack(b, form.b, shape), unpack(c, tile, shape))
     return pack(d, tile, shape)
 
 

@@ -17,7 +17,6 @@ from ...specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_acc
 from ...specs.swizzle import CHUNK_BYTES
 from ..engine.lanes import Lanes
 from ..engine.memory import Span
-from ..numerics.products import sparse_product
 from ..table import Illegal, Op, effect
 from .descriptors import row_addresses
 from .matrices import (
@@ -29,6 +28,7 @@ from .matrices import (
     product_evidence,
     product_of,
     read_atoms,
+    sparse_product,
     unpack,
 )
 
@@ -104,7 +104,7 @@ def wgmma(
     right = right.repeat(len(left) // len(right), axis=0)
     if op.sp:
         kept = kept_columns(lanes, op.form, metadata, selector, ordered=False)
-        return pack(sparse_product(product_of(op), left, kept, right, c), tile, shape)
+        return pack(sparse_product(op, left, kept, right, c), tile, shape)
     return pack(product_of(op)(left, right, c), tile, shape)
 
 

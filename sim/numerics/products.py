@@ -14,6 +14,7 @@ from numpy import ndarray as Array
 from ...specs.arithmetic import Arithmetic
 from ...specs.types import B128, TYPES, ElementType
 from . import floats
+from .formats import magnitude, patterns
 from .tensor_core import ATOM_WORDS, tensor_core
 
 Product = Callable[[Array, Array, Array], Array]
@@ -97,14 +98,28 @@ def integer_product(
     return (total.clip(-(1 << 31), (1 << 31) - 1) if saturate else total).astype(np.uint32)
 
 
-def sparse_product(product: Product, a: Array, kept: Array, b: Array, c: Array) -> Array:
-    """`a` holds only the elements whose k are in `kept`. Each row is a dense product with its own rows of B."""
-    _, m, n = c.shape
-    d = np.empty_like(c)
-    at_once = max(_SPARSE_ELEMENTS // (m * n * a.shape[2]), 1)
-    for start in range(0, len(c), at_once):
-        part = slice(start, start + at_once)
-        lines = kept[part] + b.shape[1] * np.arange(len(kept[part]))[:, None, None]
-        chosen = b[part].reshape(-1, n).take(lines.reshape(-1, a.shape[2]), axis=0)
-        d[part] = product(a[part].reshape(-1, 1, a.shape[2]), chosen, c[part].reshape(-1, 1, n)).reshape(-1, m, n)
+def with_zeros(a: Array, kept: Array) -> Array:
+    """A sparse A in full, from its stored elements and the k of each."""
+    count, m, stored = a.shape
+    full = np.zeros(2 * a.size, a.dtype)
+    full[kept + np.arange(0, full.size, 2 * stored).reshape(count, m, 1)] = a
+    return full.reshape(count, m, -1)
+
+
+def sparse_float_product(a: Array, kept: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
+    """The rule applied to the kept products alone. Zeros have no say, so that is a dense step of twice the length."""
+    left, right = with_zeros(a, kept), b
+    if rule.expanded_k:  # its two steps take alternate chunks of four, and the dense rule takes alternate pairs
+        order = np.arange(b.shape[1]).reshape(-1, 2, 2, 2).swapaxes(1, 2).reshape(-1)
+        left, right = left[:, :, order], b[:, order]
+    d = float_product(left, right, c, replace(rule, length=2 * rule.length, expanded_k=2 * rule.expanded_k))
+    # But a skipped infinity or NaN in B has no say either. There, each row gets its own rows of B.
+    special = np.flatnonzero((magnitude(b, rule.b) >= patterns(rule.b).infinity).any(axis=(1, 2)))
+    (_, m, n), stored = c.shape, a.shape[2]
+    at_once = max(_SPARSE_ELEMENTS // (m * n * stored), 1)
+    for start in range(0, len(special), at_once):
+        some = special[start : start + at_once]
+        chosen = b[some[:, None, None], kept[some]].reshape(-1, stored, n)
+        rows = float_product(a[some].reshape(-1, 1, stored), chosen, c[some].reshape(-1, 1, n), rule)
+        d[some] = rows.reshape(-1, m, n)
     return d

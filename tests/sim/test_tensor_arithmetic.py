@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lanewise as lw
-from lanewise.sim.numerics.products import float_product
+from lanewise.sim.numerics.products import float_product, sparse_float_product
 from lanewise.sim.numerics.tensor_reference import dot
 from lanewise.specs.architectures import ARCHITECTURES, architecture
 from lanewise.specs.arithmetic import arithmetic
@@ -51,6 +51,20 @@ def assert_agree_on_every_kind(rule, seed=0):
 @pytest.mark.parametrize("rule", all_rules())
 def test_compiled_code_equals_the_reference_on_every_kind_of_value(rule):
     assert_agree_on_every_kind(rule)
+
+
+@pytest.mark.parametrize("rule", [param for param in all_rules() if "sm_70" not in param.id])
+def test_a_sparse_product_is_the_reference_on_the_kept_products(rule):
+    rng, stored = np.random.default_rng(0), 256 // rule.a.bits
+    a, b, c = (
+        np.stack([element_bits(rng, element.name, kind, shape, element is rule.accumulator) for kind in KINDS])
+        for element, shape in ((rule.a, (16, stored)), (rule.b, (2 * stored, 8)), (rule.accumulator, (16, 8)))
+    )
+    chunks = np.broadcast_to(np.arange(2 * stored).reshape(-1, 4), (len(a), 16, stored // 2, 4))
+    kept = rng.permuted(chunks, axis=-1)[..., :2].reshape(a.shape)
+    chosen = b[np.arange(len(b))[:, None, None], kept]
+    expected = dot(a[:, :, None], chosen.swapaxes(2, 3), c, rule)
+    np.testing.assert_array_equal(sparse_float_product(a, kept, b, c, rule), expected)
 
 
 def bits_of(element):

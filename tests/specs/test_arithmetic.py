@@ -1,10 +1,8 @@
-from dataclasses import replace
-
 import pytest
 
 from lanewise import LanewiseError
 from lanewise.specs.architectures import architecture
-from lanewise.specs.arithmetic import arithmetic
+from lanewise.specs.arithmetic import arithmetic, index_steps
 from lanewise.specs.types import TYPES
 
 
@@ -31,6 +29,9 @@ def test_what_an_architecture_lacks_is_refused(arguments, message):
         rule(*arguments)
 
 
-def test_a_step_too_wide_for_32_bits_is_refused():
-    with pytest.raises(LanewiseError, match="32 products"):
-        replace(rule("sm_90"), length=32)
+def test_a_table_with_a_repeated_or_too_wide_step_is_refused():
+    row = {"evidence": {"sm_90": "measured"}, "instructions": ["mma"], "length": {"f16": 16}, "fraction_bits": 25}
+    with pytest.raises(LanewiseError, match="two steps"):
+        index_steps([row, row])
+    with pytest.raises(LanewiseError, match="16 products of 26"):
+        index_steps([row | {"fraction_bits": 26}])
