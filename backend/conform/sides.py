@@ -1,0 +1,115 @@
+"""The two sides of a comparison, and running many comparisons at once."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, ProcessPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from ...ptx.launch import Launch
+from ...sim.run import available_cores, simulate
+from ...specs.architectures import Architecture, architecture
+from ...specs.errors import RunError, UnsupportedError
+from ..gpu import card, run_on_gpu
+from ..ptxas import assembler
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_GPU_SECONDS = 20  # our kernels take microseconds, but other processes share the card
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The simulator, set to `arch`, and a reference: any function that runs a launch in place."""
+
+    arch: Architecture
+    reference: Callable[[Launch], object]
+    about: dict[str, str]  # the reference, as a launch file's "recorded" describes it
+    common: Architecture  # the programs use what this has
+
+    @classmethod
+    def with_gpu(cls) -> Sides:
+        gpu = card()
+        arch = _simulated(gpu.arch)
+        about = {"gpu": gpu.name, "arch": gpu.arch, "assembler": assembler(False)}
+        return cls(arch, partial(run_on_gpu, timeout=_GPU_SECONDS), about, arch)
+
+    @classmethod
+    def with_simulator(cls, arch: str, other: str) -> Sides:
+        first, second = _simulated(arch), _simulated(other)
+        about = {"gpu": f"simulated {second}", "arch": second.name}
+        return cls(
+            first, partial(simulate, arch=second.name, workers=1), about, min(first, second, key=lambda a: a.number)
+        )
+
+    @property
+    def name(self) -> str:
+        return self.about["gpu"]
+
+    @property
+    def is_card(self) -> bool:
+        return "assembler" in self.about
+
+    def record(self, launch: Launch) -> None:
+        """Keeps the reference's answers with the launch, and leaves its arrays alone."""
+        twin = launch.copy()
+        self.reference(twin)
+        launch.recorded, launch.notes["recorded"] = dict(twin.buffers), self.about
+
+    def simulated(self, launch: Launch) -> Launch:
+        twin = launch.copy()
+        simulate(twin, self.arch.name, workers=1)
+        return twin
+
+
+def _simulated(name: str) -> Architecture:
+    arch = architecture(name)
+    if not arch.simulated:
+        raise UnsupportedError(f"only the tensor cores of {arch} are modelled, so it cannot run whole kernels")
+    return arch
+
+
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int | None, executor: Executor | None = None
+) -> Iterator[Result]:
+    """The results, as they finish. Items are taken only as workers fall idle, so they may depend on the time."""
+    workers, items = workers or available_cores(), iter(items)
+    if workers == 1 and executor is None:
+        yield from map(function, items)
+        return
+    with nullcontext(executor) if executor else _processes(workers) as pool:
+        running = {pool.submit(function, item) for item in itertools.islice(items, workers)}
+        try:
+            while running:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+                running |= {pool.submit(function, item) for item in itertools.islice(items, len(done))}
+        except BrokenExecutor:
+            raise RunError("a worker process died, perhaps for lack of memory; try fewer workers") from None
+        finally:
+            for future in running:
+                future.cancel()
+
+
+@contextmanager
+def _processes(workers: int) -> Iterator[Executor]:
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # numpy's idle threads
+            pool.submit(int).result()  # the workers start here
+        yield pool
+    finally:
+        for process in list(getattr(pool, "_processes", {}).values()):
+            process.kill()
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,85 @@
+"""Writes any form of the instruction table as PTX, for the suite and the fuzzer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+
+from ...sim.table import Form, Op, Role, forms
+from ...specs.architectures import Architecture
+from ...specs.types import TYPES, ElementType
+
+PRED = TYPES["pred"]
+
+# Their results are addresses or opaque handles, which differ from the card's by design.
+_OPAQUE = {"cvta", "mapa", "getctarank", "isspacep", "createpolicy", "mbarrier"}
+
+
+@cache
+def scalar_spellings(arch: Architecture) -> tuple[tuple[Form, Op], ...]:
+    """Every spelling whose results depend on one lane's operands alone."""
+    return tuple(
+        (form, op)
+        for opcode, family in sorted(forms().items())
+        for form in family
+        if form.results and not (form.is_effect or form.sync or opcode in _OPAQUE)
+        if not any(role.mark in ("[", "@") or role.count for role in (*form.results, *form.sources))
+        for op in form.spellings(arch)
+        if all(type_of(role, op).bits <= 64 for role in form.results)
+    )
+
+
+def type_of(role: Role, op: Op) -> ElementType:
+    return TYPES.get(role.type) or getattr(op, role.type)
+
+
+def count_of(role: Role, op: Op) -> int:
+    """How many registers a vector operand has."""
+    return int(role.count) if role.count and role.count.isdigit() else getattr(op, role.count or "") or 1
+
+
+def sources(form: Form, op: Op) -> list[Role]:
+    """The sources that this spelling has."""
+    return [role for role in form.sources if not role.when or getattr(op, role.when)]
+
+
+def has_pair(role: Role, op: Op) -> bool:
+    """Whether a result can be written `d|p`. The setp of one half-precision value cannot."""
+    return role.paired and op.type.name not in ("f16", "bf16")
+
+
+def register_type(type: ElementType) -> ElementType:
+    """What a register that holds `type` is declared as."""
+    return type if type is PRED else TYPES[f"b{max(type.bits, 16)}"]
+
+
+def literal(bits: int, type: ElementType) -> str | None:
+    """The constant as an operand, if PTX has literals of that type."""
+    if type.name in ("f32", "f64"):
+        return f"0f{bits:08X}" if type.bits == 32 else f"0d{bits:016X}"
+    return hex(bits) if type.kind in ("bits", "signed", "unsigned") and type.count == 1 else None
+
+
+def in_range(op: Op, role: Role, bits: int) -> int:
+    """ptxas takes only bytes as a bit field's constant position and length."""
+    return bits % 256 if op.opcode in ("bfe", "bfi") and role.name in ("start", "length") else bits
+
+
+def instruction(form: Form, op: Op, results: Mapping[str, str], given: Mapping[str, str]) -> str:
+    """The instruction with these operands, by the name of their roles."""
+    written = [results[role.name] for role in form.results if role.mark != "%"]
+    written += [given[role.name] for role in sources(form, op) if role.mark != "%" and role.name not in results]
+    return f"{op.spelling} {', '.join(written)};"
+
+
+def vector(registers: list[str]) -> str:
+    return "{" + ", ".join(registers) + "}"
+
+
+def module(arch: Architecture, buffers: list[str], body: list[str]) -> str:
+    """A module with one entry, which takes a pointer to each buffer. Its dynamic shared memory is `memory`."""
+    target = "sm_90a" if arch.name == "sm_90" else arch.name
+    parameters = ", ".join(f".param .u64 {name}" for name in buffers)
+    lines = "".join(f"    {line}\n" for line in body)
+    head = f".version 8.7\n.target {target}\n.address_size 64\n\n.extern .shared .align 1024 .b8 memory[];\n"
+    return f"{head}\n.visible .entry k({parameters})\n{{\n{lines}}}\n"
