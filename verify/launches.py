@@ -110,7 +110,7 @@ class _Prover:
 
     def _offset(self, visit: Visit, place: Place) -> tuple[Value, Value]:
         """How far into the place the address is, and whether it is in a CTA of the cluster at all."""
-        space, address = visit.footprint.space, visit.address
+        space, address = visit.footprint.space, visit.footprint.address
         if place.space == "global":
             return signed(address - place.start, 64), 1
         address = unsigned(address, 32) if space else signed(address - window_start(place.space), 64)
@@ -128,16 +128,18 @@ class _Prover:
         return [place for place in allowed if place in visit.origins] or allowed
 
     def _in_bounds(self, instruction: Instruction, visit: Visit) -> Proof | Undecided | None:
+        if find(all_of(visit.reached, negate(visit.footprint.premise)), self.timeout * QUICK) is not None:
+            return Undecided("more than the start address of its descriptor may vary")
         size, alignment = visit.footprint.size, visit.footprint.alignment
         offsets = [(place, *self._offset(visit, place)) for place in self._places(visit)]
         inside = any_of(
             *(all_of(exists, less(-1, at), less(at + size, place.size + 1)) for place, at, exists in offsets)
         )
-        aligned = equal(visit.address % alignment, 0)
+        aligned = equal(visit.footprint.address % alignment, 0)
         point = self._search(visit.reached, negate(all_of(inside, aligned)))
         if not isinstance(point, dict):
             return point
-        target = f"address {evaluate(unsigned(visit.address, 64), point):#x}, which is in no buffer"
+        target = f"address {evaluate(unsigned(visit.footprint.address, 64), point):#x}, which is in no buffer"
         if offsets and (visit.origins or evaluate(inside, point)):
             place, at, _ = min(offsets, key=lambda entry: abs(evaluate(entry[1], point)))
             target = f"byte {evaluate(at, point)} of {place.name}"
@@ -147,31 +149,37 @@ class _Prover:
         witness = self.witnesses.at(point)
         if instruction.line in witness.faulty_lines:
             return self._refuted(visit, point, story, witness.launch)
-        if witness.trouble and self._is_exact(visit.reached, inside, aligned):
-            return replace(self._refuted(visit, point, story, witness.launch), notes=(witness.trouble,))
+        # A plain run stops only where an access leaves all memory, and not where it strays into the next variable.
+        packed = any(place.space != "global" or place.is_view for place, _, _ in offsets)
+        strays = packed and visit.origins and not evaluate(inside, point)
+        if (witness.trouble or strays) and self._is_exact(visit.reached, inside, aligned):
+            note = witness.trouble or "it lands in other memory, so `lanewise check` reports it and a plain run may not"
+            return replace(self._refuted(visit, point, story, witness.launch), notes=(note,))
         outcome = witness.trouble or "the simulator shows no such fault with this launch's data"
-        return Undecided(f"{self._refuted(visit, point, 'may be one that ' + story, None).detail}, but {outcome}")
+        return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}; {outcome}")
 
     def _rows(self, instruction: Instruction, visit: Visit) -> Proof | Undecided | None:
         """Two lanes of a warp, in the same iteration of the loops around them, never give the same row."""
         lane = self.world.lane
         private = [
-            t for t in unknowns(visit.address, visit.reached) if t in self.walker.reasons and t not in visit.iterations
+            t
+            for t in unknowns(visit.footprint.address, visit.reached)
+            if t in self.walker.reasons and t not in visit.iterations
         ]
         twins = {term: unknown(f"{term}'", term.low, term.high) for term in (lane, *private)}
         self.walker.reasons |= {twins[term]: self.walker.reasons[term] for term in private}
-        address, reached = substitute([visit.address, visit.reached], twins)
+        address, reached = substitute([visit.footprint.address, visit.reached], twins)
         same = all_of(
             less(lane, twins[lane]),
             less(twins[lane], visit.footprint.rows),
-            equal(unsigned(address - visit.address, 32), 0),
+            equal(unsigned(address - visit.footprint.address, 32), 0),
         )
         point = self._search(all_of(visit.reached, reached), same)
         if not isinstance(point, dict):
             return point
         story = f"gives the same row as lane {evaluate(twins[lane], point)}"
         if not self._is_exact(same, visit.reached, first_trip=point):
-            return Undecided(self._refuted(visit, point, f"may be one that {story}", None).detail)
+            return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}")
         proof = self._refuted(visit, point, story, self.witnesses.at(point).launch)
         loads = instruction.opcode == "ldmatrix"
         return replace(proof, notes=("the hardware allows this, and loads the row twice",) if loads else ())

@@ -97,8 +97,12 @@ def relevant_registers(instructions: Sequence[Instruction]) -> set[Register]:
             wanted += [register] if "+" in register.name else []
         if instruction.opcode in ("bra", "brx", "ret", "exit", "trap", "call", "cp"):
             wanted += reads(instruction)
+        elif instruction.opcode == "wgmma" and in_memory:
+            wanted += [operand for operand in instruction.operands[1:3] if isinstance(operand, Register)]
+            wanted += [leaf for leaf in leaves(instruction.guard) if isinstance(leaf, Register)]
         elif in_memory:
-            steering = (instruction.guard, *(o for o in instruction.operands if isinstance(o, Address)))
+            stride = instruction.operands[2:] if instruction.opcode == "wmma" else ()
+            steering = (instruction.guard, *stride, *(o for o in instruction.operands if isinstance(o, Address)))
             wanted += [leaf for operand in steering for leaf in leaves(operand) if isinstance(leaf, Register)]
     relevant: set[Register] = set()
     while wanted:

@@ -233,7 +233,8 @@ def _field(op: _Operation, position: int) -> tuple[int, int] | None:
 @_rule("bfe")
 def _bfe(op: _Operation) -> Value | None:
     if not (field := _field(op, 2)):
-        return None
+        start, length = (power_of_two(op.count(position) % 256) for position in (2, 3))
+        return None if op.type.kind == "signed" else op.number(1) // start % length
     return (signed if op.type.kind == "signed" else unsigned)(op.raw(1) >> field[0], field[1])
 
 
@@ -243,6 +244,20 @@ def _bfi(op: _Operation) -> Value | None:
         return None
     start, length = field
     return op.raw(2) + (unsigned(op.raw(1), length) - unsigned(op.raw(2) >> start, length) << start)
+
+
+@_rule("bmsk", "clamp wrap")
+def _bmsk(op: _Operation) -> Value:
+    start, length = (_smaller(op.count(i), 32) if op.has("clamp") else op.count(i) % 32 for i in (1, 2))
+    return (power_of_two(length) - 1) * power_of_two(start)
+
+
+@_rule("dp4a")
+def _dp4a(op: _Operation) -> Value:
+    def byte(position: int, i: int) -> Value:
+        return (signed if op.types[position - 1].kind == "signed" else unsigned)(op.raw(position) >> 8 * i, 8)
+
+    return op.raw(3) + sum(byte(1, i) * byte(2, i) for i in range(4))
 
 
 @_rule("prmt")

@@ -22,11 +22,10 @@ from ..ptx.ir import (
 from ..sim.engine.addresses import RANK_SHIFT, WINDOWS, window_start
 from ..sim.engine.calls import Call
 from ..specs.architectures import WARP_SIZE
-from ..specs.types import TYPES
 from . import induction, semantics
 from .dataflow import Unfollowable
 from .evaluation import substitute
-from .footprints import Footprint, NotModelled, access_bytes, footprints, spaces, touches_memory
+from .footprints import Footprint, NotModelled, access_bytes, address_of, footprints, spaces, touches_memory, types_of
 from .paths import NOWHERE, Origins, State, merge, relevant_registers, with_parameters_in_registers
 from .terms import Term, Value, all_of, choose, conjuncts, equal, is_, negate, unknown, unknowns, unsigned
 from .world import World
@@ -45,7 +44,6 @@ class Visit:
 
     footprint: Footprint
     reached: Value
-    address: Value
     origins: Origins
     iterations: tuple[Term, ...]  # of the loops around it
 
@@ -209,9 +207,6 @@ class Walker:
     def _guard(self, instruction: Instruction, state: State) -> Value:
         return 1 if instruction.guard is None else self._read(instruction.guard, state)
 
-    def _address(self, operand: Address, state: State) -> Value:
-        return (self._read(operand.base, state) if operand.base else 0) + operand.offset
-
     def _execute(self, instruction: Instruction, state: State) -> None:
         if id(instruction) in self.instructions and None not in self._loops:
             self._record(instruction, state)
@@ -258,8 +253,9 @@ class Walker:
     ) -> tuple[dict[Register, Value], dict[Register, Origins]]:
         """Parameters are known. Any other value is anything that its type allows."""
         items, operand = list(leaves(instruction.operands[0])), instruction.operands[1]
-        type = next(TYPES[name] for name in reversed(instruction.modifiers) if name in TYPES)
-        address, space = self._address(operand, state), next(iter(spaces(instruction)), "")  # type: ignore[arg-type]
+        assert isinstance(operand, Address)
+        type, space = types_of(instruction)[-1], next(iter(spaces(instruction)), "")
+        address = address_of(operand, lambda base: self._read(base, state))
         start = address if space.startswith("param") else address - window_start("param") if not space else None
         values, origins = {}, {}
         for i, register in enumerate(items):
@@ -300,14 +296,10 @@ class Walker:
             return
         loops = tuple(iteration for iteration in self._loops if iteration is not None)
         for footprint in found:
-            base = footprint.operand.base
-            origins = self._origins(base, state)
-            if not footprint.space and isinstance(base, Symbol) and origins:
+            origins = self._origins(footprint.pointer, state)
+            if not footprint.space and isinstance(footprint.pointer, Symbol) and origins:
                 footprint = replace(footprint, space=next(iter(origins)).space)
-            address = self._address(footprint.operand, state)
-            self.visits[id(instruction)].append(
-                Visit(footprint, all_of(reached, footprint.when), address, origins, loops)
-            )
+            self.visits[id(instruction)].append(Visit(footprint, all_of(reached, footprint.when), origins, loops))
 
     def _call(self, instruction: Instruction, state: State) -> None:
         call = Call.of(instruction)
