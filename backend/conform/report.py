@@ -79,9 +79,7 @@ class Report:
             f"{totals['spellings']:,} spellings agree, in {totals['results']:,} results "
             f"({totals['tensor_core_results']:,} from tensor cores)"
         )
-        lines += [
-            f"{count:,} results differ where the ISA allows it: {why}" for why, count in totals["explained"].items()
-        ]
+        lines += [f"{count:,} more differ for a known cause: {why}" for why, count in totals["explained"].items()]
         if self.errors:
             lines.append(f"{len(self.errors)} of {self.kernels} kernels did not run")
         if sides.is_card and (confirmed := self.confirmed()):

@@ -71,7 +71,8 @@ def on_registers(spellings: Spellings, arch: Architecture, rng: Generator, lanes
 
 def _may_widen(form: Form, op: Op) -> bool:
     """Whether the result is an integer that cvt extends into a wider register."""
-    return form.results[0].loose and op.dtype.kind != "float" and op.dtype.bits < 64 and "bf16" not in op.modifiers
+    type = type_of(form.results[0], op)
+    return form.results[0].loose and type.kind != "float" and type.bits < 64 and "bf16" not in op.modifiers
 
 
 def on_constants(spellings: Spellings, arch: Architecture, rng: Generator, lanes: int, tries: int) -> Case:

@@ -15,9 +15,9 @@ from ...specs.architectures import Architecture
 from ...specs.errors import InputError, LanewiseError
 from . import matrices, scalars
 from .bench import THREADS, Case, Probe
+from .explained import explain
 from .report import Report, Tally
 from .sides import Sides, in_parallel
-from .unspecified import explain
 
 DEFAULT_LANES = 8192
 MAX_LANES = 1 << 18

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from ..numerics.elementwise import select
 from ..numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
 from ..table import Op, pure
 from .integer import INTEGERS
@@ -103,7 +104,8 @@ def fns(op: Op, mask: Array, base: Array, offset: Array) -> Array:
     for step in (16, 8, 4, 2, 1):
         further = position + step
         position = np.where(np.bitwise_count(candidates & low_bits(further, mask.dtype)) <= rank, further, position)
-    return np.where((rank >= 0) & (rank < total) & (base < 32), position, _NOT_FOUND)
+    position = np.where((rank >= 0) & (rank < total) & (base < 32), position, _NOT_FOUND)
+    return position * (offset != -(2**31))  # ptxas's sequence cannot negate that offset, and gives 0
 
 
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
@@ -114,20 +116,24 @@ def brev(op: Op, a: Array) -> Array:
     return packed(_REVERSED_BYTES[elements(a, np.uint8)]).byteswap()
 
 
-@pure("bfe.type", "d = a, start:u32, length:u32", type="u32 u64 s32 s64", evidence=defined)
+def _field(op: Op, start: Array, length: Array) -> tuple[Array, Array]:
+    """The ISA says that only their low bytes count. ptxas's 64-bit sequences use all of their bits."""
+    return (start, length) if op.type.bits == 64 else (start & 0xFF, length & 0xFF)
+
+
+@pure("bfe.type", "d = a, start:u32, length:u32", type="u32 u64 s32 s64", evidence=left_open)
 def bfe(op: Op, a: Array, start: Array, length: Array) -> Array:
-    start, length = start & 0xFF, length & 0xFF
-    mask = low_bits(length, a.dtype)
+    start, length = _field(op, start, length)
     field = shift_right(a, start)
     if op.type.kind == "unsigned":
-        return field & mask
-    is_negative = (length > 0) & (shift_right(field, length - 1) & 1 != 0)
-    return np.where(is_negative, field | ~mask, field & mask)
+        return field & low_bits(length, a.dtype)
+    unused = op.type.bits - np.minimum(length, op.type.bits)
+    return shift_right(shift_left(field, unused), unused)
 
 
-@pure("bfi.type", "d = field, base, start:u32, length:u32", type="b32 b64", evidence=defined)
+@pure("bfi.type", "d = field, base, start:u32, length:u32", type="b32 b64", evidence=left_open)
 def bfi(op: Op, field: Array, base: Array, start: Array, length: Array) -> Array:
-    start, length = start & 0xFF, length & 0xFF
+    start, length = _field(op, start, length)
     mask = shift_left(low_bits(length, base.dtype), start)
     return base & ~mask | shift_left(field, start) & mask
 
@@ -162,12 +168,8 @@ def prmt(op: Op, a: Array, b: Array, selector: Array) -> Array:
     d = np.zeros((), np.uint32)
     for place in range(4):
         nibble = selector >> 4 * place
-        byte = _choose(nibble & 4 != 0, b, a) >> (nibble & 3) * 8 & 0xFF
+        byte = select(nibble & 4 != 0, b, a) >> (nibble & 3) * 8 & 0xFF
         if (nibble & 8).any():
-            byte = _choose(nibble & 8 != 0, (byte >> 7) * 0xFF, byte)
+            byte = select(nibble & 8 != 0, (byte >> 7) * 0xFF, byte)
         d = d | byte << 8 * place
     return d
-
-
-def _choose(condition: Array, a: Array, b: Array) -> Array:
-    return (a if condition else b) if condition.size == 1 else np.where(condition, a, b)

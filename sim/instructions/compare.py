@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -14,9 +17,11 @@ from .bits import BITS, LOGIC
 from .integer import INTEGERS
 from .known import defined
 
-_EQUALITIES = {"eq": np.equal, "ne": np.not_equal}
-_ORDERS = {**_EQUALITIES, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
-_RELATIONS = {
+_Relations = dict[str, Callable[[Array, Array], Array]]
+
+_EQUALITIES: _Relations = {"eq": np.equal, "ne": np.not_equal}
+_ORDERS: _Relations = {**_EQUALITIES, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_RELATIONS: dict[str, _Relations] = {
     "bits": _EQUALITIES,
     "signed": _ORDERS,
     "unsigned": {**_ORDERS, "lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal},
@@ -54,7 +59,7 @@ def _settable(op: Op) -> None:
         raise Illegal(f"a comparison of .{op.type} values cannot give .{op.dtype}")
 
 
-_COMPARISON = {
+_COMPARISON: dict[str, Any] = {
     "relation": " ".join({**_RELATIONS["unsigned"], **_RELATIONS["float"]}),
     "combine": " ".join(LOGIC),
     "requires": {"bf16": "sm_90", "bf16x2": "sm_90"},

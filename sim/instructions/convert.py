@@ -6,13 +6,11 @@ import numpy as np
 from numpy import ndarray as Array
 
 from ...specs.types import TYPES, ElementType
-from ..numerics import doubles
 from ..numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
 from ..numerics.formats import (
     BF16,
     F16,
     F32,
-    F64,
     canonical,
     decode,
     flush,
@@ -129,14 +127,14 @@ def integer_from_float(op: Op, a: Array) -> Array:
 )
 def float_from_float(op: Op, a: Array) -> Array:
     source, target = op.atype, op.dtype
-    if op.ftz and source is F32:
-        a = flush(a, F32)
+    if op.ftz and source is F32 and target is not F16:  # ptxas drops .ftz there, which shows with .rm and .rp
+        a = canonical(flush(a, F32), F32)
     if source is not target:
         d = convert(a, source, target, op.rnd or "rn", op.ftz and target is F32)
     elif op.rnd:
         d = to_integral(a, source, op.rnd[:2])
-    else:
-        d = doubles.propagate(a, a) if source is F64 else canonical(a, source)
+    else:  # a move, but for the 16-bit types, to which the GPU adds -0
+        d = canonical(a, source) if source.bits == 16 else a
     return _limit(op, d, target)
 
 
@@ -182,7 +180,7 @@ def fp8_pair_from_f16(op: Op, a: Array) -> Array:
 
 @pure("cvt.rn{.relu}.f16x2.atype", "d:~f16x2 = a:~atype", atype=_FP8_PAIRS, requires="sm_89", evidence=left_open)
 def f16_pair_from_fp8(op: Op, a: Array) -> Array:
-    return packed(_limit(op, from_f32(to_f32(elements(a, np.uint8), op.atype.element), F16), F16))
+    return packed(_limit(op, convert(elements(a, np.uint8), op.atype.element, F16), F16))
 
 
 @pure("cvt.rnd{.relu}.tf32.f32", "d:tf32 = a:~f32", rnd="rn rz", requires="sm_90", evidence=left_open)

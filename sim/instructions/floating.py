@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,25 @@ from numpy import ndarray as Array
 
 from ...specs.types import ElementType
 from ..numerics import doubles, floats
+from ..numerics.conversions import from_f32, to_f32
 from ..numerics.floats import each_element
-from ..numerics.formats import F64, canonical, flush, is_nan, magnitude, patterns, relu, replace, saturate
+from ..numerics.formats import F16, F32, F64, canonical, flush, is_nan, magnitude, patterns, relu, replace, saturate
 from ..numerics.integers import raw
 from ..table import Illegal, Op, pure
 from .known import defined, left_open
 
 ROUNDINGS = "rn rz rm rp"
 _HALVES, _BRAINS = "f16 f16x2", "bf16 bf16x2"
-_ARITHMETIC = {"add": floats.add, "sub": floats.sub, "mul": floats.mul, "fma": floats.fma, "mad": floats.fma}
-_ARITHMETIC |= {"div": floats.div, "rcp": floats.rcp, "sqrt": floats.sqrt}
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "add": floats.add,
+    "sub": floats.sub,
+    "mul": floats.mul,
+    "fma": floats.fma,
+    "mad": floats.fma,
+    "div": floats.div,
+    "rcp": floats.rcp,
+    "sqrt": floats.sqrt,
+}
 
 # The NaN with which a tensor copy fills what lies out of bounds, in f16 and bf16 alike.
 _OUT_OF_BOUNDS = 0x7FF7
@@ -34,7 +44,7 @@ def arithmetic(op: Op, *operands: Array) -> Array:
 
 
 def _zero_out_of_bounds(d: Array, a: Array, b: Array, type: ElementType) -> Array:
-    return replace(d, (a == _OUT_OF_BOUNDS) | (b == _OUT_OF_BOUNDS), 0)
+    return replace(d, (magnitude(a, type) == _OUT_OF_BOUNDS) | (magnitude(b, type) == _OUT_OF_BOUNDS), 0)
 
 
 def _one_clamp(op: Op) -> None:
@@ -64,12 +74,28 @@ _form(
     legal=_one_clamp,
     requires={"oob": "sm_90"},
 )
-_form("fma.rnd{.oob}{.relu}.type", "d = a, b, c", type=_BRAINS, requires={"oob": "sm_90"})
+_form("fma.rnd{.oob}{.relu}.type", "d = a, b, c", rnd="rn", type=_BRAINS, requires={"oob": "sm_90"})
 _form("div.rnd{.ftz}.f32", "d = a, b")
 _form("div.rnd.f64", "d = a, b")
 _form("rcp.rnd{.ftz}.type", "d = a", type="f32 f64")
 _form("sqrt.rnd{.ftz}.f32", "d = a")
 _form("sqrt.rnd.f64", "d = a")
+
+
+@pure(
+    "fma.direction{.oob}{.relu}.type",
+    "d = a, b, c",
+    direction="rz rm rp",
+    type=_BRAINS,
+    requires={"oob": "sm_90"},
+    evidence=left_open,
+)
+def fma_outside_the_isa(op: Op, a: Array, b: Array, c: Array) -> Array:
+    """ptxas 13.0 takes these. For a pair it rounds to nearest. It reads a single value as an f16, rounds the sum
+    to f32 in the given direction and then to the nearest f16, and ignores .oob and .relu."""
+    if op.type.count == 2:
+        return arithmetic(op, a, b, c)
+    return from_f32(floats.fma(to_f32(a, F16), to_f32(b, F16), to_f32(c, F16), F32, op.direction), F16)
 
 
 @pure("abs{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=left_open)

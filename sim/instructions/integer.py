@@ -207,10 +207,10 @@ def mad_carrying(op: Op, a: Array, b: Array, c: Array, carry: Array | None = Non
 
 
 @pure("madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, evidence=left_open)
+@pure("madc.half.sat.s32", "d = a, b, c, %carry", half="hi", evidence=left_open)
 def mad_carry(op: Op, a: Array, b: Array, c: Array, carry: Array) -> Array:
+    """The ISA has no 16-bit or saturating form. ptxas takes them, works in 32 bits and ignores .sat."""
+    if op.type.bits == 16:
+        word = f"{a.dtype.kind}4"
+        return mad_carrying(op, a.astype(word), b.astype(word), c.astype(word), carry)[0].astype(a.dtype)
     return mad_carrying(op, a, b, c, carry)[0]
-
-
-@pure("madc.hi.sat.s32", "d = a, b, c, %carry", evidence=left_open)
-def mad_carry_saturating(op: Op, a: Array, b: Array, c: Array, carry: Array) -> Array:
-    return add_carry_saturating(op, multiply_high(a, b), c, carry)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -38,7 +40,15 @@ def from_f32(a: Array, target: ElementType, rounding: str = "rn") -> Array:
     """float32 values rounded to f16, bf16, tf32 or fp8 bits."""
     if rounding == "rn" and target in (F16, BF16) and are_many(a):
         return run(f"{target.name}_from_f32", np.uint16, raw(a))
+    if target.bits == 8:  # so narrow that the low half of an f32 matters only in being zero or not
+        return _table(BF16, target, rounding).take(raw(a) >> 16 | (raw(a) << 16 != 0))
     return encode(decode(a, F32), target, rounding)
+
+
+@cache
+def _table(source: ElementType, target: ElementType, rounding: str) -> Array:
+    with np.errstate(all="ignore"):
+        return encode(decode(np.arange(1 << source.bits), source), target, rounding)
 
 
 def convert(a: Array, source: ElementType, target: ElementType, rounding: str = "rn", ftz: bool = False) -> Array:
@@ -47,6 +57,8 @@ def convert(a: Array, source: ElementType, target: ElementType, rounding: str = 
         return from_f32(a, target, rounding)
     if target is F32 and source is not F64 and not ftz:
         return to_f32(a, source)
+    if source.bits == 8 and target.bits == 16:
+        return _table(source, target, rounding).take(a)
     x = decode(a, source)
     d = x if target is F64 else encode(x, target, rounding, ftz)
     if F64 in (source, target) and (is_nan := np.isnan(x)).any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,9 @@ from numpy import ndarray as Array
 
 from .integers import raw
 
-# Below this many lanes numpy is quick enough, so small launches never wait for numba to load.
-MANY_LANES = 1024
+# Loading compiled code takes about as long as this many small calls of numpy, so short runs never wait for it.
+_MANY_LANES, _MANY_CALLS = 1024, 4000
+_calls = itertools.count()
 
 
 @cache
@@ -24,19 +26,22 @@ def run(name: str, result: type, *operands: Array, flags: tuple[int, ...] = ()) 
     """The loop's results, in the shape to which the operands broadcast."""
     shape = np.broadcast(*operands).shape
     d: Array = np.empty(shape, result)
-    flat = [(a if a.size in (1, d.size) else _spread(a, shape)).ravel() for a in operands]
+    flat = [(a if a.size in (1, d.size) else spread(a, shape)).ravel() for a in operands]
     _loop(name)(d.ravel(), *flat, *flags)
     return d
 
 
-def _spread(a: Array, shape: tuple[int, ...]) -> Array:
+def spread(a: Array, shape: tuple[int, ...]) -> Array:
+    if a.shape == shape:
+        return a
     full = np.empty(shape, a.dtype)
     full[...] = a
     return full
 
 
 def are_many(*operands: Array) -> bool:
-    return np.broadcast(*operands).size >= MANY_LANES
+    """Whether there are enough lanes, or have been enough calls, for compiled code to pay."""
+    return next(_calls) >= _MANY_CALLS or np.broadcast(*operands).size >= _MANY_LANES
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:
@@ -47,4 +52,4 @@ def select(condition: Array, a: Array, b: Array) -> Array:
         return b
     if a.itemsize == 4 and are_many(condition, a, b):
         return run("select", np.uint32, condition, raw(a), raw(b)).view(a.dtype)
-    return np.where(condition, a, b)
+    return (raw(b) ^ (raw(a) ^ raw(b)) * condition).view(a.dtype)

@@ -15,7 +15,7 @@ from numpy import ndarray as Array
 from ...specs.types import ElementType
 from . import doubles
 from .conversions import from_f32, to_f32
-from .elementwise import are_many, run
+from .elementwise import are_many, run, spread
 from .formats import (
     F32,
     F64,
@@ -40,8 +40,10 @@ def each_element(function: Callable[..., Array], type: ElementType, *operands: A
     """`function(*operands, element type)`, on both halves if the type is a pair."""
     if type.count == 1:
         return function(*operands, type)
-    element = type.element
-    return packed(function(*(elements(a, element.raw) for a in operands), element))
+    # numpy is slow to broadcast across an innermost axis of two.
+    element, shape = type.element, np.broadcast(*operands).shape
+    halves = [elements(spread(a, shape), element.raw) for a in operands]
+    return packed(function(*halves, element))
 
 
 @cache
@@ -93,11 +95,18 @@ def _nearest_f32(name: str, function: np.ufunc, a: Array, b: Array, ftz: bool) -
     return None if ftz and _needs_flushing(F32, d, a, b) else d
 
 
+def _add_halves(a: Array, b: Array, type: ElementType) -> Array:
+    """f32 has over twice the precision, so rounding a sum to it first does no harm."""
+    return from_f32(add(to_f32(a, type), to_f32(b, type)), type)
+
+
 def add(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
     if type is F32 and rounding == "rn" and (d := _nearest_f32("add", np.add, a, b, ftz)) is not None:
         return d
     if type is F64:
         return doubles.propagate(doubles.add(a, b, rounding), b, a)
+    if type.element.bits == 16 and rounding == "rn" and not ftz:
+        return each_element(_add_halves, type, a, b)
     return fma(a, _one(type), b, type, rounding, ftz)
 
 
@@ -162,6 +171,8 @@ def _extreme(a: Array, b: Array, type: ElementType, ftz: bool, keep_nan: bool, g
         return each_element(lambda a, b, element: _extreme(a, b, element, ftz, keep_nan, greater), type, a, b)
     if type is F32 and are_many(a, b):
         d = run("extreme", np.uint32, a, b, flags=(int(greater),)).view(np.float32)
+    elif type.bits == 16 and are_many(a, b):
+        d = from_f32(_extreme(to_f32(a, type), to_f32(b, type), F32, False, False, greater), type)
     else:
         d = extreme_reference(a, b, type, greater)
     if keep_nan:

@@ -91,13 +91,14 @@ def limit_to_finite(a: Array, type: ElementType) -> Array:
 
 @cache
 def _values(type: ElementType) -> Array:
+    assert type.dtype is not None
     with np.errstate(invalid="ignore"):
         return np.arange(1 << type.bits, dtype=type.raw).view(type.dtype).astype(np.float64)
 
 
 def decode(a: Array, type: ElementType) -> Array:
     """The values, as float64."""
-    return _values(type).take(a) if type.bits <= 16 else a.view(type.dtype).astype(np.float64, copy=False)
+    return _values(type).take(a) if type.bits <= 16 else a.view(f"f{type.size}").astype(np.float64, copy=False)
 
 
 def encode(x: Array, type: ElementType, rounding: str = "rn", ftz: bool = False) -> Array:
