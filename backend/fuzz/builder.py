@@ -1,0 +1,156 @@
+"""Turns a random program into a launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+from numpy.random import Generator
+
+from ...ptx.launch import Launch
+from ...sim.table import Form, Op, Role
+from ...specs.architectures import Architecture
+from ..conform.bench import THREADS, Bench
+from ..conform.scalars import constant
+from ..conform.spelling import PRED, has_pair, in_range, instruction, register_type, scalar_spellings, sources, type_of
+from ..conform.values import random_values
+from .programs import MAX_TRIPS, Block, Branch, Loop, Program, Scalar, Special
+from .registers import B32, Registers, kind_of
+from .specials import ALL_LANES, SHARED_BYTES, Place, specials
+
+_CTAS = 2
+
+
+@cache
+def _families(arch: Architecture) -> list[list[tuple[Form, Op]]]:
+    """Spellings by form, so that set's thousands do not crowd out add's few."""
+    by_form = defaultdict(list)
+    for form, op in scalar_spellings(arch):
+        by_form[form].append((form, op))
+    return list(by_form.values())
+
+
+def build(program: Program, arch: Architecture) -> Launch:
+    bench = Bench(arch, _CTAS * THREADS)
+    registers = Registers(bench, program.data)
+    _Builder(registers).block(program.body, Place(registers, ALL_LANES))
+    bench.lines[:0] = [".local .align 4 .b8 stack[16];", *registers.prologue]
+    bench.store(B32, "%index")
+    for name, kind in registers.written.items():
+        bench.store(register_type(kind), registers.exact(name, kind))
+    return bench.case(SHARED_BYTES).launch
+
+
+class _Builder:
+    def __init__(self, registers: Registers) -> None:
+        self.registers, self.bench = registers, registers.bench
+        self.labels = (f"L{number}" for number in itertools.count())
+
+    def block(self, block: Block, place: Place) -> None:
+        for statement in block:
+            rng = np.random.default_rng(statement.detail)
+            match statement:
+                case Scalar(family, spelling):
+                    families = _families(self.bench.arch)
+                    members = families[family % len(families)]
+                    self.scalar(rng, *members[spelling % len(members)])
+                case Special(kind):
+                    choices = specials(place)
+                    choices[kind % len(choices)](place, rng)
+                case Branch(_, arms):
+                    self.branch(rng, arms, place)
+                case Loop(_, body):
+                    self.loop(rng, body, place)
+
+    def scalar(self, rng: Generator, form: Form, op: Op) -> None:
+        bench, registers = self.bench, self.registers
+        given = {role.name: self.source(rng, op, role) for role in sources(form, op)}
+        if "carry" in given:
+            scratch = bench.register(B32)
+            bench.add(f"add.cc.u32 {scratch}, {registers.read(rng, B32)}, {registers.read(rng, B32)};")
+        results, carries = {}, any(role.mark == "%" for role in form.results)
+        for role in form.results:
+            results[role.name] = registers.write(rng, B32 if role.mark == "%" else type_of(role, op))
+            if has_pair(role, op) and (second := registers.write(rng, PRED)) != results[role.name]:
+                results[role.name] += f"|{second}"
+            elif has_pair(role, op):
+                results[role.name] += f"|{bench.register(PRED)}"
+        guard = "" if carries or rng.random() < 0.85 else f"@{'!' * rng.integers(2)}{registers.read(rng, PRED)} "
+        bench.add(guard + instruction(form, op, results, given))
+        if carries:
+            bench.add(f"addc.u32 {results['carry']}, {results['carry']}, 0;")
+
+    def source(self, rng: Generator, op: Op, role: Role) -> str:
+        if role.mark:
+            return str(rng.integers(256))
+        type, registers = type_of(role, op), self.registers
+        if limit := _limit(rng, op, role):
+            safe = self.bench.register(register_type(type))
+            self.bench.add(f"{limit[0]}.b{type.bits} {safe}, {registers.bits(rng, type)}, {limit[1]};")
+            return safe
+        if type is not PRED and rng.random() < 0.12:
+            return constant(self.bench, in_range(op, role, int(random_values(rng, type, 1)[0])), type)
+        if kind_of(type).kind != "float":
+            return registers.bits(rng, type)
+        register = registers.read(rng, type)
+        return registers.exact(register, type) if _sees_nan_bits(op) else register
+
+    def branch(self, rng: Generator, arms: tuple[Block, ...], place: Place) -> None:
+        bench, end = self.bench, next(self.labels)
+        starts = [next(self.labels) for _ in arms]
+        choice, chosen = bench.register(B32), bench.register(PRED)
+        if len(arms) <= 2:
+            bench.add(f"selp.b32 {choice}, 0, 1, {self.registers.read(rng, PRED)};")
+        else:
+            bench.add(f"rem.u32 {choice}, {self.registers.bits(rng, B32)}, {len(arms)};")
+        places = []
+        for number in range(len(arms)):
+            bench.add(f"setp.eq.u32 {chosen}, {choice}, {number};")
+            places.append(place.narrowed(chosen))
+        if len(arms) <= 2:
+            bench.add(f"setp.ne.u32 {chosen}, {choice}, 0;", f"@{chosen} bra {[*starts, end][1]};")
+        else:
+            table = next(self.labels)
+            bench.add(f"{table}: .branchtargets {', '.join(starts)};", f"brx.idx {choice}, {table};")
+        for start, arm, inside in zip(starts, arms, places, strict=True):
+            bench.add(f"{start}:")
+            self.block(arm, inside)
+            bench.add(f"bra {end};")
+        bench.add(f"{end}:", f"bar.warp.sync {place.members};")
+
+    def loop(self, rng: Generator, body: Block, place: Place) -> None:
+        bench, top, end = self.bench, next(self.labels), next(self.labels)
+        trips, goes_on, inside = bench.register(B32), bench.register(PRED), place
+        is_uniform = rng.random() < 0.4
+        if is_uniform:
+            bench.add(f"add.u32 {trips}, %cta, {rng.integers(1, MAX_TRIPS - _CTAS + 2)};")
+        else:
+            inside = Place(self.registers, bench.register(B32))
+            bench.add(f"rem.u32 {trips}, {self.registers.bits(rng, B32)}, {MAX_TRIPS + 1};")
+            bench.add(f"mov.b32 {inside.members}, {place.members};")
+        bench.add(f"{top}:", f"setp.gt.s32 {goes_on}, {trips}, 0;")
+        if not is_uniform:
+            if rng.random() < 0.3:  # a break
+                bench.add(f"and.pred {goes_on}, {goes_on}, {self.registers.read(rng, PRED)};")
+            bench.add(f"vote.sync.ballot.b32 {inside.members}, {goes_on}, {inside.members};")
+        bench.add(f"@!{goes_on} bra {end};")
+        self.block(body, inside)
+        bench.add(f"sub.s32 {trips}, {trips}, 1;", f"bra {top};", f"{end}:", f"bar.warp.sync {place.members};")
+
+
+def _limit(rng: Generator, op: Op, role: Role) -> tuple[str, int] | None:
+    """The logic instruction and constant that keep an operand to defined and telling values."""
+    if op.opcode in ("div", "rem") and role.name == "b" and op.type.kind != "float":
+        return "or", 1 << int(rng.integers(8))
+    if op.opcode == "fns" and role.name == "base":
+        return "and", 31
+    if op.opcode in ("shl", "shr", "bfe", "bfi") and role.name in ("count", "start", "length") and rng.random() < 0.8:
+        return "and", 2 * op.type.bits - 1 if rng.random() < 0.3 else op.type.bits - 1  # else most results are 0
+    return None
+
+
+def _sees_nan_bits(op: Op) -> bool:
+    """The approximate f64 instructions read only the upper word, where some NaNs look like infinities."""
+    return bool(op.opcode == "copysign" or op.oob or "rna" in op.modifiers or {"approx", "f64"} <= set(op.modifiers))
