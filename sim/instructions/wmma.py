@@ -52,6 +52,13 @@ def _runs(fragment: Fragment, order: str) -> tuple[Array, Array, int]:
     return lines[::run], places[::run], run * fragment.bits
 
 
+def _alignment(op: Op, space: str, run_bits: int) -> int:
+    """What a line's address must be a multiple of, for the accesses that ptxas chooses."""
+    bits = max(run_bits, 32) if op.type.bits == 16 else run_bits
+    is_ldmatrix = space.startswith("shared") and op.operand in ("a", "b") and op.type.bits < bits
+    return 16 if is_ldmatrix else bits // 8
+
+
 def _addresses(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> tuple[list[Address], np.dtype]:
     """Where each of a lane's runs is, and a dtype of their size."""
     fragment = op.fragment
@@ -59,6 +66,9 @@ def _addresses(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> tu
     for name, value in (("address", start.base), ("stride", pitch)):
         lanes.fault("invalid-operand", value != value[..., :1], f"wmma needs the same {name} in every lane of a warp")
     lines, places, bits = _runs(fragment, op.order)
+    size = _alignment(op, start.space or op.space or "", bits)
+    for name, misfit in (("address", start.value % size), ("stride", pitch * fragment.bits % (8 * size))):
+        lanes.fault("misaligned", misfit != 0, f"the {name} of this wmma must be a multiple of {size} bytes")
     offsets = [(line * pitch + place) * fragment.bits // 8 for line, place in zip(lines, places, strict=True)]
     bases = [start.base + offset.astype(start.base.dtype) for offset in offsets]
     return [Address(base, start.offset, start.space) for base in bases], unsigned(bits)

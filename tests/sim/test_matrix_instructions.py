@@ -1,4 +1,4 @@
-"""Tensor-core instructions, run as PTX. tests/recordings/matrix holds the H100's word on their bits."""
+"""Tensor-core instructions, run as PTX. tests/recordings/matrix holds the hardware's word on their bits."""
 
 import re
 
@@ -147,6 +147,7 @@ def test_only_the_supplying_lanes_need_good_addresses():
         (["ld.param.u64 %far, [p_r];", "ldmatrix.sync.aligned.m8n8.x1.b16 {%r0}, [%far];"], "invalid-operand"),
         (["wmma.load.c.sync.aligned.row.m8n8k32.shared.s32 {%r0, %r1}, [tile], %t;"], "invalid-operand"),
         (["wmma.load.c.sync.aligned.row.m8n8k32.shared.s32 {%r0, %r1}, [tile], 9;"], "misaligned"),
+        (["wmma.load.a.sync.aligned.row.m8n32k16.shared.bf16 {%r0, %r1}, [tile], 20;"], "misaligned"),
         (["wmma.store.d.sync.aligned.m8n8k32.shared.col.s32 [tile], {%r0, %r1}, 32;"], "out-of-bounds"),
     ],
 )
