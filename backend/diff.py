@@ -96,6 +96,8 @@ def _default_other(launch: Launch) -> str:
 def _against_recording(launch: Launch, arch: str | None, search: bool) -> Diff:
     if launch.recorded is None:
         raise InputError("the launch has no recorded outputs; `lanewise record` adds them")
+    if not launch.has_current_recording:
+        raise InputError("the launch's arrays have changed since its recording, as running it does; load it again")
     origin = launch.notes.get("recorded") or {}
     arch = arch or origin.get("arch") or "sm_90"
     output = launch.copy()

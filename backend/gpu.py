@@ -93,7 +93,6 @@ def cubin_for(launch: Launch, gpu: Card) -> bytes:
 
 def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
     kernel, memory = launch.kernel, allocations(launch)
-    clustered = launch.cluster != (1, 1, 1) or kernel.directive("explicitcluster") is not None
     with _lock:
         worker = _current_worker()
         starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
@@ -102,7 +101,7 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
         parameters = [
             packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)
         ]
-        cluster = launch.cluster if clustered else None
+        cluster = launch.cluster if launch.is_clustered else None
         job = Job(cubin, kernel.name, launch.grid, launch.block, cluster, launch.shared_bytes, parameters, timeout)
         worker.call("launch", job, seconds=timeout)
         images = worker.call("download")

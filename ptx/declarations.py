@@ -204,8 +204,7 @@ class DeclarationReader:
                 padding = index * row_size - len(values)
                 self._spend(padding + 1)
                 values += [zero] * padding + row
-        if not values:
-            raise scanner.error("an initialiser is empty")
+            values = values or [zero]
         if shape[0] and len(values) > shape[0] * row_size:
             raise scanner.error(f"an initialiser has more than the {shape[0]} elements of its array")
         return values

@@ -9,6 +9,7 @@ import os
 import secrets
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,17 +19,32 @@ from ..specs.errors import InputError, InputTypeError
 from .arguments import allocations
 from .arrays import is_extension, raw_bytes
 from .launch import Launch
+from .limits import MAX_DESCRIPTION_BYTES, MAX_UNPACKED_BYTES
 from .tensor_map import TensorMap
 from .values import Argument, Scratch, Struct
 
 FORMAT_VERSION = 1
+_HEADER_BYTES = 10_000  # the most that numpy reads of a .npy header
 # The keys of launch.json that say what the launch is. Any others are notes.
 KEYS = ("version", "entry", "grid", "block", "shared_bytes", "args", "cluster", "fmad", "dtypes", "views", "source")
 
 
 def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
+    with replacing(path) as file:
+        _write(launch, file, zipfile.ZIP_DEFLATED, MAX_UNPACKED_BYTES)
+
+
+def save_array(array: np.ndarray, path: str | os.PathLike[str]) -> None:
+    """Writes a .npy file as a launch file holds it: bfloat16 and float8 as unsigned integers."""
+    with replacing(path) as file:
+        _write_array(file, array)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` only once it is whole."""
     if not isinstance(path, str | os.PathLike):
-        raise InputTypeError(f"a launch is saved to a path, not a {type(path).__name__}")
+        raise InputTypeError(f"a file is saved to a path, not a {type(path).__name__}")
     try:
         target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
@@ -36,7 +52,7 @@ def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
         partial = target.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with partial.open("xb") as file:
-                _write(launch, file, zipfile.ZIP_DEFLATED)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
@@ -45,22 +61,29 @@ def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from None
 
 
 def to_bytes(launch: Launch) -> bytes:
     file = io.BytesIO()
-    _write(launch, file, zipfile.ZIP_STORED)
+    _write(launch, file, zipfile.ZIP_STORED, math.inf)
     return file.getvalue()
 
 
-def _write(launch: Launch, file: IO[bytes], compression: int) -> None:
+def _write(launch: Launch, file: IO[bytes], compression: int, limit: float) -> None:
     arrays, views = _inputs(launch)
-    arrays.update(_outputs(launch))
+    is_recorded = launch.has_current_recording
+    if is_recorded:
+        arrays.update(_outputs(launch))
     try:
-        description = json.dumps(_description(launch, views), indent=1)
+        description = json.dumps(_description(launch, views, is_recorded), indent=1)
     except (TypeError, ValueError) as error:
         raise InputTypeError(f"a launch's notes must be JSON values: {error}") from None
+    size = len(description) + len(launch.kernel.ptx) + sum(array.nbytes + _HEADER_BYTES for array in arrays.values())
+    if size > limit:
+        raise InputError(f"the launch takes {size} bytes, over a launch file's limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+    if len(description) > MAX_DESCRIPTION_BYTES:
+        raise InputError(f"the launch's source and notes are over the limit of {MAX_DESCRIPTION_BYTES >> 20} MiB")
     with zipfile.ZipFile(file, "w") as archive:
 
         def member(name: str, size: int) -> IO[bytes]:
@@ -73,8 +96,12 @@ def _write(launch: Launch, file: IO[bytes], compression: int) -> None:
                 stream.write(text.encode(errors="replace"))
         for name, array in arrays.items():
             with member(f"{name}.npy", array.nbytes) as stream:
-                stored = array.view(f"u{array.itemsize}") if is_extension(array.dtype) else array
-                np.lib.format.write_array(stream, np.asarray(stored, order="C"), allow_pickle=False)
+                _write_array(stream, array)
+
+
+def _write_array(stream: IO[bytes], array: np.ndarray) -> None:
+    stored = array.view(f"u{array.itemsize}") if is_extension(array.dtype) else array
+    np.lib.format.write_array(stream, np.asarray(stored, order="C"), allow_pickle=False)
 
 
 def _inputs(launch: Launch) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -103,7 +130,7 @@ def _outputs(launch: Launch) -> Iterator[tuple[str, np.ndarray]]:
             yield f"out/{name}", array
 
 
-def _description(launch: Launch, views: dict[str, Any]) -> dict[str, Any]:
+def _description(launch: Launch, views: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
     kernel = launch.kernel
     description = {
         "version": FORMAT_VERSION,
@@ -113,9 +140,8 @@ def _description(launch: Launch, views: dict[str, Any]) -> dict[str, Any]:
         "shared_bytes": launch.shared_bytes,
         "args": [_argument(launch, argument) for argument in launch.args],
     }
-    clustered = launch.cluster != (1, 1, 1) or kernel.directive("explicitcluster") is not None
     optional = {
-        "cluster": launch.cluster if clustered else None,
+        "cluster": launch.cluster if launch.is_clustered else None,
         "fmad": launch.fmad,
         "dtypes": {name: array.dtype.name for name, array in launch.buffers.items() if is_extension(array.dtype)},
         "views": views,
@@ -124,10 +150,10 @@ def _description(launch: Launch, views: dict[str, Any]) -> dict[str, Any]:
     description.update((key, value) for key, value in optional.items() if value)
     description.update((key, value) for key, value in launch.notes.items() if key not in KEYS)
     # This key is what tells a kernel that changed nothing from one that was never run.
-    if launch.recorded is None:
-        description.pop("recorded", None)
-    else:
+    if is_recorded:
         description.setdefault("recorded", {})
+    else:
+        description.pop("recorded", None)
     return description
 
 

@@ -7,18 +7,19 @@ import math
 import operator
 import os
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from ..specs.architectures import ARCHITECTURES, MAX_CTA_THREADS
-from ..specs.errors import InputError, InputTypeError
+from ..specs.architectures import MAX_CTA_THREADS
+from ..specs.errors import InputError, InputTypeError, UnsupportedError
 from .arguments import allocations
-from .arrays import as_array, identity, is_array
+from .arrays import as_array, identity, is_array, raw_bytes
 from .kernel import Kernel
-from .limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID
+from .limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID, MAX_SHARED_BYTES
 from .values import Argument, arrays_in, convert, with_arrays
 
 Size = int | Sequence[int]
@@ -56,7 +57,7 @@ class Launch:
         self.shared_bytes = _shared_bytes(shared_bytes)
         self.fmad = bool(fmad)
         self.args = _arguments(kernel, args)
-        self.recorded: dict[str, np.ndarray] | None = None  # every buffer as a GPU left it
+        self._recording: tuple[dict[str, np.ndarray], list[int]] | None = None  # outputs, and the inputs' checksums
         self.notes: dict[str, Any] = {}  # what else the launch file says: "about", "recorded", "expect"...
         self._name_buffers(buffers or {})
 
@@ -65,6 +66,24 @@ class Launch:
         """The launch's arrays by name. Write into them; they cannot be replaced."""
         return MappingProxyType(self._buffers)
 
+    @property
+    def recorded(self) -> dict[str, np.ndarray] | None:
+        """Every buffer as a GPU left it, or None."""
+        return self._recording[0] if self._recording else None
+
+    @recorded.setter
+    def recorded(self, outputs: Mapping[str, np.ndarray] | None) -> None:
+        self._recording = None if outputs is None else (dict(outputs), self._checksums())
+
+    @property
+    def has_current_recording(self) -> bool:
+        """Whether there is a recording, and the arrays still hold the inputs that it was made from."""
+        return self._recording is not None and self._recording[1] == self._checksums()
+
+    @property
+    def is_clustered(self) -> bool:
+        return self.cluster != (1, 1, 1) or self.kernel.directive("explicitcluster") is not None
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Launch:
         from .file_reader import read_launch
@@ -72,7 +91,10 @@ class Launch:
         return read_launch(path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a launch file with the arrays as they are now. A failure leaves any earlier file as it was."""
+        """Writes a launch file with the arrays as they are now, and with the recording unless they have changed since.
+
+        A failure leaves any earlier file as it was.
+        """
         from .file_writer import write_launch
 
         write_launch(self, path)
@@ -105,6 +127,9 @@ class Launch:
         from .file_writer import to_bytes
 
         return from_bytes, (to_bytes(self),)
+
+    def _checksums(self) -> list[int]:
+        return [zlib.crc32(raw_bytes(array).reshape(-1).data) for array in self._buffers.values()]
 
     def _name_buffers(self, given: Mapping[str, Any]) -> None:
         self._buffers: dict[str, np.ndarray] = {}
@@ -153,7 +178,7 @@ def _block(kernel: Kernel, size: Size) -> Dim3:
 
 def _cluster(kernel: Kernel, size: Size | None, grid: Dim3) -> Dim3:
     if kernel.directive("blocksareclusters") is not None:
-        raise InputError("a kernel with .blocksareclusters is not modelled")
+        raise UnsupportedError("a kernel with .blocksareclusters is not modelled")
     required = kernel.directive("reqnctapercluster")
     if size is None and required is None and kernel.directive("explicitcluster") is not None:
         raise InputError("cluster must be given, as the kernel has .explicitcluster")
@@ -171,9 +196,8 @@ def _cluster(kernel: Kernel, size: Size | None, grid: Dim3) -> Dim3:
 def _shared_bytes(size: Any) -> int:
     if not isinstance(size, int | np.integer):
         raise InputTypeError(f"shared_bytes is an integer, not {size!r}")
-    most = max(arch.shared_bytes for arch in ARCHITECTURES.values())
-    if not 0 <= size <= most:
-        raise InputError(f"shared_bytes must be from 0 to {most}, not {size}")
+    if not 0 <= size <= MAX_SHARED_BYTES:
+        raise InputError(f"shared_bytes must be from 0 to {MAX_SHARED_BYTES}, not {size}")
     return int(size)
 
 

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 NAME = r"(?:[A-Za-z][\w$]*|[_$%][\w$]+)"
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_COMMENT = re.compile(rf'{STRING}|"[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
+_COMMENT = re.compile(rf'{STRING}|"[^\n]*|//[^\n]*|\#[ \t]*(?:line\b|[0-9])[^\n]*|/\*.*?(?:\*/|\Z)', re.S)
 _TOKEN = re.compile(
     rf"""\s*+( {NAME} | 0[fFdDxXbB]\w+ | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\w* | \.\w+(?:::\w+)* | {STRING}
              | << | >> | <= | >= | == | != | && | \|\| | . | )""",
@@ -36,7 +36,7 @@ class PtxError(InputError):
 
 
 def without_comments(text: str) -> str:
-    """The same lines, with blanks for comments."""
+    """The same lines, with blanks for comments and for the line markers that a preprocessor leaves."""
 
     def blank(match: re.Match[str]) -> str:
         found = match[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from ..specs.errors import InputError, InputTypeError
 from ..specs.types import TYPES, ElementType
 from .arrays import address, as_array, named_dtype, root_address
+from .limits import MAX_SHARED_BYTES
 
 TENSOR_MAP_BYTES = 128
 SWIZZLES = (0, 32, 64, 128)
@@ -92,6 +94,8 @@ class TensorMap:
         _require(
             row <= (self.swizzle or row), f"with a {self.swizzle}-byte swizzle cannot have box rows of {row} bytes"
         )
+        taken = size * math.prod(-(-n // step) for n, step in zip(self.box, self.element_strides, strict=True))
+        _require(taken <= MAX_SHARED_BYTES, f"has a box of {taken} bytes, which shared memory cannot hold")
         fills = self.element.kind == "float" and size > 1
         _require(fills or not self.nan_fill, f"of {self.element} cannot fill with NaN")
 

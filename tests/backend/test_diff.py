@@ -65,8 +65,12 @@ def test_a_planted_fault_is_found_among_a_thousand_instructions(planted):
 
 
 def test_the_search_follows_loops_guards_and_calls(planted):
-    function = f".func (.reg .f32 %f1) step(.reg .f32 a, .reg .b32 n) {{ .reg .pred p; setp.lt.u32 p, n, 2; mov.f32 %f1, a;\n@!p {SUSPECT}\nret; }}"
-    loop = "mov.u32 %r3, 0; again: call (%f1), step, (%f1, %r3); add.u32 %r3, %r3, 1; setp.lt.u32 %p1, %r3, 3; @%p1 bra again;"
+    function = f""".func (.reg .f32 %f1) step(.reg .f32 a, .reg .b32 n) {{
+        .reg .pred p; setp.lt.u32 p, n, 2; mov.f32 %f1, a;
+        @!p {SUSPECT}
+        ret; }}"""
+    loop = """mov.u32 %r3, 0;
+        again: call (%f1), step, (%f1, %r3); add.u32 %r3, %r3, 1; setp.lt.u32 %p1, %r3, 3; @%p1 bra again;"""
     kernel = over_array(LOAD + loop + STORE, function)
     first = planted(with_one_inexact(kernel, 2, 40, 79)).first
     assert (first.line, first.cta, first.warp, first.lane) == (line_of(kernel, "mul.rp"), (1, 0, 0), 1, 7)
@@ -74,8 +78,10 @@ def test_the_search_follows_loops_guards_and_calls(planted):
 
 def test_addresses_clocks_atomics_and_waiting_do_not_mislead_it(planted):
     noise = """.local .b64 kept; .shared .b32 flag;
-        st.local.b64 [kept], %at; ld.local.b64 %rd1, [kept]; cvt.u32.u64 %r2, %rd1; shfl.sync.bfly.b32 %r2, %r2, 1, 31, -1;
-        add.cc.u32 %r3, %r2, 0x80000000; addc.u32 %r3, 0, 0; mov.u32 %r4, %clock; mov.u32 %r5, %smid; add.u32 %r4, %r4, %r5;
+        st.local.b64 [kept], %at; ld.local.b64 %rd1, [kept]; cvt.u32.u64 %r2, %rd1;
+        shfl.sync.bfly.b32 %r2, %r2, 1, 31, -1;
+        add.cc.u32 %r3, %r2, 0x80000000; addc.u32 %r3, 0, 0;
+        mov.u32 %r4, %clock; mov.u32 %r5, %smid; add.u32 %r4, %r4, %r5;
         atom.global.add.u32 %r6, [tickets], 1; shl.b32 %r6, %r6, 1;
         st.shared.u32 [flag], 0; bar.sync 0; setp.eq.u32 %p1, %i, 63; @%p1 st.volatile.shared.u32 [flag], 1;
         wait: ld.volatile.shared.u32 %r7, [flag]; setp.eq.u32 %p2, %r7, 0; @%p2 bra wait;\n"""
@@ -106,7 +112,8 @@ def test_a_trace_that_is_cut_short_says_so(planted, monkeypatch):
 
 
 MMA = """.reg .b64 a, d; .reg .b32 t, r<4>; .reg .f32 c<4>;
-    ld.param.u64 a, [x]; ld.param.u64 d, [out]; mov.u32 t, %tid.x; mad.wide.u32 a, t, 16, a; mad.wide.u32 d, t, 16, d;
+    ld.param.u64 a, [x]; ld.param.u64 d, [out]; mov.u32 t, %tid.x;
+    mad.wide.u32 a, t, 16, a; mad.wide.u32 d, t, 16, d;
     ld.global.v4.b32 {r0, r1, r2, r3}, [a];
     mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {c0, c1, c2, c3}, {r0, r1, r2, r3}, {r3, r0}, {0.0, 0.0, 0.0, 0.0};
     st.global.v4.f32 [d], {c0, c1, c2, c3};"""
