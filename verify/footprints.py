@@ -66,7 +66,9 @@ def access_bytes(instruction: Instruction) -> int:
 
 
 def address_of(operand: Address, read: Read) -> Value:
-    return (read(operand.base) if operand.base else 0) + operand.offset
+    base = read(operand.base) if operand.base else 0
+    is_short = isinstance(operand.base, Register) and operand.base.type.bits == 32
+    return (unsigned(base, 32) if is_short else base) + operand.offset
 
 
 def footprints(instruction: Instruction, world: World, read: Read) -> Iterator[Footprint]:
@@ -122,11 +124,9 @@ def _box(instruction: Instruction, ends: list[Footprint], world: World) -> Footp
     tensor_map = (
         world.tensor_maps.get(tensor.address - window_start("param")) if isinstance(tensor.address, int) else None
     )
-    if tensor_map is None or any("im2col" in name for name in instruction.modifiers):
-        raise NotModelled("its tensor map is not a tiled one among the parameters, so the box's size is not known")
-    counts = [-(-extent // step) for extent, step in zip(tensor_map.box, tensor_map.element_strides, strict=True)]
-    size = math.prod(counts[:-1]) * tensor_map.box[-1] * tensor_map.element.size
-    return replace(box, size=size, alignment=TENSOR_ALIGNMENT)
+    if tensor_map is None or max(tensor_map.element_strides) > 1 or any("im2col" in m for m in instruction.modifiers):
+        raise NotModelled("the box's size is known only for a dense, tiled tensor map among the parameters")
+    return replace(box, size=math.prod(tensor_map.box) * tensor_map.element.size, alignment=TENSOR_ALIGNMENT)
 
 
 def _shape(instruction: Instruction) -> str:

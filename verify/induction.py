@@ -93,7 +93,27 @@ def closed_forms(carried: Sequence[Carried], varying: set[Term]) -> tuple[dict[T
             forms[register.last] = _alternating(register)
         if drivers and orbit:
             longest = max(longest, len(orbit.states))
+    for register in carried:
+        needs = varying.intersection(unknowns(register.next))
+        if register.last not in forms and needs <= forms.keys():
+            forms[register.last] = _lagging(register, {term: forms[term] for term in needs})
     return forms, longest
+
+
+def at_iteration(value: Value, forms: Mapping[Term, ClosedForm], iteration: Value) -> Value:
+    """A value of one trip, with the closed forms in place of the registers at its top."""
+    used = [term for term in unknowns(value) if term in forms]
+    return substitute([value], {term: forms[term](iteration) % (term.high + 1) for term in used})[0]
+
+
+def _before(iteration: Value) -> Value:
+    """The previous iteration, and at the first one any other."""
+    return (iteration - 1) % (1 << bounds(iteration)[1].bit_length())
+
+
+def _lagging(register: Carried, forms: Mapping[Term, ClosedForm]) -> ClosedForm:
+    """A register that is set afresh on each trip, from others that have closed forms."""
+    return lambda n: choose(equal(n, 0), register.first, at_iteration(register.next, forms, _before(n)))
 
 
 def _stepping(first: Value, step: Value) -> ClosedForm:
@@ -210,6 +230,6 @@ def reaches(iteration: Term, exits: Sequence[Value], continues: ClosedForm) -> V
     Only some of those are stated: the first, the one just before, and the likely exits. So this may allow an
     iteration that is never reached, and never rules out one that is.
     """
-    previous = (iteration - 1) % (iteration.high + 1) if iteration.high else 0
+    previous = _before(iteration)
     earlier = [negate(all_of(less(turn, iteration), negate(continues(turn)))) for turn in dict.fromkeys((0, *exits))]
     return all_of(*earlier, negate(all_of(less(0, iteration), negate(continues(previous)))))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..ptx.ir import Instruction
 from ..ptx.launch import Launch
 from ..sim.engine.addresses import RANK_SHIFT, window_start
-from ..specs.architectures import architecture
+from ..sim.plan import Plan
 from ..specs.errors import InputError, InputTypeError
 from .dataflow import Unfollowable
 from .evaluation import Point, evaluate, smallest, substitute
@@ -44,12 +44,13 @@ def prove_launch(
     if not isinstance(symbolic, Mapping | Sequence) or not isinstance(sizes, Mapping | None):
         raise InputTypeError("symbolic and sizes are dicts, such as {'n': 3} and {'x': '4 * n'}")
     check_timeout(timeout)
+    Plan.of(launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line
     if not isinstance(symbolic, Mapping):
         symbolic = {name: name for name in ([symbolic] if isinstance(symbolic, str) else symbolic)}
     world = World(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout)
     if find(world.condition, timeout) is None:
         raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
-    prover = _Prover(world, architecture(arch).name, timeout)
+    prover = _Prover(world, arch, timeout)
     claim = f"every access of {launch.kernel.name} is aligned and in bounds"
     return conjunction(claim, prover.parts(), world.statements)
 

@@ -139,18 +139,22 @@ def _make(operator: str, operands: tuple[Any, ...], low: int, high: int, ones: i
     return term
 
 
-def unknown(name: str, low: int, high: int, scale: int = 1) -> Term:
-    """Any integer from `low` to `high`. The quantity that the user knows by `name` is `scale` times this."""
+def _unknown(operands: tuple[Any, ...], low: int, high: int) -> Term:
     if low > high:
-        raise ValueError(f"{name} has no value from {low} to {high}")
-    term = _make("unknown", (name, scale), low, high)
+        raise ValueError(f"{operands[0]} has no value from {low} to {high}")
+    term = _make("unknown", operands, low, high)
     assert isinstance(term, Term)
     return term
 
 
+def unknown(name: str, low: int, high: int) -> Term:
+    """Any integer from `low` to `high`. The same name and bounds give the same unknown."""
+    return _unknown((name, 1), low, high)
+
+
 def multiple(name: str, low: int, high: int, of: int = 1) -> Value:
-    """Any multiple of `of` from `low` to `high`."""
-    return unknown(name, -(-low // of), high // of, of) * of
+    """Any multiple of `of` from `low` to `high`, under a user's name, which never clashes with the prover's own."""
+    return _unknown((name, of, "input"), -(-low // of), high // of) * of
 
 
 def bounds(value: Value) -> tuple[int, int]:

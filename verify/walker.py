@@ -161,8 +161,7 @@ class Walker:
         )
 
         def continues(number: Value) -> Value:
-            used = [term for term in unknowns(steady) if term in forms]
-            return substitute([steady], {term: forms[term](number) % (term.high + 1) for term in used})[0]
+            return induction.at_iteration(steady, forms, number)
 
         probe = self._fresh(0, induction.MAX_ITERATIONS, where)
         exits = [*induction.likely_exits(continues(probe), probe)]
@@ -236,7 +235,7 @@ class Walker:
             return self._loaded(instruction, state, reason)
         if opcode in ("cvta", "mapa", "shfl"):
             value = self._converted(instruction, state) if opcode != "shfl" else self._broadcast(instruction, state)
-            values = {} if value is None else {written[0]: value}
+            values = {} if value is None or written[0].type.kind == "pred" else {written[0]: value}
         else:
             found = semantics.results(
                 instruction, lambda o: self._read(o, state), lambda *ends: self._fresh(*ends, reason)

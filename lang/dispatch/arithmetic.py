@@ -26,7 +26,7 @@ class Arithmetic:
         self._written: dict[tuple[str, tuple[Operand, ...]], Register] = {}
         self._values: dict[tuple[Term, int], Operand] = {}
         # An input operand holds its unknown times that unknown's scale.
-        self._inputs = {unknowns(value)[0]: operand for operand, value in claim.inputs}
+        self._inputs = {term: operand for operand, value in claim.inputs for term in unknowns(value)}
         self._fixed = {claim.thread, *(term for term, operand in self._inputs.items() if isinstance(operand, Symbol))}
 
     def register(self, type: str) -> Register:
