@@ -2,7 +2,7 @@
 
 There is one signature: formats, step lengths and shapes are all run-time values. The work is done on blocks of
 4 rows by 8 columns. Products are exact in float32, so a block takes its largest exponents, scales by a power of two,
-truncates to int32 and adds. A block with special values, or near the ends of float32's range, goes a slow way.
+truncates to int32 and adds. A block with special operands, or near the ends of float32's range, goes a slow way.
 """
 
 from __future__ import annotations
@@ -182,19 +182,22 @@ def _out_of_range(exponent: Any, highest: int) -> bool:
 @inlined
 def _fast_step(a: int, b: int, c: int, exponents: int, atoms: int, rule: Any) -> bool:
     """One step on the block at address `c`, cut to float32. Returns False, with nothing done, if it cannot."""
-    size = load(c) & MAGNITUDE
+    start = load(c)
+    size = start & MAGNITUDE
     largest = maximum(load(exponents), (size >> 23) + (2 * OFFSET - 127))
     if rule.half_result:
         largest = maximum(largest, where(size == 0, rule.floor + 2 * OFFSET, filled(2 * OFFSET - 14)))
     upward = not _out_of_range(largest, rule.fraction_bits)
     if not upward:
-        # Where every term is zero, any exponent will do.
-        largest = where(load(exponents) - LEAST_NONZERO & size - 1, 2 * OFFSET, largest)
+        # Any exponent will do where every term is zero, or where C is special and so stays as it is.
+        all_zero, special = (load(exponents) < LEAST_NONZERO) & (size == 0), size >= INFINITY
+        largest = where(all_zero | special, maximum(load(exponents), 2 * OFFSET), largest)
+        start = where(special, 0, start)
         if _out_of_range(largest, HIGHEST):
             return False
 
     shift = 2 * OFFSET + rule.fraction_bits - largest << 23
-    total = truncate(as_floats(load(c)) * as_floats(ONE + shift))
+    total = truncate(as_floats(start) * as_floats(ONE + shift))
     if upward:
         total = _add_products(total, a, b, atoms, rule.planes, shift, True)
     else:
@@ -211,6 +214,9 @@ def _fast_step(a: int, b: int, c: int, exponents: int, atoms: int, rule: Any) ->
         result |= (truncate(cut) != size) & 1  # a sticky bit, so that the rounding to f16 is the only one
     elif rule.cut_bits < 23:
         result &= -1 << 23 - rule.cut_bits
+    if not upward:
+        size = load(c) & MAGNITUDE
+        result = where(size > INFINITY, NAN, where(size == INFINITY, load(c), result))
     store(c, result)
     return True
 

@@ -295,5 +295,27 @@ def wgmma_programs():
     yield wgmma(256, *INT8[1])
 
 
+def _tie_breakers(program):
+    """Makes each sum 2^-25, a tie in f16, plus a product small enough that the floor decides whether it counts."""
+    a, b = (program.buffers[name].view(np.float16) for name in "ab")
+    lanes, ctas = np.arange(len(a)), np.arange(len(b)) * len(KINDS) // len(b)
+    a[:], program.buffers["c"][:] = 0, 0
+    a[::4, 0], a[::4, 1] = 2.0**-12, 2.0 ** -(17 + lanes[::4] // 4 % 8)
+    b[:, 0::2], b[:, 1::2] = 2.0**-13, 2.0 ** -(17 + ctas[:, None])
+    program.name += "_floor"
+    return program
+
+
+def floor_programs():
+    yield _tie_breakers(on_registers("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16", *["f16"] * 4))
+    yield _tie_breakers(wgmma(8, "f16", "f16", "f16", registers=True))
+    tiny = on_registers("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32", "bf16", "bf16", "f32", "f32")
+    for name in "ab":
+        tiny.buffers[name][:] = tiny.buffers[name] & 0x81FF81FF | 0x1A001A00  # about 2^-74
+    tiny.buffers["c"][:] = 0
+    tiny.name += "_floor"
+    yield tiny
+
+
 def programs():
-    return itertools.chain(mma_programs(), wmma_programs(), wgmma_programs())
+    return itertools.chain(mma_programs(), wmma_programs(), wgmma_programs(), floor_programs())
