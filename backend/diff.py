@@ -71,7 +71,8 @@ def diff_sides(launch: Launch, arch: str, sides: tuple[Side, Side], title: str, 
     premises = str(sides[0].run(outputs[0]) or "")
     sides[1].run(outputs[1])
     difference = compare(outputs[0].buffers, outputs[1].buffers, sides[1].name)
-    first, notes = None, []
+    first: Parting | None = None
+    notes: list[str] = []
     if difference and search:
         survey = Survey.of(launch, arch, difference)
         try:

@@ -147,6 +147,8 @@ class _Writer:
         directives = function.directives
         if not {"reqntid", "maxntid", "maxnreg"} & dict(directives).keys():
             directives += (("maxntid", self.launch.block),)  # or ptxas may take more registers than the block has
+            # With no such limit ptxas ignored these, and they could now wait for registers that are not there.
+            self._body = [s for s in self._body if not (isinstance(s, Instruction) and s.opcode == "setmaxnreg")]
         parameters = (*function.parameters, *_PARAMETERS)
         return replace(function, parameters=parameters, directives=directives, body=tuple(self._body))
 

@@ -7,6 +7,7 @@ and still gave different results. That holds whatever the addresses and the sche
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,7 +47,8 @@ class Trace:
         self.words = words
         sizes = np.array([0, *(site.size for site in sites)])
         threads, starts = np.arange(len(words)), np.ones(len(words), np.int64)
-        rounds, self.longest = [], 1
+        rounds: list[np.ndarray] = []
+        self.longest = 1
         while threads.size:
             numbers = words[threads, np.minimum(starts, words.shape[1] - 1)]
             going = (numbers > 0) & (numbers <= len(sites))
@@ -86,7 +88,7 @@ def _first_at(number: int, site: Site, left: Trace, right: Trace, block_threads:
     if site.depends in (Depends.MEMORY, Depends.SCHEDULE):
         found = _different_data(site, a, b)
     else:
-        found = differs[:, _columns(site.results)].any(axis=1)
+        found = _any_of(differs, site.results)
         if found.any():
             found &= ~_different_operands(site, a, differs, keys, block_threads, len(left.words))
     if not found.any():
@@ -97,18 +99,21 @@ def _first_at(number: int, site: Site, left: Trace, right: Trace, block_threads:
     return Event(site, thread, int(left.position[ours[first]]), occurrence, (a[first], b[first]))
 
 
-def _columns(values: tuple[Value, ...] | list[Value]) -> list[int]:
+def _columns(values: Sequence[Value]) -> list[int]:
     return [word for value in values for word in value.words]
+
+
+def _any_of(differs: np.ndarray, values: Sequence[Value]) -> np.ndarray:
+    """For each record, whether any of these values differs."""
+    return np.asarray(differs[:, _columns(values)].any(axis=1))
 
 
 def _different_data(site: Site, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Loads whose results differ, unless they may be pointers that were kept in memory."""
-    columns = _columns(site.results)
-    a, b = a[:, columns], b[:, columns]
     differs = a != b
     if "f64" not in site.instruction.modifiers:
         differs &= ~(_could_be_address(a) & _could_be_address(b))
-    return differs.any(axis=1)
+    return _any_of(differs, site.results)
 
 
 def _could_be_address(words: np.ndarray) -> np.ndarray:
@@ -121,7 +126,7 @@ def _different_operands(
     if site.instruction.opcode == "wgmma":
         different = _different_wgmma_operands(site, a, differs)
     else:
-        different = differs[:, _columns(site.sources)].any(axis=1)
+        different = _any_of(differs, site.sources)
     if site.depends is Depends.WARP:
         warps = keys - keys % threads % block_threads % WARP_SIZE
         different = np.isin(warps, warps[different])
@@ -139,4 +144,4 @@ def _different_wgmma_operands(site: Site, a: np.ndarray, differs: np.ndarray) ->
         accumulates ^= isinstance(scale, Not)
     accumulators = [value for value in site.sources if value.operand == 0]
     others = [value for value in site.sources if value.operand and value.register.type.bits < 64]
-    return (accumulates & differs[:, _columns(accumulators)].any(axis=1)) | differs[:, _columns(others)].any(axis=1)
+    return (accumulates & _any_of(differs, accumulators)) | _any_of(differs, others)

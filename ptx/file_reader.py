@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import lzma
 import math
 import os
 import tokenize
@@ -25,7 +24,7 @@ from .tensor_map import TensorMap
 from .values import Scratch, Struct
 
 # What zipfile and its decompressors raise for a damaged or encrypted archive.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 _JSON_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 _REQUIRED = object()
 _CHUNK = 1 << 24
@@ -75,6 +74,9 @@ class _Reader:
         unpacked = sum(info.file_size for info in infos)
         if unpacked > MAX_UNPACKED_BYTES:
             raise InputError(f"it unpacks to {unpacked} bytes, over the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+        # zipfile unpacks the other methods with no bound on the memory that it takes.
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in infos):
+            raise InputError("its members must be stored or deflated, which is what zip does by default")
         # A launch file that was unpacked and zipped again may have gained a folder, or Windows' separators.
         paths = {info.filename.replace("\\", "/"): info for info in infos}
         tops = [path.removesuffix("launch.json") for path in paths if path.rpartition("/")[2] == "launch.json"]

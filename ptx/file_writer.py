@@ -77,7 +77,7 @@ def _write(launch: Launch, file: IO[bytes], compression: int, limit: float) -> N
         arrays.update(_outputs(launch))
     try:
         description = json.dumps(_description(launch, views, is_recorded), indent=1)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputTypeError(f"a launch's notes must be JSON values: {error}") from None
     size = len(description) + len(launch.kernel.ptx) + sum(array.nbytes + _HEADER_BYTES for array in arrays.values())
     if size > limit:

@@ -106,8 +106,9 @@ class Kernel:
             text = self.source if file == self._main_file else None
             if text is None:
                 try:
-                    text = read_text(Path(file)) if Path(file).is_file() else ""
-                except (InputError, OSError):
+                    # Devices and the files of /proc have no size, and reading one may never end.
+                    text = read_text(Path(file)) if Path(file).stat().st_size else ""
+                except (ValueError, OSError):
                     text = ""
             self._file_lines[file] = normalised(text).split("\n") if text else []
         return self._file_lines[file]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 import os
@@ -19,8 +18,8 @@ from ..specs.errors import InputError, InputTypeError, UnsupportedError
 from .arguments import allocations
 from .arrays import as_array, identity, is_array, raw_bytes
 from .kernel import Kernel
-from .limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID, MAX_SHARED_BYTES
-from .values import Argument, arrays_in, convert, with_arrays
+from .limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID, MAX_SCRATCH_BYTES, MAX_SHARED_BYTES
+from .values import Argument, Scratch, arrays_in, convert, with_arrays
 
 Size = int | Sequence[int]
 Dim3 = tuple[int, int, int]
@@ -110,7 +109,7 @@ class Launch:
         twin = object.__new__(Launch)
         twin.__dict__.update(self.__dict__)
         twin.args = tuple(with_arrays(argument, lambda array: arrays[self.name_of(array)]) for argument in self.args)
-        twin.notes = copy.deepcopy(self.notes)
+        twin.notes = dict(self.notes)
         twin._name_buffers({name: arrays[name] for name in self._buffers})
         return twin
 
@@ -211,6 +210,8 @@ def _arguments(kernel: Kernel, args: Any) -> tuple[Argument, ...]:
         else:
             detail = f"the last is {_label(kernel, len(parameters) - 1)}" if parameters else "pass none"
         raise InputTypeError(f"the kernel takes {len(parameters)} arguments, not {len(values)}: {detail}")
+    if sum(value.nbytes for value in values if isinstance(value, Scratch)) > MAX_SCRATCH_BYTES:
+        raise InputError(f"the launch has over {MAX_SCRATCH_BYTES >> 30} GiB of scratch memory")
     return tuple(convert(value, parameters[i], _label(kernel, i)) for i, value in enumerate(values))
 
 

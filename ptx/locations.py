@@ -13,6 +13,7 @@ from .scanner import STRING, Scanner, unquote
 _FILE = re.compile(rf"\.file\s+([0-9]{{1,9}})\s+({STRING})(?:[ \t]*({STRING}))?")
 _PLAIN = re.compile(r"\.loc[ \t]+([0-9]{1,9})[ \t]+([0-9]{1,9})[ \t]+([0-9]{1,9})[ \t]*(?=\n)")
 _CALLER = re.compile(r"@\[ ([^\[\]]{1,255}?):([0-9]{1,9})(?::([0-9]{1,9}))? ")
+_LONGEST_COMMENT = 2000
 
 
 def frames(location: Location | None) -> list[Location]:
@@ -90,7 +91,8 @@ class LocationReader:
     def _caller_in_comment(self) -> Location | None:
         """Triton names callers only in a comment: `// standard.py:291:36 @[ kernel.py:20:30 ]`."""
         caller = None
-        for name, line, column in reversed(_CALLER.findall(self._lines[self.scanner.line - 1])[: MAX_NESTING - 1]):
+        text = self._lines[self.scanner.line - 1][:_LONGEST_COMMENT]
+        for name, line, column in reversed(_CALLER.findall(text)[: MAX_NESTING - 1]):
             if int(line):
                 caller = Location(self._by_base_name.get(name, name), int(line), int(column or 0), caller)
         return caller

@@ -115,7 +115,8 @@ MMA = """.reg .b64 a, d; .reg .b32 t, r<4>; .reg .f32 c<4>;
     ld.param.u64 a, [x]; ld.param.u64 d, [out]; mov.u32 t, %tid.x;
     mad.wide.u32 a, t, 16, a; mad.wide.u32 d, t, 16, d;
     ld.global.v4.b32 {r0, r1, r2, r3}, [a];
-    mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {c0, c1, c2, c3}, {r0, r1, r2, r3}, {r3, r0}, {0.0, 0.0, 0.0, 0.0};
+    mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {c0, c1, c2, c3},
+        {r0, r1, r2, r3}, {r3, r0}, {0.0, 0.0, 0.0, 0.0};
     st.global.v4.f32 [d], {c0, c1, c2, c3};"""
 
 

@@ -36,7 +36,7 @@ def _mutate_text(data, random, words):
 
 
 class Ptx:
-    words = sorted({*_PIECE.findall(_EVERYTHING), *["<<", ">>", "?", ":", "/", "%", "==", "&&", "|", "^", ".u64", ".v8", ".texref", ".common"]})
+    words = sorted({*_PIECE.findall(_EVERYTHING + " ? : / % ^ .v8 .texref .common"), "<<", ">>", "==", "&&"})
 
     def seeds(self):
         """Small modules, each with a few lines of the sample, so that many inputs run in a second."""
