@@ -43,7 +43,7 @@ def _check_folder(folder: Path) -> None:
 
 
 def fuzz(
-    programs: Annotated[int, typer.Option(min=1, help="Stop after this many distinct programs.")] = 10_000,
+    programs: Annotated[int, typer.Option(min=1, help="Stop after this many programs.")] = 10_000,
     seconds: Annotated[float, typer.Option(min=1, help="Stop drawing programs after this long.")] = 300,
     seed: Annotated[int | None, typer.Option(min=0, help="Draws the same programs again. By default, random.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for mismatches.")] = Path("mismatches"),
@@ -66,7 +66,7 @@ def fuzz(
         print(f"{sides.arch} against the {sides.name}, with --seed {seed}")
         with Progress(programs, "programs") as progress:
             for batch in search(sides, seed, programs, seconds, workers, executor):
-                progress(len(batch.digests))
+                progress(batch.programs)
                 if batch.mismatch is None:
                     continue
                 found += 1
@@ -77,7 +77,7 @@ def fuzz(
                 print(f"{path}: {batch.mismatch.message}")
                 if not keep_going:
                     break
-    cut_short = "; the time ran out" if progress.done < programs and (keep_going or not found) else ""
+    cut_short = "; the time ran out" if progress.done < programs and not found else ""
     verdict = f"{found or 'no'} mismatch{'es' * (found > 1)}"
     print(f"{progress.done:,} programs in {time.monotonic() - started:.0f} s, {verdict}{cut_short}")
     if not progress.done:

@@ -6,12 +6,16 @@ classes is a valid program, and stays one as hypothesis shrinks it.
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
 MAX_TRIPS = 4
 MAX_DEPTH = 3
+_TOKEN = struct.Struct(">BHHH")
+_LEAST_TOKENS = 20
 
 
 @dataclass(frozen=True)
@@ -56,23 +60,36 @@ class Program:
     data: int  # seeds the inputs
 
 
-_NUMBERS = st.integers(0, 2**24)
-
-
-def _blocks(depth: int, least: int = 0) -> st.SearchStrategy[Block]:
-    scalar, special = st.builds(Scalar, _NUMBERS, _NUMBERS, _NUMBERS), st.builds(Special, _NUMBERS, _NUMBERS)
-    kinds: list[st.SearchStrategy] = [scalar] * 12 + [special] * 4
-    if depth:
-        inner = _blocks(depth - 1)
-        kinds += [
-            st.builds(Branch, _NUMBERS, st.lists(inner, min_size=1, max_size=3).map(tuple)),
-            st.builds(Loop, _NUMBERS, inner),
-        ]
-    statement = st.sampled_from(kinds).flatmap(lambda kind: kind)
-    return st.lists(statement, min_size=least, max_size=6 if least == 0 else 60).map(tuple)
-
-
 def programs() -> st.SearchStrategy[Program]:
-    # Hypothesis draws short lists, so a body is several blocks on end.
-    blocks = st.lists(_blocks(MAX_DEPTH, least=1), min_size=1, max_size=6)
-    return st.builds(Program, blocks.map(lambda parts: sum(parts, ())), _NUMBERS)
+    """A program is drawn as a flat list of tokens, which is quick, and lets shrinking drop any one of them."""
+    token = st.binary(min_size=_TOKEN.size, max_size=_TOKEN.size)
+    return st.builds(_program, st.lists(token, min_size=_LEAST_TOKENS, max_size=100), token)
+
+
+def _program(tokens: list[bytes], data: bytes) -> Program:
+    remaining = (_TOKEN.unpack(token) for token in tokens if any(token))  # zeros, which shrinking tries, are nothing
+    return Program(_block(remaining, 0), int.from_bytes(data))
+
+
+def _block(tokens: Iterator[tuple[int, ...]], depth: int) -> Block:
+    statements: list[Scalar | Special | Branch | Loop] = []
+    for kind, first, second, detail in tokens:
+        if kind >= 200 and depth:  # the end of this block
+            break
+        if 160 <= kind < 180 and depth < MAX_DEPTH:
+            statements.append(Branch(detail, tuple(_block(tokens, depth + 1) for _ in range(1 + first % 3))))
+        elif 180 <= kind < 192 and depth < MAX_DEPTH:
+            statements.append(Loop(detail, _block(tokens, depth + 1)))
+        elif kind % 4 == 3:
+            statements.append(Special(first, detail))
+        else:
+            statements.append(Scalar(first, second, detail))
+    return tuple(statements)
+
+
+def size(block: Block) -> int:
+    """How many statements there are, at every depth."""
+    inner = [
+        arm for s in block for arm in (s.arms if isinstance(s, Branch) else [s.body] if isinstance(s, Loop) else [])
+    ]
+    return len(block) + sum(map(size, inner))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 
 import hypothesis
 from hypothesis.errors import Flaky
@@ -18,10 +17,11 @@ from ...specs.errors import LanewiseError
 from ..compare import compare
 from ..conform.sides import Sides, in_parallel
 from .builder import build
-from .programs import Program, programs
+from .programs import Program, programs, size
 
-BATCH = 50
-SHRINK_SECONDS = 60.0
+BATCH = 25
+SHRINK_SECONDS = 30.0
+_LEAST_STATEMENTS = 10
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Mismatch:
 
 @dataclass
 class Batch:
-    digests: set[bytes] = field(default_factory=set)  # of the distinct programs run, not counting the shrinking
+    programs: int = 0  # not counting those tried while shrinking
     mismatch: Mismatch | None = None
 
 
@@ -40,7 +40,7 @@ class _Differs(Exception):
     pass
 
 
-class _OutOfTime(BaseException):
+class _Finished(BaseException):
     """Not an Exception, so that hypothesis does not take it for a failure."""
 
 
@@ -53,17 +53,14 @@ def search(
     executor: Executor | None = None,
     shrink_seconds: float = SHRINK_SECONDS,
 ) -> Iterator[Batch]:
-    """Batches, as they finish, until `count` distinct programs have run or the time is up.
+    """Batches, as they finish, until `count` programs have run or the time is up. A batch ends at a mismatch.
 
-    Each holds only the programs that no earlier one had. A batch ends at its first mismatch.
+    The programs depend on the seed and the count alone, and not on the workers.
     """
-    deadline, seen = time.time() + seconds, set[bytes]()
-    numbers = itertools.takewhile(lambda _: len(seen) < count and time.time() < deadline, itertools.count())
-    job = partial(_run_batch, sides, seed, min(BATCH, count), deadline, shrink_seconds)
-    for batch in in_parallel(job, numbers, workers, executor):
-        batch.digests -= seen
-        seen |= batch.digests
-        yield batch
+    deadline = time.time() + seconds
+    sizes = (min(BATCH, count - start) for start in range(0, count, BATCH))
+    jobs = itertools.takewhile(lambda _: time.time() < deadline, enumerate(sizes))
+    return in_parallel(partial(_run_batch, sides, seed, deadline, shrink_seconds), jobs, workers, executor)
 
 
 def find_mismatch(launch: Launch, sides: Sides) -> Mismatch | None:
@@ -76,12 +73,31 @@ def find_mismatch(launch: Launch, sides: Sides) -> Mismatch | None:
     return Mismatch(launch, str(difference)) if difference else None
 
 
-def _run_batch(sides: Sides, seed: int, size: int, deadline: float, shrink_seconds: float, number: int) -> Batch:
-    batch = Batch()
+def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, job: tuple[int, int]) -> Batch:
+    number, count = job
+    batch, inputs_seen = Batch(), set[int]()
+    mismatch_of = cache(lambda program: find_mismatch(build(program, sides.common), sides))
+
+    def explore(program: Program) -> bool:
+        nonlocal deadline
+        # Hypothesis also offers nearly empty programs, and several slight variations of each.
+        if size(program.body) < _LEAST_STATEMENTS or program.data in inputs_seen:
+            return False
+        inputs_seen.add(program.data)
+        batch.programs += 1
+        batch.mismatch = find_mismatch(build(program, sides.common), sides)
+        if batch.mismatch:
+            deadline = time.time() + shrink_seconds
+        return batch.mismatch is not None
+
+    def shrink(program: Program, best: Mismatch) -> bool:
+        if mismatch := mismatch_of(program):
+            batch.mismatch = min(mismatch, best, key=lambda found: len(found.launch.kernel.ptx))
+        return mismatch is not None
 
     @hypothesis.seed(seed << 32 | number)
     @hypothesis.settings(
-        max_examples=size,
+        max_examples=100 * count,
         database=None,
         deadline=None,
         derandomize=False,
@@ -92,22 +108,14 @@ def _run_batch(sides: Sides, seed: int, size: int, deadline: float, shrink_secon
     )
     @hypothesis.given(programs())
     def agree(program: Program) -> None:
-        nonlocal deadline
-        if time.time() > deadline:
-            raise _OutOfTime
-        launch = build(program, sides.common)
-        if batch.mismatch is None:
-            batch.digests.add(hashlib.md5(launch.kernel.ptx.encode(), usedforsecurity=False).digest())
-        if mismatch := find_mismatch(launch, sides):
-            if batch.mismatch is None:
-                deadline = time.time() + shrink_seconds
-            if batch.mismatch is None or len(launch.kernel.ptx) <= len(batch.mismatch.launch.kernel.ptx):
-                batch.mismatch = mismatch
+        if time.time() > deadline or (batch.programs == count and not batch.mismatch):
+            raise _Finished
+        if shrink(program, batch.mismatch) if batch.mismatch else explore(program):
             raise _Differs
 
     try:
         agree()
-    except (_Differs, _OutOfTime):
+    except (_Differs, _Finished):
         pass
     except Flaky:
         if batch.mismatch is None:
