@@ -48,14 +48,15 @@ def _points(claim: CopyClaim, region: Region) -> tuple[list[Point], bool]:
     periodic = set(unknowns(*region.layout.amounts)) - set(unknowns(*region.origin)) if _is_linear(region) else set()
     ranges = []
     for term in terms:
-        start = claim.sample[term] if term in strides else term.low
-        count = period // math.gcd(period, term.operands[1]) if term in periodic else term.high - term.low + 1
-        ranges.append(range(start, min(start + min(count, MAX_POINTS + 1), term.high + 1)))
+        # A stride's period is counted from the sample, where rows have stopped sharing words.
+        settled = claim.sample[term] if term in strides else term.low
+        start = settled if claim.strides_keep_apart else term.low
+        stop = settled + period // math.gcd(period, term.operands[1]) if term in periodic else term.high + 1
+        ranges.append(range(start, min(stop, start + MAX_POINTS + 1, term.high + 1)))
     values = list(itertools.islice(itertools.product(*ranges), MAX_POINTS + 1))
     points = [claim.sample | dict(zip(terms, value, strict=True)) for value in values]
     allowed = [point for point in points if evaluate(claim.assumed, point)]
     complete = len(points) <= MAX_POINTS and (len(allowed) == len(points) or not periodic)
-    complete &= all(term in periodic or claim.sample[term] == term.low for term in strides)
     return allowed or [claim.sample], complete
 
 

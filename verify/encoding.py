@@ -147,8 +147,9 @@ class Integers(Script):
             self._bind((term, 1), f"(* {' '.join(map(self._number, operands))})")
         elif operator == "choose":
             self._bind((term, 1), f"(ite {self._condition(operands[0])} {' '.join(map(self._number, operands[1:]))})")
-        elif operator in ("div", "mod") and bounds(operands[1])[0] > 0:
-            self._bind((term, 1), f"({operator} {' '.join(map(self._number, operands))})")
+        elif operator in ("div", "mod") and bounds(operands[1])[0] >= 0:
+            a, b = map(self._number, operands)
+            self._bind((term, 1), f"(ite (= {b} 0) {a if operator == 'mod' else 0} ({operator} {a} {b}))")
         else:
             name = self._written[term, 1] = self._declare("Int")
             self._facts.append(f"(<= {self._number(term.low)} {name} {self._number(term.high)})")

@@ -22,6 +22,7 @@ from .terms import (
     all_of,
     bounds,
     choose,
+    conjuncts,
     equal,
     is_,
     less,
@@ -233,3 +234,35 @@ def reaches(iteration: Term, exits: Sequence[Value], continues: ClosedForm) -> V
     previous = _before(iteration)
     earlier = [negate(all_of(less(turn, iteration), negate(continues(turn)))) for turn in dict.fromkeys((0, *exits))]
     return all_of(*earlier, negate(all_of(less(0, iteration), negate(continues(previous)))))
+
+
+def invariant(carried: Sequence[Carried], varying: set[Term], entered: Value, continues: Value) -> Value:
+    """What holds at the top of every trip for counters with a symbolic step, such as that of a grid-stride loop.
+
+    Their closed forms multiply two unknowns, which hides from z3 that they never wrap. So that is guessed, with the
+    loop's condition as of the trip before, and the guesses that survive one step of induction are kept.
+    """
+    steps = {register: register.next - register.last for register in carried}
+    counters = [r for r, step in steps.items() if isinstance(step, Term) and not varying.intersection(unknowns(step))]
+    tested = unknowns(continues)
+    if not (counters := [register for register in counters if register.last in tested]):
+        return 1
+
+    def with_values(condition: Value, value: Callable[[Carried], Value]) -> Value:
+        return substitute([condition], {r.last: unsigned(value(r), r.bits) for r in counters})[0]
+
+    guesses = list(conjuncts(with_values(continues, lambda register: register.last - steps[register])))
+    for register in counters:
+        for number in (signed, unsigned):
+            first, last = number(register.first, register.bits), number(register.last, register.bits)
+            guesses += [less(first, last + 1), less(last, first + 1)]
+
+    def surviving(given: Value, value: Callable[[Carried], Value]) -> list[Value]:
+        return [g for g in guesses if find(all_of(given, negate(with_values(g, value))), LEMMA_SECONDS) is None]
+
+    own = {register.last for register in counters}
+    guesses = [guess for guess in guesses if own >= varying.intersection(unknowns(guess))]
+    guesses = surviving(entered, lambda register: register.first)
+    while (kept := surviving(all_of(entered, continues, *guesses), lambda register: register.next)) != guesses:
+        guesses = kept
+    return all_of(*guesses)

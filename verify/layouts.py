@@ -33,6 +33,8 @@ def _digits(name: str, extents: Sequence[int]) -> list[Term]:
 
 def find_collision(region: Region, assumed: Value, order: Sequence[Term], timeout: float) -> Point | Undecided | None:
     """Values of the unknowns at which two elements of a region in memory share an offset."""
+    if region.bounded and region.extents == region.shape:
+        return find_smallest(all_of(assumed, _overlap(region.layout)), order, timeout)
     if region.bounded and find(all_of(assumed, _overlap(region.layout)), timeout) is None:
         return None
     first, second = _digits("first", region.extents), _digits("second", region.extents)
@@ -60,12 +62,12 @@ class LayoutProver:
     assumptions: Assumptions
     timeout: float
 
-    def _element(self, name: str) -> tuple[list[Term], Value, Value, dict[str, Any]]:
-        """Any holder of any element: its unknowns, the element's index, the copy's number, and the place."""
-        layout = self.assumptions.layout(self.layout)
+    def _element(self, name: str, layout: Layout | None = None) -> tuple[list[Term], Value, dict[str, Any]]:
+        """Any holder of any element: its unknowns, the element's index, and the place."""
+        layout = layout or self.assumptions.layout(self.layout)
         extents = [triple.extent for triple in layout.shard]
         digits, copy = _digits(name, extents), unknown(f"{name} copy", 0, layout.copies - 1)
-        return [*digits, copy], flatten(digits, extents), copy, layout.at_digits(digits, copy)
+        return [*digits, copy], flatten(digits, extents), layout.at_digits(digits, copy)
 
     def _search(self, condition: Value, order: Sequence[Term]) -> Point | Undecided | None:
         order = [*self.assumptions.unknowns, *order]
@@ -82,8 +84,8 @@ class LayoutProver:
     def _coordinates(self, index: Value, point: Point) -> tuple[int, ...]:
         return unflatten(evaluate(index, point), self.shape)
 
-    def _at(self, point: Point, layout: Layout | None = None) -> Layout:
-        return self.assumptions.layout(layout or self.layout).mapped(lambda amount: evaluate(amount, point))
+    def _at(self, point: Point) -> Layout:
+        return self.assumptions.layout(self.layout).mapped(lambda amount: evaluate(amount, point))
 
     def _place(self, thread: int, m: int) -> str:
         if self.layout.axes in ((), ("m",)):
@@ -92,13 +94,14 @@ class LayoutProver:
 
     def one_to_one(self) -> Proof:
         claim = "one-to-one"
-        overlap = find(all_of(self.assumptions.condition, _overlap(self.assumptions.layout(self.layout))), self.timeout)
+        overlap = self._search(_overlap(self.assumptions.layout(self.layout)), ())
         if not isinstance(overlap, dict):
             return self._settled(claim, overlap)
-        first_unknowns, first, _, first_place = self._element("first")
-        second_unknowns, second, _, second_place = self._element("second")
-        collide = _same(_holder(first_place), _holder(second_place))
-        point = self._search(all_of(less(first, second), collide), first_unknowns + second_unknowns)
+        first_unknowns, first, first_place = self._element("first", self._at(overlap))
+        second_unknowns, second, second_place = self._element("second", self._at(overlap))
+        collide = all_of(less(first, second), _same(_holder(first_place), _holder(second_place)))
+        point = find_smallest(collide, first_unknowns + second_unknowns, self.timeout)
+        point = overlap | point if isinstance(point, dict) else point
         if not isinstance(point, dict):
             return self._settled(claim, point)
         a, b = self._coordinates(first, point), self._coordinates(second, point)
@@ -114,7 +117,7 @@ class LayoutProver:
     def in_bounds(self, size: Value) -> Proof:
         """Each thread axis stays in its range, and m below `size`."""
         claim = "in bounds"
-        order, index, _, place = self._element("element")
+        order, index, place = self._element("element")
         limits = {axis: AXES[axis].extent or size for axis in place}
         outside = {axis: any_of(less(place[axis], 0), less(limit - 1, place[axis])) for axis, limit in limits.items()}
         point = self._search(any_of(*outside.values()), order)
@@ -132,7 +135,7 @@ class LayoutProver:
         start = self._search(1, self.assumptions.unknowns)
         if not isinstance(start, dict):
             return self._settled(claim, start or Undecided("the assumptions have no solution"))
-        order, _, _, place = self._element("element")
+        order, _, place = self._element("element")
         thread, m = _holder(place)
         threads = self._threads(start)
         # As many distinct holders as there are places, all of them inside, leave no place empty.

@@ -14,7 +14,7 @@ import numpy as np
 from ..specs.errors import InputError
 from .encoding import BitVectors, Integers, Script, width
 from .evaluation import Point, evaluate, smallest, substitute
-from .terms import Term, Value, all_of, less, unknowns, walk
+from .terms import Term, Value, all_of, children, is_power_of_two, less, unknowns, walk
 
 DEFAULT_TIMEOUT = 10.0  # seconds for one question
 MAX_ENUMERATION = 1 << 16
@@ -53,6 +53,7 @@ def _decide(condition: Term, timeout: float) -> Point | None:
     attempts: list[tuple[type[Script], float]] = [(BitVectors, 1.0)]
     if any(map(_is_wide_product, walk(condition))):
         attempts = [(Integers, 0.05), (BitVectors, 0.55), (Integers, 0.4)]
+    reason = "z3's counterexample did not hold when evaluated"
     for encoding, share in attempts:
         try:
             script = encoding(condition)
@@ -61,14 +62,21 @@ def _decide(condition: Term, timeout: float) -> Point | None:
         answer = _ask(script, timeout * share)
         if answer is None or (not isinstance(answer, Undecided) and evaluate(condition, answer)):
             return answer
-    raise _GaveUp(answer.reason if isinstance(answer, Undecided) else "z3's counterexample did not hold when evaluated")
+        reason = answer.reason if isinstance(answer, Undecided) else reason
+    raise _GaveUp(reason)
 
 
 def _is_wide_product(term: Term) -> bool:
-    if term.operator not in ("product", "div", "mod"):
+    """Whether bit vectors would need a wide multiplier or divider for it."""
+    if term.operator == "sum":
+        return any(
+            width(monomial) > 2 * _NARROW_BITS and not is_power_of_two(abs(c)) for c, monomial in term.operands[1]
+        )
+    if term.operator not in ("product", "div", "mod") or (
+        isinstance(term.operands[1], int) and is_power_of_two(term.operands[1])
+    ):
         return False
-    widths = [width(operand) for operand in term.operands if isinstance(operand, Term)]
-    return len(widths) > 1 and max(widths) > _NARROW_BITS
+    return max(map(width, children(term))) > _NARROW_BITS
 
 
 def _ask(script: Script, timeout: float) -> Point | Undecided | None:

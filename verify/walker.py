@@ -172,7 +172,8 @@ class Walker:
         self.iterations.add(iteration)
         origins = {r: entry.origins.get(r, NOWHERE) | again.origins.get(r, NOWHERE) for r in entry.values}
         by_register = {register: forms[term] for register, term in last.items() if term in forms}
-        return by_register, induction.reaches(iteration, exits, continues), iteration, origins
+        always = induction.at_iteration(induction.invariant(carried, varying, entry.reached, steady), forms, iteration)
+        return by_register, all_of(always, induction.reaches(iteration, exits, continues)), iteration, origins
 
     def _fresh(self, low: int, high: int, reason: str) -> Term:
         term = unknown(f"#{len(self.reasons)}", low, high)

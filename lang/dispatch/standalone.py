@@ -101,7 +101,8 @@ def proofs_of(explanation: Explanation, banks: bool = False) -> list[Proof]:
     if decisive is not None and len(explanation.attempts) == 1:
         return [decisive]
     detail = "\n".join([*explanation.objections, *map(str, explanation.attempts)])
-    return [replace(decisive or Proof("", "refuted"), claim="some variant can do this copy", detail=detail)]
+    verdict = Proof("", "refuted") if decisive is None else decisive
+    return [replace(verdict, claim="some variant can do this copy", detail=detail)]
 
 
 def _element(dtype: object) -> ElementType:

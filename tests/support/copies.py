@@ -17,7 +17,8 @@ from lanewise.specs.types import TYPES
 TEMPLATE = """.version 8.7
 .target {arch}
 .address_size 64
-.visible .entry copy(.param .u64 registers, .param .u64 tile, .param .u64 array, .param .s32 v0, .param .s32 v1, .param .s32 v2)
+.visible .entry copy(.param .u64 registers, .param .u64 tile, .param .u64 array,
+.param .s32 v0, .param .s32 v1, .param .s32 v2)
 {{
 .shared .align 128 .b8 shared[{shared_bytes}];
 .reg .pred %more; .reg .b32 %i, %id, %word, %at; .reg .s32 %v<3>; .reg .b64 %own, %tile, %array, %far;
@@ -181,10 +182,10 @@ class Copy:
         return attempt
 
 
-def _random_fragment(rng, warps, itemsize):
-    """A shape and a layout, half the time built on what ldmatrix holds."""
+def _random_fragment(rng, warps, itemsize, rough):
+    """A shape and a layout, often built on what ldmatrix holds."""
     lanes = [[(8, 4, "laneid")], [(4, 1, "laneid"), (2, None, "m")]]
-    if rng.random() < 0.5:
+    if rng.random() < 0.6:
         dims = rng.sample(lanes, 2)
     else:
         dims, stride = [[], []], 1
@@ -202,17 +203,18 @@ def _random_fragment(rng, warps, itemsize):
         stride *= extent
     for triple in extra:
         rng.choice(dims).insert(0, triple)
-    shard = [list(triple) for dim in dims for triple in dim]
+    dims = [[list(triple) for triple in dim] for dim in dims]
+    shard, innermost = dims[0] + dims[1], (dims[0][-1:] + dims[1][-1:])
     slots = [triple for triple in shard if triple[2] == "m"]
-    slots.sort(key=lambda triple: (tuple(triple) != (2, None, "m") or rng.random() < 0.2, rng.random()))
-    stride = rng.choice((1, 1, 1, 1, 1, 2))
+    slots.sort(key=lambda triple: (rough() or all(triple is not last for last in innermost), rng.random()))
+    stride = 1 + rough()
     for triple in slots:
         triple[1], stride = stride, stride * triple[0]
     shape = tuple(math.prod(triple[0] for triple in dim) for dim in dims)
-    return shape, Layout(shard, replica, {"m": rng.choice((0, 0, 0, 0, 1, 2, 5))})
+    return shape, Layout(shard, replica, {"m": rng.choice((1, 2, 5)) * rough()})
 
 
-def _random_memory(rng, make, extents, dtype, values):
+def _random_memory(rng, make, extents, dtype, values, rough):
     """A buffer with the region somewhere in it. `values` collects the run-time values."""
     itemsize = TYPES[dtype].size
 
@@ -222,12 +224,12 @@ def _random_memory(rng, make, extents, dtype, values):
         values.append(value)
         return run_time(len(values) - 1, name, math.gcd(value, unit))
 
-    unit = rng.choice((16, 16, 16, 8, 4, 1))
+    unit = rng.choice((8, 4, 1)) if rough() else 16
     origin = [unit * rng.randrange(3) for _ in extents]
     shape = [
         -(-(start + extent + rng.choice((0, 5))) // unit) * unit for start, extent in zip(origin, extents, strict=True)
     ]
-    order = rng.choice(((0, 1, 2), (0, 1, 2), (0, 2, 1)))
+    order = rng.choice(((0, 1, 2),) * 3 + ((0, 2, 1),))
     stored = [(2, *shape)[dim] for dim in order]
     kind = rng.choice(("plain", "plain", "mode", "mode", "cute", "pitch"))
     if kind == "mode":
@@ -236,12 +238,16 @@ def _random_memory(rng, make, extents, dtype, values):
         stored[2] = -(-stored[2] // width) * width
         layout = Layout.swizzled(stored, mode, itemsize)
     else:
-        step = rng.choice((1,) * 7 + (2,))
-        pitch = stored[2] * step + rng.choice((0, 0, 8, 4, 1))
+        step = 1 + rough()
+        pitch = stored[2] * step + rng.choice((4, 1) if rough() else (0, 8))
         strides = (stored[1] * pitch, maybe_run_time(pitch, "pitch", 8) if kind == "pitch" else pitch, step)
         bits = rng.randint(1, 3)
-        swizzle = Swizzle(bits, rng.randrange(5), rng.choice((1, 1, 1, -1)) * (bits + rng.randrange(3)))
-        offset = {"m": rng.choice((0, 0, 0, 8, 3))}
+        swizzle = Swizzle(
+            bits,
+            rng.randrange(3) if rough() else rng.choice((3, 4)),
+            rng.choice((1, 1, 1, -1)) * (bits + rng.randrange(3)),
+        )
+        offset = {"m": 3 if rough() else rng.choice((0, 8))}
         layout = Layout(zip(stored, strides, strict=True), offset=offset, swizzle=swizzle if kind == "cute" else None)
     layout, shape = layout.permuted(stored, order), tuple(stored[dim] for dim in order)
     origin = (maybe_run_time(rng.randrange(2), "stage", 1), *(maybe_run_time(start, "k", unit) for start in origin))
@@ -249,6 +255,10 @@ def _random_memory(rng, make, extents, dtype, values):
 
 
 def random_copy(rng):
+    def rough():
+        """Whether to do the thing that spoils wide accesses."""
+        return rng.random() < 0.1
+
     while True:
         scope, warps = rng.choice(
             (("warp", 1),) * 4 + (("warpgroup", 4), ("warpgroup", 4), ("cta", rng.choice((2, 3, 8))))
@@ -256,11 +266,11 @@ def random_copy(rng):
         threads = 32 * warps * (1 if scope == "cta" else rng.choice((1, 2)))
         width = rng.choice((threads, threads, 32, 8))
         dtype = rng.choice(("bf16",) * 6 + ("f16", "u8", "f32", "f64"))
-        shape, layout = _random_fragment(rng, warps, TYPES[dtype].size)
+        shape, layout = _random_fragment(rng, warps, TYPES[dtype].size, rough)
         values = []
         makers = rng.choice(((None, shared),) * 4 + ((None, array), (shared, array)))
         ends = [
-            _random_memory(rng, make, shape, dtype, values) if make else registers(shape, layout, dtype)
+            _random_memory(rng, make, shape, dtype, values, rough) if make else registers(shape, layout, dtype)
             for make in makers
         ]
         options = {"asynchronous": True} if None not in makers and rng.random() < 0.5 else {}
