@@ -70,7 +70,7 @@ class AddressMap:
         self.dynamic_start = SHARED_START
 
         owned = [(f.name, v) for f in self.functions for v in f.variables if (f.name, v.name) in used]
-        owned = [("", v) for v in module.variables if ("", v.name) in used] + owned
+        owned += [("", v) for v in module.variables if ("", v.name) in used]  # ptxas puts these last
         dynamic = [(owner, v) for owner, v in owned if v.space == "shared" and v.linkage == "extern"]
         for owner, variable in owned:
             if (owner, variable) not in dynamic:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -10,15 +12,20 @@ from ..numerics import floats
 from ..numerics.compiled import compiled
 from .memory import ABSENT, peek, poke
 
+# Who does the arithmetic. For shared memory, ptxas puts an ordinary add in a loop. An atomic in global memory
+# flushes f32 subnormals; a bulk reduction keeps them, although the ISA says otherwise.
+Unit = Literal["shared", "global", "bulk"]
 OPERATIONS = ("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
 _ADD, _MIN, _MAX, _AND, _OR, _XOR, _EXCH, _CAS, _INC, _DEC = range(len(OPERATIONS))
 
 
-def combine(operation: str, type: ElementType, old: Array, b: Array, c: Array, ftz: bool) -> Array:
+def combine(operation: str, type: ElementType, old: Array, b: Array, c: Array, unit: Unit) -> Array:
     """What memory holds after one update."""
+    if type.name == "f64" and unit != "shared":  # a NaN passes through untouched, even a signalling one
+        return np.where(np.isnan(b), b, np.where(np.isnan(old), old, floats.add(b, old, type)))
     if type.kind == "float":
         if operation == "add":
-            return floats.add(old, b, type, ftz=ftz)
+            return floats.add(b, old, type, ftz=type.name == "f32" and unit == "global")
         return (floats.minimum if operation == "min" else floats.maximum)(old, b, type)
     match operation:
         case "exch":
@@ -34,7 +41,7 @@ def combine(operation: str, type: ElementType, old: Array, b: Array, c: Array, f
 
 
 def update_reference(
-    data: Array, offsets: Array, operation: str, type: ElementType, b: Array, c: Array, ftz: bool
+    data: Array, offsets: Array, operation: str, type: ElementType, b: Array, c: Array, unit: Unit
 ) -> tuple[Array, bool]:
     """Each lane's old value, and whether memory changed. In each round, every address serves its next lane."""
     found, changed = np.zeros(offsets.size, type.carrier), False
@@ -45,14 +52,14 @@ def update_reference(
         places = offsets[served, None] + np.arange(type.size)
         before = data[places]
         found[served] = before.view(type.carrier)[:, 0]
-        after = combine(operation, type, found[served], b[served], c[served], ftz)
+        after = combine(operation, type, found[served], b[served], c[served], unit)
         data[places] = np.ascontiguousarray(after).view(np.uint8).reshape(-1, type.size)
         changed |= bool((data[places] != before).any())
     return found, changed
 
 
 def update(
-    data: Array, offsets: Array, operation: str, type: ElementType, b: Array, c: Array, ftz: bool
+    data: Array, offsets: Array, operation: str, type: ElementType, b: Array, c: Array, unit: Unit
 ) -> tuple[Array, bool]:
     """As `update_reference`, which takes a round for each lane when all of them share an address."""
     found = np.zeros(offsets.size, type.carrier)
@@ -61,8 +68,8 @@ def update(
         words = (values.view(type.raw) for values in (b, c, found))
         return found, _update_integers(data, offsets, OPERATIONS.index(operation), flip, *words)
     if type.name == "f32":
-        return found, _add_floats(data, offsets, np.float32(2.0**-126 if ftz else 0), b, found)
-    return update_reference(data, offsets, operation, type, b, c, ftz)
+        return found, _add_floats(data, offsets, np.float32(2.0**-126 if unit == "global" else 0), b, found)
+    return update_reference(data, offsets, operation, type, b, c, unit)
 
 
 @compiled

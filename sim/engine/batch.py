@@ -77,6 +77,10 @@ class Batch:
         x, y, z = (int(ids.flat[min(cta, ids.size - 1)]) for ids in self.cta_ids)
         return Thread((x, y, z), int(warp), int(lane))
 
+    def thread_at(self, index: int) -> Thread:
+        cta, warp, lane = np.unravel_index(index, self.live.shape)
+        return self.thread(int(cta), int(warp), int(lane))
+
     def name_place(self, region: Region, offset: int, frame: Frame | None = None) -> str:
         """An offset into one CTA's or thread's part of a region, as the nearest name before it plus bytes."""
         device, addresses = self.machine.device, self.machine.program.addresses

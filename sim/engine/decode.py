@@ -31,7 +31,7 @@ from .specials import UNREPEATABLE
 if TYPE_CHECKING:
     from .lanes import Lanes
 
-CLEAN = np.zeros((1, 1, 1), np.int32)  # the shadow of a register about which an observer has noted nothing
+CLEAN = np.zeros((1, 1, 1), np.uint8)  # the shadow of a register about which an observer has noted nothing
 _STRONG = {"volatile", "relaxed", "acquire", "release", "mmio"}
 
 

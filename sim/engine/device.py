@@ -90,6 +90,13 @@ class Device:
         address += item.offset
         return ir.Immediate(address if item.byte is None else address >> 8 * item.byte & 0xFF)
 
+    def holds(self, addresses: np.ndarray) -> np.ndarray:
+        """Whether each global address lies in an argument's allocation."""
+        found = np.zeros(addresses.shape, bool)
+        for region in self.staged:
+            found |= (addresses >= region.start) & (addresses < region.start + region.size)
+        return found
+
     def commit(self) -> None:
         for region in self.staged:
             region.commit()

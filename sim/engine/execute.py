@@ -9,9 +9,7 @@ import numpy as np
 from .decode import Step
 from .faults import Kind
 from .group import Group, blend, lane_bits, share_rectangle
-from .lanes import LANE, Lanes, Wait
-
-FULL_WARP = np.uint32(0xFFFFFFFF)
+from .lanes import EVERY_LANE, LANE, Lanes, Wait
 
 
 def guard_of(step: Step, group: Group) -> np.ndarray:
@@ -52,7 +50,7 @@ def write(lanes: Lanes, result: Any) -> None:
 def members_of(lanes: Lanes) -> np.ndarray:
     step = lanes.step
     if step.form.sync == "warp":
-        return np.full((1, 1, 1), FULL_WARP)
+        return EVERY_LANE
     names = [role.name for role in step.form.sources]
     return step.readers[names.index("membermask")](lanes).view(np.uint32)
 
@@ -67,7 +65,7 @@ def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
             lane = lowest_bit(lanes.at(~living, index))
             return f"{lanes.step.instruction.opcode} needs all 32 lanes, but lane {lane} has exited or never existed"
 
-        lanes.fault(Kind.DIVERGENCE, living != FULL_WARP, cause)
+        lanes.fault(Kind.DIVERGENCE, living != EVERY_LANE, cause)
     return members & living & ~here
 
 

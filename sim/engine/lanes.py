@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .machine import Machine
 
 LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
+EVERY_LANE = np.full((1, 1, 1), 0xFFFFFFFF, np.uint32)
 
 # Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Observers are
 # told which queue an access belongs to, and so know that it could have happened as late as the wait.
@@ -158,7 +159,7 @@ class Lanes:
             active = np.asarray(active.any(-1, keepdims=True))
         if where is not None:
             active = where if active is None else active & where
-        elif mode == "read" and address.base.size == 1 and not self.observer:
+        elif mode == "read" and address.base.size == 1 and queue is None:
             active = None  # some lane is active, and so a uniform value stays uniform
         spans = resolve(self, address.space or space, address, active, size, alignment or size, mode, listed)
         if self.observer:
@@ -199,6 +200,10 @@ class Lanes:
                 for row, value in zip(words, values, strict=True):
                     row[...] = value
             flat = words.view(f"u{size}").reshape(len(values), -1)
+            if self.observer:
+                self.observer.storing(
+                    self, Span(span.region, offsets), flat, how.get("queue"), how.get("listed", False)
+                )
             if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
                 self.machine.changed()
 

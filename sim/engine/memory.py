@@ -10,6 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from ...specs.architectures import WARP_SIZE
 from ..numerics.compiled import compiled
 
 ABSENT = -1  # the offset of a lane that takes no part
@@ -140,14 +141,14 @@ def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
 
 @compiled
 def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
-    """The reverse of `gather`, lane after lane. Says whether any byte changed."""
+    """The reverse of `gather`. Says whether any byte changed. Of a warp's lanes the lowest wins, as on an H100."""
     count, size = words.shape[0], words.itemsize
     changed = False
-    for first in range(0, offsets.size, 128):
-        tile = offsets[first : first + 128]
+    for first in range(0, offsets.size, WARP_SIZE):
+        tile = offsets[first : first + WARP_SIZE]
         for i in range(count):
-            row = words[i, first : first + 128]
-            for lane in range(tile.size):
+            row = words[i, first : first + WARP_SIZE]
+            for lane in range(tile.size - 1, -1, -1):
                 if tile[lane] != ABSENT:
                     changed |= peek(data, tile[lane] + i * size, words) != row[lane]
                     poke(data, tile[lane] + i * size, row[lane])

@@ -45,6 +45,9 @@ class Observer:
     def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
         """Memory is about to be touched; see `Lanes.reach`."""
 
+    def storing(self, lanes: Lanes, span: Span, words: np.ndarray, queue: str | None, listed: bool) -> None:
+        """After `access`, a store is about to write words[i, j] as word i of the span's j-th place."""
+
     def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:
         """Lanes combine values with their `members`, or, in a shuffle, each reads the lane `source`."""
 

@@ -159,14 +159,10 @@ class Binding:
         return self.routine.slot(register)
 
     def _results(self, role: Role, operand: ir.Operand | None) -> list[Writer]:
-        beside: list[Writer] = []
-        if role.paired:
-            operand, second = (operand.first, operand.second) if isinstance(operand, ir.Pair) else (operand, ir.Sink())
-            beside = [self._target(role.name, second, TYPES["pred"])]
-        if operand is None:
-            return [self._target(role.name, ir.Sink(), TYPES["pred"]), *beside]
-        items, is_vector = self._items(role, operand)
+        pair = operand if role.paired and isinstance(operand, ir.Pair) else ir.Pair(operand or ir.Sink(), ir.Sink())
+        items, is_vector = self._items(role, pair.first)
         writers = [self._target(role.name, item, self._type(role), role.loose) for item in items]
+        beside = [self._target(role.name, pair.second, TYPES["pred"])] if role.paired else []
 
         def write_all(lanes: Lanes, values: Any) -> None:
             for write, value in zip(writers, values, strict=True):

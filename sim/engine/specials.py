@@ -78,7 +78,8 @@ UNREPEATABLE: dict[str, Special] = {
         ),
         _uniform(lambda lanes: 0),
     ),
-    **dict.fromkeys(("%reserved_smem_offset_end", "%reserved_smem_offset_cap"), _uniform(lambda lanes: SHARED_START)),
+    "%reserved_smem_offset_end": _uniform(lambda lanes: 0x120),
+    "%reserved_smem_offset_cap": _uniform(lambda lanes: SHARED_START),
 }
 
 SPECIALS: dict[str, Special] = {
@@ -96,6 +97,6 @@ SPECIALS: dict[str, Special] = {
     "%is_explicit_cluster": _uniform(lambda lanes: lanes.machine.device.explicit_cluster),
     "%dynamic_smem_size": _uniform(lambda lanes: lanes.machine.launch.shared_bytes),
     "%total_smem_size": _uniform(_total_shared),
-    "%aggr_smem_size": _uniform(lambda lanes: _total_shared(lanes) + SHARED_START),
+    "%aggr_smem_size": _uniform(lambda lanes: lanes.machine.device.shared_bytes + SHARED_START),
     **UNREPEATABLE,
 }

@@ -58,12 +58,11 @@ def apply(
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
         here = offsets != ABSENT
-        # Shared memory's f32 add is a loop round an ordinary add, and so keeps subnormals.
-        ftz = element.name == "f32" and region.space == "global"
+        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if how.get("listed") else "global"
         for i, value in enumerate(b):
             flat = [np.full(shape, v).reshape(-1) for v in (value, value if c is None else c)]
             places = np.where(here, offsets + i * element.size, ABSENT)
-            old, changed = atomics.update(region.for_writing(), places, op.operation, element, flat[0], flat[1], ftz)
+            old, changed = atomics.update(region.for_writing(), places, op.operation, element, flat[0], flat[1], unit)
             found[i].reshape(-1)[here] = old[here]
             if changed:
                 lanes.machine.changed()

@@ -71,8 +71,8 @@ def cvta(op: Op, a: Array) -> Array:
 @effect("isspacep.space", "p:pred = a:u64", space=SPACES, requires=CLUSTER)
 def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
     window = a >> WINDOW_BITS
-    if op.space == "global":  # the windows of constants and parameters lie inside the global one
-        return (window != WINDOWS["shared"]) & (window != WINDOWS["local"])
+    if op.space == "global":  # the parameters' window lies inside the global one
+        return ~np.isin(window, [WINDOWS[space] for space in ("shared", "local", "const")])
     inside = window == WINDOWS[op.space.partition("::")[0]]
     if op.space in ("shared", "shared::cta"):
         return inside & (getctarank(op, a) == lanes.take(lanes.batch.ranks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...specs.errors import UnsupportedError
 from ...specs.layout import Swizzle
 from ...specs.types import TYPES, ElementType
 from ..engine.faults import Kind
-from ..engine.lanes import LANE, Lanes
+from ..engine.lanes import EVERY_LANE, LANE, Lanes
 from ..engine.spaces import Address
 from ..engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS, SWIZZLE_BYTES
 from ..numerics.formats import F32, encode, flush
@@ -22,9 +22,11 @@ from ..table import Illegal, Op, effect, pure
 from . import atomic
 from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
 from .load_store import HINT, SCOPES
+from .warp import warp_sync
 
 _LONG = np.dtype(np.uint64)
 _NAN_FILL = 0x7FF7  # repeated, it is a NaN in every float format
+_TF32_BITS = 0xFFFFE000
 _SHAPE_FIELDS = ["box_dim", "element_stride", "rank", "elemtype", "interleave_layout", "swizzle_mode", "fill_mode"]
 Pick = Callable[[Array], Array]
 
@@ -105,6 +107,11 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
     for origin, place, limit, stride in zip(corner, places, limits, strides, strict=False):
         address = address + (origin + place) * stride
         inside = inside & (origin + place >= 0) & (origin + place < limit)
+    if "bulk_group" in op.modifiers and piece < CHUNK:
+        # A store does not stop at the end of a row, but at the end of that row's last 16 bytes.
+        rows = [(o + p >= 0) & (o + p < limit) for o, p, limit in zip(corner[1:], places[1:], limits[1:], strict=False)]
+        tail = reduce(np.logical_and, rows, (corner[0] + places[0]) * size // CHUNK * CHUNK < limits[0] * size)
+        inside = inside | tail & lanes.machine.device.holds(address)
     word = element.carrier if op.operation or piece < CHUNK or element.name == "tf32" else _LONG
     swizzled = Swizzle.mode(mode, 1)(start + offsets)
     return Transfer(
@@ -117,7 +124,7 @@ def _converted(words: Array, box: Transfer) -> Array:
     if box.element.name == "tf32":
         values = words.view(np.float32)
         values = flush(values, F32) if box.code in FLUSHING_ELEMENTS else values
-        words = encode(values.astype(np.float64), box.element).view(words.dtype)
+        words = encode(values.astype(np.float64), box.element).view(words.dtype) & _TF32_BITS
     if box.fills_nan:
         words = np.where(box.inside, words, np.full(4, _NAN_FILL, np.uint16).view(words.dtype)[0])
     return words
@@ -206,5 +213,7 @@ def replace(lanes: Lanes, op: Op, a: Address, dimension: int | None, value: Arra
 )
 def publish(lanes: Lanes, op: Op, to: Address, source: Address, size: int) -> None:
     """The warp copies the map, a word for each lane."""
+    warp_sync(lanes, op, EVERY_LANE)
     word = lanes.load("shared::cta", source.value + 4 * LANE, np.dtype(np.uint32))
     lanes.store("global", to.value + 4 * LANE, word)
+    warp_sync(lanes, op, EVERY_LANE)

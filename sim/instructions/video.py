@@ -20,7 +20,6 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_SECOND = {"add": np.add, "min": np.minimum, "max": np.maximum}
 _OPERANDS = "d:b32 = a:b32, b:b32, c:b32?, @d, @a, @b, @c?"
 
 
@@ -65,18 +64,15 @@ def _operate(op: Op, a: Array, b: Array) -> Array:
         case "vset":
             return _COMPARISONS[op.comparison](a, b).astype(np.int64)
     count = np.minimum(b, 32) if op.mode == "clamp" else b & 31
-    # The intermediate result has 34 bits.
-    return a >> count if op.opcode == "vshr" else a << count << 30 >> 30
+    return a >> count if op.opcode == "vshr" else a << count
 
 
 def scalar(op: Op, a: Array, b: Array, c: Array | None, *written: Operand) -> Array:
     (start, bits), a_field, b_field = (_field(_selector(operand)) for operand in written[:3])
     d = _operate(op, _extract(a, *a_field, op.atype), _extract(b, *b_field, op.btype))
-    type = op.dtype or op.atype
-    if op.sat:
-        d = _saturate(d, bits, type.kind == "signed")
     if c is not None:
-        d = _SECOND[op.second](d, _extract(c, 0, 32, type)) if op.second else _merge(c, d, start, bits)
+        # For .h1, ptxas merges the result's high half, where the ISA says the low one.
+        d = d + c if op.add else _merge(c, d >> 16 if (start, bits) == (16, 16) else d, start, bits)
     return d.astype(np.uint32)
 
 
@@ -98,14 +94,11 @@ def simd(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
     return d.astype(np.uint32)
 
 
-_SCALAR: dict[str, Any] = {"second": " ".join(_SECOND), **_WORDS}
 for _name in ("vadd", "vsub", "vabsdiff", "vmin", "vmax"):
-    pure(f"{_name}.dtype.atype.btype{{.sat}}{{.second}}", _OPERANDS, **_SCALAR)(scalar)
+    pure(f"{_name}.dtype.atype.btype{{.add}}", _OPERANDS, **_WORDS)(scalar)
 for _name in ("vshl", "vshr"):
-    pure(
-        f"{_name}.dtype.atype.btype{{.sat}}.mode{{.second}}", _OPERANDS, mode="clamp wrap", **_SCALAR | {"btype": "u32"}
-    )(scalar)
-pure("vset.atype.btype.comparison{.second}", _OPERANDS, comparison=" ".join(_COMPARISONS), **_SCALAR)(scalar)
+    pure(f"{_name}.dtype.atype.btype.mode{{.add}}", _OPERANDS, mode="clamp wrap", **_WORDS | {"btype": "u32"})(scalar)
+pure("vset.atype.btype.comparison{.add}", _OPERANDS, comparison=" ".join(_COMPARISONS), **_WORDS)(scalar)
 for _count in (2, 4):
     _all = _OPERANDS.replace("?", "")
     for _name in ("vadd", "vsub", "vavrg", "vabsdiff", "vmin", "vmax"):
@@ -119,15 +112,9 @@ for _count in (2, 4):
     )(simd)
 
 
-@pure("vmad.dtype.atype.btype{.po}{.sat}{.scale}", _OPERANDS.replace("?", ""), scale="shr7 shr15", **_WORDS)
+@pure("vmad.dtype.atype.btype{.po}", _OPERANDS.replace("?", ""), **_WORDS)
 def vmad(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
-    minus_a, minus_b, minus_c = (isinstance(operand, Part) and operand.negated for operand in written[1:])
-    signed = "signed" in (op.atype.kind, op.btype.kind) or minus_a != minus_b or minus_c
-    x, y = (
-        _extract(v, *_field(_selector(w)), t).astype(object)
-        for v, w, t in ((a, written[1], op.atype), (b, written[2], op.btype))
-    )
-    addend = (c.view(np.int32) if signed else c).astype(object)
-    d = (-x * y if minus_a != minus_b else x * y) + (-addend if minus_c else addend) + op.po
-    d = d >> int((op.scale or "shr0")[3:])
-    return ((_saturate(d, 32, signed) if op.sat else d) % (1 << 32)).astype(np.uint32)
+    signs = [-1 if isinstance(operand, Part) and operand.negated else 1 for operand in written[1:]]
+    x = _extract(a, *_field(_selector(written[1])), op.atype)
+    y = _extract(b, *_field(_selector(written[2])), op.btype)
+    return (signs[0] * signs[1] * x * y + signs[2] * c.astype(np.int64) + op.po).astype(np.uint32)

@@ -104,14 +104,15 @@ def test_gather_and_scatter_equal_numpy_indexing(seed, word, count):
     assert np.array_equal(found.T, rows[offsets] * present[:, None])
 
     values, expected = rng.integers(0, 256, found.shape).astype(word), rows.copy()
-    expected[offsets[present]] = values.T[present]
+    order = np.array([lane for lane in np.lexsort((-np.arange(300), np.arange(300) // 32)) if present[lane]])
+    expected[offsets[order]] = values.T[order]
     assert memory.scatter(data, np.where(present, offsets * size, memory.ABSENT), values)
     assert np.array_equal(rows, expected)
 
 
 @SEEDED
-@given(st.integers(0, 1 << 32), st.booleans())
-def test_compiled_atomics_equal_the_reference(seed, ftz):
+@given(st.integers(0, 1 << 32), st.sampled_from(["shared", "global"]))
+def test_compiled_atomics_equal_the_reference(seed, unit):
     rng = np.random.default_rng(seed)
     for operation, names in TYPES_OF.items():
         for type in (TYPES[name] for name in names.split() if name[1:] in ("32", "64") and name != "f64"):
@@ -122,6 +123,6 @@ def test_compiled_atomics_equal_the_reference(seed, ftz):
             for update in (atomics.update, atomics.update_reference):
                 data = start.view(np.uint8).copy()
                 with np.errstate(all="ignore"):
-                    found, changed = update(data, offsets, operation, type, b, c, ftz)
+                    found, changed = update(data, offsets, operation, type, b, c, unit)
                 results.append((found.tobytes(), changed, data.tobytes()))
             assert results[0] == results[1], (operation, type)

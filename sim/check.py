@@ -1,0 +1,116 @@
+"""`check`: runs a launch under every observer, and reports what they saw."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ..ptx.launch import Launch
+from ..specs.errors import RunError
+from .engine.decode import Program
+from .engine.faults import Fault, Kind
+from .engine.observer import Observer
+from .observers.bounds import Bounds
+from .observers.clocks import Agent, Clocks
+from .observers.convergence import Convergence
+from .observers.dependence import Dependence
+from .observers.garbage import confirmed
+from .observers.ordering import Ordering
+from .observers.phases import MAX_MBARRIERS, Phases
+from .observers.races import Races, StartAgain
+from .observers.remote import Remote
+from .observers.report import Finding, Incomplete, Log, Report
+from .observers.signals import Signals
+from .observers.sites import Model
+from .observers.traffic import Costs
+from .observers.undefined import Undefined
+from .observers.warpgroups import Warpgroups
+from .plan import MAX_INSTRUCTIONS, Ctas, Plan
+from .progress import Progress
+
+
+def check(
+    launch: Launch, arch: str = "sm_90", *, ctas: Ctas | None = None, max_instructions: int = MAX_INSTRUCTIONS
+) -> Report:
+    """Looks for races, hazards, bad addresses and undefined values in a launch. Its arrays are left alone."""
+    plan = Plan.of(launch, arch, ctas, max_instructions)
+    written: set[int] = set()
+    checker = _run(plan, written, follows_signals=False)
+    # Following order through atomics is costly, and can only take races away.
+    suspects = (finding.kind in (Kind.RACE, Kind.ASYNC_HAZARD) for finding in checker.log.findings.values())
+    if checker.model.signals and any(suspects):
+        checker = _run(plan, written, follows_signals=True)
+    log, traffic = checker.log, checker.costs.summarise()
+    undefined = confirmed(plan, log, checker.undefined.suspicions)
+    if plan.cta_count < math.prod(launch.grid):
+        log.unchecked.append(f"only {plan.cta_count} of the {math.prod(launch.grid)} CTAs ran")
+    return Report(
+        [*log.findings.values(), *undefined, *checker.fatal], list(log.notes.values()), traffic, log.unchecked
+    )
+
+
+@lru_cache(maxsize=8)
+def _analysed(program: Program) -> tuple[Dependence, Model]:
+    dependence = Dependence(program)
+    return dependence, Model(program, dependence)
+
+
+class Checker(Observer):
+    """Passes each event to the observers that want it."""
+
+    shadows = True
+
+    def __init__(self, plan: Plan, written: set[int], follows_signals: bool) -> None:
+        launch, program = plan.launch, plan.program(self)
+        dependence, self.model = _analysed(program)
+        log = self.log = Log(launch.kernel)
+        self.fatal: list[Finding] = []
+        self._lines = {step.instruction.line: step.instruction for step in program.steps}
+        size = math.prod(launch.cluster)
+        clusters = math.prod(launch.grid) // size if follows_signals and program.communicates else 0
+        threads = -(-math.prod(launch.block) // 32) * 32 * size
+        clocks = Clocks(threads, MAX_MBARRIERS * size, self.model.agents, clusters)
+        ordering = Ordering(clocks, self.model, Signals(clocks, self.model) if follows_signals else None)
+        phases = Phases(ordering, log)
+        self.undefined, self.costs = Undefined(log), Costs(log)
+        observers = [ordering, Bounds(dependence, log), Convergence(ordering, dependence, log)]
+        observers += [Races(ordering, phases, log, written), phases, self.undefined, self.costs]
+        observers += [Warpgroups(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
+        observers += [Remote(ordering, log)] if size > 1 else []
+        for name, idle in vars(Observer).items():
+            if callable(idle) and name != "survives":
+                order = reversed(observers) if name == "finish" else observers
+                setattr(self, name, _each([getattr(o, name) for o in order if getattr(type(o), name) is not idle]))
+
+    def finding(self, fault: Fault) -> Finding:
+        return Finding(fault.kind, fault.message, (self.log.place(self._lines[fault.line], fault.thread),))
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        self.log.add((fault.kind, self.log.cause(self._lines[fault.line])), count, lambda: self.finding(fault))
+        return True
+
+
+def _each(methods: list[Callable[..., None]]) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        for method in methods:
+            method(*arguments)
+
+    return methods[0] if len(methods) == 1 else call
+
+
+def _run(plan: Plan, written: set[int], follows_signals: bool) -> Checker:
+    while True:
+        checker = Checker(plan, written, follows_signals)
+        try:
+            with Progress(plan.cta_count, "CTAs checked") as progress:
+                plan.run(plan.machine(checker), progress)
+        except StartAgain:
+            continue
+        except Fault as fault:
+            checker.fatal.append(checker.finding(fault))
+            checker.log.unchecked.append(f"the run stopped at the {fault.kind} finding")
+        except (RunError, Incomplete) as error:
+            checker.log.unchecked.append(str(error))
+        return checker

@@ -1,0 +1,114 @@
+"""What each thread of a batch knows to have happened."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine.batch import Batch
+from ..engine.lanes import Lanes
+from .clocks import Agent, Clocks, runs
+
+# Scopes, from narrow to wide.
+CTA, CLUSTER, GPU = range(3)
+
+
+def active_threads(lanes: Lanes) -> Array:
+    return lanes.threads.reshape(-1) if lanes.mask is None else lanes.threads[lanes.active]
+
+
+class Knowledge:
+    """Threads are flat indices into the batch. `held` has the clocks that barriers hold for those who will pass."""
+
+    def __init__(self, batch: Batch, clocks: Clocks) -> None:
+        self.batch, self.clocks = batch, clocks
+        self.count = batch.live.size
+        self.per_cta = batch.live[0].size
+        self.per_cluster = self.per_cta * batch.cluster_size
+        self.clock = self._zeros()
+        self.own = np.zeros((Agent.MBARRIER, self.count), np.int32)  # each thread's own column of each agent
+        self.held: dict[Hashable, int] = {}
+        self.issued: dict[str, Array] = defaultdict(self._zeros)  # operations so far, by queue
+        self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first
+        # By scope: the clock and the time at the latest fence, and what relaxed reads have seen since.
+        self.fenced: dict[int, Array] = defaultdict(self._zeros)
+        self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
+        self.observed: dict[int, Array] = defaultdict(self._zeros)
+
+    def _zeros(self) -> Array:
+        return np.zeros(self.count, np.int32)
+
+    def roots(self) -> Iterator[Array]:
+        yield from (self.clock, *self.fenced.values(), *self.observed.values())
+        yield np.fromiter(self.held.values(), np.int32)
+
+    def column(self, agent: Agent, threads: Array) -> Array:
+        return self.clocks.starts[agent] + (threads % self.per_cluster >> self.clocks.shifts[agent])
+
+    def published(
+        self, threads: Array, groups: Array, count: int, now: int | Array, clock: Array | None = None
+    ) -> Array:
+        """For each group of threads, a clock with all that they know and have done, up to the time `now`."""
+        clocks = self.clocks
+        rows = clocks.copies(clocks.join_groups(groups, self.clock[threads] if clock is None else clock, count))
+        flat, base = rows.reshape(-1), groups * rows.shape[1]
+        for agent in clocks.agents:
+            if agent is not Agent.MBARRIER:
+                places = base + self.column(agent, threads)
+                np.maximum.at(
+                    flat, places, np.asarray(now, np.int32) if agent is Agent.THREAD else self.own[agent, threads]
+                )
+        return clocks.add(rows)
+
+    def published_at_fence(self, scope: int, threads: Array, groups: Array, count: int) -> Array:
+        """What a relaxed operation publishes: the same, as it stood at the last fence."""
+        times = self.fenced_at[scope][threads]
+        fenced = times > 0
+        if not fenced.any():
+            return np.zeros(count, np.int32)
+        threads = threads[fenced]
+        return self.published(threads, groups[fenced], count, times[fenced], self.fenced[scope][threads])
+
+    def learn(self, threads: Array, clocks: Array) -> None:
+        self.clock[threads] = self.clocks.join(self.clock[threads], clocks)
+
+    def meet(self, threads: Array, keys: Array, now: int) -> None:
+        """Threads with equal keys share all that they know."""
+        firsts, run = runs(keys)
+        unique, group = np.unique(keys[firsts], return_inverse=True)
+        self.clock[threads] = self.published(threads, group[run], unique.size, now)[group][run]
+
+    def deposit(self, keys: list[Hashable], clocks: Array) -> None:
+        self.held.update(zip(keys, self.clocks.join(self.holding(keys), clocks).tolist(), strict=True))
+
+    def holding(self, keys: list[Hashable], take: bool = False) -> Array:
+        return np.array([(self.held.pop if take else self.held.get)(key, 0) for key in keys], np.int32)
+
+    def knows(self, threads: Array, other: Array, time: Array) -> Array:
+        """Whether each thread comes after what another thread of its cluster did at that time."""
+        return (threads == other) | (self.clocks.rows[self.clock[threads], self.column(Agent.THREAD, other)] >= time)
+
+    def commit(self, queue: str, threads: Array, depth: int) -> None:
+        """`depth` is how many commits a wait in this kernel can look back."""
+        commits = self._commits[queue]
+        commits += [self._zeros() for _ in range(depth - len(commits))]
+        latest = self.issued[queue][threads]
+        for commit in commits:
+            commit[threads], latest = latest, commit[threads]
+
+    def complete(self, queue: str, agent: Agent, threads: Array, pending: int) -> None:
+        if 0 <= pending < len(self._commits[queue]):
+            self.own[agent, threads] = np.maximum(self.own[agent, threads], self._commits[queue][pending][threads])
+
+    def fence_proxy(self, threads: Array, now: int) -> None:
+        clocks = self.clocks
+        firsts, run = runs(self.clock[threads])
+        rows = clocks.copies(self.clock[threads[firsts]])
+        for plain, fenced in ((Agent.THREAD, Agent.FENCED_THREAD), (Agent.COPY, Agent.FENCED_COPY)):
+            if fenced in clocks.agents:
+                rows[:, clocks.columns(fenced)] = rows[:, clocks.columns(plain)]
+                self.own[fenced, threads] = now if plain is Agent.THREAD else self.own[plain, threads]
+        self.clock[threads] = clocks.add(rows)[run]

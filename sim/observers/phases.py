@@ -1,0 +1,118 @@
+"""Order through mbarriers: what arrivals and copies give to a phase, and waiters get from it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from ..engine.batch import Batch
+from ..engine.decode import Step
+from ..engine.faults import Kind
+from ..engine.lanes import Lanes
+from ..engine.memory import ABSENT
+from ..engine.observer import Observer
+from .clocks import Agent, runs
+from .knowledge import CLUSTER, CTA, Knowledge
+from .ordering import Ordering
+from .report import Finding, Incomplete, Log
+
+MAX_MBARRIERS = 256  # in one CTA
+
+
+class Phases(Observer):
+    def __init__(self, ordering: Ordering, log: Log) -> None:
+        self.ordering, self.clocks, self.log = ordering, ordering.clocks, log
+        self._columns: dict[int, int] = {}  # by offset in a cluster's shared memory
+        self._inits: dict[Batch, dict[int, tuple[int, int, Step]]] = {}  # by offset: the thread, time and step
+
+    def start(self, batch: Batch) -> None:
+        self._inits[batch] = {}
+
+    def finish(self, batch: Batch) -> None:
+        del self._inits[batch]
+
+    def columns(self, batch: Batch, offsets: Array) -> Array:
+        """The clocks' column for the mbarrier at each offset."""
+        unique, which = np.unique(offsets % (batch.shared_stride * batch.cluster_size), return_inverse=True)
+        found = [self._columns.setdefault(offset, len(self._columns)) for offset in unique.tolist()]
+        span = self.clocks.columns(Agent.MBARRIER)
+        if len(self._columns) > span.stop - span.start:
+            raise Incomplete(f"a CTA uses more than {MAX_MBARRIERS} mbarriers")
+        return (span.start + np.array(found, np.int32))[which].reshape(offsets.shape)
+
+    def mbarrier(self, lanes: Lanes, offsets: Array, event: str, detail: Any = None) -> None:
+        knowledge, now = self.ordering.batches[lanes.batch], self.ordering.now
+        present = lanes.active & (offsets != ABSENT)
+        threads, places = lanes.threads[present], offsets[present]
+        if not threads.size:
+            return
+        if event == "init":
+            inits = ((thread, now, lanes.step) for thread in threads.tolist())
+            self._inits[lanes.batch].update(zip(places.tolist(), inits, strict=True))
+            knowledge.holding([(part, at) for at in places.tolist() for part in ("open", "done")], take=True)
+            return
+        firsts, run = runs(places)
+        unique, group = np.unique(places[firsts], return_inverse=True)
+        groups = group[run]
+        self._check_initialised(lanes, knowledge, threads, unique, groups)
+        if event == "passed":
+            done = knowledge.holding(_keys("done", unique))[groups]
+            if "relaxed" in lanes.step.op.modifiers:
+                knowledge.observed[CTA][threads] = self.clocks.join(knowledge.observed[CTA][threads], done)
+            else:
+                knowledge.learn(threads, done)
+            return
+        self._arrive(lanes, knowledge, threads, unique, groups)
+        completed = np.unique(offsets[detail])
+        if completed.size:
+            rows = self.clocks.copies(knowledge.holding(_keys("open", completed), take=True))
+            rows[np.arange(len(rows)), self.columns(lanes.batch, completed)] = now
+            knowledge.deposit(_keys("done", completed), self.clocks.add(rows))
+
+    def _arrive(self, lanes: Lanes, knowledge: Knowledge, threads: Array, barriers: Array, groups: Array) -> None:
+        op, count = lanes.step.op, barriers.size
+        if op.spelling.startswith("cp.async.mbarrier"):
+            if Agent.COPY not in self.clocks.agents:
+                return
+            rows = self.clocks.copies(np.zeros(count, np.int32))
+            rows[groups, knowledge.column(Agent.COPY, threads)] = knowledge.issued["cp.async"][threads]
+            given = self.clocks.add(rows)
+        elif op.action not in ("arrive", "arrive_drop"):
+            return
+        elif op.order == "relaxed":
+            given = knowledge.published_at_fence(CLUSTER if op.scope == "cluster" else CTA, threads, groups, count)
+        else:
+            given = knowledge.published(threads, groups, count, self.ordering.now)
+        knowledge.deposit(_keys("open", barriers), given)
+
+    def _check_initialised(
+        self, lanes: Lanes, knowledge: Knowledge, threads: Array, barriers: Array, groups: Array
+    ) -> None:
+        inits = [self._inits[lanes.batch].get(offset) for offset in barriers.tolist()]
+        makers, times = (np.array([init[i] if init else 0 for init in inits])[groups] for i in (0, 1))
+        early = np.flatnonzero(~knowledge.knows(threads, makers, times))
+        if not early.size or not (init := inits[groups[early[0]]]):
+            return
+        log, batch, step = self.log, lanes.batch, lanes.step
+
+        def describe() -> Finding:
+            maker, user = batch.thread_at(init[0]), batch.thread_at(threads[early[0]])
+            name = batch.name_place(batch.shared, barriers[groups[early[0]]] % batch.shared_stride)
+            fix = "a barrier" if maker.cta == user.cta else "fence.mbarrier_init and a cluster barrier"
+            message = (
+                f"the mbarrier at {name} may be used before it is initialised"
+                f"{log.at('init at', init[2].instruction, maker)}{log.at('use at', step.instruction, user)}"
+                f"\n  fix: put {fix} between them"
+            )
+            return Finding(
+                Kind.RACE, message, (log.place(init[2].instruction, maker), log.place(step.instruction, user))
+            )
+
+        log.add(("mbarrier", log.cause(init[2].instruction)), early.size, describe)
+
+
+def _keys(part: str, offsets: Array) -> list[Hashable]:
+    return [(part, offset) for offset in offsets.tolist()]
