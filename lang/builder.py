@@ -1,0 +1,226 @@
+"""The builder: blocks of PTX instructions, and the reuse and hoisting of pure ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ..ptx import ir
+from ..ptx.flow import leaves
+from ..specs.architectures import Architecture
+from ..specs.errors import InputError
+from ..specs.types import ElementType
+
+MAX_INSTRUCTIONS = 200_000
+_CURRENT: ContextVar[Builder] = ContextVar("builder")
+
+
+class TooLarge(InputError):
+    """A kernel has passed a limit of size, so that there is no use in trying to unroll it."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """A run-time loop. The fields after `preheader` let the tile level prefetch its loads."""
+
+    preheader: Block
+    index: Any = None  # with start, stop and step: a `range`; None for a `while`
+    start: Any = None
+    stop: Any = None
+    step: Any = None
+    iteration: Any = None  # counts from 0
+    prologue: Block | None = None  # just before the loop
+    top: Block | None = None  # the start of the body
+    exits: list[Block] = field(default_factory=list)
+    complete: bool = False  # the whole body has been seen
+    writes: bool = False  # to global memory
+    pipeline: Any = None
+
+
+@dataclass(eq=False)
+class Block:
+    """Straight-line code. `statements` may grow at any time, even after later blocks have been written."""
+
+    number: int
+    dominators: int  # bit n is set if every path here has been through block n
+    loops: tuple[Loop, ...]
+    active: np.ndarray  # the threads that may be here
+    conditions: tuple[Any, ...] = ()  # integers that are not negative here
+    statements: list[ir.Instruction | ir.Comment] = field(default_factory=list)
+    exit: list[ir.Instruction] = field(default_factory=list)  # the moves and the branch that end it
+    placed: bool = False
+
+    @property
+    def label(self) -> ir.Symbol:
+        return ir.Symbol(f"$L{self.number}")
+
+    def dominates(self, other: Block) -> bool:
+        return bool(other.dominators >> self.number & 1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    block: Block
+    blocks: int
+    cost: int
+    exited: np.ndarray
+
+
+class Builder:
+    """The state of one compilation."""
+
+    def __init__(self, arch: Architecture, shape: tuple[int, int, int]) -> None:
+        self.arch = arch
+        self.shape = shape
+        self.threads = shape[0] * shape[1] * shape[2]
+        self.location: ir.Location | None = None
+        self.shared: list[Any] = []  # each Storage in shared memory
+        self.names: dict[str, str] = {}  # what the user calls a register
+        self.records: list[tuple[Block, ir.Location | None, Any]] = []  # what a user may ask about afterwards
+        self.finishers: list[Callable[[], None]] = []  # run when the whole function has been seen
+        self.memo: dict[Any, Any] = {}
+        self.exited = np.zeros(self.threads, bool)  # threads that may have returned
+        self.cost = 0  # about how many instructions there are, or will be
+        self._numbers = count()
+        self._block_numbers = count(1)
+        self._homes: dict[str, Block] = {}
+        self._known: dict[Any, list[ir.Register]] = {}
+        self.prologue = self.block = Block(0, 1, (), np.ones(self.threads, bool), placed=True)
+        self.blocks = [self.prologue]
+        self.advance()
+
+    @contextmanager
+    def activated(self) -> Iterator[Builder]:
+        token = _CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            _CURRENT.reset(token)
+
+    def register(self, type: ElementType) -> ir.Register:
+        """A fresh register, which belongs to the current block."""
+        register = ir.Register(f"%r{next(self._numbers)}", type)
+        self._homes[register.name] = self.block
+        return register
+
+    def depth(self, register: ir.Register) -> int:
+        return len(self._homes[register.name].loops)
+
+    def is_outside(self, register: ir.Register, loop: Loop) -> bool:
+        return loop not in self._homes[register.name].loops
+
+    def reaches(self, register: ir.Register) -> bool:
+        """Whether every path here has set this register."""
+        home = self._homes.get(register.name)
+        return home is not None and home.placed and home.dominates(self.block)
+
+    def append(self, instruction: ir.Instruction) -> None:
+        self.block.statements.append(replace(instruction, location=self.location))
+        self.spend(1)
+
+    def emit(self, spelling: str, *operands: ir.Operand, guard: ir.Register | ir.Not | None = None) -> None:
+        opcode, *modifiers = spelling.split(".")
+        self.block.statements.append(ir.Instruction(opcode, tuple(modifiers), operands, guard, self.location))
+        self.spend(1)
+
+    def leave(self, spelling: str, *operands: ir.Operand, guard: ir.Register | ir.Not | None = None) -> None:
+        """Add to the end of the block, after whatever may still be emitted into it."""
+        opcode, *modifiers = spelling.split(".")
+        self.block.exit.append(ir.Instruction(opcode, tuple(modifiers), operands, guard, self.location))
+
+    def spend(self, instructions: int) -> None:
+        self.cost += instructions
+        if self.cost > MAX_INSTRUCTIONS:
+            raise TooLarge(f"the kernel passes {MAX_INSTRUCTIONS} instructions; use smaller tiles or run-time loops")
+
+    def pure(self, spelling: str, type: ElementType, *operands: ir.Operand, hoist: bool = True) -> ir.Register:
+        """The result of an instruction without effects: computed once, and outside every loop that it can leave."""
+        known = self._known.setdefault((spelling, operands), [])
+        for register in known:
+            if self.reaches(register):
+                return register
+        here = self.block
+        if hoist and here.loops:
+            sources = [leaf for operand in operands for leaf in leaves(operand) if isinstance(leaf, ir.Register)]
+            loop = next((loop for loop in here.loops if all(self.is_outside(r, loop) for r in sources)), None)
+            self.block = loop.preheader if loop else here
+        result = self.register(type)
+        self.emit(spelling, result, *operands)
+        self.block = here
+        known.append(result)
+        return result
+
+    def hoist(
+        self, opcode: str, modifiers: Sequence[str], operands: Sequence[ir.Operand], type: ElementType
+    ) -> ir.Register:
+        """`pure`, as dispatch calls it."""
+        return self.pure(".".join((opcode, *modifiers)), type, *operands)
+
+    def record(self, fact: Any) -> None:
+        self.records.append((self.block, self.location, fact))
+
+    @contextmanager
+    def at(self, block: Block, location: ir.Location | None = None) -> Iterator[None]:
+        """Add straight-line code to an earlier block."""
+        before = self.block, self.location
+        self.block, self.location = block, location or self.location
+        try:
+            yield
+        finally:
+            self.block, self.location = before
+
+    def after(self, block: Block, **changes: Any) -> Block:
+        """A block that only `block` leads to. It has no place in the code until it is entered."""
+        number = next(self._block_numbers)
+        dominators = block.dominators | 1 << number
+        return replace(block, number=number, dominators=dominators, statements=[], exit=[], placed=False, **changes)
+
+    def enter(self, block: Block) -> Block:
+        if not block.placed:
+            block.placed = True
+            self.blocks.append(block)
+        self.block = block
+        return block
+
+    def advance(self, **changes: Any) -> Block:
+        return self.enter(self.after(self.block, **changes))
+
+    def reserve(self) -> Block:
+        """An empty block at this point, to be filled later."""
+        reserved = self.advance()
+        self.advance()
+        return reserved
+
+    def meeting(self, sources: Sequence[Block], loops: tuple[Loop, ...]) -> Block:
+        """A block that all of `sources` will lead to."""
+        first, *others = sources
+        common = replace(first)
+        for other in others:
+            common.dominators &= other.dominators
+            common.active = common.active | other.active
+            common.conditions = tuple(c for c in common.conditions if any(c is d for d in other.conditions))
+        return self.after(common, loops=loops)
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.block, len(self.blocks), self.cost, self.exited)
+
+    def roll_back(self, checkpoint: Checkpoint) -> None:
+        """Drop the blocks made since. What was added to earlier blocks stays, and is still right."""
+        for block in self.blocks[checkpoint.blocks :]:
+            block.placed = False
+        del self.blocks[checkpoint.blocks :]
+        checkpoint.block.exit.clear()
+        self.block, self.cost, self.exited = checkpoint.block, checkpoint.cost, checkpoint.exited
+
+
+def current() -> Builder:
+    builder = _CURRENT.get(None)
+    if builder is None:
+        raise InputError("this works only inside a kernel, while it compiles; call it from an @lw.kernel function")
+    return builder

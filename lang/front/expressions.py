@@ -1,0 +1,399 @@
+"""Evaluates expressions. Python's own values stay Python's; operators on run-time values emit PTX."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...ptx.ir import Location
+from ...specs.errors import InputError, InputTypeError, UnsupportedError
+from .. import arithmetic
+from ..buffers import Buffer
+from ..builder import Builder
+from ..casts import cast
+from ..dtypes import bool_, f32, i32
+from ..scalar import Operators, Scalar, known
+from .frames import Frame, Function, assigned_names, signature_of
+from .paths import Edge, Paths, Range
+from .source import source_of
+from .state import Unbound, is_library
+
+_NAMES = "Add:add Sub:sub Mult:mul MatMult:matmul Div:truediv FloorDiv:floordiv Mod:mod Pow:pow LShift:lshift"
+_BINARY = dict(pair.split(":") for pair in f"{_NAMES} RShift:rshift BitOr:or BitXor:xor BitAnd:and".split())
+_UNARY = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: _contains(items, item),
+    ast.NotIn: lambda item, items: _negated(_contains(items, item)),
+}
+
+
+def is_run_time(value: Any) -> bool:
+    return isinstance(known(value), Operators)
+
+
+def truth(value: Any) -> Scalar | bool:
+    if not is_run_time(value):
+        return bool(value)
+    return cast(value if isinstance(value, Scalar) else value.item(), bool_)
+
+
+def _negated(value: Any) -> Scalar | bool:
+    condition = truth(value)
+    return ~condition if isinstance(condition, Scalar) else not condition
+
+
+def _any(items: Any) -> Any:
+    return reduce(operator.or_, map(truth, items), False)
+
+
+def _all(items: Any) -> Any:
+    return reduce(operator.and_, map(truth, items), True)
+
+
+def _contains(items: Any, item: Any) -> Any:
+    if isinstance(items, Range | range) and (isinstance(items, Range) or is_run_time(item)) and known(items.step) == 1:
+        return (items.start <= item) & (item < items.stop)
+    return _any(item == other for other in items) if is_run_time(item) else known(item) in items
+
+
+def _extreme(native: Callable[..., Any], function: Callable[[Any, Any], Any], *args: Any, **keywords: Any) -> Any:
+    values = list(args[0] if len(args) == 1 else args)
+    if keywords or not any(isinstance(value, Operators) for value in values):
+        return native(values, **keywords)
+
+    def pair(a: Any, b: Any) -> Any:
+        holders = [value for value in (a, b) if isinstance(value, Operators)]
+        holders.sort(key=lambda value: isinstance(value, Scalar))
+        return holders[0]._apply(function, a, b) if holders else native(a, b)
+
+    return reduce(pair, values)
+
+
+def _range(*args: Any) -> Any:
+    bounds = [known(arg.item() if is_run_time(arg) and not isinstance(arg, Scalar) else arg) for arg in args]
+    if not any(map(is_run_time, bounds)):
+        return range(*bounds)
+    if not 1 <= len(bounds) <= 3 or (len(bounds) == 3 and known(bounds[2] == 0) is True):
+        raise InputError("range takes a stop, or a start and a stop and perhaps a step that is not zero")
+    return Range(0, bounds[0], 1) if len(bounds) == 1 else Range(*[*bounds, 1][:3])
+
+
+def _converter(native: type, dtype: Any) -> Callable[..., Any]:
+    def convert(*args: Any) -> Any:
+        if len(args) != 1 or not is_run_time(args[0]):
+            return native(*map(known, args))
+        return args[0] if native is int and args[0].dtype.is_integer else args[0].astype(dtype)
+
+    return convert
+
+
+_BUILTINS: dict[Any, Callable[..., Any]] = {
+    min: partial(_extreme, min, arithmetic.minimum),
+    max: partial(_extreme, max, arithmetic.maximum),
+    any: _any,
+    all: _all,
+    range: _range,
+    int: _converter(int, i32),
+    float: _converter(float, f32),
+    bool: _converter(bool, bool_),
+    len: lambda value: value.length if isinstance(value, Buffer) else len(value),
+}
+
+
+def binary(op: ast.operator, in_place: bool = False) -> Callable[[Any, Any], Any]:
+    return getattr(operator, f"__{'i' * in_place}{_BINARY[type(op).__name__]}__")
+
+
+class Expressions:
+    """The half of the interpreter that evaluates."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.frames: list[Frame] = []
+        self.held: list[dict[str, Any]] = []  # the values of conditional expressions in progress
+        self.paths = Paths(builder, self._roots)
+        self.texts: dict[str, str | None] = {}
+
+    def _roots(self) -> list[Any]:
+        return [*self.held, *(scope.variables for frame in self.frames for scope in frame.chain())]
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    def locate(self, node: ast.AST) -> None:
+        frame = self.frame
+        line, column = getattr(node, "lineno", 0), getattr(node, "col_offset", 0) + 1
+        if line:
+            self.builder.location = Location(frame.source.file, line, column, frame.caller)
+
+    def refuse(self, node: ast.AST) -> NoReturn:
+        raise UnsupportedError(
+            f"a kernel cannot use Python's {type(node).__name__.lower()}; do this outside the kernel and pass the result in"
+        )
+
+    def evaluate(self, node: ast.AST) -> Any:
+        return getattr(self, f"_{type(node).__name__}", self.refuse)(node)
+
+    def assign(self, target: ast.AST, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.frame.write(target.id, value)
+            self._christen(target.id, value)
+        elif isinstance(target, ast.Subscript):
+            self.evaluate(target.value)[self.index(target.slice)] = value
+        elif isinstance(target, ast.Attribute):
+            setattr(self.evaluate(target.value), target.attr, value)
+        elif isinstance(target, ast.Tuple | ast.List):
+            values = list(value)
+            for place, item in enumerate(target.elts):
+                if isinstance(item, ast.Starred) and len(values) >= len(target.elts) - 1:
+                    end = len(values) - (len(target.elts) - 1 - place)
+                    values[place:end] = [values[place:end]]
+            if len(values) != len(target.elts):
+                raise InputError(f"cannot unpack {len(values)} values into {len(target.elts)} variables")
+            for item, each in zip(target.elts, values, strict=True):
+                self.assign(item.value if isinstance(item, ast.Starred) else item, each)
+        else:
+            self.refuse(target)
+
+    def _christen(self, name: str, value: Any) -> None:
+        """Let messages and the PTX call a value by its first variable."""
+        if not name.isidentifier():
+            return
+        if isinstance(value, Buffer):
+            value.storage.call(name)
+        elif isinstance(value, Operators) and not value.name:
+            value.name = name
+            if isinstance(value, Scalar) and len(value.terms) == 1 and (value.terms[0][1], value.constant) == (1, 0):
+                self.builder.names.setdefault(value.terms[0][0].register.name, name)
+
+    def branch(self, test: ast.expr) -> bool | tuple[list[Edge], list[Edge]]:
+        """A condition's value if it is known, and otherwise the paths on which it is true and false."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            inner = self.branch(test.operand)
+            return not inner if isinstance(inner, bool) else (inner[1], inner[0])
+        if not isinstance(test, ast.BoolOp):
+            condition = known(truth(self.evaluate(test)))
+            return self.paths.fork(condition) if isinstance(condition, Scalar) else condition
+        decisive = isinstance(test.op, ast.Or)  # the outcome that ends the evaluation
+        decided: list[Edge] = []
+        for value in test.values:
+            outcome = self.branch(value)
+            if isinstance(outcome, bool) and outcome == decisive:
+                if not decided:
+                    return decisive
+                decided += self.paths.suspend()
+            elif not isinstance(outcome, bool):
+                decided += outcome[not decisive]
+                self.paths.join(outcome[decisive])
+            if not self.paths.alive:
+                break
+        if not decided:
+            return not decisive
+        return (decided, self.paths.suspend()) if decisive else (self.paths.suspend(), decided)
+
+    def _choose(self, decide: Callable[[], Any], chosen: Callable[[], Any], other: Callable[[], Any]) -> Any:
+        """A conditional expression, of which each thread evaluates one side only."""
+        box: dict[str, Any] = {"value": None}
+        self.held.append(box)
+        try:
+            outcome = decide()
+            if isinstance(outcome, bool):
+                return chosen() if outcome else other()
+            ends = []
+            for edges, side in zip(outcome, (chosen, other), strict=True):
+                self.paths.join(edges)
+                if self.paths.alive:
+                    box["value"] = side()
+                ends += self.paths.suspend()
+            self.paths.join(ends)
+        finally:
+            self.held.pop()
+        if isinstance(box["value"], Unbound):
+            raise InputTypeError(f"this expression {box['value'].reason}")
+        return box["value"]
+
+    def _IfExp(self, node: ast.IfExp) -> Any:
+        return self._choose(
+            lambda: self.branch(node.test), lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse)
+        )
+
+    def _BoolOp(self, node: ast.BoolOp) -> Any:
+        first = self.evaluate(node.values[0])
+        rest = node.values[1] if len(node.values) == 2 else ast.BoolOp(node.op, node.values[1:])
+        sides = [lambda: self.evaluate(rest), lambda: first]
+        condition = known(truth(first))
+        return self._choose(
+            lambda: self.paths.fork(condition) if isinstance(condition, Scalar) else condition,
+            *(sides if isinstance(node.op, ast.And) else reversed(sides)),
+        )
+
+    def _Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _Name(self, node: ast.Name) -> Any:
+        return self.frame.read(node.id)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Any:
+        self.assign(node.target, value := self.evaluate(node.value))
+        return value
+
+    def _Attribute(self, node: ast.Attribute) -> Any:
+        return getattr(self.evaluate(node.value), node.attr)
+
+    def _BinOp(self, node: ast.BinOp) -> Any:
+        return binary(node.op)(self.evaluate(node.left), self.evaluate(node.right))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return _UNARY.get(type(node.op), _negated)(self.evaluate(node.operand))
+
+    def _Compare(self, node: ast.Compare) -> Any:
+        left, result = self.evaluate(node.left), None
+        for op, comparator in zip(node.ops, node.comparators, strict=True):
+            right = self.evaluate(comparator)
+            outcome = _COMPARISONS[type(op)](left, right)
+            left, result = right, outcome if result is None else result & outcome
+            if known(result) is False:
+                break
+        return result
+
+    def index(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts):
+            return tuple(map(self.index, node.elts))
+        value = self.evaluate(node)
+        if isinstance(value, Scalar) and not value.name:
+            value.name = ast.unparse(node)
+        return value
+
+    def _Slice(self, node: ast.Slice) -> slice:
+        return slice(*(part and self.index(part) for part in (node.lower, node.upper, node.step)))
+
+    def _Subscript(self, node: ast.Subscript) -> Any:
+        container, key = self.evaluate(node.value), self.index(node.slice)
+        if isinstance(container, dict | np.ndarray):
+            keys = [
+                item.value if isinstance(item, Scalar) else item for item in (key if isinstance(key, tuple) else [key])
+            ]
+            key = tuple(keys) if isinstance(key, tuple) else keys[0]
+        return container[key]
+
+    def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+        return items
+
+    def _Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
+        return tuple(self._items(node.elts))
+
+    def _List(self, node: ast.List) -> list[Any]:
+        return self._items(node.elts)
+
+    def _Set(self, node: ast.Set) -> set[Any]:
+        return set(self._items(node.elts))
+
+    def _Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            result |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+        return result
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> str:
+        return "".join(map(self.evaluate, node.values))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> str:
+        value = known(self.evaluate(node.value))
+        if node.conversion != -1:
+            value = {"s": str, "r": repr, "a": ascii}[chr(node.conversion)](value)
+        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+
+    def _comprehend(self, generators: list[ast.comprehension], element: Callable[[], Any]) -> list[Any]:
+        def run(loops: list[ast.comprehension], items: Any) -> Iterator[Any]:
+            for item in items:
+                self.assign(loops[0].target, item)
+                if all(self.evaluate(condition) for condition in loops[0].ifs):
+                    yield from run(loops[1:], self.evaluate(loops[1].iter)) if loops[1:] else [element()]
+
+        outermost = self.evaluate(generators[0].iter)
+        names = assigned_names([generator.target for generator in generators])
+        self.frames.append(replace(self.frame, parent=self.frame, variables=names))
+        try:
+            return list(run(generators, outermost))
+        finally:
+            self.frames.pop()
+
+    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> list[Any]:
+        return self._comprehend(node.generators, lambda: self.evaluate(node.elt))
+
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> Iterator[Any]:
+        return iter(self._ListComp(node))
+
+    def _SetComp(self, node: ast.SetComp) -> set[Any]:
+        return set(self._ListComp(node))
+
+    def _DictComp(self, node: ast.DictComp) -> dict[Any, Any]:
+        return dict(self._comprehend(node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))))
+
+    def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Function:
+        arguments = node.args
+        pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+        keywords = {argument.arg: self.evaluate(default) for argument, default in pairs if default}
+        return Function(node, signature_of(arguments, self._items(arguments.defaults), keywords), self.frame, self)
+
+    def _Call(self, node: ast.Call) -> Any:
+        callee, args = self.evaluate(node.func), self._items(node.args)
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            keywords |= {keyword.arg: self.evaluate(keyword.value)} if keyword.arg else self.evaluate(keyword.value)
+        around = self.builder.location
+        self.locate(node)
+        result = self.inlined(callee)(*args, **keywords)
+        self.builder.location = around
+        return result
+
+    def inlined(self, callee: Any) -> Any:
+        """The user's own functions are interpreted too, so that they can branch on run-time values."""
+        if isinstance(callee, MethodType):
+            return partial(self.inlined(callee.__func__), callee.__self__)
+        if isinstance(callee, partial):
+            return partial(self.inlined(callee.func), *callee.args, **callee.keywords)
+        if not isinstance(callee, FunctionType):
+            return next((ours for native, ours in _BUILTINS.items() if callee is native), callee)
+        if (callee.__module__, callee.__name__) == ("lanewise.sim.matmul", "mma"):
+            raise InputTypeError("lw.mma multiplies arrays on the host; in a kernel, use lw.mma_sync")
+        if is_library(callee.__globals__.get("__name__")):
+            return callee
+        if callee.__code__.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
+            return callee
+        try:
+            function = self.function(callee)
+        except UnsupportedError:
+            return callee
+        # Such a helper still serves for work on compile-time values, and for run-time work that does not branch.
+        plain = any(
+            isinstance(node, ast.Try | ast.With | ast.ClassDef | ast.Global) for node in ast.walk(function.tree)
+        )
+        return callee if plain or "__class__" in callee.__code__.co_freevars else function
+
+    def function(self, real: FunctionType) -> Function:
+        source = source_of(real)
+        self.texts[source.file] = source.text
+        cells = dict(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True))
+        signature = signature_of(source.tree.args, real.__defaults__ or (), real.__kwdefaults__ or {})
+        return Function(source.tree, signature, Frame(source, real.__globals__, cells), self)

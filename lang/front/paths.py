@@ -1,0 +1,244 @@
+"""Run-time control flow: paths that fork, meet and go round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...ptx import ir
+from ...specs.errors import InputError, InputTypeError
+from .. import arithmetic, integers
+from ..builder import Block, Builder, Checkpoint, Loop
+from ..casts import adopt
+from ..dtypes import bool_, common_type, i32
+from ..facts import Facts
+from ..scalar import Scalar, known
+from .state import Carrier, Fixed, Seen, Snapshot, carrier, places, restore, snapshot, source_operand
+
+_MAX_PASSES = 12
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A path that has been set aside, to be taken up where it meets others."""
+
+    block: Block
+    state: Snapshot
+
+
+@dataclass(frozen=True)
+class Saved:
+    checkpoint: Checkpoint
+    state: Snapshot
+    pending: int
+
+
+@dataclass(frozen=True)
+class Range:
+    """A range with run-time bounds."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+    def __iter__(self) -> Any:
+        raise InputTypeError("a range with run-time bounds can only follow `for ... in`; it cannot be unrolled")
+
+
+class Paths:
+    """The current path, and those that wait for it. `roots` gives the variables in scope."""
+
+    def __init__(self, builder: Builder, roots: Callable[[], Sequence[Any]]) -> None:
+        self.builder = builder
+        self.roots = roots
+        self.alive = True
+        self.loops: tuple[Loop, ...] = ()
+        self.pending: list[tuple[Any, Edge]] = []  # with where each is going
+
+    def suspend(self) -> list[Edge]:
+        """Set the current path aside, if there is one."""
+        edges = [Edge(self.builder.block, snapshot(self.roots()))] if self.alive else []
+        self.alive = False
+        return edges
+
+    def jump(self, target: Any) -> None:
+        self.pending += [(target, edge) for edge in self.suspend()]
+
+    def awaited(self, target: Any) -> bool:
+        return any(going == target for going, _ in self.pending)
+
+    def take(self, target: Any) -> list[Edge]:
+        edges = [edge for going, edge in self.pending if going == target]
+        self.pending = [(going, edge) for going, edge in self.pending if going != target]
+        return edges
+
+    def land(self, target: Any) -> None:
+        """Let the paths that jumped to `target` join the current one."""
+        if edges := self.take(target):
+            self.join(edges + self.suspend())
+
+    def fork(self, condition: Scalar | bool) -> tuple[list[Edge], list[Edge]]:
+        """End the current path in the paths where a bool is true and false. Either may be missing."""
+        builder, (here,) = self.builder, self.suspend()
+        if not isinstance(known(condition), Scalar):
+            return ([here], []) if condition else ([], [here])
+        assert isinstance(condition, Scalar)
+        true, false = (self._where(condition, outcome) for outcome in (True, False))
+        if not (true.active.any() and false.active.any()):
+            return ([here], []) if true.active.any() else ([], [here])
+        builder.leave("bra", false.label, guard=ir.Not(condition.register))
+        builder.enter(true)
+        return [Edge(true, here.state)], [Edge(false, here.state)]
+
+    def _where(self, condition: Scalar, outcome: bool) -> Block:
+        block = self.builder.block
+        active, conditions = block.active, block.conditions
+        waiting = [(condition, outcome)]
+        while waiting:
+            fact, outcome = waiting.pop()
+            if fact.dtype is not bool_:
+                conditions += (fact,)
+                continue
+            if fact.lanes is not None:
+                active = active & (fact.lanes == outcome)
+            waiting += [(implied, True) for implied in fact.implies[outcome]]
+        return self.builder.after(block, active=active, conditions=conditions)
+
+    def join(self, edges: Sequence[Edge]) -> None:
+        """Go on with these paths as one. Variables that differ between them get registers."""
+        self.alive = bool(edges)
+        if not edges:
+            return
+        states = [edge.state for edge in edges]
+        for state in states:
+            restore(state)
+        for edge in edges:
+            self.builder.enter(edge.block)
+        carried = []
+        if len(edges) > 1:
+            carried = [(container, key, seen, carrier(seen)) for container, key, seen in places(states)]
+        meeting = self.builder.meeting([edge.block for edge in edges], self.loops)
+        registers = self._create(meeting, [(container, key, how) for container, key, _, how in carried])
+        for number, edge in enumerate(edges):
+            self.builder.enter(edge.block)
+            self._cross(meeting, registers, [(how, seen[number]) for *_, seen, how in carried])
+        self.builder.enter(meeting)
+
+    def _create(self, block: Block, carried: Sequence[tuple[Any, Any, Carrier]]) -> list[ir.Register]:
+        registers: list[ir.Register] = []
+        with self.builder.at(block):
+            for container, key, how in carried:
+                container[key], made = how.create()
+                self.builder.names.update((register.name, str(key)) for register in made)
+                registers += made
+        return registers
+
+    def _cross(
+        self,
+        target: Block,
+        registers: Sequence[ir.Register],
+        values: Sequence[tuple[Carrier, Seen]],
+        extra: Sequence[Scalar] = (),
+    ) -> None:
+        """End the current block: set all the registers at once, and branch."""
+        builder = self.builder
+        sources = [source for how, seen in values for source in how.sources(seen)] + list(map(source_operand, extra))
+        moves = [(register, source) for register, source in zip(registers, sources, strict=True) if register != source]
+        overwritten = {register for register, _ in moves}
+        for number, (register, source) in enumerate(moves):
+            if source in overwritten:
+                moves[number] = register, builder.register(register.type)
+                builder.leave(f"mov.{register.type}", moves[number][1], source)
+        for register, source in moves:
+            builder.leave(f"mov.{register.type}", register, source)
+        builder.leave("bra", target.label)
+
+    def save(self) -> Saved:
+        saved = Saved(self.builder.checkpoint(), snapshot(self.roots()), len(self.pending))
+        self.builder.advance()
+        return saved
+
+    def go_back(self, saved: Saved) -> None:
+        self.builder.roll_back(saved.checkpoint)
+        self.builder.advance()
+        restore(saved.state)
+        del self.pending[saved.pending :]
+        self.alive, self.loops = True, saved.checkpoint.block.loops
+
+    def loop(self, body: Callable[[Loop], list[Edge]], over: Range | range | None = None) -> list[Edge]:
+        """Write a run-time loop, and return the paths that leave it at its top.
+
+        `body` runs one iteration, and returns those paths for a `while`. It is run again until it is known which
+        variables the loop changes, and their types and ranges.
+        """
+        saved = self.save()
+        entry = saved.state
+        carriers = {(id(box), key): carrier(seen) for box, key, seen in places([entry])}
+        for _ in range(_MAX_PASSES):
+            loop, header, counters = self._open(over)
+            entering = self.builder.block
+            variables = [(box, key, carriers[id(box), key], seen[0]) for box, key, seen in places([entry])]
+            registers = self._create(header, [variable[:3] for variable in variables])
+            self.builder.enter(header)
+            self.loops = header.loops
+            leaving = self._enter_range(loop, counters) if counters else []
+            if self.alive:
+                leaving += body(loop)
+            ends = self.suspend()
+            self.loops = self.loops[:-1]
+            both = list(places([entry, *(edge.state for edge in ends)]))
+            wider = {(id(box), key): carrier(seen, carriers[id(box), key]) for box, key, seen in both}
+            if all(carriers[place] == how for place, how in wider.items()):
+                break
+            carriers |= wider
+            self.go_back(saved)
+        else:
+            raise InputError("the types of this loop's variables do not settle; give each one type with .astype")
+
+        loop.complete = True
+        loop.exits = [edge.block for edge in (*leaving, *(edge for _, edge in self.pending[saved.pending :]))]
+        registers += counters
+        if ends:
+            last = {(id(box), key): seen[1] for box, key, seen in both}
+            values = [(how, last[id(box), key]) for box, key, how, _ in variables if not isinstance(how, Fixed)]
+            steps = [loop.index + loop.step, loop.iteration + 1] if counters else []
+            self._cross(header, registers, values, steps)
+        self.builder.enter(entering)
+        starts = [loop.start, integers.number(0, i32)] if counters else []
+        self._cross(header, registers, [(how, seen) for *_, how, seen in variables], starts)
+        return leaving
+
+    def _open(self, over: Range | range | None) -> tuple[Loop, Block, list[ir.Register]]:
+        builder = self.builder
+        loop = Loop(builder.reserve())
+        loop.prologue = builder.reserve()
+        header = builder.after(builder.block, loops=(*self.loops, loop))
+        if over is None:
+            return loop, header, []
+        dtype = common_type(over.start, over.stop, over.step)
+        if not dtype.is_integer:
+            raise InputTypeError(f"range takes integers, not {dtype}")
+        dtype = dtype if dtype.bits >= 32 else i32
+        backwards = not isinstance(over.step, Scalar) and over.step < 0 and not dtype.is_signed
+        if backwards:
+            raise InputTypeError(f"a range of {dtype} cannot count down; convert its bounds with .astype(lw.i32)")
+        loop.start, loop.stop, loop.step = (adopt(value, dtype) for value in (over.start, over.stop, over.step))
+        with builder.at(header):
+            return loop, header, [builder.register(dtype.holder), builder.register(i32.holder)]
+
+    def _enter_range(self, loop: Loop, counters: list[ir.Register]) -> list[Edge]:
+        start, stop, step = loop.start, loop.stop, loop.step
+        raw = Scalar.of(counters[0], start.dtype)
+        rising, falling = (step > 0) & (raw < stop), (step < 0) & (raw > stop)
+        inside, leaving = self.fork(arithmetic.bitwise_or(rising, falling))
+        self.join(inside)
+        low = start.facts.low if step.facts.low >= 0 else min(start.facts.low, stop.facts.low + 1)
+        high = start.facts.high if step.facts.high <= 0 else stop.facts.high - 1
+        high = high if step.facts.low >= 0 else max(high, start.facts.high)
+        facts = Facts.of(low, max(low, high), start.facts.either(step.facts).divisor)
+        loop.index = Scalar.of(counters[0], start.dtype, facts, sources=(start, step))
+        loop.iteration = Scalar.of(counters[1], i32, Facts.of(0, i32.limits[1] - 16))
+        if self.alive:
+            loop.top = self.builder.reserve()
+        return leaving

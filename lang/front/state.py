@@ -1,0 +1,249 @@
+"""The variables of the functions being run, and how their values are carried where run-time paths meet."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+from ...ptx import ir
+from ...specs.errors import InputTypeError
+from ...specs.layout import Layout
+from ..buffers import Buffer
+from ..builder import current
+from ..casts import adopt, as_scalar
+from ..dtypes import DType, common_type, dtype_of, is_literal
+from ..facts import Facts
+from ..scalar import Scalar, is_value
+
+Snapshot = dict[int, tuple[Any, Any]]  # each list and dict by its id, with a copy of its contents
+Seen = tuple[Any, Snapshot]  # a value, and the state in which to read the containers in it
+
+_NATIVE_PACKAGES = frozenset((*sys.stdlib_module_names, "lanewise", "numpy", "ml_dtypes")) - {"__main__", "test"}
+
+
+@dataclass(frozen=True)
+class Unbound:
+    """What a variable holds when reading it is an error."""
+
+    reason: str = "is used before it is assigned"
+
+
+def is_library(module: str | None) -> bool:
+    """Code from these modules is called as it is, and their objects are not looked into."""
+    package = (module or "").partition(".")[0]
+    return package in _NATIVE_PACKAGES and package in sys.modules and not _is_shadowed(package)
+
+
+def _is_shadowed(package: str) -> bool:
+    """Whether a file of the user's has the name of a module of the standard library."""
+    file = getattr(sys.modules[package], "__file__", None)
+    return package in sys.stdlib_module_names and bool(file) and not str(file).startswith(sys.base_prefix)
+
+
+def snapshot(roots: Iterable[Any]) -> Snapshot:
+    found: Snapshot = {}
+    waiting = list(roots)
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Scalar | Unbound | int | float | str | type | ModuleType) or id(value) in found:
+            continue
+        if isinstance(value, list | dict):
+            found[id(value)] = value, value.copy()
+            waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            waiting += value
+        elif hasattr(type(value), "enclosing_variables"):
+            waiting += value.enclosing_variables()
+        elif hasattr(value, "__dict__") and not is_library(type(value).__module__):
+            waiting.append(vars(value))
+    return found
+
+
+def restore(state: Snapshot) -> None:
+    for container, contents in state.values():
+        container.clear()
+        container.update(contents) if isinstance(container, dict) else container.extend(contents)
+
+
+def places(states: Sequence[Snapshot]) -> Iterator[tuple[Any, Any, list[Seen]]]:
+    """(container, key, its value in each state) for the containers that all the states have."""
+    for identity, (container, _) in states[0].items():
+        if all(identity in state for state in states):
+            contents = [state[identity][1] for state in states]
+            keys = [list(each) if isinstance(each, dict) else list(range(len(each))) for each in contents]
+            if any(len(other) != len(keys[0]) or set(other) != set(keys[0]) for other in keys):
+                raise InputTypeError(
+                    f"a {type(container).__name__} changes its size in a run-time branch or loop, and sizes have to be "
+                    "known at compile time; give it all its elements beforehand, or use a buffer"
+                )
+            for key in keys[0]:
+                yield container, key, [(each[key], state) for each, state in zip(contents, states, strict=True)]
+
+
+class Carrier:
+    """How one variable crosses a meeting of paths. Equal carriers make the same registers."""
+
+    def create(self) -> tuple[Any, list[ir.Register]]:
+        """The variable's value after the meeting, and the registers that each path has to set."""
+        raise NotImplementedError
+
+    def sources(self, seen: Seen) -> list[ir.Operand]:
+        """What one path puts in those registers."""
+        return []
+
+
+@dataclass(frozen=True)
+class Fixed(Carrier):
+    """The same on every path, or else not usable."""
+
+    value: Any = field(compare=False)
+    is_usable: bool = True
+
+    def create(self) -> tuple[Any, list[ir.Register]]:
+        return self.value, []
+
+
+@dataclass(frozen=True)
+class Number(Carrier):
+    dtype: DType
+    facts: Facts | None
+    inputs: tuple[Scalar, ...] = field(compare=False, default=())
+    widenings: int = field(compare=False, default=0)
+
+    def create(self) -> tuple[Any, list[ir.Register]]:
+        register = current().register(self.dtype.holder)
+        return Scalar.of(register, self.dtype, self.facts, sources=self.inputs), [register]
+
+    def sources(self, seen: Seen) -> list[ir.Operand]:
+        return [source_operand(adopt(seen[0], self.dtype))]
+
+
+def source_operand(value: Scalar) -> ir.Operand:
+    """What `mov` takes to give this value."""
+    return ir.Immediate(value.constant) if value.is_constant else value.register
+
+
+@dataclass(frozen=True)
+class Compound(Carrier):
+    parts: tuple[Carrier, ...]
+    rebuild: Callable[[list[Any]], Any] = field(compare=False)
+
+    def create(self) -> tuple[Any, list[ir.Register]]:
+        made = [part.create() for part in self.parts]
+        return self.rebuild([value for value, _ in made]), [register for _, registers in made for register in registers]
+
+    def sources(self, seen: Seen) -> list[ir.Operand]:
+        children = _taken_apart(*seen)[1]
+        pairs = zip(self.parts, children, strict=True)
+        return [operand for part, child in pairs for operand in part.sources((child, seen[1]))]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Scalar):
+        return a.same_as(b)
+    return repr(a) == repr(b) if is_value(a) else isinstance(a, str | range | Layout) and a == b
+
+
+def _taken_apart(value: Any, state: Snapshot) -> tuple[Any, list[Any], Callable[[list[Any]], Any]]:
+    """(what has to agree between paths, the parts that need not, how to put them together again)"""
+    contents = state[id(value)][1] if id(value) in state else value
+    if isinstance(value, tuple | list):
+        return (type(value), len(contents)), list(contents), getattr(value, "_make", type(value))
+    if isinstance(value, dict):
+        return (dict, tuple(contents)), list(contents.values()), lambda parts: dict(zip(contents, parts, strict=True))
+    if isinstance(value, Buffer) and value.space != "register" and value.is_static:
+        whole = tuple(extent if isinstance(extent, int) else id(extent) for extent in value.whole)
+        signature = value.space, value.dtype, value.layout, whole, value.shape, value.dims, value.steps
+        return (
+            signature,
+            [value.base, *value.origin],
+            lambda parts: replace(value, base=parts[0], origin=tuple(parts[1:])),
+        )
+    return id(value), [], lambda parts: value
+
+
+def _unusable(reason: str) -> Fixed:
+    return Fixed(Unbound(reason), is_usable=False)
+
+
+def carrier(seen: Sequence[Seen], previous: Carrier | None = None) -> Carrier:
+    """The carrier for a variable with these values. `previous` is what a loop's last pass used, and is only widened."""
+    values = [value for value, _ in seen]
+    if isinstance(previous, Fixed) and not previous.is_usable:
+        return previous
+    if all(_same(values[0], value) for value in values) and isinstance(previous, Fixed | None):
+        return Fixed(values[0], not isinstance(values[0], Unbound))
+    for value in values:
+        if isinstance(value, Unbound):
+            reason = "is not assigned on every path that leads here; give it a value before the branch or the loop"
+            return _unusable(reason if value == Unbound() else value.reason)
+    try:
+        for value in values:
+            if hasattr(type(value), "carrier_for"):
+                return value.carrier_for(values, previous)
+        if all(map(is_value, values)):
+            return _number(values, previous if isinstance(previous, Number) else None)
+    except InputTypeError as error:
+        return _unusable(str(error))
+    signatures, children, rebuilds = zip(*(_taken_apart(*each) for each in seen), strict=True)
+    if any(signature != signatures[0] for signature in signatures):
+        different = next(value for value in values if not _same(value, values[0]))
+        return _unusable(
+            f"is {_brief(values[0])} on one run-time path and {_brief(different)} on another; only numbers, tiles and "
+            "slices of memory can differ between paths"
+        )
+    earlier: Sequence[Carrier | None] = [None] * len(children[0])
+    if isinstance(previous, Compound) and len(previous.parts) == len(earlier):
+        earlier = previous.parts
+    states = [state for _, state in seen]
+    parts = tuple(
+        carrier(list(zip(group, states, strict=True)), before)
+        for group, before in zip(zip(*children, strict=True), earlier, strict=True)
+    )
+    broken = [part for part in parts if isinstance(part, Fixed) and not part.is_usable]
+    return broken[0] if broken else Compound(parts, rebuilds[0])
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def one_type(values: Sequence[Any]) -> DType:
+    """The type of a variable that has these values on different paths. Only literals adapt."""
+    dtype = common_type(*[value for value in values if not is_literal(value)][:1], *filter(is_literal, values))
+    for value in values:
+        if not is_literal(value) and dtype_of(value) is not dtype:
+            raise InputTypeError(
+                f"is {dtype} on one run-time path and {dtype_of(value)} on another; convert one of them with .astype"
+            )
+    return dtype
+
+
+def _number(values: list[Any], previous: Number | None) -> Number:
+    dtype = one_type(values)
+    inputs = tuple(value for value in values if isinstance(value, Scalar))
+    if not dtype.is_integer:
+        return Number(dtype, None, inputs)
+    facts = as_scalar(adopt(values[0], dtype)).facts
+    for value in values[1:]:
+        facts = facts.either(adopt(value, dtype).facts)
+    if previous is None or previous.dtype is not dtype or previous.facts is None:
+        return Number(dtype, facts, inputs)
+    facts = facts.either(previous.facts)
+    if facts == previous.facts:
+        return previous
+    # It grew again, so give up on its range. A small cycle, such as a stage number, gets one more chance.
+    if previous.widenings or not 0 <= facts.low <= facts.high < 4:
+        low = facts.low if facts.low == previous.facts.low else dtype.limits[0]
+        high = facts.high if facts.high == previous.facts.high else dtype.limits[1]
+        divisor = facts.divisor if previous.widenings < 3 else 1
+        facts = Facts.of(low, high, divisor)
+    return Number(dtype, facts, inputs, previous.widenings + 1)

@@ -1,0 +1,64 @@
+"""Every test of the kernel language runs its launches through here.
+
+With LANEWISE_SAVE_LAUNCHES set to a folder, each launch is also saved there, for `lanewise record`.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+import lanewise as lw
+from lanewise.backend.errors import MissingToolError
+from lanewise.backend.ptxas import assemble
+
+ARCHITECTURES = ("sm_80", "sm_90")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(kernel, grid, *args, arch="sm_90", clean=False, **keywords):
+    """Compile for `arch`, simulate in place, and return the launch. With `clean`, the checker must find nothing.
+
+    The kernel is also assembled, and saved, for the other architecture if that has its instructions.
+    """
+    launch = kernel.launch(grid, *args, arch=arch, **keywords)
+    keep(launch)
+    for other in set(ARCHITECTURES) - {arch}:
+        try:
+            twin = kernel.launch(grid, *args, arch=other, **keywords)
+        except lw.LanewiseError as error:
+            assert re.search("(requires|needs) sm_|not supported on", str(error)), error
+        else:
+            keep(twin)
+    if clean:
+        report = lw.check(launch, arch)
+        assert report.complete and not report.findings, report
+    lw.simulate(launch, arch)
+    return launch
+
+
+def keep(launch):
+    """Have ptxas judge the PTX, where it is installed, and save the launch if asked to."""
+    target = launch.kernel.module.target
+    with contextlib.suppress(MissingToolError):
+        assemble(launch.kernel.ptx, target)
+    if folder := os.environ.get("LANEWISE_SAVE_LAUNCHES"):
+        # The source would be the whole test file each time, and its path is this machine's.
+        ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*[/\\]', r"\1", launch.kernel.ptx)
+        code = re.sub(r"\s*\.(loc|file)\b.*", "", ptx)
+        digest = hashlib.sha256(b"".join([code.encode(), *(a.tobytes() for a in launch.buffers.values())])).hexdigest()
+        bare = lw.Launch(lw.load_ptx(ptx), launch.grid, launch.block, launch.args, launch.shared_bytes)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        bare.save(Path(folder, f"{launch.kernel.name}_{target}_{digest[:8]}.zip"))
+
+
+def example(name, monkeypatch):
+    """An example as a module, whose launches are kept too."""
+    spec = importlib.util.spec_from_file_location(f"example_{name}", EXAMPLES / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    simulate = lw.simulate
+    monkeypatch.setattr(lw, "simulate", lambda launch, *args: (keep(launch), simulate(launch, *args)), raising=False)
+    return module
