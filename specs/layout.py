@@ -10,123 +10,35 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .architectures import WARP_SIZE
 from .errors import InputError
 from .swizzle import CHUNK_BYTES, Swizzle
-from .symbolic import Expression, evaluate, names_in
+from .symbolic import evaluate, names_in
+from .triples import (
+    AXES,
+    Triple,
+    add,
+    as_amount,
+    as_axis,
+    as_triples,
+    flatten,
+    group_by_dimension,
+    identity,
+    is_number,
+    merge,
+    slice_dimension,
+    spread,
+    spread_digits,
+    times,
+    unflatten,
+)
 
-__all__ = ["AXES", "Axis", "Layout", "Swizzle", "Triple", "flatten", "unflatten"]
+__all__ = ["AXES", "Layout", "Swizzle", "Triple", "flatten", "unflatten"]
 
 MAX_TABLE = 1 << 22
-
-
-class Axis(NamedTuple):
-    threads: int  # how many threads one step along it spans; 0 for storage
-    extent: int | None
-    letter: str = ""
-
-
-AXES = {
-    "m": Axis(0, None),
-    "laneid": Axis(1, WARP_SIZE, "L"),
-    "wid_in_wg": Axis(WARP_SIZE, 4, "W"),
-    "tid_in_wg": Axis(1, 4 * WARP_SIZE, "T"),
-    "warpid": Axis(WARP_SIZE, 32),
-    "tid": Axis(1, 32 * WARP_SIZE),
-}
-
-
-class Triple(NamedTuple):
-    extent: int
-    stride: Any
-    axis: str = "m"
-
-
-def flatten(coordinates: Sequence[Any], shape: Sequence[int]) -> Any:
-    """The row-major index of an element."""
-    index: Any = 0
-    for coordinate, extent in zip(coordinates, shape, strict=True):
-        index = _add(_times(index, extent), coordinate)
-    return index
-
-
-def unflatten(index: Any, shape: Sequence[int]) -> tuple[Any, ...]:
-    """The digits of an index that lies inside `shape`, last fastest."""
-    digits = []
-    inner = size = math.prod(shape)
-    for extent in shape:
-        outermost = inner == size
-        inner //= extent
-        quotient = index if inner == 1 else index // inner
-        digits.append(0 if extent == 1 else quotient if outermost else quotient % extent)
-    return tuple(digits)
-
-
-def _is(value: Any, number: int) -> bool:
-    return isinstance(value, int) and value == number
-
-
-def _add(left: Any, right: Any) -> Any:
-    return right if _is(left, 0) else left if _is(right, 0) else left + right
-
-
-def _times(left: Any, right: Any) -> Any:
-    if _is(left, 0) or _is(right, 0):
-        return 0
-    return right if _is(left, 1) else left if _is(right, 1) else left * right
-
-
-def _identity(value: Any) -> Any:
-    """What stands for a stride or an offset in comparisons: run-time values overload ==."""
-    return value if isinstance(value, int | Expression) else ("object", id(value))
-
-
-def _amount(value: Any) -> Any:
-    if isinstance(value, bool | float | str | np.floating) or value is None:
-        raise InputError(f"a stride or an offset is an integer, not {value!r}")
-    return int(value) if isinstance(value, np.integer) else value
-
-
-def _axis(name: str) -> str:
-    if name not in AXES:
-        raise InputError(f"{name!r} is not an axis; the axes are {', '.join(AXES)}")
-    return name
-
-
-def _triples(items: Iterable[Sequence[Any]]) -> tuple[Triple, ...]:
-    triples = [Triple(*item) for item in items]
-    for triple in triples:
-        if not isinstance(triple.extent, int | np.integer) or triple.extent < 1:
-            raise InputError(f"an extent is a positive integer, not {triple.extent!r}")
-    return tuple(Triple(int(extent), _amount(stride), _axis(axis)) for extent, stride, axis in triples)
-
-
-def _merge(triples: Iterable[Triple]) -> tuple[Triple, ...]:
-    merged: list[Triple] = []
-    for inner in triples:
-        if inner.extent == 1:
-            continue
-        if merged and merged[-1].axis == inner.axis and isinstance(inner.stride, int):
-            outer = merged[-1]
-            if _is(outer.stride, inner.extent * inner.stride):
-                merged[-1] = inner._replace(extent=outer.extent * inner.extent)
-                continue
-        merged.append(inner)
-    return tuple(merged)
-
-
-def _spread(place: dict[str, Any], triples: Sequence[Triple], index: Any) -> None:
-    """Add each digit of `index`, times its stride, to its axis."""
-    _weigh_digits(place, triples, unflatten(index, [triple.extent for triple in triples]))
-
-
-def _weigh_digits(place: dict[str, Any], triples: Sequence[Triple], digits: Sequence[Any]) -> None:
-    for digit, triple in zip(digits, triples, strict=True):
-        place[triple.axis] = _add(place.get(triple.axis, 0), _times(digit, triple.stride))
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -153,10 +65,10 @@ class Layout:
             raise InputError("Layout takes (extent, stride, axis) triples; for text, use Layout.parse")
         if not isinstance(swizzle, Swizzle | None):
             raise InputError(f"a layout's swizzle is a Swizzle, not {swizzle!r}")
-        offsets = {_axis(axis): _amount(value) for axis, value in dict(offset).items()}
-        kept = tuple((axis, offsets[axis]) for axis in AXES if not _is(offsets.get(axis, 0), 0))
-        object.__setattr__(self, "shard", _triples(shard))
-        object.__setattr__(self, "replica", _triples(replica))
+        offsets = {as_axis(axis): as_amount(value) for axis, value in dict(offset).items()}
+        kept = tuple((axis, offsets[axis]) for axis in AXES if not is_number(offsets.get(axis, 0), 0))
+        object.__setattr__(self, "shard", as_triples(shard))
+        object.__setattr__(self, "replica", as_triples(replica))
         object.__setattr__(self, "offset", kept)
         object.__setattr__(self, "swizzle", swizzle if swizzle and swizzle.bits else None)
 
@@ -199,8 +111,8 @@ class Layout:
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        triples = tuple((t.extent, _identity(t.stride), t.axis) for t in self.shard + self.replica)
-        return len(self.shard), triples, tuple((axis, _identity(v)) for axis, v in self.offset), self.swizzle
+        triples = tuple((t.extent, identity(t.stride), t.axis) for t in self.shard + self.replica)
+        return len(self.shard), triples, tuple((axis, identity(v)) for axis, v in self.offset), self.swizzle
 
     @property
     def size(self) -> int:
@@ -246,24 +158,24 @@ class Layout:
     def at_digits(self, digits: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
         """The same from one digit for each triple of the shard."""
         place: dict[str, Any] = {"m": 0}
-        _weigh_digits(place, self.shard, digits)
+        spread_digits(place, self.shard, digits)
         return self._finish(place, copy)
 
     def at(self, shape: Sequence[int], coordinates: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
         """The same from coordinates, dimension by dimension where the triples allow: that needs fewer divisions."""
         self._check_shape(shape)
-        groups = self._groups(shape)
+        groups = group_by_dimension(self.shard, shape)
         if groups is None:
             return self(flatten(coordinates, shape), copy)
         place: dict[str, Any] = dict.fromkeys(("m", *self.axes), 0)
         for group, coordinate in zip(groups, coordinates, strict=True):
-            _spread(place, group, coordinate)
+            spread(place, group, coordinate)
         return self._finish(place, copy)
 
     def _finish(self, place: dict[str, Any], copy: Any) -> dict[str, Any]:
-        _spread(place, self.replica, copy)
+        spread(place, self.replica, copy)
         for axis, value in self.offset:
-            place[axis] = _add(place.get(axis, 0), value)
+            place[axis] = add(place.get(axis, 0), value)
         if self.swizzle:
             place["m"] = self.swizzle(place["m"])
         return place
@@ -277,7 +189,7 @@ class Layout:
     def thread_of(place: Mapping[str, Any]) -> Any:
         thread: Any = 0
         for axis, value in place.items():
-            thread = _add(thread, _times(value, AXES[axis].threads))
+            thread = add(thread, times(value, AXES[axis].threads))
         return thread
 
     def holders(self) -> tuple[np.ndarray, np.ndarray]:
@@ -311,19 +223,19 @@ class Layout:
         for in_threads, rest in ((True, thread), (False, self.swizzle(m) if self.swizzle else m)):
             scales = {name: axis.threads if in_threads else int(name == "m") for name, axis in AXES.items()}
             for axis, value in self.offset:
-                rest = _add(rest, _times(value, -scales[axis]))
+                rest = add(rest, times(value, -scales[axis]))
             digits = [
                 (triple.stride * scales[triple.axis], triple.extent, weight)
                 for triple, weight in zip(self.shard + self.replica, weights, strict=True)
                 if scales[triple.axis] and triple.extent > 1 and (weight or triple.stride)
             ]
-            index = _add(index, self._weigh(rest, digits))
+            index = add(index, self._weigh(rest, digits))
         return index
 
     def _weigh(self, value: Any, digits: list[tuple[int, int, int]]) -> Any:
         """Take `value` apart into (stride, extent, weight) digits, and sum each digit times its weight."""
         digits = sorted(digits, key=lambda digit: abs(digit[0]))
-        value = _add(value, sum((extent - 1) * -stride for stride, extent, _ in digits if stride < 0))
+        value = add(value, sum((extent - 1) * -stride for stride, extent, _ in digits if stride < 0))
         reach = 0
         for stride, extent, _ in digits:
             if abs(stride) <= reach:
@@ -337,17 +249,17 @@ class Layout:
                 digit = digit % extent
             else:
                 value = value % abs(stride)
-            total = _add(total, _times(digit if stride > 0 else extent - 1 - digit, weight))
+            total = add(total, times(digit if stride > 0 else extent - 1 - digit, weight))
         return total
 
     def merged(self) -> Layout:
         """The same map in the fewest triples."""
-        return replace(self, shard=_merge(self.shard), replica=_merge(self.replica))
+        return replace(self, shard=merge(self.shard), replica=merge(self.replica))
 
     def grouped(self, shape: Sequence[int]) -> tuple[tuple[Triple, ...], ...]:
         """The shard's triples, split and merged so that each dimension of `shape` has its own."""
         self._check_shape(shape)
-        groups = self._groups(shape)
+        groups = group_by_dimension(self.shard, shape)
         if groups is None:
             raise InputError(f"the extents of {self} do not divide into the dimensions of shape {tuple(shape)}")
         return groups
@@ -359,23 +271,6 @@ class Layout:
     def _check_shape(self, shape: Sequence[int]) -> None:
         if math.prod(shape) != self.size or any(extent < 1 for extent in shape):
             raise InputError(f"{self} lays out {self.size} elements, and shape {tuple(shape)} has {math.prod(shape)}")
-
-    def _groups(self, shape: Sequence[int]) -> tuple[tuple[Triple, ...], ...] | None:
-        waiting = list(_merge(self.shard))
-        groups = []
-        for needed in reversed(shape):
-            group: list[Triple] = []
-            while needed > 1:
-                triple = waiting.pop()
-                if needed % triple.extent:
-                    if triple.extent % needed:
-                        return None
-                    waiting.append(Triple(triple.extent // needed, _times(triple.stride, needed), triple.axis))
-                    triple = triple._replace(extent=needed)
-                group.insert(0, triple)
-                needed //= triple.extent
-            groups.append(tuple(group))
-        return tuple(reversed(groups))
 
     def permuted(self, shape: Sequence[int], order: Sequence[int]) -> Layout:
         """The layout of the view whose dimension i is dimension order[i] of `shape`."""
@@ -397,14 +292,14 @@ class Layout:
         shard: list[Triple] = []
         offset = dict(self.offset)
         for group, whole, start, extent in zip(self.grouped(shape), shape, origin, extents, strict=True):
-            start = _amount(start)
+            start = as_amount(start)
             if not 1 <= extent <= whole or (isinstance(start, int) and not 0 <= start <= whole - extent):
                 raise InputError(f"a slice of {extent} from {start} does not lie inside a dimension of {whole}")
-            part = _slice_dimension(group, start, extent, aligned)
+            part = slice_dimension(group, start, extent, aligned)
             if part is None:
                 raise InputError(f"no layout describes the slice of {extent} from {start}: it cuts across {self}")
             shard += part
-            _spread(offset, group, start)
+            spread(offset, group, start)
         return replace(self, shard=tuple(shard), offset=tuple(offset.items()))
 
     def span(self, axis: str) -> int:
@@ -426,37 +321,11 @@ class Layout:
             raise InputError(f"tiling shape {tuple(shape)} needs {len(shape)} counts, and a grid without a swizzle")
 
         def scaled(triples: Iterable[Triple]) -> tuple[Triple, ...]:
-            return tuple(t._replace(stride=_times(t.stride, self.span(t.axis))) for t in triples)
+            return tuple(t._replace(stride=times(t.stride, self.span(t.axis))) for t in triples)
 
         pairs = zip(outer.grouped(counts), self.grouped(shape), strict=True)
         shard = [triple for grid, tile in pairs for triple in scaled(grid) + tile]
         offset = dict(self.offset)
         for axis, value in outer.offset:
-            offset[axis] = _add(offset.get(axis, 0), _times(value, self.span(axis)))
+            offset[axis] = add(offset.get(axis, 0), times(value, self.span(axis)))
         return Layout(shard, scaled(outer.replica) + self.replica, offset, self.swizzle)
-
-
-def _slice_dimension(group: tuple[Triple, ...], start: Any, extent: int, aligned: bool) -> tuple[Triple, ...] | None:
-    """The triples of [start, start + extent) in one dimension, or None if there are none."""
-    if extent == 1:
-        return ()
-    *outer, last = group
-    if not outer:
-        return (last._replace(extent=extent),)
-    static = isinstance(start, int)
-    if extent % last.extent == 0 and (start % last.extent == 0 if static else aligned):
-        rest = _slice_dimension(tuple(outer), start // last.extent, extent // last.extent, aligned)
-        return None if rest is None else (*rest, last)
-    if start % last.extent + extent <= last.extent if static else aligned and last.extent % extent == 0:
-        return (last._replace(extent=extent),)
-    if static and 2 * (last.extent - start % last.extent) == extent:
-        # Two equal halves on either side of a carry: the jump between them is one more triple.
-        before: dict[str, Any] = {}
-        after: dict[str, Any] = {}
-        _spread(before, group, start)
-        _spread(after, group, start + extent // 2)
-        jumps = [Triple(2, after[axis] - before[axis], axis) for axis in after]
-        jumps = [jump for jump in jumps if not _is(jump.stride, 0)] or jumps[:1]
-        if len(jumps) == 1:
-            return (jumps[0], last._replace(extent=extent // 2))
-    return None

@@ -16,7 +16,16 @@ from .terms import Term, Value
 
 DEFAULT_RANGE = (0, 2**31 - 1)
 
+
+def _power(exponent: Value) -> Value:
+    if not terms.within(exponent, 0, symbolic.MAX_SHIFT):
+        raise InputError(f"a shift is by 0 to {symbolic.MAX_SHIFT} bits; assume a bound on the names in it")
+    return terms.power_of_two(exponent)
+
+
 _MEANINGS: dict[str, Callable[..., Any]] = {
+    "<<": lambda a, b: a * _power(b),
+    ">>": lambda a, b: a // _power(b),
     "//": terms.divide,
     "%": terms.remainder,
     "<": terms.less,

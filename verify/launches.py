@@ -84,7 +84,7 @@ class _Prover:
                 answer = question(instruction, visit)
                 if isinstance(answer, Proof):
                     return replace(answer, claim=claim)
-                doubt = doubt or (answer and answer.reason)
+                doubt = doubt or (answer.reason if answer else None)
         if doubt:
             return Proof(claim, "unknown", doubt)
         visits = self.walker.visits[key]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..ptx.flow import Block, Loop, blocks, leaves, nest, writes
 from ..ptx.ir import (
@@ -238,9 +239,7 @@ class Walker:
             value = self._converted(instruction, state) if opcode != "shfl" else self._broadcast(instruction, state)
             values = {} if value is None or written[0].type.kind == "pred" else {written[0]: value}
         else:
-            found = semantics.results(
-                instruction, lambda o: self._read(o, state), lambda *ends: self._fresh(*ends, reason)
-            )
+            found = semantics.results(instruction, lambda o: self._read(o, state), partial(self._fresh, reason=reason))
             values = found or {}
         sources = operands[-1:] if opcode == "mad" else operands[1:] if opcode in _KEEP_POINTERS else ()
         each = [self._origins(leaf, state) for operand in sources for leaf in leaves(operand)]

@@ -126,7 +126,7 @@ def _pair(option: str, text: str) -> tuple[str, str]:
 def _report(proof: Proof, save: Path | None) -> None:
     print(proof)
     if len(proof.parts) > 2:
-        verdicts = [part.verdict for part in proof.parts]
+        verdicts: list[str] = [part.verdict for part in proof.parts]
         print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in EXIT_CODES))
     if proof.launch is not None and save is not None:
         proof.launch.save(save)

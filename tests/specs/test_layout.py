@@ -6,6 +6,7 @@ import pytest
 
 from lanewise import LanewiseError, Layout, Swizzle
 from lanewise.specs.banks import conflict_degree, phase_degrees
+from lanewise.specs.symbolic import parse_expression
 
 A = Layout.parse("(2,8,2,4,2):(2,4L,4,1L,1)")
 
@@ -112,8 +113,6 @@ def test_regrouping_merging_permuting_and_slicing_keep_the_map():
 
 
 def test_a_slice_at_a_symbolic_origin_needs_it_to_be_aligned():
-    from lanewise.specs.symbolic import parse_expression
-
     whole, origin = Layout.swizzled((8, 128), 3, 2), (0, parse_expression("16 * k"))
     assert whole.sliced((8, 128), origin, (8, 16), aligned=True).bind(k=5) == whole.sliced((8, 128), (0, 80), (8, 16))
     with pytest.raises(LanewiseError, match="cuts across"):
@@ -122,7 +121,7 @@ def test_a_slice_at_a_symbolic_origin_needs_it_to_be_aligned():
 
 def test_tiles_follow_the_grids_layout():
     tiled = places(A.tiled((16, 16), Layout.parse("(2,3):(1W,1)"), (2, 3)), (32, 48))
-    assert (tiled[16:, 32:] == places(A, (16, 16)) + (32, 16)).all()
+    assert (tiled[16:, 32:] == places(A, (16, 16)) + np.array([32, 16])).all()
 
 
 @pytest.mark.parametrize("text", [str(A), "(3,5):(-7,1) + 20 + R(2):(3L) + 1L", "Swizzle<2,1,2> o (4,2,8):(8,1W,1)"])

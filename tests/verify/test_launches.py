@@ -91,26 +91,26 @@ def test_a_loop_that_cannot_be_summarised_is_unknown():
 
 
 def test_a_grid_stride_loop_is_proved_for_every_n():
-    body = """mov.u32 %r1, %nctaid.x; mul.lo.u32 %r1, %r1, 32; mov.u32 %r0, %g; setp.ge.s32 %p0, %r0, %n1; @%p0 bra END;
-    L: mad.wide.s32 %d0, %r0, 4, %a0; st.global.u32 [%d0], 0; add.s32 %r0, %r0, %r1; setp.{}.s32 %p0, %r0, %n1; @%p0 bra L;
+    body = """mov.u32 %r1, %nctaid.x; mul.lo.u32 %r1, %r1, 32; mov.u32 %r0, %g;
+    setp.ge.s32 %p0, %r0, %n1; @%p0 bra END;
+    L: mad.wide.s32 %d0, %r0, 4, %a0; st.global.u32 [%d0], 0; add.s32 %r0, %r0, %r1;
+    setp.{}.s32 %p0, %r0, %n1; @%p0 bra L;
     END:"""
-    options = {"symbolic": {"n": 1}, "sizes": {"arg0": "4 * n"}}
-    assert lw.prove_launch(snippet(body.format("lt"), words(8), 8, grid=3), assume="n <= 2**30", **options)
-    assert (
-        lw.prove_launch(snippet(body.format("le"), words(8), 8, grid=3), assume="n <= 2**30", **options).counterexample[
-            "n"
-        ]
-        == 96
-    )
-    assert lw.prove_launch(
-        snippet(body.format("lt"), words(8), 8), grid="g", assume=["n <= 2**30", "g <= 65535"], **options
-    )
+
+    def proof(test, **options):
+        return lw.prove_launch(
+            snippet(body.format(test), words(8), 8, grid=3), {"n": 1}, sizes={"arg0": "4 * n"}, **options
+        )
+
+    assert proof("lt", grid="g", assume=["n <= 2**30", "g <= 65535"])
+    assert proof("le", assume="n <= 2**30").counterexample["n"] == 96
     # Near 2**31 the index wraps and passes the test again.
-    assert not lw.prove_launch(snippet(body.format("lt"), words(8), 8, grid=3), **options)
+    assert not proof("lt")
 
 
 def test_a_pointer_stays_in_the_variable_that_it_came_from():
-    body = ".shared .align 4 .b32 first[32], second[32]; mov.u32 %r0, first; mad.lo.u32 %r0, %t, 4, %r0; st.shared.u32 [%r0+{}], 0; st.shared.u32 [second], 0;"
+    body = """.shared .align 4 .b32 first[32], second[32]; mov.u32 %r0, first; mad.lo.u32 %r0, %t, 4, %r0;
+    st.shared.u32 [%r0+{}], 0; st.shared.u32 [second], 0;"""
     assert lw.prove_launch(snippet(body.format(0)))
     assert "lane 31 touches 4 bytes at byte 128 of first" in str(lw.prove_launch(snippet(body.format(4))))
 
@@ -134,7 +134,8 @@ def test_calls_are_followed():
     ("body", "needed"),
     [
         (
-            "wmma.load.a.sync.aligned.row.m16n16k16.shared.f16 {%r8, %r9, %r10, %r11, %r12, %r13, %r14, %r15}, [%r0], 24;",
+            "wmma.load.a.sync.aligned.row.m16n16k16.shared.f16 "
+            "{%r8, %r9, %r10, %r11, %r12, %r13, %r14, %r15}, [%r0], 24;",
             15 * 48 + 32,
         ),
         ("cp.async.ca.shared.global [%r0+8], [%a0+504], 8; cp.async.cg.shared.global [%r0+16], [%a0+512], 16, 0;", 32),
@@ -159,7 +160,8 @@ UPDATES = [
     "add.s32 %r1, %r1, %t;",
     "xor.b32 %r1, %r1, {small};",
     "shl.b32 %r1, %r0, 1;",
-    "add.s32 %r2, %r2, 1; setp.eq.s32 %p1, %r2, 3; selp.b32 %r2, 0, %r2, %p1; selp.b32 %r3, -4, {small}, %p1; add.s32 %r1, %r1, %r3;",
+    "add.s32 %r2, %r2, 1; setp.eq.s32 %p1, %r2, 3; selp.b32 %r2, 0, %r2, %p1;"
+    "selp.b32 %r3, -4, {small}, %p1; add.s32 %r1, %r1, %r3;",
     "mov.u32 %r4, 0; INNER: add.s32 %r1, %r1, 1; add.s32 %r4, %r4, 1; setp.lt.s32 %p1, %r4, {small}; @%p1 bra INNER;",
     "setp.gt.s32 %p1, %t, {small}; @%p1 bra SKIP; add.s32 %r1, %r1, 2; SKIP:",
 ]

@@ -48,7 +48,8 @@ PROGRAMS = [
         for test in ("lt.s32", "le.u32", "hi.u32", "ge.s32", "ne.b32")
     ),
     *(
-        f"setp.gt.s32 %p0, %r0, 3; setp.lt.{logic}.u32 %p1|%p2, %r1, %r2, !%p0; xor.pred %p3, %p0, %p2; selp.b32 %r3, 1, 2, %p3"
+        f"setp.gt.s32 %p0, %r0, 3; setp.lt.{logic}.u32 %p1|%p2, %r1, %r2, !%p0;"
+        "xor.pred %p3, %p0, %p2; selp.b32 %r3, 1, 2, %p3"
         for logic in ("and", "or", "xor")
     ),
     "set.lt.u32.s32 %r3, %r0, %r1",

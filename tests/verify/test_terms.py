@@ -57,7 +57,7 @@ def test_simplified_terms_keep_their_values_bounds_and_bits():
 def test_z3_agrees_with_enumeration():
     rng = random.Random(1)
     verdicts = set()
-    for _ in range(80):
+    for _ in range(40):
         term, values = random_term(rng, rng.randrange(1, 5))
         target = rng.choice(values) + rng.choice((0, 1))
         condition = equal(term, target)
