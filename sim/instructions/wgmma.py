@@ -53,12 +53,12 @@ def _legal(op: Op) -> None:
 def _forms(meaning: Any) -> Any:
     """Registers every family of types, dense and sparse, with A in shared memory and in registers."""
     families = (
-        ("f16 bf16 tf32 e4m3 e5m2", "f16 f32", ""),
-        ("s8 u8", "s32", "{.satfinite}"),
-        ("b1", "s32", ".and.popc"),
+        ("f16 bf16 tf32 e4m3 e5m2", "f16 f32", "", (False, True)),
+        ("s8 u8", "s32", "{.satfinite}", (False, True)),
+        ("b1", "s32", ".and.popc", (False,)),
     )
-    for types, accumulators, extra in families:
-        for sparse in (False, True)[: 1 if types == "b1" else 2]:
+    for types, accumulators, extra, sparsities in families:
+        for sparse in sparsities:
             shapes = dict.fromkeys(shape for name in types.split() for shape in wgmma_shapes(name, sparse))
             choices: dict[str, Any] = {"shape": " ".join(shapes), "dtype": accumulators, "atype": types, "btype": types}
             choices |= {"sp": "sp"} if sparse else {}

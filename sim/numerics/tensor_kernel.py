@@ -1,8 +1,10 @@
 """The tensor-core step as vector code. tensor_core.py is its only caller, and says what an atom is.
 
-There is one signature: formats, step lengths and shapes are all run-time values. The work is done on blocks of
-4 rows by 8 columns. Products are exact in float32, so a block takes its largest exponents, scales by a power of two,
-truncates to int32 and adds. A block with special operands, or near the ends of float32's range, goes a slow way.
+There is one signature: formats, step lengths and shapes are run-time values, in the record `rule` that
+`TensorCore` fills. The work is done on blocks of 4 rows by 8 columns.
+
+Products are exact in float32, so a block takes its largest exponents, scales by a power of two, truncates to int32
+and adds. A block with special operands, or near the ends of float32's range, goes a slow way.
 """
 
 from __future__ import annotations
@@ -103,8 +105,7 @@ def _decode(words: Any, to: int, rule: Any, least_field: int) -> None:
         exponent = maximum(size >> 23, 1) + (OFFSET - 127) & (size != 0)
         store(to + EXPONENTS, where(size >= INFINITY, SPECIAL, exponent))
         return
-    size = as_words(as_halves(words) & 0x7FFF)
-    sizes = as_halves(size)
+    sizes = as_halves(words) & 0x7FFF
     if rule.half_operands:
         store(to, _from_half(words))
         store(to + BYTES, _from_half(words >> 16))
@@ -120,26 +121,28 @@ def _decode(words: Any, to: int, rule: Any, least_field: int) -> None:
 def _slow_step(scratch: Any, a: int, b: int, c: int, atoms: int, rule: Any) -> None:
     """`_fast_step` for any values, in float64."""
     origin: Any = np.intp(scratch.ctypes.data)
-    a, b, c = a - origin >> 2, b - origin >> 2, c - origin >> 2
-    floats, halves = scratch.view(np.float32), scratch.view(np.int16)
+    a, b, c = (a - origin) // 4, (b - origin) // 4, (c - origin) // 4  # from here on, these count words
+    floats, exponents = scratch.view(np.float32), scratch.view(np.int16)[EXPONENTS // 2 :]
     for lane in range(32):
         row, column = a + 4 * (lane // 8), b + lane % 8
-        field = max(scratch[c + lane] >> 23 & 0xFF, rule.least_field_c)
-        largest = max(field - 127 if floats[c + lane] != 0 else rule.floor, rule.floor)
-        total, scale = 0.0, 0.0
-        for adding in range(2):
-            for k in range(atoms * rule.planes * 4):
-                plane, atom = k >> 2 & rule.planes - 1, k >> 1 + rule.planes
-                i, j = row + atom * (DECODED // 4) + k % 4, column + atom * (DECODED // 4) + 8 * (k % 4)
-                ea, eb = halves[2 * i + EXPONENTS // 2 + plane], halves[2 * j + EXPONENTS // 2 + plane]
-                if adding:
-                    x, y = np.float64(floats[i + 32 * plane]), np.float64(floats[j + 32 * plane])
-                    total += np.trunc(x * y * scale)
-                elif ea and eb:
-                    largest = max(largest, min(ea + eb - 2 * OFFSET, 256))
-            if not adding:
-                scale = math.ldexp(1.0, rule.fraction_bits - largest)
-        total = (total + np.trunc(floats[c + lane] * scale)) / scale
+        largest = rule.floor
+        if floats[c + lane] != 0:
+            largest = max(largest, max(scratch[c + lane] >> 23 & 0xFF, rule.least_field_c) - 127)
+        for atom in range(atoms):
+            i, j = row + atom * DECODED // 4, column + atom * DECODED // 4
+            for k in range(4):
+                for plane in range(rule.planes):
+                    ea, eb = exponents[2 * (i + k) + plane], exponents[2 * (j + 8 * k) + plane]
+                    if ea and eb:
+                        largest = max(largest, min(ea + eb - 2 * OFFSET, 256))  # a special term keeps the scale finite
+        scale = math.ldexp(1.0, rule.fraction_bits - largest)
+        total = np.trunc(floats[c + lane] * scale)
+        for atom in range(atoms):
+            for plane in range(rule.planes):
+                at = atom * DECODED // 4 + 32 * plane
+                for k in range(4):
+                    total += np.trunc(np.float64(floats[row + at + k]) * floats[column + at + 8 * k] * scale)
+        total /= scale
         cut = total
         if math.isfinite(total):
             unit = math.ldexp(1.0, max(math.frexp(total)[1] - 1, -126) - rule.cut_bits)
