@@ -8,15 +8,14 @@ from dataclasses import replace
 from ..ptx.ir import Instruction
 from ..ptx.launch import Launch
 from ..sim.engine.addresses import RANK_SHIFT, window_start
-from ..sim.plan import Plan
 from ..specs.errors import InputError, InputTypeError
 from .dataflow import Unfollowable
 from .evaluation import Point, evaluate, smallest, substitute
+from .footprints import spaces
 from .proof import Proof, conjunction, given, named
 from .solver import DEFAULT_TIMEOUT, Undecided, check_timeout, find, find_smallest
 from .terms import Value, all_of, any_of, conjuncts, equal, is_, less, negate, signed, unknown, unknowns, unsigned
 from .walker import Visit, Walker
-from .witness import Witnesses
 from .world import Place, Size, World
 
 PATIENCE = 3  # after this many timeouts, each further question gets a tenth of the time
@@ -44,28 +43,38 @@ def prove_launch(
     if not isinstance(symbolic, Mapping | Sequence) or not isinstance(sizes, Mapping | None):
         raise InputTypeError("symbolic and sizes are dicts, such as {'n': 3} and {'x': '4 * n'}")
     check_timeout(timeout)
-    Plan.of(launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line
     if not isinstance(symbolic, Mapping):
         symbolic = {name: name for name in ([symbolic] if isinstance(symbolic, str) else symbolic)}
     world = World(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout)
+    return prove_world(world, arch, timeout)
+
+
+def prove_world(world: World, arch: str, timeout: float, only: str = "") -> Proof:
+    """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:
         raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
-    prover = _Prover(world, arch, timeout)
-    claim = f"every access of {launch.kernel.name} is aligned and in bounds"
+    prover = _Prover(world, arch, timeout, only)
+    claim = f"every access of {world.kernel.name} is aligned and in bounds"
     return conjunction(claim, prover.parts(), world.statements)
 
 
 class _Prover:
-    def __init__(self, world: World, arch: str, timeout: float) -> None:
-        self.world, self.timeout = world, timeout
+    def __init__(self, world: World, arch: str, timeout: float, only: str) -> None:
+        # These load every instruction, which proofs of layouts and copies can do without.
+        from ..sim.plan import Plan
+        from .witness import Witnesses
+
+        Plan.of(world.launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line
+        self.world, self.timeout, self.only = world, timeout, only
         self.walker = Walker(world)
-        self.witnesses = Witnesses(world, arch)
+        self.witnesses = Witnesses(world, arch, only)
         self.timeouts = 0
         self.order = [*world.assumptions.unknowns, *world.cta[::-1], world.warp, world.lane]
 
     def parts(self) -> list[Proof]:
         walker, describe = self.walker, self.world.kernel.describe
         instructions = sorted(walker.instructions.values(), key=lambda instruction: instruction.line)
+        instructions = [i for i in instructions if self.only in " ".join(spaces(i))]
         try:
             walker.walk()
         except Unfollowable as reason:
@@ -79,7 +88,8 @@ class _Prover:
         doubt = self.walker.unmodelled.get(key)
         if self.walker.unfollowed_call and not any(s is instruction for s in self.world.kernel.function.body or ()):
             doubt = self.walker.unfollowed_call
-        for visit in self.walker.visits[key]:
+        visits = [visit for visit in self.walker.visits[key] if self.only in visit.footprint.space]
+        for visit in visits:
             for question in (self._in_bounds, self._rows) if visit.footprint.rows else (self._in_bounds,):
                 answer = question(instruction, visit)
                 if isinstance(answer, Proof):
@@ -87,7 +97,6 @@ class _Prover:
                 doubt = doubt or (answer.reason if answer else None)
         if doubt:
             return Proof(claim, "unknown", doubt)
-        visits = self.walker.visits[key]
         if all(is_(visit.reached, 0) for visit in visits):
             return Proof(claim, "proved", "it is never executed")
         return Proof(claim, "proved", "its lanes also map one-to-one to rows" if visits[0].footprint.rows else "")
@@ -150,12 +159,12 @@ class _Prover:
         witness = self.witnesses.at(point)
         if instruction.line in witness.faulty_lines:
             return self._refuted(visit, point, story, witness.launch)
-        # A plain run stops only where an access leaves all memory, and not where it strays into the next variable.
-        packed = any(place.space != "global" or place.is_view for place, _, _ in offsets)
-        strays = packed and visit.origins and not evaluate(inside, point)
-        if (witness.trouble or strays) and self._is_exact(visit.reached, inside, aligned):
-            note = witness.trouble or "it lands in other memory, so `lanewise check` reports it and a plain run may not"
-            return replace(self._refuted(visit, point, story, witness.launch), notes=(note,))
+        if self._is_exact(visit.reached, inside, aligned):
+            # The simulator tells one variable from the next only in shared memory.
+            unseen = visit.origins and all(place.space in ("local", "const", "param") for place in visit.origins)
+            if witness.trouble or unseen:
+                note = witness.trouble or "it lands in a neighbouring variable, which the simulator does not report"
+                return replace(self._refuted(visit, point, story, witness.launch), notes=(note,))
         outcome = witness.trouble or "the simulator shows no such fault with this launch's data"
         return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}; {outcome}")
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..ptx.ir import Instruction
 from ..ptx.launch import Launch
 from ..ptx.values import with_arrays
 from ..sim.engine.faults import Fault, Kind
-from ..sim.engine.observer import Observer
+from ..sim.observers.bounds import Bounds
+from ..sim.observers.dependence import Dependence
+from ..sim.observers.report import Log
 from ..sim.plan import Plan
 from ..specs.errors import LanewiseError
 from .evaluation import Point, evaluate, evaluate_all
@@ -43,11 +46,35 @@ def launch_at(world: World, point: Point) -> Launch:
     return Launch(original.kernel, grid, original.block, args, shared_bytes, cluster, original.fmad, buffers=buffers)
 
 
+class _EachLine(Log):
+    def cause(self, instruction: Instruction) -> int:
+        return instruction.line
+
+
+class _BadAccesses(Bounds):
+    """The checker's bounds for each variable and view, and the engine's own faults, instruction by instruction."""
+
+    def __init__(self, run: Plan, only: str) -> None:
+        super().__init__(Dependence(run.program(self)), _EachLine(run.launch.kernel))
+        self.only = only
+        self.faulted: set[int] = set()
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        elsewhere = self.only and f"{self.only} memory" not in fault.message
+        if fault.kind is Kind.MISALIGNED or (fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere):
+            self.faulted.add(fault.line)
+        return True
+
+    @property
+    def lines(self) -> frozenset[int]:
+        return frozenset(self.faulted.union(finding.places[0].ptx_line for finding in self.log.findings.values()))
+
+
 class Witnesses:
     """Many instructions often fail in one launch, so each is built and run once."""
 
-    def __init__(self, world: World, arch: str) -> None:
-        self.world, self.arch = world, arch
+    def __init__(self, world: World, arch: str, only: str) -> None:
+        self.world, self.arch, self.only = world, arch, only
         self._made: dict[tuple[int, ...], Witness] = {}
 
     def at(self, point: Point) -> Witness:
@@ -59,21 +86,12 @@ class Witnesses:
     def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
             return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
-        launch, watcher, trouble = None, _BadAccesses(), ""
+        launch, watcher, trouble = None, None, ""
         try:
             launch = launch_at(self.world, point)
-            plan = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
-            plan.run(plan.machine(watcher))
+            run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
+            watcher = _BadAccesses(run, self.only)
+            run.run(run.machine(watcher))
         except LanewiseError as error:
             trouble = f"the simulator could not finish the launch: {error}"
-        return Witness(launch, frozenset(watcher.lines), trouble)
-
-
-class _BadAccesses(Observer):
-    def __init__(self) -> None:
-        self.lines: set[int] = set()
-
-    def survives(self, fault: Fault, count: int) -> bool:
-        if fault.kind in (Kind.OUT_OF_BOUNDS, Kind.MISALIGNED):
-            self.lines.add(fault.line)
-        return True
+        return Witness(launch, watcher.lines if watcher else frozenset(), trouble)

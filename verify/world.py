@@ -36,7 +36,6 @@ class Place:
     space: str
     start: int
     size: Value
-    is_view: bool = False  # shares an allocation with other buffers
 
 
 class World:
@@ -143,7 +142,7 @@ class World:
                 if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
                     raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
                 size = self.sizes.get(name, nbytes)
-                buffers[name] = self._add(Place(name, "global", start + offset, size, len(allocation.views) > 1))
+                buffers[name] = self._add(Place(name, "global", start + offset, size))
         self._packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
         self._pointers: dict[int, Place] = {}
         self.tensor_maps: dict[int, TensorMap] = {}

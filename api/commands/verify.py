@@ -86,10 +86,11 @@ def verify(
             timeout=timeout,
         )
     elif file is not None and file.suffix == ".py":
-        from ..lang.dispatch.files import prove_file
+        from ..lang.file_proofs import prove_file
 
-        _only(options, "a Python file", "constant banks")
-        proof = prove_file(file, arch, dict(_pair("--constant", text) for text in constant or ()), banks)
+        _only(options, "a Python file", "constant banks assume")
+        constants = dict(_pair("--constant", text) for text in constant or ())
+        proof = prove_file(file, arch, constants, assume or (), banks, timeout)
     elif file is not None:
         from ..ptx.launch import Launch
         from ..specs.notation import split_outside_brackets

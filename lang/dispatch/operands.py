@@ -97,10 +97,13 @@ class Canonical:
         for region in regions:
             for dim, start in enumerate(region.origin):
                 if isinstance(start, RunTime):
-                    uses.setdefault(start.register, []).append(_inside(region, dim, start))
-            for amount in region.layout.amounts:
+                    uses.setdefault(start.register, []).append(
+                        _named(_inside(region, dim, start), f"{region.name}.start[{dim}]")
+                    )
+            for i, amount in enumerate(region.layout.amounts):
                 if isinstance(amount, RunTime):
-                    uses.setdefault(amount.register, []).append(amount)
+                    role = f"stride[{i}]" if i < len(region.layout.shard) else "offset"
+                    uses.setdefault(amount.register, []).append(_named(amount, f"{region.name}.{role}"))
         values: dict[Register, Value] = {}
         names: set[str] = set()
         for register, facts in uses.items():
@@ -115,9 +118,9 @@ class Canonical:
             if -(-low // step) > high // step:
                 raise InputError(f"the region is out of range for every value that {name} can have")
             values[register] = self._inputs[self._stand_in(register)] = multiple(name, low, high, step)
-            known = [f"{low} <= {name}"] * (low > floor) + [f"{name} <= {high}"] * (high < floor + (1 << bits) - 1)
-            if known := known + [f"{name} is a multiple of {step}"] * (step > 1):
-                self._assumptions.append(", ".join(known))
+            known = [f"a multiple of {step}"] * (step > 1) + [f"at least {low}"] * (low > floor)
+            if known := known + [f"at most {high}"] * (high < floor + (1 << bits) - 1):
+                self._assumptions.append(f"{name} is {', '.join(known)}")
         return values
 
     def _value(self, amount: Any) -> Value:
@@ -143,6 +146,10 @@ class Canonical:
         if not all(isinstance(triple.stride, int) for triple in layout.shard):
             self._assumptions.append(f"the strides of {region.name} keep its elements apart")
         return replace(region, base=base, capacity=region.capacity if sized else None)
+
+
+def _named(value: RunTime, otherwise: str) -> RunTime:
+    return value if value.name else replace(value, name=otherwise)
 
 
 def _inside(region: Region, dim: int, start: RunTime) -> RunTime:
