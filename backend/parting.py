@@ -98,7 +98,7 @@ def _typed(instruction: Instruction, value: Value, record: np.ndarray) -> np.nda
     written = [TYPES[word].element for word in instruction.modifiers if word in TYPES]
     kind = written[min(value.operand, len(written) - 1)] if written else register
     if register.kind != "pred" and kind.kind != "pred" and kind.dtype is not None and kind.size <= data.size:
-        is_packed = kind.kind == "float" or instruction.opcode in ("mma", "wmma", "wgmma")
+        is_packed = data.size <= 4 and (kind.kind == "float" or instruction.opcode in ("mma", "wmma", "wgmma"))
         if kind.size == data.size or is_packed:
             return data.view(kind.dtype)
     return data.view(f"u{min(data.size, 8)}")

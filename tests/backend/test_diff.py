@@ -111,6 +111,28 @@ def test_a_trace_that_is_cut_short_says_so(planted, monkeypatch):
     assert report and report.first is None and "only the start of each thread's work" in str(report)
 
 
+def test_a_difference_from_memory_blames_no_instruction():
+    def with_other_input(launch):
+        launch.buffers["x"][4] = 3
+        lw.simulate(launch)
+
+    kernel = over_array("\n" + LOAD + SUSPECT + STORE)
+    sides = Side("one", lw.simulate), Side("other", with_other_input)
+    report = diff_sides(with_one_inexact(kernel, 1, 32, 0), "sm_90", sides, "other")
+    assert (report.first.line, report.first.lane, report.first.is_origin) == (line_of(kernel, "ld.global"), 4, False)
+
+
+def test_a_fusion_that_was_not_predicted_is_not_pinned_on_an_instruction():
+    def never_fusing(launch):
+        launch.fmad = False
+        lw.simulate(launch)
+
+    kernel = over_array(LOAD + "mul.f32 %f2, %f1, %f1; sub.f32 %f1, %f2, 0f3F9AE148;" + STORE)
+    sides = Side("one", lw.simulate), Side("other", never_fusing)
+    report = diff_sides(with_one_inexact(kernel, 1, 32, 0, fmad=True), "sm_90", sides, "other")
+    assert report and report.first is None and "otherwise than predicted" in report.notes[0]
+
+
 MMA = """.reg .b64 a, d; .reg .b32 t, r<4>; .reg .f32 c<4>;
     ld.param.u64 a, [x]; ld.param.u64 d, [out]; mov.u32 t, %tid.x;
     mad.wide.u32 a, t, 16, a; mad.wide.u32 d, t, 16, d;
