@@ -12,9 +12,10 @@ import numpy as np
 from ..specs.architectures import WARP_SIZE
 from ..specs.banks import BANKS, WORD_BYTES, phase_degrees, phase_lanes
 from ..specs.layout import Layout, Swizzle
+from .dataflow import Flow
 from .deliveries import Touched
 from .evaluation import Point, evaluate
-from .proof import Proof, given, named
+from .proof import CopyCase, Proof, given, named
 from .regions import CopyClaim, Region
 from .terms import unknowns, walk
 
@@ -100,7 +101,8 @@ def _refutation(
         if cure is not None:
             values[kind] = cure
             lines.append(f"this {kind} removes every conflict of this copy: {cure}")
-    return Proof(CLAIM, "refuted", "\n".join(lines), values)
+    case = CopyCase(claim, Flow([item.access for item in accesses]), point)
+    return Proof(CLAIM, "refuted", "\n".join(lines), values, case=case)
 
 
 def _picture(claim: CopyClaim, offsets: np.ndarray, item: Touched, warp: int, phase: int) -> Iterator[str]:

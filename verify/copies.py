@@ -19,7 +19,7 @@ from .dataflow import Flow, Unfollowable, follow
 from .deliveries import Fault, Touched, deliveries
 from .evaluation import Point, evaluate, smallest
 from .layouts import find_collision
-from .proof import Proof, given, named
+from .proof import CopyCase, Proof, given, named
 from .regions import CopyClaim, Region
 from .solver import DEFAULT_TIMEOUT, Undecided, find, find_smallest
 from .terms import Value, all_of, any_of, less, unknowns
@@ -34,13 +34,18 @@ class CopyProof:
 
 @lru_cache(maxsize=512)
 def _decided(claim: CopyClaim, code: tuple[Instruction, ...], timeout: float) -> CopyProof:
+    flow = follow(claim, code)
     try:
-        touched = _prove(claim, follow(claim, code), timeout)
+        touched = _prove(claim, flow, timeout)
     except Fault as fault:
         values = named(fault.point, claim.parameters)
         detail = given(values) + str(fault)
-        return CopyProof(claim, Proof(statement(claim), "refuted", detail, values | fault.values, claim.assumptions))
-    return CopyProof(claim, Proof(statement(claim), "proved", assumptions=claim.assumptions), tuple(touched))
+        case = CopyCase(claim, flow, fault.point)
+        return CopyProof(
+            claim, Proof(statement(claim), "refuted", detail, values | fault.values, claim.assumptions, case=case)
+        )
+    proof = Proof(statement(claim), "proved", assumptions=claim.assumptions, case=CopyCase(claim, flow, claim.sample))
+    return CopyProof(claim, proof, tuple(touched))
 
 
 def prove_copy(claim: CopyClaim, code: Sequence[Instruction], timeout: float = DEFAULT_TIMEOUT) -> CopyProof:

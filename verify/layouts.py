@@ -13,7 +13,7 @@ from ..specs.architectures import WARP_SIZE
 from ..specs.layout import AXES, MAX_TABLE, Layout, flatten, unflatten
 from .assumptions import Assumptions
 from .evaluation import Point, evaluate, evaluate_all, smallest
-from .proof import Proof, given, named
+from .proof import LayoutCase, Proof, given, named
 from .regions import Region
 from .solver import Undecided, find, find_smallest
 from .terms import Term, Value, all_of, any_of, equal, less, negate, unknown
@@ -77,9 +77,19 @@ class LayoutProver:
     def _settled(self, claim: str, answer: Undecided | None) -> Proof:
         return Proof(claim, "proved") if answer is None else Proof(claim, "unknown", answer.reason)
 
-    def _refuted(self, claim: str, point: Point, detail: str, **values: object) -> Proof:
+    def _refuted(
+        self,
+        claim: str,
+        point: Point,
+        detail: str,
+        size: Value | None = None,
+        other: Layout | None = None,
+        **values: object,
+    ) -> Proof:
         parameters = named(point, self.assumptions.unknowns)
-        return Proof(claim, "refuted", given(parameters) + detail, parameters | values)
+        limit = None if size is None else evaluate(size, point)
+        case = LayoutCase(self._at(point), self.shape, limit, other and other.mapped(lambda a: evaluate(a, point)))
+        return Proof(claim, "refuted", given(parameters) + detail, parameters | values, case=case)
 
     def _coordinates(self, index: Value, point: Point) -> tuple[int, ...]:
         return unflatten(evaluate(index, point), self.shape)
@@ -112,7 +122,7 @@ class LayoutProver:
             detail += f"; {self.layout.size} elements share {len(np.unique(places))} offsets"
             if len(free := np.setdiff1d(np.arange(self.layout.size), places)):
                 detail += f", and {_runs(free)} {'have' if len(free) > 1 else 'has'} no owner"
-        return self._refuted(claim, point, detail, first=a, second=b, thread=thread, m=m)
+        return self._refuted(claim, point, detail, None, None, first=a, second=b, thread=thread, m=m)
 
     def in_bounds(self, size: Value) -> Proof:
         """Each thread axis stays in its range, and m below `size`."""
@@ -127,7 +137,7 @@ class LayoutProver:
         element, value, limit = self._coordinates(index, point), evaluate(place[axis], point), limits[axis]
         allowed = f"outside 0..{evaluate(limit, point) - 1}"
         detail = f"element {_show(element)} lands on {'offset' if axis == 'm' else axis} {value}, {allowed}"
-        return self._refuted(claim, point, detail, element=element, **{axis: value})
+        return self._refuted(claim, point, detail, size, None, element=element, **{axis: value})
 
     def covers(self, size: Value) -> Proof:
         """Every m below `size` has an element, in every thread of the warps that the layout reaches."""
@@ -169,7 +179,7 @@ class LayoutProver:
         first_thread, first_m = map(int, np.argwhere(~owned)[0])
         detail = f"{self._place(first_thread, first_m)} has no owner"
         detail += f"; unowned: {_runs(np.flatnonzero(~owned))}" if threads == 1 else ""
-        return self._refuted(claim, point, detail, thread=first_thread, m=first_m)
+        return self._refuted(claim, point, detail, size, thread=first_thread, m=first_m)
 
     def equals(self, other: Layout) -> Proof:
         """Each element has the same holders in both."""
@@ -196,7 +206,7 @@ class LayoutProver:
             for layout in pair
         )
         detail = f"element {_show(element)} is at {here} in the first, and at {there} in the second"
-        return self._refuted(claim, point, detail, element=element)
+        return self._refuted(claim, point, detail, other=pair[1], element=element)
 
 
 def _show(coordinates: tuple[int, ...]) -> str:

@@ -5,15 +5,35 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .evaluation import Point
 from .terms import Term
 
 if TYPE_CHECKING:
     from ..ptx.launch import Launch
+    from ..specs.layout import Layout
+    from .dataflow import Flow
+    from .regions import CopyClaim
 
 Verdict = Literal["proved", "refuted", "unknown"]
+
+
+class LayoutCase(NamedTuple):
+    """A refuted claim about a layout, with the counterexample's numbers in place of the unknowns."""
+
+    layout: Layout
+    shape: tuple[int, ...]
+    size: int | None = None  # that it had to stay within, or to cover
+    other: Layout | None = None  # that it had to equal
+
+
+class CopyCase(NamedTuple):
+    """What a copy's code does, and the values of the unknowns at which to look at it."""
+
+    claim: CopyClaim
+    flow: Flow
+    point: Point
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +48,7 @@ class Proof:
     parts: tuple[Proof, ...] = ()
     notes: tuple[str, ...] = ()
     launch: Launch | None = None  # for a refuted kernel, a launch that shows the fault in the simulator
+    case: LayoutCase | CopyCase | None = field(default=None, compare=False)  # what a picture of it is drawn from
 
     def __bool__(self) -> bool:
         return self.verdict == "proved"
