@@ -17,6 +17,8 @@ _HOMES = {
     "TensorMap": "ptx.tensor_map",
     "simulate": "sim.run",
     "mma": "sim.matmul",
+    "debug": "sim.debug",
+    "show": "pictures",
     "check": "sim.check",
     "run_on_gpu": "backend.gpu",
     "diff": "backend.diff",

@@ -12,6 +12,7 @@ from ..specs.errors import RunError
 from .engine.decode import Program
 from .engine.faults import Fault, Kind
 from .engine.observer import Observer
+from .observers.advice import Advice
 from .observers.bounds import Bounds
 from .observers.clocks import Agent, Clocks
 from .observers.convergence import Convergence
@@ -76,7 +77,13 @@ class Checker(Observer):
         phases = Phases(ordering, log)
         self.undefined, self.costs = Undefined(log), Costs(log)
         observers = [ordering, Bounds(dependence, log), Convergence(ordering, dependence, log)]
-        observers += [Races(ordering, phases, log, written), phases, self.undefined, self.costs]
+        observers += [
+            Races(ordering, phases, log, written),
+            phases,
+            self.undefined,
+            self.costs,
+            Advice(dependence, log),
+        ]
         observers += [Warpgroups(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
         observers += [Remote(ordering, log)] if size > 1 else []
         for name, idle in vars(Observer).items():

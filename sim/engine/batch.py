@@ -52,8 +52,8 @@ class Batch:
 
     @cached_property
     def mbarrier_history(self) -> np.ndarray:
-        """For deadlock reports, for each 8 bytes of shared memory: the phase, and bytes expected and delivered."""
-        return np.zeros((self.shared.bytes.size // 8, 3), np.int32)
+        """For each 8 bytes of shared memory, what a deadlock report tells about an mbarrier there."""
+        return np.zeros((self.shared.bytes.size // 8, 6), np.int32)
 
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:

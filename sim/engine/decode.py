@@ -75,6 +75,9 @@ class Step:
     poll: Step | None = None  # of a latch: the step in its loop that looks for another thread's write
     written: bool = True  # False for a step that the PTX does not have
 
+    def source(self, name: str) -> Reader:
+        return self.readers[[role.name for role in self.form.sources].index(name)]
+
     @property
     def is_strong(self) -> bool:
         """Whether this is an access through which threads may signal one another."""

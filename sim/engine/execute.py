@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...specs.architectures import WARP_SIZE
 from .decode import Step
 from .faults import Kind
 from .group import Group, blend, lane_bits, share_rectangle
@@ -51,22 +52,27 @@ def members_of(lanes: Lanes) -> np.ndarray:
     step = lanes.step
     if step.form.sync == "warp":
         return EVERY_LANE
-    names = [role.name for role in step.form.sources]
-    return step.readers[names.index("membermask")](lanes).view(np.uint32)
+    return step.source("membermask")(lanes).view(np.uint32)
 
 
 def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
     """For each lane, the bits of the living lanes that it must execute this step with, and that are not here."""
     assert lanes.mask is not None
     here, living = lane_bits(lanes.mask), lane_bits(lanes.take(lanes.batch.live))
-    if lanes.step.form.sync == "warp":
-
-        def cause(index: tuple[int, int, int]) -> str:
-            lane = lowest_bit(lanes.at(~living, index))
-            return f"{lanes.step.instruction.opcode} needs all 32 lanes, but lane {lane} has exited or never existed"
-
-        lanes.fault(Kind.DIVERGENCE, living != EVERY_LANE, cause)
+    if lanes.step.form.sync == "warp" and (index := lanes.first(living != EVERY_LANE)) is not None:
+        lane = lowest_bit(lanes.at(~living, index))
+        exists = lanes.warps[index[1]] * WARP_SIZE + lane < lanes.machine.device.thread_count
+        cause = f"{lanes.step.instruction.opcode} needs all 32 lanes of the warp, but lane {lane} "
+        raise lanes.error(
+            Kind.DIVERGENCE, index, cause + (f"has left{parting(lanes)}" if exists else "is past the block")
+        )
     return members & living & ~here
+
+
+def parting(lanes: Lanes) -> str:
+    """A line of a message: where these lanes left the others."""
+    step = lanes.group.parted_at
+    return f"\n  the lanes parted at {lanes.machine.kernel.describe(step.instruction)}" if step else ""
 
 
 def lowest_bit(bits: int) -> int:

@@ -20,6 +20,8 @@ MAX_COUNT = (1 << 20) - 1
 _BYTES = (1 << 21) - 1
 _PENDING_AT, _EXPECTED_AT, _PARITY_AT, _VALID_AT = 21, 41, 61, 63
 _FINE, _COMPLETED, _INVALID, _OVERDRAWN = range(4)
+# The fields of `Batch.mbarrier_history`. A step is counted from 1, so that 0 is none.
+_PHASE, _EXPECTED, _DELIVERED, _EXPECTED_BY, _DELIVERED_BY, _ARRIVED_BY = range(6)
 
 
 def fresh(count: Array) -> Array:
@@ -68,7 +70,16 @@ class Found:
         flat = [np.full(self.offsets.shape, values, np.int64).reshape(-1) for values in (arrivals, expect)]
         before, outcomes = np.zeros(self.offsets.shape, np.int64), np.zeros(self.offsets.shape, np.int8)
         data, history = lanes.batch.shared.for_writing(), lanes.batch.mbarrier_history
-        _update(data, history, self.offsets.reshape(-1), *flat, drop, before.reshape(-1), outcomes.reshape(-1))
+        _update(
+            data,
+            history,
+            lanes.step.pc + 1,
+            self.offsets.reshape(-1),
+            *flat,
+            drop,
+            before.reshape(-1),
+            outcomes.reshape(-1),
+        )
         lanes.machine.changed()
         self._require_valid(lanes, outcomes == _INVALID)
         lanes.fault(
@@ -84,18 +95,26 @@ class Found:
 
     def explain(self, lanes: Lanes, index: tuple[int, int, int]) -> str:
         state = self.read(lanes)[index]
-        phase, expected, delivered = lanes.batch.mbarrier_history[self.offsets[index] // 8]
-        arrivals = state >> _EXPECTED_AT & MAX_COUNT
-        return (
-            f"waits on {self.name(lanes, index)}, in phase {phase}: {arrivals - pending(state)} of {arrivals} "
-            f"arrivals, {expected} bytes expected and {delivered} delivered"
+        told, arrivals = lanes.batch.mbarrier_history[self.offsets[index] // 8], state >> _EXPECTED_AT & MAX_COUNT
+        text = (
+            f"waits on {self.name(lanes, index)}, in phase {told[_PHASE]}: {arrivals - pending(state)} of {arrivals} "
+            f"arrivals, {told[_EXPECTED]} bytes expected and {told[_DELIVERED]} delivered\n    at {lanes.place}"
         )
+        labels = {_EXPECTED_BY: "bytes expected", _DELIVERED_BY: "bytes delivered"}
+        for field, label in (
+            labels if told[_EXPECTED] != told[_DELIVERED] else {_ARRIVED_BY: "latest arrival"}
+        ).items():
+            if told[field]:
+                instruction = lanes.machine.program.steps[told[field] - 1].instruction
+                text += f"\n    {label} at {lanes.machine.kernel.describe(instruction)}"
+        return text
 
 
 @compiled
 def _update(
     data: Array,
     history: Array,
+    step: int,
     offsets: Array,
     arrivals: Array,
     expect: Array,
@@ -113,9 +132,14 @@ def _update(
             outcomes[lane] = _INVALID if state >= 0 else _OVERDRAWN
             continue
         told = history[offsets[lane] // 8]
-        told[1 if expect[lane] > 0 else 2] += abs(expect[lane])
+        if expect[lane] > 0:
+            told[_EXPECTED], told[_EXPECTED_BY] = told[_EXPECTED] + expect[lane], step
+        elif expect[lane] < 0:
+            told[_DELIVERED], told[_DELIVERED_BY] = told[_DELIVERED] - expect[lane], step
+        if arrivals[lane]:
+            told[_ARRIVED_BY] = step
         if waiting == 0 and owed == 0:
-            told[0], told[1], told[2] = told[0] + 1, 0, 0
+            told[_PHASE], told[_EXPECTED], told[_DELIVERED] = told[_PHASE] + 1, 0, 0
             phase, waiting, outcomes[lane] = phase ^ 1, expected, _COMPLETED
         fields = phase << _PARITY_AT | expected << _EXPECTED_AT | (waiting & MAX_COUNT) << _PENDING_AT | owed
         poke(data, offsets[lane], np.int64(-1) << _VALID_AT | fields)

@@ -42,6 +42,9 @@ class Observer:
         """Whether to go on after a bad access by `count` lanes, which is then dropped."""
         return False
 
+    def advise(self, lanes: Lanes, kind: str, text: str) -> None:
+        """The step is legal, and probably not what its author meant."""
+
     def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
         """Memory is about to be touched; see `Lanes.reach`."""
 

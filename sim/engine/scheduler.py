@@ -9,9 +9,10 @@ import numpy as np
 from ...specs.errors import RunError
 from .addresses import align_up, window_start
 from .batch import Batch
+from .deadlock import deadlock
 from .decode import Control, Routine, Step
-from .execute import absent, execute, guard_of, lowest_bit, meet, members_of, write
-from .faults import Fault, Kind
+from .execute import absent, execute, guard_of, meet, members_of, write
+from .faults import Kind
 from .group import Frame, Group, Lap
 from .lanes import Lanes
 from .library import LIBRARY
@@ -44,7 +45,7 @@ class Scheduler:
                 if group:
                     self._advance(group)
                 elif not (self._meet() or self._make_way()):
-                    raise self._deadlock()
+                    raise deadlock(self.groups)
 
     def _admit(self) -> bool:
         for number, clusters in self.batches:
@@ -151,6 +152,7 @@ class Scheduler:
         inside, outside = (group, None) if chosen is None else group.split(chosen)
         assert inside is not None
         if outside:
+            inside.parted_at = outside.parted_at = self.steps[group.pc]
             outside.pc = others_pc
             self.groups.append(outside)
         return inside
@@ -292,29 +294,3 @@ class Scheduler:
         unfit = unknown or len(callee.formals) != len(lanes.step.passed)
         lanes.fault(Kind.INVALID_OPERAND, unfit, f"calls {callee.function.name}, which cannot take these arguments")
         return callee
-
-    def _deadlock(self) -> Fault:
-        waits = []
-        for group in self.groups:
-            lanes = Lanes(group)
-            lanes.step = self.steps[group.pc]
-            index = lanes.first()
-            assert index is not None
-            if group.waiting:
-                why = group.waiting.why(lanes)
-            elif (
-                lanes.step.form.sync
-                and lanes.mask is not None
-                and (bits := lanes.at(absent(lanes, members_of(lanes)), index))
-            ):
-                why = f"waits for lane {lowest_bit(bits)} of its warp"
-            else:
-                poll = group.spins.poll if group.spins else None
-                lanes.step = poll or lanes.step
-                why = group.why() if poll and group.why else "goes round a loop in which nothing will change"
-            waits.append((group.waiting is not None, lanes, lanes.thread(index), why))
-        # Lanes at a barrier are usually held up by the others, so those come first.
-        waits.sort(key=lambda wait: wait[0])
-        lines = [f"\n  {thread} {why}\n    at {lanes.place}" for _, lanes, thread, why in waits[:8]]
-        _, lanes, thread, _ = waits[0]
-        return Fault(Kind.DEADLOCK, "no thread can go on" + "".join(lines), lanes.step.instruction.line, thread)

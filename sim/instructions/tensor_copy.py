@@ -113,6 +113,11 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
         tail = reduce(np.logical_and, rows, (corner[0] + places[0]) * size // CHUNK * CHUNK < limits[0] * size)
         inside = inside | tail & lanes.machine.device.holds(address)
     word = element.carrier if op.operation or piece < CHUNK or element.name == "tf32" else _LONG
+    if lanes.observer and mode and (skew := int((start % (8 * SWIZZLE_BYTES[mode])).max())):
+        text = f"the box starts {skew} bytes past a multiple of {8 * SWIZZLE_BYTES[mode]}, and the swizzle acts on"
+        lanes.observer.advise(
+            lanes, "swizzle-base", f"{text} the address, not on the offset in the tile: align the tile"
+        )
     swizzled = Swizzle.mode(mode, 1)(start + offsets)
     return Transfer(
         lanes, pick, code, bool(first["fill_mode"]), word, piece // word.itemsize, swizzled, address, inside

@@ -6,7 +6,7 @@ undefined value from mattering raise no alarm.
 
 from __future__ import annotations
 
-import contextlib
+import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -38,6 +38,7 @@ class Garbage(Observer):
         for pc, role in watched:
             self.roles.setdefault(pc, []).append(role)
         self.digests: dict[tuple[int, str], dict[int, Array]] = {key: {} for key in watched}
+        self.outcome = hashlib.sha256()  # of the faults, the text printed, and global memory at the end
         self._local_sizes: dict[Batch, int] = {}
         self._absent: Array | None = None
         self.steps = 0
@@ -84,6 +85,7 @@ class Garbage(Observer):
             self._digest(lanes, "guard", lanes.group.registers[lanes.step.guard])
 
     def survives(self, fault: Fault, count: int) -> bool:
+        self.outcome.update(b"%d %d" % (fault.line, count))
         return True
 
     def before(self, lanes: Lanes) -> None:
@@ -134,8 +136,14 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
 
     def run(pattern: int | None, limit: int) -> Garbage:
         garbage = Garbage(pattern, suspicions)
-        with contextlib.suppress(RunError):  # garbage may well make the kernel fail, after it has shown itself
-            replace(plan, max_instructions=limit).run(plan.machine(garbage))
+        machine = plan.machine(garbage)
+        try:
+            replace(plan, max_instructions=limit).run(machine)
+        except RunError as error:
+            garbage.outcome.update(str(error).encode())
+        for region in machine.device.staged:
+            garbage.outcome.update(region.bytes if region.written else b"")
+        garbage.outcome.update("".join(machine.printed).encode())
         return garbage
 
     zeros = run(0, plan.max_instructions)
@@ -144,16 +152,22 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
         if all(suspicion.source in findings for suspicion in suspicions.values()):
             break
         other = run(pattern, 4 * zeros.steps + 1000)
+        # CUTLASS computes on its tiles' padding, branches and all. That is no fault while nothing comes of it.
+        matters = other.outcome.digest() != zeros.outcome.digest()
         for key, suspicion in suspicions.items():
-            if suspicion.source not in findings and (differences := zeros.differences(other, key)):
+            if (
+                suspicion.source not in findings
+                and (matters or suspicion.role == "output")
+                and (differences := zeros.differences(other, key))
+            ):
                 number, threads = differences[0]
                 batch = Batch(plan.machine(), number, np.array(plan.part(number, 1).clusters))
                 finding = _finding(log, replace(suspicion, thread=batch.thread_at(threads[0])))
                 findings[suspicion.source] = replace(finding, count=sum(threads.size for _, threads in differences))
     for suspicion in suspicions.values():
-        if suspicion.source not in findings and suspicion.use == "a branch":
+        if suspicion.source not in findings and suspicion.role != "output":
             instruction = suspicion.step.instruction
-            message = f"a branch may depend on {suspicion.source.what}, though other garbage there did not change it"
+            message = f"{suspicion.use} may depend on {suspicion.source.what}; other garbage there changed no result"
             note = Note("unconfirmed", message + log.at("at", instruction), log.place(instruction))
             log.notes.setdefault(suspicion.source, note)
     return list(findings.values())

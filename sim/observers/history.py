@@ -241,6 +241,8 @@ def record(
                         unknown = -1
                         if writes or sites[other, IS_WRITE]:
                             unknown = _first_unknown(entries, entry, kind, 0, rows, row, asker, mine, False)
+                        if which == READS and kind == _THREAD and not far and unknown // WARP_SIZE == me // WARP_SIZE:
+                            unknown = -1 if entries[entry, STAMP] <= own[_THREAD, thread] else unknown
                         if unknown >= 0 and strength + sites[other, STRENGTH] >= _SAFE:
                             narrowest = min(scope, sites[other, SCOPE])
                             apart = far or (narrowest == CTA and unknown // per_cta != me // per_cta)

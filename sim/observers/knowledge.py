@@ -29,7 +29,9 @@ class Knowledge:
         self.per_cta = batch.live[0].size
         self.per_cluster = self.per_cta * batch.cluster_size
         self.clock = self._zeros()
-        self.own = np.zeros((Agent.MBARRIER, self.count), np.int32)  # each thread's own column of each agent
+        # Each thread's own column of each agent. It knows all its own accesses, so that row says instead when its
+        # warp last executed a shuffle or the like as one. Reads up to then cannot see the warp's later writes.
+        self.own = np.zeros((Agent.MBARRIER, self.count), np.int32)
         self.held: dict[Hashable, int] = {}
         self.issued: dict[str, Array] = defaultdict(self._zeros)  # operations so far, by queue
         self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first

@@ -31,6 +31,13 @@ class Ordering(Observer):
 
     def before(self, lanes: Lanes) -> None:
         self.now += 1
+        if lanes.step.form.sync:
+            converged = self.batches[lanes.batch].own[Agent.THREAD].reshape(lanes.batch.live.shape)
+            if lanes.mask is None and lanes.shape == converged.shape:
+                converged[...] = self.now
+            else:
+                whole = (lanes.active == lanes.take(lanes.batch.live)).all(2, keepdims=True)
+                converged.flat[lanes.threads[lanes.active & whole]] = self.now
         if self.clocks.is_cluttered:
             roots = [root for knowledge in self.batches.values() for root in knowledge.roots()]
             self.clocks.collect([*roots, self.signals.roots()] if self.signals else roots)

@@ -209,4 +209,5 @@ def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfen
         who, fix = "lanes", "put a warp barrier (__syncwarp, bar.warp.sync) between them"
     if earlier.step is later.step and a.cta == b.cta:
         fix = "give each thread its own element, or use an atomic; in a loop, put a barrier between the rounds"
-    return f"the {earlier.noun} and the {later.noun} of {{}} by different {who} are not ordered", fix
+    both = f"two {later.noun}s" if earlier.noun == later.noun else f"the {earlier.noun} and the {later.noun}"
+    return f"{both} of {{}} by different {who} are not ordered", fix

@@ -36,7 +36,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Note:
-    """Advice. `kind` is "bank-conflict", "sectors", "proxy-fence" or "unconfirmed"."""
+    """Advice. docs/checking.md lists the kinds."""
 
     kind: str
     message: str

@@ -109,6 +109,8 @@ class Undefined(Observer):
         }
         if not self._inputs or not step.form.is_effect:
             return
+        if step.op.opcode == "wgmma" and "d" in self._inputs:
+            self._inputs["d"] = [_worst(self._inputs["d"]) * step.source("keep")(lanes)]
         for role in step.form.sources:
             if role.name in self._inputs and (role.mark == "[" or step.control is not Control.NONE):
                 self._suspect(lanes, role.name, "an address" if role.mark else "a branch", self._inputs.pop(role.name))

@@ -129,8 +129,7 @@ class Warpgroups(Observer):
         if last and len(behind):
             cta, group, warp = behind[0]
             thread = batch.thread(cta, 4 * group + warp, 0)
-            message = f"the warps of a warpgroup do not all execute the same wgmma\n  at {self.log.kernel.describe(last.instruction)}"
-            finding = Finding(
-                Kind.DIVERGENCE, f"{message}\n  skipped by {thread}", (self.log.place(last.instruction, thread),)
-            )
+            message = "the warps of a warpgroup do not all execute the same wgmma" + self.log.at("at", last.instruction)
+            places = (self.log.place(last.instruction, thread),)
+            finding = Finding(Kind.DIVERGENCE, f"{message}\n  skipped by {thread}", places)
             self.log.add((Kind.DIVERGENCE, "wgmma"), len(behind), lambda: finding)

@@ -1,0 +1,34 @@
+"""Says who waits for what, when nothing can run."""
+
+from __future__ import annotations
+
+from .execute import absent, lowest_bit, members_of, parting
+from .faults import Fault, Kind
+from .group import Group
+from .lanes import Lanes
+
+MOST_SHOWN = 8
+
+
+def deadlock(groups: list[Group]) -> Fault:
+    # Lanes at a barrier are usually held up by the others, so those come first.
+    waits = [_wait(group) for group in sorted(groups, key=lambda group: group.waiting is not None)[:MOST_SHOWN]]
+    threads = [lanes.thread(lanes.first() or (0, 0, 0)) for lanes, _ in waits]
+    lines = [f"\n  {thread} {why}" for thread, (_, why) in zip(threads, waits, strict=True)]
+    return Fault(Kind.DEADLOCK, "no thread can go on" + "".join(lines), waits[0][0].step.instruction.line, threads[0])
+
+
+def _wait(group: Group) -> tuple[Lanes, str]:
+    lanes = Lanes(group)
+    lanes.step = lanes.machine.program.steps[group.pc]
+    if group.waiting:
+        return lanes, f"{group.waiting.why(lanes)}\n    at {lanes.place}"
+    if lanes.step.form.sync and lanes.mask is not None:
+        missing = lanes.at(absent(lanes, members_of(lanes)), lanes.first() or (0, 0, 0))
+        if missing:
+            return lanes, f"waits for lane {lowest_bit(missing)} of its warp\n    at {lanes.place}{parting(lanes)}"
+    if group.spins and group.spins.poll:
+        lanes.step = group.spins.poll
+        if group.why and lanes.step.op.opcode == "mbarrier":
+            return lanes, group.why()
+    return lanes, f"goes round a loop in which nothing will change\n    at {lanes.place}"
