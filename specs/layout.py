@@ -197,6 +197,8 @@ class Layout:
         if not self.is_static or self.size * self.copies > MAX_TABLE:
             raise InputError(f"cannot list the holders of {self}: that needs numbers, and at most {MAX_TABLE} holders")
         index, copy = np.indices((self.size, self.copies), dtype=np.int64)
+        if any(abs(amount) >> 32 for amount in self.amounts):  # int64 might wrap
+            index, copy = index.astype(object), copy.astype(object)
         thread, m = self.holder(index, copy)
         return np.broadcast_to(thread, index.shape), np.broadcast_to(m, index.shape)
 

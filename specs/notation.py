@@ -137,6 +137,8 @@ def _mode(extent: str, stride: str) -> list[Triple]:
 
 
 def _amount(text: str) -> tuple[Any, str]:
+    if text in _LETTERS:
+        raise InputError(f"the axis {text} needs a stride; write 1{text}")
     if "@" in text:
         value, _, axis = text.rpartition("@")
         return parse_expression(value), axis.strip()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .evaluation import evaluate_all, substitute
+from .evaluation import evaluate, evaluate_all, substitute
 from .solver import find
 from .tables import lookup
 from .terms import (
@@ -36,6 +36,7 @@ from .terms import (
 
 MAX_ITERATIONS = 1 << 48  # days of a GPU's time; no loop is taken to run longer
 MAX_ORBIT = 128
+MAX_STAGES = 16
 LEMMA_SECONDS = 0.5
 _WRAP = 1 << 16  # a remainder by at least this is a register wrapping, not the program's own arithmetic
 
@@ -266,3 +267,13 @@ def invariant(carried: Sequence[Carried], varying: set[Term], entered: Value, co
     while (kept := surviving(all_of(entered, continues, *guesses), lambda register: register.next)) != guesses:
         guesses = kept
     return all_of(*guesses)
+
+
+def ceiling(register: Carried) -> int | None:
+    """A small bound that each trip keeps, as for a pipeline's stage that carries on from one tile to the next."""
+    after = unsigned(register.next, register.bits)
+    for most in range(1, MAX_STAGES) if register.bits > 1 and register.last in unknowns(after) else ():
+        escapes = all_of(less(register.last, most + 1), less(most, after))
+        if not evaluate(escapes, {register.last: most}) and find(escapes, LEMMA_SECONDS) is None:
+            return most
+    return None

@@ -28,7 +28,7 @@ from .dataflow import Unfollowable
 from .evaluation import substitute
 from .footprints import Footprint, NotModelled, access_bytes, address_of, footprints, spaces, touches_memory, types_of
 from .paths import NOWHERE, Origins, State, merge, relevant_registers, with_parameters_in_registers
-from .terms import Term, Value, all_of, choose, conjuncts, equal, is_, negate, unknown, unknowns, unsigned
+from .terms import Term, Value, all_of, choose, conjuncts, equal, is_, less, negate, unknown, unknowns, unsigned
 from .world import World
 
 MAX_NESTING = 8  # of loops and calls together; each loop is walked twice
@@ -128,13 +128,7 @@ class Walker:
         if entry is None:
             return
         changed = [r for r in dict.fromkeys(r for i in inside for r in writes(i)) if r in entry.values]
-        forms, reach, iteration, origins = self._summarise(loop, entry, changed, where)
-        state = entry.when(reach)
-        state.origins = origins
-        for register in changed:
-            form = forms.get(register)
-            reason = f"{register.name}, which {where} changes in a way that is not summarised"
-            state.values[register] = form(iteration) if form else self._anything(register, reason)
+        state, iteration = self._summarise(loop, entry, changed, where)
         for target, states in self._trip(loop, state, iteration).items():
             if target != loop.head:
                 edges[target] += states
@@ -146,15 +140,14 @@ class Walker:
         self._loops.pop()
         return edges
 
-    def _summarise(
-        self, loop: Loop, entry: State, changed: list[Register], where: str
-    ) -> tuple[dict[Register, induction.ClosedForm], Value, Term, dict[Register, Origins]]:
-        """Closed forms, the condition for reaching an iteration, that iteration, and the pointers' origins."""
+    def _summarise(self, loop: Loop, entry: State, changed: list[Register], where: str) -> tuple[State, Term]:
+        """The state at the top of any iteration, and that iteration."""
         known = len(self.reasons)
         last = {register: self._anything(register, where) for register in changed}
         again = merge(self._trip(loop, State(1, entry.values | last, dict(entry.origins)), None)[loop.head]) or State(0)
         varying = set(list(self.reasons)[known:])
-        carried = [induction.Carried(entry.values[r], last[r], again.values[r]) for r in changed if r in again.values]
+        kept = {r: induction.Carried(entry.values[r], last[r], again.values[r]) for r in changed if r in again.values}
+        carried = list(kept.values())
         forms, orbit = induction.closed_forms(carried, varying)
         # What the loop's condition says about data or inner loops is dropped, which only lets more iterations in.
         steady = all_of(
@@ -171,10 +164,23 @@ class Walker:
             0, induction.last_iteration(exits, continues, entry.reached), f"the iteration of {where}"
         )
         self.iterations.add(iteration)
-        origins = {r: entry.origins.get(r, NOWHERE) | again.origins.get(r, NOWHERE) for r in entry.values}
-        by_register = {register: forms[term] for register, term in last.items() if term in forms}
         always = induction.at_iteration(induction.invariant(carried, varying, entry.reached, steady), forms, iteration)
-        return by_register, all_of(always, induction.reaches(iteration, exits, continues)), iteration, origins
+        state = entry.when(all_of(always, induction.reaches(iteration, exits, continues)))
+        for register in changed:
+            state.origins[register] = self._origins(register, entry) | self._origins(register, again)
+            if last[register] in forms:
+                state.values[register] = forms[last[register]](iteration)
+            else:
+                state.values[register] = self._unsummarised(register, kept.get(register), where)
+        return state, iteration
+
+    def _unsummarised(self, register: Register, carried: induction.Carried | None, where: str) -> Value:
+        """Anything, unless it starts under a ceiling that no trip takes it past."""
+        reason = f"{register.name}, which {where} changes in a way that is not summarised"
+        anything = self._anything(register, reason)
+        if carried is None or (most := induction.ceiling(carried)) is None:
+            return anything
+        return choose(less(unsigned(carried.first, carried.bits), most + 1), self._fresh(0, most, reason), anything)
 
     def _fresh(self, low: int, high: int, reason: str) -> Term:
         term = unknown(f"#{len(self.reasons)}", low, high)

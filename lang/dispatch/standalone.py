@@ -10,6 +10,7 @@ import numpy as np
 from ...ptx.ir import Operand, Register, Symbol
 from ...specs.architectures import MAX_CTA_THREADS, WARP_SIZE, architecture
 from ...specs.errors import InputError
+from ...specs.fragments import MATRIX_COUNTS
 from ...specs.layout import Layout
 from ...specs.symbolic import names_in, parse_expression
 from ...specs.types import TYPES, ElementType
@@ -22,7 +23,7 @@ from ...verify.terms import Value, unknown
 from .call import CopyCall, Step
 from .operands import base_address
 from .registry import Explanation, Variant, candidates, weigh
-from .requirements import MAX_ELEMENTS_PER_THREAD
+from .requirements import MAX_ELEMENTS_PER_THREAD, objections
 
 ALIGNMENT = 16
 _INT32 = (-(2**31), 2**31 - 1)
@@ -58,6 +59,8 @@ def prove_copy(
     if size is not None and (not isinstance(size, int) or size < 1):
         raise InputError(f"a buffer's size is a positive number of elements, not {size!r}")
     offset = None if rows is None else parse_expression(rows)
+    if fragment.unknowns or "lane" in memory.unknowns:
+        raise InputError("only the layout in memory can have unknowns, and none may be called lane")
     names = [name for name in (*memory.unknowns, *names_in(offset)) if name != "lane"]
     assumptions = Assumptions(names, assume, timeout, dict.fromkeys(names, _INT32))
     element, origin, dims = _element(dtype), (0,) * len(extents), tuple(range(len(extents)))
@@ -69,10 +72,15 @@ def prove_copy(
     inputs: list[tuple[Operand, Value]] = [(Symbol("tile"), base_address("&tile", tile))]
     inputs += [(Register(f"%input{i}", TYPES["s32"]), value) for i, value in enumerate(assumptions.values.values())]
     stated = (*assumptions.statements, f"the tile starts at a multiple of {ALIGNMENT} bytes")
-    stated += () if size else ("the buffer is large enough, since no size is given",)
+    stated += () if size else ("every offset lies inside the buffer, since no size is given",)
     regions = (held, tile) if threaded[0] else (tile, held)
     claim = CopyClaim(*regions, (True,) * threads, (threads, 1, 1), tuple(inputs), assumptions.condition)
     call = CopyCall(claim, scope, architecture(arch), trans=trans)
+    # A limit of dispatch is no counterexample.
+    if limits := [reason for name, reason in objections(call) if name in ("size", "whole bytes")]:
+        raise InputError(limits[0])
+    if rows is not None and (element.bits != 16 or held.slots // 2 not in MATRIX_COUNTS):
+        raise InputError("rows are those of one ldmatrix or stmatrix, which moves 2, 4 or 8 slots of 16 bits")
     if rows is None:
         variants = candidates(call, variant)
     elif variant is None:

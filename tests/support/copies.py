@@ -1,11 +1,14 @@
 """Runs one dispatched copy in a kernel of its own, and says what it should have done. Also makes random copies."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import lanewise as lw
+from lanewise.backend.errors import MissingToolError
+from lanewise.backend.ptxas import assemble
 from lanewise.lang import dispatch
 from lanewise.lang.dispatch import Region, RunTime
 from lanewise.ptx.ir import Instruction, Register, Symbol
@@ -173,9 +176,13 @@ class Copy:
         return "register" in (self.destination.space, self.source.space)
 
     def run(self):
-        """Dispatch, simulate, and check every register and every byte of memory."""
+        """Dispatch, assemble if ptxas is installed, simulate, and check every register and every byte of memory."""
         attempt = self.dispatch()
         launch, expected = self.launch()
+        with contextlib.suppress(MissingToolError):
+            # What assembles for sm_80 does so for sm_90.
+            target = "sm_90" if "stmatrix" in launch.kernel.ptx else "sm_80"
+            assemble(launch.kernel.ptx.replace(self.arch, target), target)
         lw.simulate(launch, self.arch, workers=1)
         for space, contents in expected.items():
             assert np.array_equal(launch.buffers[space], contents), f"{space} is wrong after {self}"

@@ -108,6 +108,17 @@ def test_a_grid_stride_loop_is_proved_for_every_n():
     assert not proof("lt")
 
 
+def test_a_stage_that_carries_on_through_nested_loops_stays_in_its_ring():
+    body = """mov.u32 %r0, 0; mov.u32 %r1, 0;
+    TILE: mov.u32 %r2, 0;
+    STEP: mad.wide.u32 %d0, %r1, 4, %a0; st.global.u32 [%d0], 0;
+    add.s32 %r1, %r1, 1; setp.eq.s32 %p0, %r1, 5; selp.b32 %r1, 0, %r1, %p0;
+    add.s32 %r2, %r2, 1; setp.lt.s32 %p0, %r2, %n1; @%p0 bra STEP;
+    add.s32 %r0, %r0, 1; setp.lt.s32 %p0, %r0, 7; @%p0 bra TILE;"""
+    assert lw.prove_launch(snippet(body, words(5), 3), {"steps": 1})
+    assert not lw.prove_launch(snippet(body, words(4), 3), {"steps": 1})
+
+
 def test_a_pointer_stays_in_the_variable_that_it_came_from():
     body = """.shared .align 4 .b32 first[32], second[32]; mov.u32 %r0, first; mad.lo.u32 %r0, %t, 4, %r0;
     st.shared.u32 [%r0+{}], 0; st.shared.u32 [second], 0;"""

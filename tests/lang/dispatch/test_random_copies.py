@@ -78,8 +78,8 @@ def test_whatever_dispatch_emits_moves_every_element_and_verdicts_match_enumerat
             assert simulates_rightly(copy, code), seed
         if not claim.parameters:
             if proof.verdict == "refuted" and copy.block[0] * copy.block[1] == copy.threads:
-                # A second store of the same value, or an unguarded load, breaks the claim and shows in no result.
-                assert "stored" in proof.detail or not simulates_rightly(copy, code), (seed, proof)
+                # A second store to one place breaks the claim, and may show in no result.
+                assert "store" in proof.detail or not simulates_rightly(copy, code), (seed, proof)
             try:
                 by_z3, by_enumeration = z3_and_enumeration(claim, code)
             except (Fault, Unfollowable):
