@@ -1,0 +1,120 @@
+"""Finds the matrix instruction that a full or a shortened spelling means. The simulator's table says what is legal."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..sim.table import Form, Illegal, Op, forms
+from ..specs.architectures import architecture
+from ..specs.errors import InputError
+from ..specs.fragments import MATRIX_COUNTS, MMAS, WMMAS, wgmma_shapes
+from ..specs.types import TYPES
+
+OPCODES = ("mma", "wgmma", "wmma", "ldmatrix", "stmatrix", "movmatrix")
+MAX_WORDS = 16
+_SHAPE = re.compile(r"m\d+n\d+(k\d+)?")
+
+
+def find_instruction(text: str) -> Op:
+    """`text` may leave out whatever does not change the picture, and may go on with operands."""
+    opcode, *words = re.split(r"[\s;{\[]", text.strip().lower())[0].split(".")
+    if opcode not in OPCODES:
+        close = difflib.get_close_matches(opcode[:40], OPCODES, 1)
+        raise InputError(
+            f"cannot show {text[:80]!r}{f' (did you mean {close[0]}?)' if close else ''}: give an instruction "
+            f"({', '.join(OPCODES)}), a layout such as (8,4,2):(4L,1L,1), a Swizzle<B,M,S> or a launch file"
+        )
+    words = [word for word in words if word][: MAX_WORDS + 1]
+    family = [form for form in forms()[opcode] if opcode != "wgmma" or "mma_async" in form.words]
+    family = [form for form in family if form.words.issuperset(words) and len(words) <= MAX_WORDS]
+    reasons: list[str] = []
+    for form in family:
+        if op := _match(form, words, reasons):
+            return op
+    # With all of its types, a spelling has said which operand has which, and only other words may be missing.
+    found = [] if reasons else [op for form in family for op in _completions(form, words)]
+    found = [op for op in found if bool(op.sp) == any(word.startswith("sp") for word in words)]
+    found = [op for op in found if op.fragments] or found  # a bare wmma is wmma.mma
+    found = [op for op in found if _operand(op) in words] or found
+    if len({(op.shape, op.number, _operand(op), op.operand) for op in found}) == 1 or _mixed_types(found, words):
+        return min(found, key=_unusual)
+    problem = (
+        "could be several instructions" if found else f"is not an instruction{f': {reasons[0]}' if reasons else ''}"
+    )
+    raise InputError(f"{'.'.join([opcode, *words])[:120]} {problem}. {_offer(opcode, words)}")
+
+
+def _match(form: Form, words: Sequence[str], reasons: list[str]) -> Op | None:
+    try:
+        return form.match(tuple(words), architecture("sm_90"))
+    except Illegal as reason:
+        reasons.append(str(reason))
+        return None
+
+
+def _completions(form: Form, words: list[str]) -> Iterator[Op]:
+    """The form's legal spellings that have these words, the types in their order, and no other optional word."""
+    choices = []
+    for field in form.fields:
+        given = [word for word in field.words if word in words and word not in TYPES]
+        choices.append(given or ([""] if field.optional else field.words))
+    shapes = [word for word in words if _SHAPE.fullmatch(word)]
+    if form.opcode == "wgmma" and not shapes:
+        return
+    for chosen in itertools.product(*choices):
+        spelling = [word for word in chosen if word]
+        if not Counter(words) - Counter(spelling) and _in_order(words, spelling) and (op := _match(form, spelling, [])):
+            yield op
+
+
+def _in_order(words: list[str], spelling: list[str]) -> bool:
+    """Two types may come either way round, as in .f16.f32; more are read as PTX writes them."""
+    types, rest = [word for word in words if word in TYPES], iter(spelling)
+    return len(types) <= 2 or all(word in rest for word in types)
+
+
+def _operand(op: Op) -> str:
+    return str(op.atype or ("f16" if op.opcode == "mma" else op.type))
+
+
+def _mixed_types(found: list[Op], words: list[str]) -> bool:
+    """Whether the only doubt is which of two named types is A's, as in .s8.u8."""
+    return len({op.shape for op in found}) == 1 and all(op.btype and _operand(op) in words for op in found)
+
+
+def _unusual(op: Op) -> tuple[object, ...]:
+    """The usual spelling has the widest accumulator, a row-major A, a column-major B, and one type for both."""
+    widths = [-element.bits for element in (op.dtype, op.ctype) if element]
+    return op.btype is not op.atype, *widths, op.aorder == "col", op.border == "row", len(op.modifiers)
+
+
+def _offer(opcode: str, words: list[str]) -> str:
+    """What exists: with the shape or the type that was named, if there is any such."""
+    if opcode == "movmatrix":
+        return "There is movmatrix.sync.aligned.m8n8.trans.b16"
+    if opcode in ("ldmatrix", "stmatrix"):
+        return f"There are {', '.join(f'{opcode}.x{count}' for count in MATRIX_COUNTS)}, each also with .trans"
+    sparse = opcode != "wmma" and any(word.startswith("sp") for word in words)
+    name = opcode + ".sp" * sparse
+    if opcode == "wgmma":
+        shapes = {t: wgmma_shapes(t, sparse) for t in _wgmma_types(sparse)}
+        ranges = [
+            f"{name}.{all[0]}.{t} to {all[-1]}" for t, all in shapes.items() if t in words or not shapes.keys() & words
+        ]
+        return f"There are {', '.join(ranges)}; N is a multiple of 8, or for integers past 32, of 16"
+    if opcode == "wmma":
+        pairs = [(shape, str(element)) for shape, element in WMMAS]
+    else:
+        pairs = [(form.shape, str(t)) for form in MMAS if form.sparse == sparse for t in form.types]
+        pairs += [] if sparse else [("m8n8k4", "f16")]
+    near = [pair for pair in pairs if set(pair) & set(words)] or pairs
+    return f"There are {', '.join(f'{name}.{shape}.{element}' for shape, element in near)}"
+
+
+def _wgmma_types(sparse: bool) -> list[str]:
+    fields = [field for form in forms()["wgmma"] if ("sp" in form.words) == sparse for field in form.fields]
+    return list(dict.fromkeys(word for field in fields if field.name == "atype" for word in field.words))

@@ -1,0 +1,120 @@
+"""Tells what `show` was given, and hands it to the module that draws it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..specs.errors import InputError, InputTypeError
+from ..specs.layout import Layout, Swizzle
+from ..specs.notation import parse_layout
+from ..specs.types import ElementType
+from .banks import swizzled_tile, tile_picture
+from .layouts import as_matrix, layout_picture
+from .model import Picture
+
+Options = dict[str, Any]  # those that were given
+_SWIZZLE = re.compile(r"(Swizzle|Sw|S)\s*<[^<>]*>")
+_INSTRUCTION = re.compile(r"[A-Za-z_]\w*(\.|$)")
+
+
+def draw(thing: Any, options: Options) -> Picture:
+    if isinstance(thing, str):
+        thing = thing.lstrip("\ufeff").strip()
+    if isinstance(thing, os.PathLike) or (isinstance(thing, str) and thing.lower().endswith(".zip")):
+        from ..ptx.launch import Launch
+
+        return _launch(Launch.load(thing), options)
+    if isinstance(thing, str) and _SWIZZLE.fullmatch(thing):
+        return _swizzle(parse_layout(f"{thing} o 1:1")[0].swizzle or Swizzle.mode(0, 2), options)
+    if isinstance(thing, str) and (_INSTRUCTION.match(thing) or ":" not in thing):
+        from .fragments import instruction_picture
+
+        _only(options, "an instruction", "")
+        return instruction_picture(thing)
+    if isinstance(thing, Swizzle):
+        return _swizzle(thing, options)
+    if isinstance(thing, str | Layout):
+        return _layout(thing, options)
+    return _result(thing, options)
+
+
+def _only(options: Options, subject: str, allowed: str) -> None:
+    for name in options.keys() - allowed.split():
+        raise InputError(f"{name} does not apply to {subject}")
+
+
+def _element(options: Options) -> ElementType:
+    from ..lang.dispatch import standalone
+
+    element = (getattr(standalone, "element_type", None) or standalone._element)(options.get("dtype", "f16"))
+    if not element.size:
+        raise InputError(f"{element} is narrower than a byte; count the layout in bytes, and give u8")
+    return element
+
+
+def _swizzle(swizzle: Swizzle, options: Options) -> Picture:
+    _only(options, "a swizzle", "shape banks dtype vector")
+    shape, element = options.get("shape"), _element(options)
+    if shape is not None:
+        if not isinstance(shape, Sequence) or not shape or not all(isinstance(n, int | np.integer) for n in shape):
+            raise InputTypeError(f"a shape is a sequence of positive integers, not {shape!r}")
+        shape = tuple(map(int, shape))
+    return tile_picture(*swizzled_tile(swizzle, element, shape), element, options.get("vector"))
+
+
+def _layout(thing: Layout | str, options: Options) -> Picture:
+    from ..verify.layout_claims import read_layout
+
+    _only(options, "a layout", "shape banks dtype vector")
+    layout, shape = read_layout(thing, options.get("shape"))
+    shape = (shape or (1,)) if "shape" in options else as_matrix(shape)
+    if options.keys() - {"shape"}:
+        return tile_picture(layout, shape, _element(options), options.get("vector"))
+    return layout_picture(layout, shape)
+
+
+def _launch(launch: Any, options: Options) -> Picture:
+    if "banks" in options:
+        from .traffic import traffic_picture
+
+        _only(options, "a launch's banks", "banks arch")
+        return traffic_picture(launch, options.get("arch", "sm_90"))
+    from ..backend.diff import diff
+    from .diffs import diff_picture
+
+    _only(options, "a launch", "against arch")
+    return diff_picture(diff(launch, options.get("arch"), options.get("against", "recorded"), search=False))
+
+
+def _result(thing: Any, options: Options) -> Picture:
+    from ..backend.compare import Difference, compare
+    from ..lang.dispatch import Attempt, Explanation
+    from ..lang.dispatch.standalone import proofs_of
+    from ..ptx.launch import Launch
+    from ..verify.proof import Proof
+    from .diffs import diff_picture
+
+    if isinstance(thing, Launch):
+        return _launch(thing, options)
+    if isinstance(thing, Proof | Attempt | Explanation):
+        from .proofs import proof_picture
+
+        _only(options, "a proof", "warp")
+        thing = proofs_of(thing)[0] if isinstance(thing, Explanation) else thing
+        return proof_picture(thing.proof if isinstance(thing, Attempt) else thing, options.get("warp"))
+    if isinstance(thing, Difference):
+        _only(options, "a diff", "")
+        return diff_picture(thing)
+    if "against" not in options:
+        raise InputTypeError(
+            "show takes an instruction, a layout, a swizzle, a proof, a diff, a launch, or an array with against=, "
+            f"not a {type(thing).__name__}"
+        )
+    _only(options, "an array", "against")
+    sides = [side if isinstance(side, Mapping) else {"array": side} for side in (thing, options["against"])]
+    return diff_picture(compare(*sides))

@@ -1,0 +1,71 @@
+"""The bank conflicts of a launch: a count for each instruction, and the worst phases."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ptx.ir import Instruction
+from ..ptx.launch import Launch
+from ..sim.engine.lanes import Lanes
+from ..sim.engine.memory import ABSENT, Span
+from ..sim.engine.observer import Observer
+from ..sim.run import observe
+from ..specs.architectures import WARP_SIZE
+from ..specs.banks import phase_degrees
+from .banks import SIZES, passes_panel, verdict
+from .model import Cell, Panel, Picture
+
+MAX_DRAWN, MAX_LISTED = 4, 64
+
+
+class Request(NamedTuple):
+    degree: int
+    size: int
+    addresses: np.ndarray  # of one warp
+
+
+class WorstRequests(Observer):
+    def __init__(self) -> None:
+        self.worst: dict[int, tuple[Instruction, Request]] = {}
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+        if listed or mode == "sync" or queue == "tensormap" or size not in SIZES:
+            return
+        instruction = lanes.step.instruction
+        for span in spans:
+            if span.region.space == "shared":
+                warps = np.where(lanes.active, span.offsets, ABSENT).reshape(-1, WARP_SIZE)
+                degrees = phase_degrees(warps, size, warps != ABSENT).max(axis=1)
+                known = self.worst.get(instruction.line)
+                if degrees.max() > (known[1].degree if known else 0):
+                    self.worst[instruction.line] = (
+                        instruction,
+                        Request(int(degrees.max()), size, warps[degrees.argmax()]),
+                    )
+
+
+def traffic_picture(launch: Launch, arch: str) -> Picture:
+    observer = WorstRequests()
+    observe(launch, arch, observer)
+    found = sorted(observer.worst.values(), key=lambda pair: (-pair[1].degree, pair[0].line))
+    if not found:
+        return Picture(f"{launch.kernel.name}: no lane accesses shared memory by an address of its own", [])
+    listed = found[:MAX_LISTED]
+    cells = [
+        [Cell(instruction.spelling, f"{request.degree}-way", None, request.degree > 1)]
+        for instruction, request in listed
+    ]
+    lines = [str(instruction.line) for instruction, _ in listed]
+    panels = [Panel("each instruction at its worst", lines, [""], cells, "PTX line", "has conflicts")]
+    notes = [f"Only the worst {len(listed)} of {len(found)} instructions are listed." * (len(found) > len(listed))]
+    drawn: set[tuple[str, int]] = set()
+    for instruction, (degree, size, addresses) in found:
+        if degree > 1 and len(drawn) < MAX_DRAWN and (instruction.spelling, degree) not in drawn:
+            drawn.add((instruction.spelling, degree))
+            names = [f"L{lane}" for lane in range(WARP_SIZE)]
+            title = f"PTX line {instruction.line}: {verdict(degree)}"
+            panels.append(passes_panel(title, addresses, size, addresses != ABSENT, names))
+            notes.append(launch.kernel.describe(instruction))
+    return Picture(f"{launch.kernel.name}: {verdict(found[0][1].degree)}", panels, notes)
