@@ -63,7 +63,7 @@ def prove_copy(
         raise InputError("only the layout in memory can have unknowns, and none may be called lane")
     names = [name for name in (*memory.unknowns, *names_in(offset)) if name != "lane"]
     assumptions = Assumptions(names, assume, timeout, dict.fromkeys(names, _INT32))
-    element, origin, dims = _element(dtype), (0,) * len(extents), tuple(range(len(extents)))
+    element, origin, dims = element_type(dtype), (0,) * len(extents), tuple(range(len(extents)))
     tile = Region("tile", "shared", element, assumptions.layout(memory), extents, origin, extents, dims)
     tile = replace(tile, base=Symbol("tile"), alignment=ALIGNMENT, capacity=size)
     held = Region("fragment", "register", element, fragment, extents, origin, extents, dims)
@@ -113,7 +113,7 @@ def proofs_of(explanation: Explanation, banks: bool = False) -> list[Proof]:
     return [replace(verdict, claim="some variant can do this copy", detail=detail)]
 
 
-def _element(dtype: object) -> ElementType:
+def element_type(dtype: object) -> ElementType:
     for candidate in (dtype, getattr(dtype, "element", None), getattr(dtype, "name", None)):
         if isinstance(candidate, ElementType | str) and str(candidate) in TYPES:
             return TYPES[str(candidate)]

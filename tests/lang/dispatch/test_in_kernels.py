@@ -63,3 +63,15 @@ def test_a_branch_on_the_lane_is_named_with_the_users_line():
 
     with pytest.raises(lw.LanewiseError, match=r"(?s)warp_stmatrix.*narrow laneid.*lw\.copy\(tile, held\)"):
         half.compile()
+
+
+def test_a_half_filled_register_is_no_uninitialised_read():
+    @lw.kernel(threads=32)
+    def odd(x: lw.f16[32, 3], out: lw.f16[32, 3]):
+        held = lw.registers(3, lw.f16).view((32, 3), "(32,3):(1L,1)")
+        lw.copy(held, x)
+        lw.copy(out, held)
+
+    x, out = np.arange(96, dtype=np.float16).reshape(32, 3), np.zeros((32, 3), np.float16)
+    run(odd, 1, x, out, clean=True)
+    assert (out == x).all()
