@@ -6,8 +6,10 @@ import importlib.util
 import itertools
 import os
 import secrets
+import tempfile
 import time
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,6 +50,7 @@ def fuzz(
     seed: Annotated[int | None, typer.Option(min=0, help="Draws the same programs again. By default, random.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for mismatches.")] = Path("mismatches"),
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Do not stop at the first mismatch.")] = False,
+    shrink: Annotated[float, typer.Option(min=0, help="The most seconds to spend shrinking a mismatch.")] = 30,
     against: Against = None,
     arch: OwnArch = None,
     workers: Workers = None,
@@ -56,16 +59,20 @@ def fuzz(
     """Run random programs on the simulator and the GPU. A mismatch is shrunk and saved, and the exit code is 1."""
     if not importlib.util.find_spec("hypothesis"):
         raise InputError("fuzz needs hypothesis: install lanewise with its `fuzz` extra")
+    from hypothesis.configuration import set_hypothesis_home_dir
+
     from ..backend.fuzz.search import search
     from ..sim.progress import Progress
 
     _check_folder(output)
     seed, found, started = secrets.randbelow(2**32) if seed is None else seed, 0, time.monotonic()
-    with executor_at(scheduler) as executor:
+    with executor_at(scheduler) as executor, tempfile.TemporaryDirectory() as scratch, ExitStack() as undo:
+        set_hypothesis_home_dir(scratch)  # or it leaves a cache in the current folder
+        undo.callback(set_hypothesis_home_dir, None)
         sides = _sides(arch, against, executor)
         print(f"{sides.arch} against the {sides.name}, with --seed {seed}")
         with Progress(programs, "programs") as progress:
-            for batch in search(sides, seed, programs, seconds, workers, executor):
+            for batch in search(sides, seed, programs, seconds, workers, executor, shrink):
                 progress(batch.programs)
                 if batch.mismatch is None:
                     continue

@@ -25,6 +25,7 @@ class Probe:
     form: Form
     op: Op
     operands: tuple[tuple[ElementType, Array | int], ...] = ()  # bits: one per lane, or a constant
+    skipped: Array | None = None  # the lanes whose guard is false
 
 
 @dataclass(frozen=True)

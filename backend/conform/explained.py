@@ -1,4 +1,4 @@
-"""Differences that come from ptxas's handling of constants, and are not modelled. They are counted, and do not fail."""
+"""Differences that ptxas causes, and that are not modelled. They are counted, and do not fail."""
 
 from __future__ import annotations
 
@@ -9,23 +9,32 @@ from numpy import ndarray as Array
 
 from ...sim.numerics.formats import is_nan
 from ...sim.numerics.integers import elements
+from ...sim.table import Op
 from .bench import Probe
 from .spelling import type_of
 
 _EVERY_LANE = np.ones(1, bool)
 
 
+def loses_its_guard(op: Op) -> bool:
+    """Whether ptxas 13.0 lets this instruction write to lanes whose guard is false."""
+    return op.opcode == "testp" or (op.opcode == "set" and (op.dtype.kind == "float" or op.type.bits == 16))
+
+
 def explain(probe: Probe, ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
     """Each cause that applies to this instruction, with the lanes that it covers."""
     op, result = probe.op, type_of(probe.form.results[0], probe.op).element
+    if probe.skipped is not None and loses_its_guard(op):
+        yield "ptxas loses the instruction's guard", probe.skipped
     constants = [bits if isinstance(bits, int) else None for _, bits in probe.operands]
-    if all(bits is None for bits in constants):
-        return
     last = constants[-1]
-    if result.kind == "float" and op.opcode not in ("mov", "selp", "slct", "copysign"):
+    is_rewritten = any(bits is not None for bits in constants) or (
+        probe.skipped is not None and op.opcode in ("abs", "neg")
+    )
+    if is_rewritten and result.kind == "float" and op.opcode not in ("mov", "selp", "slct", "copysign"):
         x, y = elements(ours, result.raw), elements(theirs, result.raw)
         yield (
-            "a different NaN, as ptxas folds or swaps constant operands",
+            "a different NaN, as ptxas folds a constant, or merges abs or neg with a guard",
             ((x == y) | is_nan(x, result) & is_nan(y, result)).all(-1),
         )
     if op.opcode in ("shl", "shr") and op.type.bits == 16 and last is not None and last > 0xFFFF:

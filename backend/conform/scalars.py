@@ -18,7 +18,8 @@ from .spelling import PRED, has_pair, in_range, instruction, literal, register_t
 from .values import edges, operand_values, random_bits, random_values
 
 _SPELLINGS_PER_KERNEL = 96
-_LANES_WITH_CONSTANTS = 256
+_FEW_LANES = 256
+_UNWRITTEN = 0x9ABC_DEF0_C123_4597  # what a guarded result holds before; any extension or conversion changes it
 _B32 = TYPES["b32"]
 
 Spellings = Sequence[tuple[Form, Op]]
@@ -77,7 +78,7 @@ def _may_widen(form: Form, op: Op) -> bool:
 
 def on_constants(spellings: Spellings, arch: Architecture, rng: Generator, lanes: int, tries: int) -> Case:
     """ptxas folds an instruction whose operands are all constants, and may rewrite one that has some."""
-    bench = Bench(arch, min(lanes, _LANES_WITH_CONSTANTS))
+    bench = Bench(arch, min(lanes, _FEW_LANES))
     operands = _Operands(bench, rng, *spellings[0])
     places = range(len(operands.types))
     for form, op in spellings:
@@ -87,6 +88,17 @@ def on_constants(spellings: Spellings, arch: Architecture, rng: Generator, lanes
             _probe(
                 bench, rng, form, op, operands, {i: in_range(op, _inputs(form, op)[i], x) for i, x in constants.items()}
             )
+    return bench.case()
+
+
+def under_guard(spellings: Spellings, arch: Architecture, rng: Generator, lanes: int) -> Case:
+    """ptxas makes several instructions of some, and must then guard them all."""
+    bench = Bench(arch, min(lanes, _FEW_LANES))
+    operands = _Operands(bench, rng, *spellings[0])
+    bits = random_values(rng, PRED, bench.lanes)
+    guard = bench.load(PRED, bits), bits
+    for form, op in spellings:
+        _probe(bench, rng, form, op, operands, {}, guard=guard)
     return bench.case()
 
 
@@ -102,6 +114,7 @@ def _probe(
     operands: _Operands,
     constants: dict[int, int],
     widened: bool = False,
+    guard: tuple[str, Array] | None = None,
 ) -> None:
     given = {role.name: str(rng.integers(256)) for role in form.sources if role.mark == "#"}
     for i, (role, type) in enumerate(zip(_inputs(form, op), operands.types, strict=True)):
@@ -119,9 +132,15 @@ def _probe(
         if has_pair(role, op):
             stored.append((PRED, bench.register(PRED)))
             results[role.name] += f"|{stored[-1][1]}"
-    bench.add(instruction(form, op, results, given), *after)
+    line = instruction(form, op, results, given)
+    if guard:
+        bench.add(*(f"mov.{type} {register}, {_UNWRITTEN % (1 << type.bits):#x};" for type, register in stored))
+        line = f"@{guard[0]} {line}"
+        if after and "carry" not in given:  # lanes that skip the instruction read an earlier carry
+            bench.add(f"add.cc.u32 {bench.register(_B32)}, %index, -64;")
+    bench.add(line, *after)
     bits = [constants.get(i, lanes) for i, lanes in enumerate(operands.bits)]
-    probe = Probe(form, op, tuple(zip(operands.types, bits, strict=True)))
+    probe = Probe(form, op, tuple(zip(operands.types, bits, strict=True)), guard[1] == 0 if guard else None)
     for type, register in stored:
         bench.store(type, register, probe)
 

@@ -31,6 +31,7 @@ def kernels(arch: Architecture) -> dict[str, Callable[[Generator, int], Case]]:
     for name, spellings in scalars.groups(arch).items():
         made[name] = partial(scalars.on_registers, spellings, arch)
         made[f"{name}_constants"] = partial(scalars.on_constants, spellings, arch, tries=_TRIES_WITH_CONSTANTS)
+        made[f"{name}_guarded"] = partial(scalars.under_guard, spellings, arch)
     return made | {name: partial(matrices.product, *found, arch) for name, found in matrices.spellings(arch).items()}
 
 

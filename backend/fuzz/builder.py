@@ -13,6 +13,7 @@ from ...ptx.launch import Launch
 from ...sim.table import Form, Op, Role
 from ...specs.architectures import Architecture
 from ..conform.bench import THREADS, Bench
+from ..conform.explained import loses_its_guard
 from ..conform.scalars import constant
 from ..conform.spelling import PRED, has_pair, in_range, instruction, register_type, scalar_spellings, sources, type_of
 from ..conform.values import random_values
@@ -70,17 +71,27 @@ class _Builder:
         if "carry" in given:
             scratch = bench.register(B32)
             bench.add(f"add.cc.u32 {scratch}, {registers.read(rng, B32)}, {registers.read(rng, B32)};")
-        results, carries = {}, any(role.mark == "%" for role in form.results)
+        results, after = {}, []
         for role in form.results:
             results[role.name] = registers.write(rng, B32 if role.mark == "%" else type_of(role, op))
-            if has_pair(role, op) and (second := registers.write(rng, PRED)) != results[role.name]:
-                results[role.name] += f"|{second}"
-            elif has_pair(role, op):
-                results[role.name] += f"|{bench.register(PRED)}"
-        guard = "" if carries or rng.random() < 0.85 else f"@{'!' * rng.integers(2)}{registers.read(rng, PRED)} "
-        bench.add(guard + instruction(form, op, results, given))
-        if carries:
-            bench.add(f"addc.u32 {results['carry']}, {results['carry']}, 0;")
+            if role.mark == "%":
+                after.append(f"addc.u32 {results[role.name]}, {results[role.name]}, 0;")
+        is_guarded = rng.random() < 0.15 and not (after or loses_its_guard(op))
+        guard = f"@{'!' * rng.integers(2)}{registers.read(rng, PRED)} " if is_guarded else ""
+        if has_pair(first := form.results[0], op):
+            # Through fresh registers: in a loop, ptxas 13.0 can overlook that a packed setp rewrites a predicate.
+            type = register_type(type_of(first, op))
+            pair = bench.register(type), bench.register(PRED)
+            after += [
+                f"mov.{type} {results[first.name]}, {pair[0]};",
+                f"mov.pred {registers.write(rng, PRED)}, {pair[1]};",
+            ]
+            results[first.name], guard = "|".join(pair), ""
+        bench.add(guard + instruction(form, op, results, given), *after)
+        if op.opcode == "tanh" and op.type.element.name == "f16":
+            # ptxas 13.0 takes the result's sign bit to be clear, and drops a later mask of it.
+            zero = registers.given(register_type(op.type), np.zeros(bench.lanes))
+            bench.add(f"xor.b{op.type.bits} {results['d']}, {results['d']}, {zero};")
 
     def source(self, rng: Generator, op: Op, role: Role) -> str:
         if role.mark:

@@ -20,7 +20,6 @@ from .builder import build
 from .programs import Program, programs, size
 
 BATCH = 25
-SHRINK_SECONDS = 30.0
 _LEAST_STATEMENTS = 10
 
 
@@ -51,7 +50,7 @@ def search(
     seconds: float,
     workers: int | None = None,
     executor: Executor | None = None,
-    shrink_seconds: float = SHRINK_SECONDS,
+    shrink_seconds: float = 30,
 ) -> Iterator[Batch]:
     """Batches, as they finish, until `count` programs have run or the time is up. A batch ends at a mismatch.
 

@@ -200,14 +200,26 @@ def add_carry_saturating(op: Op, a: Array, b: Array, carry: Array) -> Array:
     return _saturate(a.astype(np.int64) + (~b if op.opcode == "subc" else b) + carry)
 
 
+def _half_first(op: Op) -> None:
+    if op.modifiers[0] != op.half:
+        raise Illegal(f".{op.half} must come straight after madc")
+
+
 @pure("mad.half.cc.type", "d, %carry = a, b, c", half="lo hi", type=_CARRYING, evidence=left_open)
-@pure("madc.half.cc.type", "d, %carry = a, b, c, %carry", half="lo hi", type=_CARRYING, evidence=left_open)
+@pure(
+    "madc.half.cc.type",
+    "d, %carry = a, b, c, %carry",
+    half="lo hi",
+    type=_CARRYING,
+    legal=_half_first,
+    evidence=left_open,
+)
 def mad_carrying(op: Op, a: Array, b: Array, c: Array, carry: Array | None = None) -> tuple[Array, Array]:
     return add_carrying(op, _half_product(op, a, b), c, carry)
 
 
-@pure("madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, evidence=left_open)
-@pure("madc.half.sat.s32", "d = a, b, c, %carry", half="hi", evidence=left_open)
+@pure("madc.half.sat.s32", "d = a, b, c, %carry", half="hi", legal=_half_first, evidence=left_open)
+@pure("madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, legal=_half_first, evidence=left_open)
 def mad_carry(op: Op, a: Array, b: Array, c: Array, carry: Array) -> Array:
     """The ISA has no 16-bit or saturating form. ptxas takes them, works in 32 bits and ignores .sat."""
     if op.type.bits == 16:
