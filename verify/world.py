@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..ptx import arrays
 from ..ptx.arguments import allocations, pack_parameters
 from ..ptx.ir import Function, Symbol
 from ..ptx.launch import Launch
@@ -64,6 +65,8 @@ class World:
         self.sizes = {name: self.assumptions.term(length) for name, length in lengths.items()}
         self.shared_bytes = self.assumptions.term(dynamic)
         self.statements = (*self.assumptions.statements, *_said(extents, lengths))
+        strided = [name for name, array in launch.buffers.items() if array.size and array.nbytes < _span(array)]
+        self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
         self._ids()
         self.map = AddressMap(self.kernel.module, self.kernel.function)
         self.places: list[Place] = []
@@ -184,6 +187,11 @@ class World:
                 field = unsigned(self.assumptions.values[name], 8 * length)
                 value += field << 8 * start if start >= 0 else field >> -8 * start
         return value + int.from_bytes(data, "little"), self._pointers.get(offset) if size == 8 else None
+
+
+def _span(array: np.ndarray) -> int:
+    low, high = arrays.bounds(array)
+    return high - low
 
 
 def _extents(grid: Size | Sequence[Size]) -> list[Size]:
