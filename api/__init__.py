@@ -18,6 +18,7 @@ _HOMES = {
     "simulate": "sim.run",
     "mma": "sim.matmul",
     "debug": "sim.debug",
+    "explain_mma": "sim.debug",
     "show": "pictures",
     "check": "sim.check",
     "run_on_gpu": "backend.gpu",

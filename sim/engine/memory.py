@@ -141,15 +141,18 @@ def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
 
 @compiled
 def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
-    """The reverse of `gather`. Says whether any byte changed. Of a warp's lanes the lowest wins, as on an H100."""
+    """The reverse of `gather`. Says whether any byte changed.
+
+    Where lanes write one place, an H100 keeps the lowest lane's value from the last phase of 128 bytes.
+    """
     count, size = words.shape[0], words.itemsize
+    phase = max(min(128 // (count * size), WARP_SIZE), 1)
     changed = False
-    for first in range(0, offsets.size, WARP_SIZE):
-        tile = offsets[first : first + WARP_SIZE]
-        for i in range(count):
-            row = words[i, first : first + WARP_SIZE]
-            for lane in range(tile.size - 1, -1, -1):
-                if tile[lane] != ABSENT:
-                    changed |= peek(data, tile[lane] + i * size, words) != row[lane]
-                    poke(data, tile[lane] + i * size, row[lane])
+    for first in range(0, offsets.size, phase):
+        for back in range(min(phase, offsets.size - first)):
+            lane = np.uint64(min(first + phase, offsets.size) - 1 - back)
+            if offsets[lane] != ABSENT:
+                for i in range(count):
+                    changed |= peek(data, offsets[lane] + i * size, words) != words[i, lane]
+                    poke(data, offsets[lane] + i * size, words[i, lane])
     return changed

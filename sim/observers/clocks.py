@@ -18,7 +18,7 @@ from numpy import ndarray as Array
 from .report import Incomplete
 
 MAX_BYTES = 1 << 30
-WARPGROUP_SHIFT = 7
+WARP_SHIFT = 5
 
 
 class Agent(IntEnum):
@@ -30,7 +30,7 @@ class Agent(IntEnum):
     FENCED_COPY = 3
     BULK_READ = 4  # how many of its bulk copies have read their source
     BULK = 5  # and how many are complete
-    WGMMA = 6  # for each warpgroup, how many wgmma are complete
+    WGMMA = 6  # for each warp, how many of its wgmma are complete
     MBARRIER = 7  # for each mbarrier, the time at which its latest phase completed
 
 
@@ -46,8 +46,8 @@ def runs(*keys: Array) -> tuple[Array, Array]:
 class Clocks:
     def __init__(self, threads: int, mbarriers: int, agents: Collection[Agent], clusters: int) -> None:
         """`clusters` is 0 where they do not synchronise with each other."""
-        self.shifts = np.array([WARPGROUP_SHIFT * (agent is Agent.WGMMA) for agent in Agent], np.int32)
-        sizes = {Agent.WGMMA: (threads >> WARPGROUP_SHIFT) + 1, Agent.MBARRIER: mbarriers}
+        self.shifts = np.array([WARP_SHIFT * (agent is Agent.WGMMA) for agent in Agent], np.int32)
+        sizes = {Agent.WGMMA: (threads >> WARP_SHIFT) + 3, Agent.MBARRIER: mbarriers}
         widths = [sizes.get(agent, threads) if agent in agents else 0 for agent in Agent]
         self.starts = np.cumsum([0, *widths]).astype(np.int32)
         self.agents, self.foreign = sorted(agents), int(self.starts[-1])

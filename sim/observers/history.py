@@ -131,7 +131,7 @@ def _first_unknown(
     lanes, thread, column = np.uint32(entries[entry, LANES]), entries[entry, THREAD], entries[entry, COLUMN] + step
     stamp = entries[entry, STAMP]
     if agent >= _WGMMA:  # the whole entry has one column
-        own = agent == _WGMMA and me >= 0 and thread >> 7 == me >> 7 and mine >= stamp
+        own = agent == _WGMMA and me >= 0 and thread == me - me % WARP_SIZE and mine >= stamp
         return thread + trailing_zeros(lanes) if (own or rows[row, column] >= stamp) == wanted else -1
     while lanes:
         lane = trailing_zeros(lanes)

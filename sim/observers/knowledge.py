@@ -34,6 +34,7 @@ class Knowledge:
         self.own = np.zeros((Agent.MBARRIER, self.count), np.int32)
         self.held: dict[Hashable, int] = {}
         self.issued: dict[str, Array] = defaultdict(self._zeros)  # operations so far, by queue
+        self.issued_by: dict[str, Array] = defaultdict(self._zeros)  # the step of the latest
         self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first
         # By scope: the clock and the time at the latest fence, and what relaxed reads have seen since.
         self.fenced: dict[int, Array] = defaultdict(self._zeros)

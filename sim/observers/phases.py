@@ -20,6 +20,7 @@ from .ordering import Ordering
 from .report import Finding, Incomplete, Log
 
 MAX_MBARRIERS = 256  # in one CTA
+WARPGROUP_SIZE = 128
 
 
 class Phases(Observer):
@@ -27,12 +28,13 @@ class Phases(Observer):
         self.ordering, self.clocks, self.log = ordering, ordering.clocks, log
         self._columns: dict[int, int] = {}  # by offset in a cluster's shared memory
         self._inits: dict[Batch, dict[int, tuple[int, int, Step]]] = {}  # by offset: the thread, time and step
+        self._waits: dict[Batch, dict[int, Array]] = {}  # by column: each thread's time and step at its latest wait
 
     def start(self, batch: Batch) -> None:
-        self._inits[batch] = {}
+        self._inits[batch], self._waits[batch] = {}, {}
 
     def finish(self, batch: Batch) -> None:
-        del self._inits[batch]
+        del self._inits[batch], self._waits[batch]
 
     def columns(self, batch: Batch, offsets: Array) -> Array:
         """The clocks' column for the mbarrier at each offset."""
@@ -50,6 +52,7 @@ class Phases(Observer):
         if not threads.size:
             return
         if event == "init":
+            self._check_idle(lanes, knowledge, threads, places)
             inits = ((thread, now, lanes.step) for thread in threads.tolist())
             self._inits[lanes.batch].update(zip(places.tolist(), inits, strict=True))
             knowledge.holding([(part, at) for at in places.tolist() for part in ("open", "done")], take=True)
@@ -59,6 +62,10 @@ class Phases(Observer):
         groups = group[run]
         self._check_initialised(lanes, knowledge, threads, unique, groups)
         if event == "passed":
+            columns, waits = self.columns(lanes.batch, unique), self._waits[lanes.batch]
+            for column in set(columns.tolist()):
+                latest = waits.setdefault(column, np.zeros((knowledge.count, 2), np.int32))
+                latest[threads[columns[groups] == column]] = now, lanes.step.pc
             done = knowledge.holding(_keys("done", unique))[groups]
             if "relaxed" in lanes.step.op.modifiers:
                 knowledge.observed[CTA][threads] = self.clocks.join(knowledge.observed[CTA][threads], done)
@@ -86,7 +93,17 @@ class Phases(Observer):
             given = knowledge.published_at_fence(CLUSTER if op.scope == "cluster" else CTA, threads, groups, count)
         else:
             given = knowledge.published(threads, groups, count, self.ordering.now)
+        if Agent.WGMMA in self.clocks.agents and op.action:
+            given = self._for_whole_warpgroups(knowledge, threads, groups, given)
         knowledge.deposit(_keys("open", barriers), given)
+
+    def _for_whole_warpgroups(self, knowledge: Knowledge, threads: Array, groups: Array, given: Array) -> Array:
+        """One thread's arrival vouches for the wgmma of its whole warpgroup: CUTLASS's pipelines release buffers so."""
+        rows = self.clocks.copies(given)
+        first = knowledge.column(Agent.WGMMA, threads - threads % knowledge.per_cta % WARPGROUP_SIZE)
+        for warp in range(4):
+            np.maximum.at(rows, (groups, first + warp), knowledge.own[Agent.WGMMA, threads])
+        return self.clocks.add(rows)
 
     def _check_initialised(
         self, lanes: Lanes, knowledge: Knowledge, threads: Array, barriers: Array, groups: Array
@@ -96,22 +113,40 @@ class Phases(Observer):
         early = np.flatnonzero(~knowledge.knows(threads, makers, times))
         if not early.size or not (init := inits[groups[early[0]]]):
             return
-        log, batch, step = self.log, lanes.batch, lanes.step
+        users = (init[2], init[0]), (lanes.step, threads[early[0]])
+        self._report(
+            lanes.batch, barriers[groups[early[0]]], "may be used before it is initialised", *users, early.size
+        )
+
+    def _check_idle(self, lanes: Lanes, knowledge: Knowledge, threads: Array, places: Array) -> None:
+        """An mbarrier may be invalidated or initialised again only once nobody can be waiting on it."""
+        columns = self.columns(lanes.batch, places)
+        for column in set(columns.tolist()) & self._waits[lanes.batch].keys():
+            makers = threads[columns == column, None]
+            others = makers - makers % knowledge.per_cta + np.arange(knowledge.per_cta)
+            times, pcs = np.moveaxis(self._waits[lanes.batch][column][others], -1, 0)
+            late = np.argwhere(~knowledge.knows(makers, others, times))
+            if len(late):
+                at = tuple(late[0])
+                users = (lanes.machine.program.steps[pcs[at]], others[at]), (lanes.step, makers[at[0], 0])
+                place = places[columns == column][at[0]]
+                self._report(lanes.batch, place, "is reset while a thread may still wait on it", *users, len(late))
+
+    def _report(
+        self, batch: Batch, offset: int, what: str, a: tuple[Step, int], b: tuple[Step, int], count: int
+    ) -> None:
+        log = self.log
 
         def describe() -> Finding:
-            maker, user = batch.thread_at(init[0]), batch.thread_at(threads[early[0]])
-            name = batch.name_place(batch.shared, barriers[groups[early[0]]] % batch.shared_stride)
-            fix = "a barrier" if maker.cta == user.cta else "fence.mbarrier_init and a cluster barrier"
-            message = (
-                f"the mbarrier at {name} may be used before it is initialised"
-                f"{log.at('init at', init[2].instruction, maker)}{log.at('use at', step.instruction, user)}"
-                f"\n  fix: put {fix} between them"
-            )
+            first, then = ((step.instruction, batch.thread_at(thread)) for step, thread in (a, b))
+            name = batch.name_place(batch.shared, offset % batch.shared_stride)
+            fix = "a barrier" if first[1].cta == then[1].cta else "fence.mbarrier_init and a cluster barrier"
+            message = f"the mbarrier at {name} {what}{log.at('first at', *first)}{log.at('then at', *then)}"
             return Finding(
-                Kind.RACE, message, (log.place(init[2].instruction, maker), log.place(step.instruction, user))
+                Kind.RACE, f"{message}\n  fix: put {fix} between them", (log.place(*first), log.place(*then))
             )
 
-        log.add(("mbarrier", log.cause(init[2].instruction)), early.size, describe)
+        log.add((what, log.cause(a[0].instruction)), count, describe)
 
 
 def _keys(part: str, offsets: Array) -> list[Hashable]:

@@ -18,6 +18,7 @@ from ..engine.observer import Observer
 from . import history
 from .clocks import Agent
 from .history import History
+from .knowledge import active_threads
 from .ordering import Ordering
 from .phases import Phases
 from .report import Finding, Log, Note
@@ -62,7 +63,18 @@ class Races(Observer):
         self._unsignalled: list[Access] = []  # made by a copy that has yet to name its mbarrier
 
     def finish(self, batch: Batch) -> None:
+        """Shared memory ends with its CTA, which must therefore outlive the copies that read it."""
         self.histories.pop(batch.shared, None)
+        knowledge, log = self.ordering.batches[batch], self.log
+        unfinished = np.flatnonzero(knowledge.issued.get("bulk", 0) > knowledge.own[Agent.BULK_READ])
+        if unfinished.size:
+            instruction = batch.machine.program.steps[knowledge.issued_by["bulk"][unfinished[0]]].instruction
+            thread = batch.thread_at(unfinished[0])
+            message = f"a CTA may exit while a bulk copy still reads its shared memory{log.at('copy at', instruction, thread)}"
+            finding = Finding(
+                Kind.ASYNC_HAZARD, f"{message}\n  fix: {_WAITS[Agent.BULK_READ]}", (log.place(instruction, thread),)
+            )
+            log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
         for span in spans:
@@ -78,7 +90,9 @@ class Races(Observer):
         if op.opcode == "cp":
             queue = "cp.async" if op.cache else "bulk" if "bulk_group" in op.modifiers else None
         if queue:
-            self.ordering.batches[lanes.batch].issued[queue][lanes.threads[lanes.active]] += 1
+            knowledge, threads = self.ordering.batches[lanes.batch], active_threads(lanes)
+            knowledge.issued[queue][threads] += 1
+            knowledge.issued_by[queue][threads] = lanes.step.pc
 
     def mbarrier(self, lanes: Lanes, offsets: Array, event: str, detail: Any = None) -> None:
         accesses, self._unsignalled = self._unsignalled, []

@@ -30,7 +30,6 @@ class State:
     fenced_at: Array  # each warp's time at its latest wgmma.fence
     flying: dict[int, Mark] = field(default_factory=dict)  # by slot: the number of the wgmma that wrote it
     touched: dict[int, Mark] = field(default_factory=dict)  # by slot: when another instruction last wrote it
-    last: Step | None = None
 
 
 class Warpgroups(Observer):
@@ -57,7 +56,6 @@ class Warpgroups(Observer):
         if step in self.multiplies:
             self._check_fenced(lanes, state)
             self._mark(lanes, state.flying, self._per_warp(lanes.batch, knowledge.issued["wgmma"]))
-            state.last = step
         elif step.op.spelling.startswith("wgmma.fence"):
             state.fenced_at[self._warps(lanes)] = self.ordering.now
         elif step.op.spelling.startswith("wgmma.wait_group"):
@@ -122,12 +120,15 @@ class Warpgroups(Observer):
         log.add((headline, log.cause([*earlier, instruction][0])), int((wrong & self._warps(lanes)).sum()), describe)
 
     def finish(self, batch: Batch) -> None:
-        last = self.states.pop(batch).last
-        counts = self._per_warp(batch, self.ordering.batches[batch].issued["wgmma"])
+        del self.states[batch]
+        knowledge = self.ordering.batches[batch]
+        counts = self._per_warp(batch, knowledge.issued["wgmma"])
         groups = counts[:, : batch.warp_count // 4 * 4].reshape(batch.cta_count, -1, 4)
         behind = np.argwhere(groups < groups.max(2, keepdims=True))
-        if last and len(behind):
+        if len(behind):
             cta, group, warp = behind[0]
+            ahead = 4 * group + groups[cta, group].argmax()
+            last = batch.machine.program.steps[self._per_warp(batch, knowledge.issued_by["wgmma"])[cta, ahead]]
             thread = batch.thread(cta, 4 * group + warp, 0)
             message = "the warps of a warpgroup do not all execute the same wgmma" + self.log.at("at", last.instruction)
             places = (self.log.place(last.instruction, thread),)

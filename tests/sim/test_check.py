@@ -19,6 +19,7 @@ st.global.u32 [%w1], %g; bar.sync 0; @!%p9 ret; {send} ret;
 READ: @!%p9 bra GO; {receive}
 GO: bar.sync 0; mad.wide.u32 %d0, %t, 4, %a1; ld.global.u32 %r1, [%d0+512]; st.global.u32 [%w1], %r1;"""
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
+BULK_WAIT = "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
 PEER = "mov.u32 %r1, %cluster_ctarank; xor.b32 %r1, %r1, 1; mapa.shared::cluster.u32 %r2, %r61, %r1;"
 
 
@@ -52,7 +53,8 @@ CASES = {
         "race: by different CTAs",
     ),
     "the last CTA sums without a fence": (
-        """st.global.u32 [%w1], %g; «membar.gl;» atom.global.add.u32 %r0, [%a1+4092], 1; setp.ne.u32 %p0, %r0, 7; @%p0 ret;
+        """st.global.u32 [%w1], %g; «membar.gl;» atom.global.add.u32 %r0, [%a1+4092], 1;
+        setp.ne.u32 %p0, %r0, 7; @%p0 ret;
         ld.volatile.global.u32 %r1, [%a1+8]; st.global.u32 [%a1+4000], %r1;""",
         {"grid": 8, "block": 1},
         "race: by different CTAs",
@@ -75,13 +77,15 @@ CASES = {
         "race: the write and the atomic",
     ),
     "a plain read beside atomics": (
-        "ld.global.u32 %r0, [%a1]; add.u32 %r1, %r0, 1; atom.global.«cas.b32 %r2, [%a1], %r0,¦exch.b32 %r2, [%a1],» %r1;",
+        """ld.global.u32 %r0, [%a1]; add.u32 %r1, %r0, 1;
+        atom.global.«cas.b32 %r2, [%a1], %r0,¦exch.b32 %r2, [%a1],» %r1;""",
         {"block": 64},
         "race: the read and the atomic",
     ),
     "stores of different values": ("st.global.u32 [%a1], «7¦%t»;", {"grid": 70, "block": 64}, "race: two writes"),
     "neighbouring bytes": (
-        "mad.wide.u32 %d0, %t, 1, %a1; st.global.u32 [%a1+1024], 1; st.global.u8 [%d0], %t; «bar.warp.sync -1;» ld.global.u32 %r0, [%a1];",
+        """mad.wide.u32 %d0, %t, 1, %a1; st.global.u32 [%a1+1024], 1; st.global.u8 [%d0], %t;
+        «bar.warp.sync -1;» ld.global.u32 %r0, [%a1];""",
         {},
         "race: by different lanes",
     ),
@@ -109,7 +113,8 @@ CASES = {
         "race: by different warps",
     ),
     "a peer's shared memory read too early": (
-        f"st.shared.u32 [%r61], %g; «{CLUSTER_SYNC}¦bar.sync 0;» {PEER} ld.shared::cluster.u32 %r3, [%r2]; {CLUSTER_SYNC}",
+        f"""st.shared.u32 [%r61], %g; «{CLUSTER_SYNC}¦bar.sync 0;» {PEER} ld.shared::cluster.u32 %r3, [%r2];
+        {CLUSTER_SYNC}""",
         {"grid": 4, "cluster": 2},
         "race: cluster barrier",
     ),
@@ -151,10 +156,22 @@ CASES = {
         "async-hazard: wait_group.read",
     ),
     "a bulk store without a proxy fence": (
-        """st.shared.u32 [%r61], %t; bar.sync 0; «@%p9 fence.proxy.async.shared::cta;»
-        @%p9 cp.async.bulk.global.shared::cta.bulk_group [%a1], [s], 128; cp.async.bulk.commit_group;""",
+        f"""st.shared.u32 [%r61], %t; bar.sync 0; «@%p9 fence.proxy.async.shared::cta;»
+        @%p9 cp.async.bulk.global.shared::cta.bulk_group [%a1], [s], 128; {BULK_WAIT}""",
         {},
         "async-hazard: fence.proxy.async",
+    ),
+    "an exit before a bulk store has read its source": (
+        f"""st.shared.u32 [%r61], %t; fence.proxy.async; bar.sync 0;
+        @%p9 cp.async.bulk.global.shared::cta.bulk_group [%a1], [s], 128; «{BULK_WAIT}»""",
+        {},
+        "async-hazard: may exit while",
+    ),
+    "an mbarrier invalidated under a waiter": (
+        f"""@%p9 mbarrier.init.shared.b64 [m], 64; bar.sync 0; mbarrier.arrive.shared.b64 _, [m]; {wait("m", 0)}
+        «bar.sync 0;» @%p9 mbarrier.inval.shared.b64 [m];""",
+        {"block": 64},
+        "race: may still wait on it",
     ),
     "one element past a shared variable, into the next": (
         "add.u32 %r0, %r61, «3968¦3972»; st.shared.u32 [%r0], 1; st.shared.u64 [m], 0;",
@@ -173,24 +190,27 @@ CASES = {
         "uninitialized: an address depends on own+0",
     ),
     "undefined shared memory as a condition": (
-        "«st.shared.u32 [%r61], 1;» ld.shared.u32 %r0, [%r61]; setp.eq.u32 %p0, %r0, 0; @%p0 ret; st.global.u32 [%w1], 1;",
+        """«st.shared.u32 [%r61], 1;» ld.shared.u32 %r0, [%r61]; setp.eq.u32 %p0, %r0, 0; @%p0 ret;
+        st.global.u32 [%w1], 1;""",
         {},
         "uninitialized: a branch depends on s+0",
     ),
     "an undefined half that is not masked away": (
-        "st.shared.u16 [%r61], 9; ld.shared.u32 %r0, [%r61]; and.b32 %r0, %r0, «0xffff¦0x1ffff»; st.global.u32 [%w1], %r0;",
+        """st.shared.u16 [%r61], 9; ld.shared.u32 %r0, [%r61]; and.b32 %r0, %r0, «0xffff¦0x1ffff»;
+        st.global.u32 [%w1], %r0;""",
         {},
         "uninitialized: an output depends",
     ),
     "an undefined value copied through shared memory and out in bulk": (
-        """«st.shared.u32 [%r61+512], 1;» ld.shared.u32 %r0, [%r61+512]; st.shared.u32 [%r61], %r0; fence.proxy.async;
-        bar.sync 0; @%p9 cp.async.bulk.global.shared::cta.bulk_group [%a1], [s], 128;""",
+        f"""«st.shared.u32 [%r61+512], 1;» ld.shared.u32 %r0, [%r61+512]; st.shared.u32 [%r61], %r0; fence.proxy.async;
+        bar.sync 0; @%p9 cp.async.bulk.global.shared::cta.bulk_group [%a1], [s], 128; {BULK_WAIT}""",
         {},
         "uninitialized: s+512",
     ),
     "a lane outside its own mask": ("vote.sync.any.pred %p0, %p9, «-1¦0xfffffffe»;", {}, "divergence: own member mask"),
     "a warp that skips the barrier and goes on": (
-        "setp.ge.u32 %p0, %t, 32; @%p0 bra SKIP; bar.sync 0; «st.global.u32 [%w1], 1;» SKIP: «¦st.global.u32 [%w1], 1;»",
+        """setp.ge.u32 %p0, %t, 32; @%p0 bra SKIP; bar.sync 0;
+        «st.global.u32 [%w1], 1;» SKIP: «¦st.global.u32 [%w1], 1;»""",
         {"block": 64},
         "divergence: skip a barrier",
     ),

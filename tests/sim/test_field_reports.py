@@ -87,7 +87,8 @@ def test_an_mbarrier_hangs_on_a_wrong_byte_count(expected, delivered):
     """mirage-project/mirage pull 705."""
     rounds = (
         f"""@%p9 mbarrier.arrive.expect_tx.shared.b64 _, [m], «{delivered}¦{expected}»;
-        @%p9 cp.async.bulk.shared::cluster.global.{SIGNAL} [s], [%a0], {delivered}, [m]; {wait("m", parity)} bar.sync 0;"""
+        @%p9 cp.async.bulk.shared::cluster.global.{SIGNAL} [s], [%a0], {delivered}, [m];
+        {wait("m", parity)} bar.sync 0;"""
         for parity in (0, 1)
     )
     finding = verdict("@%p9 mbarrier.init.shared.b64 [m], 1; bar.sync 0;" + "".join(rounds))

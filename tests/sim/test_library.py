@@ -18,9 +18,11 @@ def strings(**texts):
 def test_printf_formats_as_c_does_in_thread_order(capsys):
     template = "%d|%5u|%#x|%lld|%.2f|%g|%c|%-4s|%*d|100%%\n"
     bits = struct.unpack("Q", struct.pack("d", 2.5))[0]
-    body = f""".local .align 8 .b8 args[64]; neg.s32 %r0, %t; st.local.v2.u32 [args], {{%r0, 7}}; st.local.u32 [args+8], 255;
+    body = f""".local .align 8 .b8 args[64]; neg.s32 %r0, %t; st.local.v2.u32 [args], {{%r0, 7}};
+    st.local.u32 [args+8], 255;
     st.local.u64 [args+16], -5000000000; st.local.u64 [args+24], {bits}; st.local.u64 [args+32], {bits};
-    st.local.u32 [args+40], 65; cvta.global.u64 %d0, word; st.local.u64 [args+48], %d0; st.local.v2.u32 [args+56], {{3, 9}};
+    st.local.u32 [args+40], 65; cvta.global.u64 %d0, word; st.local.u64 [args+48], %d0;
+    st.local.v2.u32 [args+56], {{3, 9}};
     cvta.global.u64 %d0, form; cvta.local.u64 %d1, args; call (%r1), vprintf, (%d0, %d1);"""
     module = ".extern .func (.param .b32 n) vprintf(.param .b64 a, .param .b64 b);" + strings(form=template, word="hi")
     lw.simulate(snippet(body, block=2, module=module))
@@ -30,7 +32,8 @@ def test_printf_formats_as_c_does_in_thread_order(capsys):
 
 def test_a_failed_assertion_names_its_text_and_thread():
     module = ".extern .func __assertfail(.param .b64 a, .param .b64 b, .param .b32 c, .param .b64 d, .param .b64 e);"
-    body = "setp.eq.u32 %p0, %g, 37; mov.u64 %d0, claim; mov.u64 %d1, file; @%p0 call __assertfail, (%d0, %d1, 12, %d0, 1);"
+    body = """setp.eq.u32 %p0, %g, 37; mov.u64 %d0, claim; mov.u64 %d1, file;
+    @%p0 call __assertfail, (%d0, %d1, 12, %d0, 1);"""
     with pytest.raises(
         lw.LanewiseError, match=r"(?s)k.cu:12: assertion `i < n` failed.*CTA \(1, 0, 0\), warp 0, lane 5"
     ):

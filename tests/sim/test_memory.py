@@ -104,7 +104,8 @@ def test_gather_and_scatter_equal_numpy_indexing(seed, word, count):
     assert np.array_equal(found.T, rows[offsets] * present[:, None])
 
     values, expected = rng.integers(0, 256, found.shape).astype(word), rows.copy()
-    order = np.array([lane for lane in np.lexsort((-np.arange(300), np.arange(300) // 32)) if present[lane]])
+    phases = np.arange(300) // min(128 // size, 32)
+    order = [lane for lane in np.lexsort((-np.arange(300), phases)) if present[lane]]
     expected[offsets[order]] = values.T[order]
     assert memory.scatter(data, np.where(present, offsets * size, memory.ABSENT), values)
     assert np.array_equal(rows, expected)

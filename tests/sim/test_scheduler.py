@@ -92,7 +92,8 @@ def test_a_lock_serves_every_thread():
 @pytest.mark.parametrize("counter", ["", "add.u32 %r5, %r5, 1;"])
 def test_a_cta_can_wait_for_one_in_a_later_batch(counter):
     out = words(
-        f"""setp.ne.u32 %p0, %t, 0; @%p0 ret; mov.u32 %r5, 0; setp.eq.u32 %p1, %s0, 139; @%p1 st.volatile.global.u32 [%a0], 9;
+        f"""setp.ne.u32 %p0, %t, 0; @%p0 ret; mov.u32 %r5, 0; setp.eq.u32 %p1, %s0, 139;
+        @%p1 st.volatile.global.u32 [%a0], 9;
         setp.ne.u32 %p1, %s0, 0; @%p1 ret;
         SPIN: {counter} ld.volatile.global.u32 %r1, [%a0]; setp.eq.u32 %p2, %r1, 0; @%p2 bra SPIN;
         st.global.v2.u32 [%a0+8], {{%r1, %r5}};""",
@@ -140,7 +141,8 @@ def test_an_inner_loop_that_repeats_itself_is_not_a_deadlock():
 
 
 def test_waiting_for_the_clock_ends():
-    body = "mov.u64 %d0, %clock64; W: mov.u64 %d1, %clock64; sub.u64 %d1, %d1, %d0; setp.lt.u64 %p0, %d1, 50000; @%p0 bra W;"
+    body = """mov.u64 %d0, %clock64; W: mov.u64 %d1, %clock64; sub.u64 %d1, %d1, %d0;
+    setp.lt.u64 %p0, %d1, 50000; @%p0 bra W;"""
     assert lw.simulate(snippet(body)).inferred == ("%clock64",)
 
 
