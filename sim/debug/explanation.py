@@ -1,0 +1,138 @@
+"""How one element of a matrix product was summed, as data and as text."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from .threads import ranges
+
+_CUT_BITS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product, or with no k the value that its step starts from."""
+
+    k: int | None
+    a: float | None
+    b: float | None
+    value: float
+    kept: float
+
+    @property
+    def cut(self) -> float:
+        return self.value - self.kept if math.isfinite(self.value) else 0
+
+
+@dataclass(frozen=True)
+class Addition:
+    """Terms that are added exactly and rounded once. A tensor core first cuts them to multiples of 2^`unit`."""
+
+    title: str
+    terms: tuple[Term, ...]
+    result: float
+    exponent: int | None = None  # that the terms are aligned to
+    unit: int | None = None
+
+    @property
+    def total(self) -> float:
+        return sum(term.kept for term in self.terms)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    title: str
+    result: np.generic
+    exact: Fraction | None  # of the operands as they were given; None if one is not finite
+    steps: tuple[Addition, ...]
+    notes: tuple[str, ...]
+    elsewhere: dict[tuple[str, str], np.generic]  # by architecture and instruction
+
+    def __repr__(self) -> str:
+        lines = [f"{self.title} = {_with_bits(self.result)}", *(f"note: {note}" for note in self.notes)]
+        for number, step in enumerate(self.steps, 1):
+            lines += ["", *_step_lines(number, step)]
+        lines.append("")
+        if self.exact is not None:
+            lines.append(f"exact: {_number(self.exact)}{self._error(self.result)}")
+        alike: dict[bytes, list[tuple[str, str]]] = {}
+        for key, value in self.elsewhere.items():
+            alike.setdefault(value.tobytes(), []).append(key)
+        for bits, keys in alike.items():
+            value = "the same" if bits == self.result.tobytes() else _with_bits(self.elsewhere[keys[0]])
+            lines.append(f"{', '.join(' '.join(key) for key in keys)}: {value}")
+        return "\n".join(lines).rstrip()
+
+    def _error(self, value: np.generic) -> str:
+        if self.exact is None or not math.isfinite(number := value.item()):
+            return ""
+        if (error := Fraction(number) - self.exact) == 0:
+            return ", which the result equals"
+        if not isinstance(value, np.floating):
+            return f"; the result is off by {error}"
+        info = np.finfo(value.dtype)
+        exponent = max(math.frexp(number)[1] - 1 if number else info.minexp, info.minexp)
+        ulps = error / Fraction(2) ** (exponent - info.nmant)
+        return f"; the result is off by {_number(error, 3)}" + (f" ({_number(ulps, 3)} ulp)" if number else "")
+
+
+def _number(value: float | Fraction | None, digits: int = 17) -> str:
+    if value is None or isinstance(value, int):
+        return "" if value is None else str(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf if value > 0 else -math.inf
+    return repr(number).removesuffix(".0") if digits == 17 else f"{number:.{digits}g}"
+
+
+def _with_bits(value: np.generic) -> str:
+    return f"{_number(value.item())} ({int(value.view(f'u{value.itemsize}')):#0{2 + 2 * value.itemsize}x})"
+
+
+def _aligned_bits(term: Term, exponent: int, unit: int) -> str:
+    """The term in binary, with the point at the step's exponent and a bar where it is cut."""
+    if not math.isfinite(term.value):
+        return ""
+    fraction = exponent - unit
+    whole, rest = divmod(abs(Fraction(term.value)) * Fraction(2) ** (_CUT_BITS_SHOWN - unit), 1)
+    digits = f"{whole:0{2 + fraction + _CUT_BITS_SHOWN}b}"
+    kept, cut = digits[:-_CUT_BITS_SHOWN], digits[-_CUT_BITS_SHOWN:]
+    sign = "-" if term.value < 0 else "+"
+    return f"{sign}{kept[:-fraction]}.{kept[-fraction:]}|{f'{cut}...' if rest else cut.rstrip('0')}"
+
+
+def _step_lines(number: int, step: Addition) -> list[str]:
+    title, rows = f"step {number}: {step.title}", [["k", "a", "b", "term"]]
+    is_aligned = step.exponent is not None and step.unit is not None
+    if is_aligned:
+        title += f", aligned to 2^{step.exponent} and cut to multiples of 2^{step.unit}"
+        rows[0] += ["bits kept|cut", "lost"]
+    zeros = [term.k for term in step.terms if term.k is not None and term.value == 0]
+    for term in step.terms:
+        if term.k in zeros:
+            continue
+        row = ["+" if term.k is None else str(term.k), *(_number(x, 9) for x in (term.a, term.b, term.value))]
+        if step.exponent is not None and step.unit is not None:
+            row += [_aligned_bits(term, step.exponent, step.unit), _number(term.cut, 3) if term.cut else ""]
+        rows.append(row)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [title]
+    for row in rows:
+        cells = [
+            cell.ljust(w) if i == 4 else cell.rjust(w) for i, (cell, w) in enumerate(zip(row, widths, strict=True))
+        ]
+        lines.append(("  " + "  ".join(cells)).rstrip())
+    if zeros:
+        lines.append(f"  the products at k = {ranges(sorted(zeros))} are zero")
+    if not is_aligned:
+        return [*lines, f"  gives {_number(step.result)}"]
+    change = step.result - step.total
+    rounding = f"rounding adds {_number(change, 3)}" if change and math.isfinite(change) else "rounding changes nothing"
+    if math.isfinite(step.total) and not math.isfinite(step.result):
+        rounding = "it overflows"
+    return [*lines, f"  what is kept sums to {_number(step.total)}; {rounding}: {_number(step.result)}"]

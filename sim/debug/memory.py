@@ -1,0 +1,101 @@
+"""Shared variables and global buffers as arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...specs.errors import InputError, InputTypeError
+from ...specs.layout import Layout
+from ...specs.notation import parse_layout
+from ..engine.addresses import Placed
+from ..engine.batch import plain_name
+from ..engine.device import Device
+from .state import ClusterState
+from .values import dtype_of, masked, named_dtype
+
+
+def global_buffers(device: Device) -> dict[str, np.ndarray]:
+    arrays = device.launch.buffers
+    copies = {
+        view.name: allocation.view_of(arrays[view.name], region.bytes).copy()
+        for allocation, region in zip(device.allocations, device.staged, strict=True)
+        for view in allocation.views
+        if not allocation.is_scratch
+    }
+    return {name: copies[name] for name in arrays}
+
+
+def shared_array(
+    state: ClusterState,
+    rank: int,
+    name: str | None,
+    type: Any,
+    shape: int | Sequence[int] | None,
+    layout: Layout | str | None,
+    offset: int,
+) -> np.ndarray:
+    machine = state.batch.machine
+    placed = _variable(machine.program.addresses.shared, name)
+    name = plain_name(placed.variable.name)
+    size = machine.launch.shared_bytes if placed.is_dynamic else placed.variable.size
+    if not isinstance(offset, int | np.integer) or not 0 <= offset <= size:
+        raise InputError(f"the offset counts bytes of {name}, from 0 to {size}, and cannot be {offset!r}")
+    dtype = dtype_of(placed.variable.type) if type is None else named_dtype(type)
+    count = (size - offset) // dtype.itemsize
+    start = placed.address - state.batch.shared.start + offset
+    data, written = (array[start : start + count * dtype.itemsize] for array in state.shared(rank))
+    places = _places(count, shape, layout, f"{name} has {count} elements of {dtype} from byte {offset}")
+    return masked(data.view(dtype)[places], written.reshape(count, dtype.itemsize).all(1)[places])
+
+
+def _variable(variables: list[Placed], name: str | None) -> Placed:
+    exact = [placed for placed in variables if name in (None, placed.variable.name)]
+    found = exact or [placed for placed in variables if plain_name(placed.variable.name) == name]
+    if len(found) == 1:
+        return found[0]
+    if not variables:
+        raise InputError("the kernel uses no shared variable")
+    names = [placed.variable.name for placed in variables]
+    plain = list(map(plain_name, names))
+    listed = ", ".join(plain if len(set(plain)) == len(plain) else names)
+    raise InputError(f"name one of the shared variables{'' if name is None else f', not {name!r}'}: {listed}")
+
+
+def _places(count: int, shape: int | Sequence[int] | None, layout: Layout | str | None, room: str) -> np.ndarray:
+    """The offset of each element of the array to be read."""
+    natural: tuple[int, ...] = (count,)
+    if isinstance(layout, str):
+        layout, natural = parse_layout(layout)
+    elif isinstance(layout, Layout):
+        natural = tuple(triple.extent for triple in layout.shard)
+    elif layout is not None:
+        raise InputTypeError(f"a layout is a Layout or its text, not {layout!r}")
+    extents = natural if shape is None else _extents(shape)
+    size = math.prod(extents)
+    if layout is None:
+        if size > count:
+            raise InputError(f"shape {extents} has {size} elements, but {room}")
+        return np.arange(size).reshape(extents)
+    if set(layout.axes) - {"m"}:
+        raise InputError(f"{layout} spreads elements over threads; a layout of memory has only offsets")
+    if size != layout.size:
+        raise InputError(f"{layout} lays out {layout.size} elements, and shape {extents} has {size}")
+    places = layout.holders()[1][:, 0]
+    if places.min() < 0 or places.max() >= count:
+        raise InputError(f"{layout} reaches from element {places.min()} to {places.max()}, but {room}")
+    return places.reshape(extents)
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else (shape,)))
+    except TypeError:
+        raise InputTypeError(f"a shape is an integer or a tuple of them, not {shape!r}") from None
+    if not extents or min(extents) < 1:
+        raise InputError(f"the extents of a shape are at least 1, not {extents}")
+    return extents

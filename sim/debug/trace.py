@@ -1,0 +1,215 @@
+"""One line for each instruction that a warp executes, with what it wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from ...ptx.launch import Launch
+from ...ptx.locations import base_name
+from ...ptx.printer import print_instruction
+from ...specs.architectures import WARP_SIZE
+from ...specs.types import TYPES, ElementType
+from ..engine.batch import Batch
+from ..engine.decode import Step
+from ..engine.execute import guard_of
+from ..engine.lanes import Lanes
+from ..engine.memory import ABSENT, Region, Span
+from ..engine.observer import Observer
+from ..plan import MAX_INSTRUCTIONS
+from .places import find_place
+from .threads import Cta, checked_lane, checked_warp, locate_cta, plan_for, ranges
+from .values import dtype_of, register_types, split, stored_type
+
+MAX_LISTED_BYTES = 512  # of one warp's bulk copy; this is the most that a plain store writes
+
+
+@dataclass(frozen=True)
+class _Write:
+    """Places in memory that the current instruction writes."""
+
+    lanes: Lanes
+    span: Span
+    size: int
+    listed: bool
+    old: np.ndarray | None  # of mbarriers, which an instruction may only look at
+
+
+def trace(
+    launch: Launch,
+    emit: Callable[[str], None],
+    arch: str = "sm_90",
+    *,
+    ctas: Sequence[Cta] | None = None,
+    warps: Sequence[int] | None = None,
+    lanes: Sequence[int] | None = None,
+    lines: Sequence[int | str] = (),
+    ptx_lines: Sequence[int] = (),
+    opcodes: Sequence[str] = (),
+    max_instructions: int = MAX_INSTRUCTIONS,
+) -> None:
+    """Runs a launch, leaves its arrays alone, and gives `emit` each line that passes every filter as it happens."""
+    plan = plan_for(launch, arch, ctas, max_instructions)
+    program = plan.program()
+    steps = {step.pc for step in program.steps if step.written}
+    if lines or ptx_lines:
+        places = [find_place(program, line) for line in lines] + [find_place(program, ptx_line=n) for n in ptx_lines]
+        steps &= {pc for place in places for pc in place.steps}
+    if opcodes:
+        steps &= {pc for opcode in opcodes for pc in find_place(program, opcode=opcode).steps}
+    size = int(np.prod(launch.cluster))
+    numbers = [cluster * size + rank for cluster, rank in (locate_cta(launch, cta) for cta in ctas or ())]
+    chosen_warps = [checked_warp(launch, warp) for warp in warps or ()]
+    tracer = _Tracer(emit, steps, numbers, chosen_warps, [checked_lane(lane) for lane in lanes or ()])
+    machine = plan.machine(tracer)
+    try:
+        plan.run(machine)
+    finally:
+        tracer.pass_on(machine.printed)
+
+
+class _Tracer(Observer):
+    """An empty list of CTAs, warps or lanes means all."""
+
+    def __init__(
+        self, emit: Callable[[str], None], steps: set[int], ctas: list[int], warps: list[int], lanes: list[int]
+    ) -> None:
+        self.emit, self.steps, self.ctas, self.warps, self.lanes = emit, steps, ctas, warps, lanes
+        self.chosen: dict[Batch, np.ndarray] = {}
+        self.writes: list[_Write] = []
+        self.heading = cache(_heading)
+
+    def start(self, batch: Batch) -> None:
+        chosen = batch.live.copy()
+        positions = (batch.numbers, np.arange(batch.warp_count)[:, None], np.arange(WARP_SIZE))
+        for wanted, position in zip((self.ctas, self.warps, self.lanes), positions, strict=True):
+            chosen &= np.isin(position, wanted) if wanted else True
+        if chosen.any():
+            self.chosen[batch] = chosen
+
+    def finish(self, batch: Batch) -> None:
+        self.chosen.pop(batch, None)
+
+    def pass_on(self, printed: list[str]) -> None:
+        for line in "".join(printed).splitlines():
+            self.emit(f"printf {line}")
+        printed.clear()
+
+    def _follows(self, lanes: Lanes) -> bool:
+        return lanes.step.pc in self.steps and lanes.batch in self.chosen
+
+    def _shown(self, lanes: Lanes) -> np.ndarray:
+        return lanes.take(self.chosen[lanes.batch]) & lanes.active
+
+    def guard(self, lanes: Lanes) -> None:
+        if self._follows(lanes) and not self.lanes:
+            shown = self._shown(lanes)
+            for row, column in np.argwhere(shown.any(2) & ~(shown & guard_of(lanes.step, lanes.group)).any(2)):
+                self.emit(self._start(lanes, row, column, "none"))
+
+    def before(self, lanes: Lanes) -> None:
+        self.writes.clear()
+        if lanes.machine.printed:
+            self.pass_on(lanes.machine.printed)
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+        if mode != "read" and self._follows(lanes):
+            for span in spans:
+                old = _bytes(span.region, span.offsets, size) if mode == "sync" else None
+                self.writes.append(_Write(lanes, span, size, listed, old))
+
+    def after(self, lanes: Lanes) -> None:
+        if self._follows(lanes):
+            shown = self._shown(lanes)
+            for row, column in np.argwhere(shown.any(2)).tolist():
+                mask = shown[row, column]
+                parts = [*_registers(lanes, row, column, mask)]
+                for write in self.writes:
+                    parts += _memory(write, lanes.ctas[row], lanes.warps[column], mask)
+                start = self._start(lanes, row, column, ranges(np.flatnonzero(mask).tolist()))
+                self.emit(f"{start} -> {' '.join(dict.fromkeys(parts))}" if parts else start)
+        self.writes.clear()
+
+    def _start(self, lanes: Lanes, row: int, column: int, active: str) -> str:
+        thread = lanes.thread((row, column, 0))
+        return f"cta={','.join(map(str, thread.cta))} warp={thread.warp} lanes={active} {self.heading(lanes.step)}"
+
+
+def _heading(step: Step) -> str:
+    source = step.routine.program.kernel.user_location(step.instruction)
+    name = "".join(c if c.isprintable() else "?" for c in base_name(source.file)) if source else ""
+    place = f" {name}:{source.line}" if source else ""
+    return f"ptx={step.instruction.line}{place} {print_instruction(step.instruction)}"
+
+
+def _registers(lanes: Lanes, row: int, column: int, mask: np.ndarray) -> Iterator[str]:
+    step, types = lanes.step, register_types(lanes.step.routine)
+    for slot in step.writes:
+        words = np.broadcast_to(lanes.group.registers[slot], lanes.shape)[row, column, mask]
+        yield f"{step.routine.registers[slot].name}={_listing(words, types[slot])}"
+
+
+def _bytes(region: Region, offsets: np.ndarray, size: int) -> np.ndarray:
+    return region.bytes.take(offsets[..., None] + np.arange(size), mode="clip")
+
+
+def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray) -> Iterator[str]:
+    """One entry for each run of adjacent bytes."""
+    lanes, region, size = write.lanes, write.span.region, write.size
+    if cta not in lanes.ctas or warp not in lanes.warps:
+        return
+    at = np.searchsorted(lanes.ctas, cta), np.searchsorted(lanes.warps, warp)
+    mask = mask & lanes.active[at]
+    shape = (*lanes.shape[:2], write.span.offsets.shape[2] if write.listed else WARP_SIZE)
+    offsets = np.broadcast_to(write.span.offsets, shape)[at]
+    taken = (offsets != ABSENT) & (mask.any() if write.listed else mask)
+    if write.old is not None:
+        taken &= (np.broadcast_to(write.old, (*shape, size))[at] != _bytes(region, offsets, size)).any(-1)
+    offsets = offsets[taken]
+    offsets = offsets[np.sort(np.unique(offsets, return_index=True)[1])]
+    left = MAX_LISTED_BYTES if write.listed else offsets.size * size
+    for run in np.split(offsets, np.flatnonzero(np.diff(offsets) != size) + 1) if offsets.size else ():
+        place, start = _name(lanes, region, int(run[0]), cta), int(run[0])
+        if write.old is not None:
+            yield f"[{place}]=mbarrier"
+        elif left > 0:
+            data = region.bytes[start : start + min(run.size * size, left)]
+            element = stored_type(lanes.step)
+            if element is None or element.bits < 8 or data.size % element.size:
+                element = TYPES["b8" if data.size % 4 else "b32"]
+            yield f"[{place}:{data.size}]={_listing(data.view(element.raw), element)}"
+            left -= data.size
+    if write.old is None and write.listed and offsets.size * size > MAX_LISTED_BYTES:
+        yield f"({offsets.size * size} bytes in all)"
+
+
+def _name(lanes: Lanes, region: Region, offset: int, cta: int) -> str:
+    batch, owner = lanes.batch, ""
+    if region.space == "shared":
+        row, offset = divmod(offset, batch.shared_stride)
+        owner = "" if row == cta else f"rank{row % batch.cluster_size}."
+    elif region.space == "local":
+        offset %= region.size
+    return owner + batch.name_place(region, offset, lanes.group.frame)
+
+
+def _listing(words: np.ndarray, element: ElementType) -> str:
+    """One value if all are alike, `first,second..last` if they rise evenly, and otherwise each."""
+    if len(words) > 1 and words.tobytes() == words[:1].tobytes() * len(words):
+        words = words[:1]
+    values = split(words, dtype_of(element))
+    is_address = element.bits == 64 and element.kind != "float" and (values >= 1 << 32).any()
+    if element.kind == "float":
+        texts = [str(value) for value in (values if values.dtype.kind == "f" else values.astype(np.float32)).flat]
+    else:
+        numbers = values.reshape(-1).tolist()
+        texts = [f"{number:#x}" if element.kind == "bits" or is_address else f"{number:d}" for number in numbers]
+        if values.ndim == 1 and len(numbers) > 3 and len({b - a for a, b in pairwise(numbers)}) == 1:
+            return f"{texts[0]},{texts[1]}..{texts[-1]}"
+    if values.ndim > 1:
+        texts = ["|".join(parts) for parts in zip(*[iter(texts)] * values.shape[1], strict=True)]
+    return ",".join(texts)
