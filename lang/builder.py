@@ -29,17 +29,17 @@ class TooLarge(InputError):
 class Loop:
     """A run-time loop. The fields after `preheader` let the tile level prefetch its loads."""
 
-    preheader: Block
+    preheader: Block  # the last block before it, into which code is hoisted
+    prologue: Block  # the one before that
     index: Any = None  # with start, stop and step: a `range`; None for a `while`
     start: Any = None
     stop: Any = None
     step: Any = None
     iteration: Any = None  # counts from 0
-    prologue: Block | None = None  # just before the loop
     top: Block | None = None  # the start of the body
     exits: list[Block] = field(default_factory=list)
     complete: bool = False  # the whole body has been seen
-    writes: bool = False  # to global memory
+    writes: set[int] = field(default_factory=set)  # the allocations that it stores to
     pipeline: Any = None
 
 

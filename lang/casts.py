@@ -14,7 +14,7 @@ from . import integers
 from .builder import current
 from .dtypes import UNSIGNED, DType, bf16, bool_, dtype_of, e4m3, e5m2, f16, f32, f64, i32, is_literal, tf32, u32
 from .facts import Facts
-from .scalar import Atom, Scalar, compute, is_value
+from .scalar import Scalar, compute, is_value
 
 FP8_TARGET = "sm_89"
 _TF32_DROPPED = 13  # of f32's fraction bits
@@ -173,10 +173,11 @@ def pack(values: list[Scalar]) -> ir.Register:
     builder, dtype = current(), values[0].dtype
     if len(values) == 1:
         return values[0].register
+    if values[0].packed and [value.packed for value in values] == [
+        (values[0].packed[0], n) for n in range(len(values))
+    ]:
+        return values[0].packed[0]
     if dtype.is_float and dtype.bits == 16 and not all(value.is_constant for value in values):
-        low, high = (value.terms[0][0].half if value.terms else None for value in values)
-        if low and high and (low[0], low[1], high[1]) == (high[0], 0, 1):
-            return low[0]
         return builder.pure("mov.b32", TYPES["b32"], ir.Vector(tuple(value.register for value in values)))
     fields = [cast(value if dtype is bool_ else bitcast(value, UNSIGNED[dtype.bits]), u32) for value in values]
     return sum((field << dtype.bits * place for place, field in enumerate(fields)), constant(0, u32)).register
@@ -189,8 +190,10 @@ def unpack(word: ir.Register, dtype: DType) -> list[Scalar]:
     if dtype.is_float and dtype.bits == 16:
         halves = [current().register(dtype.holder) for _ in range(2)]
         current().emit("mov.b32", ir.Vector(tuple(halves)), word)
-        return [
-            Scalar(dtype, ((Atom(half, Facts(*dtype.limits), half=(word, n)), 1),)) for n, half in enumerate(halves)
-        ]
-    fields = [cast(Scalar.of(word, u32) >> place, UNSIGNED[dtype.bits]) for place in range(0, 32, dtype.bits)]
-    return [field != 0 if dtype is bool_ else bitcast(field, dtype) for field in fields]
+        values = [Scalar.of(half, dtype) for half in halves]
+    else:
+        fields = [cast(Scalar.of(word, u32) >> place, UNSIGNED[dtype.bits]) for place in range(0, 32, dtype.bits)]
+        values = [field != 0 if dtype is bool_ else bitcast(field, dtype) for field in fields]
+    for place, value in enumerate(values):
+        value.packed = word, place
+    return values

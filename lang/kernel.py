@@ -62,6 +62,8 @@ class KernelFunction(Decorated):
     def launch(self, grid: Any, /, *args: Any, arch: str = "sm_90", **keywords: Any) -> Launch:
         """Compile for these arguments, and return the launch of `grid` CTAs on them. Nothing runs yet."""
         values = self.bind(args, keywords)
+        given = {*list(self.types)[: len(args)], *keywords}
+        values = {name: value for name, value in values.items() if name in given or name not in self.extents}
         arrays = {name: as_array(values[name], name) for name in self.arrays}
         for name, array in arrays.items():
             self._check(name, array, values)

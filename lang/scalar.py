@@ -25,7 +25,6 @@ class Atom:
     facts: Facts
     lanes: np.ndarray | None = None  # its value in each thread, if that depends on the thread's id alone
     sources: tuple[Scalar, ...] = ()  # what it was computed from
-    half: tuple[ir.Register, int] | None = None  # the word that it was unpacked from, and which half it is
 
 
 Terms = tuple[tuple[Atom, int], ...]
@@ -115,6 +114,7 @@ class Scalar(Operators):
         self.dtype = dtype
         self.terms = terms
         self.constant = constant
+        self.packed: tuple[ir.Register, int] | None = None  # the word that it was unpacked from, and its place there
         # Of a bool: the bools, and the integers that are not negative, that follow from its being false, and true.
         self.implies: tuple[tuple[Scalar, ...], tuple[Scalar, ...]] = (), ()
 
@@ -147,7 +147,7 @@ class Scalar(Operators):
         if self.terms:
             raise InputTypeError(
                 f"this needs a compile-time value, and got a run-time {self.dtype}; pass it as an lw.const parameter, "
-                "or loop over lw.unroll(range(...)). For maths on run-time values use lanewise's functions, like lw.sqrt"
+                "or loop over lw.unroll(range(...)). For maths at run time, use functions such as lw.sqrt"
             )
         if self.dtype.is_float:
             return float(np.array(self.constant, f"u{self.dtype.size}").view(self.dtype.dtype))
@@ -221,7 +221,7 @@ class Scalar(Operators):
         for atom, _ in self.terms:
             if not builder.reaches(atom.register):
                 raise InputTypeError(
-                    "this value was computed in a branch, a loop or a kernel that has ended; keep it in a local variable"
+                    "this value was computed in a branch, a loop or a kernel that has ended; keep it in a variable"
                 )
         kind = f"s{holder.bits}"
         total, coefficient = first[0].register, first[1]

@@ -44,7 +44,7 @@ def sparse_compress(dense: Any) -> tuple[np.ndarray, np.ndarray]:
     matrix = as_array(dense, "the matrix")
     if matrix.ndim != 2 or not matrix.size or matrix.shape[1] % 16 or matrix.itemsize > 2:
         raise InputError(
-            f"a 2:4 matrix has 8- or 16-bit elements and a multiple of 16 columns, not {matrix.dtype}{list(matrix.shape)}"
+            f"a 2:4 matrix has 8- or 16-bit elements and 16n columns, not {matrix.dtype}{list(matrix.shape)}"
         )
     groups = matrix.reshape(len(matrix), -1, _GROUP)
     present = groups != 0

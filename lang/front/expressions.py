@@ -145,7 +145,7 @@ class Expressions:
 
     def refuse(self, node: ast.AST) -> NoReturn:
         raise UnsupportedError(
-            f"a kernel cannot use Python's {type(node).__name__.lower()}; do this outside the kernel and pass the result in"
+            f"a kernel cannot use Python's {type(node).__name__.lower()}; do that outside, and pass the result in"
         )
 
     def evaluate(self, node: ast.AST) -> Any:

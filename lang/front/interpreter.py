@@ -13,7 +13,7 @@ from ...ptx.locations import base_name, frames
 from ...specs.errors import InputError, InputTypeError, LanewiseError
 from ..builder import Loop, TooLarge
 from ..scalar import Scalar
-from .bytecode import Goto, Label
+from .bytecode import Goto, Label, Raw
 from .expressions import Expressions, binary
 from .frames import RESULT, Frame, Function, assigned_names
 from .paths import Edge, Range
@@ -39,6 +39,8 @@ class Interpreter(Expressions):
             self._run_body(function, arguments, None)
         except RecursionError:
             raise self.located(InputError("the kernel's calls or expressions are nested too deeply")) from None
+        except LanewiseError as error:
+            raise self.located(error) from error.with_traceback(None)  # the interpreter's frames would only be noise
         except Exception as error:
             raise self.located(error) from error
         if self.paths.alive:
@@ -132,7 +134,7 @@ class Interpreter(Expressions):
             if isinstance(target, ast.Subscript):
                 operator.delitem(self.evaluate(target.value), self.index(target.slice))
             else:
-                self.assign(target, Unbound("has been deleted"))
+                self.assign(target, Unbound())
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         function: Any = self._Lambda(node)
@@ -143,9 +145,8 @@ class Interpreter(Expressions):
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:
             package = __import__(alias.name)
-            self.frame.write(
-                alias.asname or package.__name__, importlib.import_module(alias.name) if alias.asname else package
-            )
+            module = importlib.import_module(alias.name) if alias.asname else package
+            self.frame.write(alias.asname or package.__name__, module)
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
         module = __import__(node.module or "", self.frame.globals, None, [a.name for a in node.names], node.level)
@@ -199,6 +200,9 @@ class Interpreter(Expressions):
             ends += self.paths.suspend() if body else edges
         self.locate(node)
         self.paths.join(ends)
+
+    def _Raw(self, node: Raw) -> Any:
+        return next((frame.variables[node.name] for frame in self.frame.chain() if node.name in frame.variables), None)
 
     def _Goto(self, node: Goto) -> None:
         self.paths.jump((self.frame, node.name))

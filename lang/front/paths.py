@@ -211,8 +211,8 @@ class Paths:
 
     def _open(self, over: Range | range | None) -> tuple[Loop, Block, list[ir.Register]]:
         builder = self.builder
-        loop = Loop(builder.reserve())
-        loop.prologue = builder.reserve()
+        prologue = builder.reserve()
+        loop = Loop(builder.block, prologue)
         header = builder.after(builder.block, loops=(*self.loops, loop))
         if over is None:
             return loop, header, []

@@ -61,10 +61,11 @@ def _fingerprint(code: CodeType) -> list[str]:
     """The names, numbers and operators of a function, in order: what an edit changes and compiler options do not."""
     found = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("BINARY_OP", "COMPARE_OP") or isinstance(instruction.argval, float):
-            found.append(instruction.argrepr)
-        elif instruction.opcode in dis.hasname or instruction.opcode in dis.haslocal or (instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and isinstance(instruction.argval, int)):
+        is_number = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(instruction.argval) in (int, float)
+        if is_number or instruction.opcode in dis.hasname or instruction.opcode in dis.haslocal:
             found.append(str(instruction.argval))
+        elif instruction.opname in ("BINARY_OP", "COMPARE_OP"):
+            found.append(instruction.argrepr)
     return found
 
 

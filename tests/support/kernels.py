@@ -55,10 +55,19 @@ def keep(launch):
 
 
 def example(name, monkeypatch):
-    """An example as a module, whose launches are kept too."""
+    """An example as a module, whose launches are kept and checked too, and listed in its `launches` with their reports."""
     spec = importlib.util.spec_from_file_location(f"example_{name}", EXAMPLES / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     simulate = lw.simulate
-    monkeypatch.setattr(lw, "simulate", lambda launch, *args: (keep(launch), simulate(launch, *args)), raising=False)
+    launches = module.launches = []
+
+    def checked(launch, arch):
+        keep(launch)
+        report = lw.check(launch, arch)
+        assert report.complete and not report.findings, report
+        launches.append((launch, report))
+        simulate(launch, arch)
+
+    monkeypatch.setattr(lw, "simulate", checked)
     return module
