@@ -63,12 +63,14 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
 Job = Callable[..., tuple[int, Any]]
 
 
-def over_files(job: Job, paths: list[Path], scheduler: str | None, *arguments: Any) -> Iterator[tuple[Path, int, Any]]:
+def over_files(
+    job: Job, paths: list[Path], scheduler: str | None, *arguments: Any, **loading: Any
+) -> Iterator[tuple[Path, int, Any]]:
     """The exit code and result of `job(launch, *arguments)` for each file, in order. One bad file stops no other."""
     from .sim.many import each_launch
 
     with executor_at(scheduler) as executor:
-        for path, outcome in zip(paths, each_launch(job, paths, *arguments, executor=executor), strict=True):
+        for path, outcome in zip(paths, each_launch(job, paths, *arguments, executor=executor, **loading), strict=True):
             if isinstance(outcome, LanewiseError):
                 yield path, 1 if isinstance(outcome, RunError) else BAD_INPUT, f"error: {outcome}"
             else:

@@ -13,32 +13,30 @@ from ..ptx.launch import Launch
 from ..specs.errors import LanewiseError
 
 Result = TypeVar("Result")
+Loader = Callable[[Path], Launch]
 IN_FLIGHT = 64
 
 
 def each_launch(
-    job: Callable[..., Result], paths: Iterable[Path], *arguments: Any, executor: Executor | None = None
+    job: Callable[..., Result],
+    paths: Iterable[Path],
+    *arguments: Any,
+    executor: Executor | None = None,
+    load: Loader = Launch.load,
 ) -> Iterator[Result | LanewiseError]:
     """`job(launch, *arguments)` for each file in order, or the error that it met. Workers need not see the files."""
     if executor is None:
-        yield from (_attempt(job, _load(path), *arguments) for path in paths)
+        yield from (_attempt(job, _attempt(load, path), *arguments) for path in paths)
         return
-    futures = (executor.submit(_attempt, job, _load(path), *arguments) for path in paths)
+    futures = (executor.submit(_attempt, job, _attempt(load, path), *arguments) for path in paths)
     running = deque(itertools.islice(futures, IN_FLIGHT))
     while running:
         yield running.popleft().result()
         running.extend(itertools.islice(futures, 1))
 
 
-def _load(path: Path) -> Launch | LanewiseError:
+def _attempt(job: Callable[..., Result], subject: Any, *arguments: Any) -> Result | LanewiseError:
     try:
-        return Launch.load(path)
-    except LanewiseError as error:
-        return error
-
-
-def _attempt(job: Callable[..., Result], launch: Launch | LanewiseError, *arguments: Any) -> Result | LanewiseError:
-    try:
-        return launch if isinstance(launch, LanewiseError) else job(launch, *arguments)
+        return subject if isinstance(subject, LanewiseError) else job(subject, *arguments)
     except LanewiseError as error:
         return error

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..options import BAD_INPUT, Arch, Cases, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
+from ..inputs import Given, takes_bare_kernels
+from ..options import BAD_INPUT, Arch, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
 
 if TYPE_CHECKING:
     from ..ptx.launch import Launch
@@ -23,8 +25,10 @@ def check_one(launch: Launch, arch: str, options: dict[str, Any]) -> tuple[int, 
     return FINDINGS if report.findings else 0 if report.complete else INCOMPLETE, report
 
 
+@takes_bare_kernels
 def check(
-    paths: Cases,
+    paths: Annotated[list[Path], typer.Argument(help="Launch files, folders of them, or a .ptx or .cu file.")],
+    given: Given,
     arch: Arch = "sm_90",
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each launch.")] = False,
     traffic: Annotated[bool, typer.Option(help="List each memory instruction's bank conflicts and sectors.")] = False,
@@ -38,7 +42,9 @@ def check(
     """
     cases, codes = launch_files(paths), set()
     options = {"ctas": chosen_ctas(cta)} | ({"max_instructions": max_instructions} if max_instructions else {})
-    for path, code, report in over_files(check_one, cases, scheduler, arch, options):
+    for path, code, report in over_files(
+        check_one, cases, scheduler, arch, options, load=lambda path: given.launch(path, arch)
+    ):
         codes.add(code)
         if isinstance(report, str):
             typer.echo(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..inputs import Case, Given, takes_bare_kernels
 from ..options import Arch, Cases, Chosen, Limit, Scheduler, Workers, chosen_ctas, executor_at, launch_files, over_files
 from ..specs.errors import InputError
 
@@ -16,10 +17,13 @@ if TYPE_CHECKING:
     from ..ptx.launch import Launch
 
 
+@takes_bare_kernels
 def run(
-    case: Annotated[Path, typer.Argument(help="A launch file.")],
+    case: Case,
+    given: Given,
     arch: Arch = "sm_90",
     out: Annotated[Path | None, typer.Option(help="Save each buffer in this folder, as NAME.npy.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Save the launch, before it runs, as a launch file.")] = None,
     cta: Chosen = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -28,11 +32,12 @@ def run(
     """Simulate a launch, and show the buffers that it changed."""
     import numpy as np
 
-    from ..ptx.launch import Launch
     from ..sim.plan import MAX_INSTRUCTIONS
     from ..sim.run import simulate
 
-    launch = Launch.load(case)
+    launch = given.launch(case, arch)
+    if save:
+        launch.save(save)
     before = {name: array.tobytes() for name, array in launch.buffers.items()}
     started = time.perf_counter()
     with executor_at(scheduler) as executor:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from ...specs.architectures import WARP_SIZE
 from ..engine.batch import Batch
 from ..engine.decode import Step
 from ..engine.faults import Kind
@@ -125,7 +126,10 @@ class Phases(Observer):
             makers = threads[columns == column, None]
             others = makers - makers % knowledge.per_cta + np.arange(knowledge.per_cta)
             times, pcs = np.moveaxis(self._waits[lanes.batch][column][others], -1, 0)
-            late = np.argwhere(~knowledge.knows(makers, others, times))
+            # One lane speaks for its warp, as in libcu++'s pipelines: a wait only reads.
+            by_warp = times.reshape(len(makers), -1, WARP_SIZE).max(2).repeat(WARP_SIZE, 1)
+            known = knowledge.knows(makers, others, by_warp).reshape(len(makers), -1, WARP_SIZE).any(2)
+            late = np.argwhere(~known.repeat(WARP_SIZE, 1) & (times > 0))
             if len(late):
                 at = tuple(late[0])
                 users = (lanes.machine.program.steps[pcs[at]], others[at]), (lanes.step, makers[at[0], 0])

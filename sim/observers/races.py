@@ -70,7 +70,8 @@ class Races(Observer):
         if unfinished.size:
             instruction = batch.machine.program.steps[knowledge.issued_by["bulk"][unfinished[0]]].instruction
             thread = batch.thread_at(unfinished[0])
-            message = f"a CTA may exit while a bulk copy still reads its shared memory{log.at('copy at', instruction, thread)}"
+            message = "a CTA may exit while a bulk copy still reads its shared memory"
+            message += log.at("copy at", instruction, thread)
             finding = Finding(
                 Kind.ASYNC_HAZARD, f"{message}\n  fix: {_WAITS[Agent.BULK_READ]}", (log.place(instruction, thread),)
             )

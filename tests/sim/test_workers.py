@@ -22,7 +22,7 @@ KERNELS = {
     "interleaved bytes": "mad.lo.u32 %r0, %t, 24, %s0; mad.wide.u32 %d0, %r0, 1, %a0; st.global.u8 [%d0], %s0;",
     "one place written by all": "st.global.u32 [%a0], %s0;",
     "a race with the CTAs before": "ld.global.u32 %r0, [%a0]; add.u32 %r0, %r0, 1; st.global.u32 [%a0], %r0;",
-    "float atomics": "cvt.rn.f32.u32 %r0, %g; rcp.rn.f32 %r0, %r0; min.f32 %r0, %r0, 2.0; red.global.add.f32 [%a0], %r0;",
+    "float atomics": "cvt.rn.f32.u32 %r0, %g; sqrt.rn.f32 %r0, %r0; red.global.add.f32 [%a0], %r0;",
 }
 
 

@@ -1,0 +1,154 @@
+"""The launch that a command is given: a launch file, or a bare .ptx or .cu file with a grid and arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from .options import integers
+from .specs.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .ptx.launch import Launch
+
+MAX_MADE_BYTES = 8 << 30
+FORMS = "FILE.npy[:TYPE], zeros:TYPE:SHAPE, random:TYPE:SHAPE[:SEED], a number, or null"
+
+Case = Annotated[Path, typer.Argument(help="A launch file, or a .ptx or .cu file.")]
+
+
+@dataclass(frozen=True)
+class Given:
+    """The options that make a launch of a bare kernel."""
+
+    grid: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="For a bare kernel: its CTAs.")] = None
+    block: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="Its threads. By default, .reqntid.")] = None
+    arg: Annotated[
+        list[str] | None, typer.Option("--arg", "-a", metavar="[NAME=]VALUE", help=f"Its next argument: {FORMS}.")
+    ] = None
+    entry: Annotated[str | None, typer.Option(help="Its name, if the file has several.")] = None
+    shared_bytes: Annotated[int, typer.Option(help="Its dynamic shared memory.")] = 0
+    cluster: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="Its CTAs in a cluster.")] = None
+    fmad: Annotated[bool, typer.Option("--fmad", help="Let ptxas fuse its multiplies with adds.")] = False
+
+    def launch(self, path: Path, arch: str | None = None) -> Launch:
+        from .ptx.kernel import load_ptx
+        from .ptx.launch import Launch
+
+        suffix = path.suffix.lower()
+        if suffix not in (".ptx", ".cu"):
+            if self != Given():
+                raise InputError(f"--grid, --arg and the like are for a .ptx or .cu file; {path} has its own")
+            return Launch.load(path)
+        if suffix == ".cu":
+            from .backend.nvrtc import compile_cuda
+
+            kernel = compile_cuda(path, self.entry, arch or "sm_90")
+        else:
+            kernel = load_ptx(path, self.entry)
+        block = integers("--block", self.block) if self.block else kernel.directive("reqntid")
+        if self.grid is None or block is None:
+            raise InputError(f"{path} is a bare kernel, and needs {'--grid' if self.grid is None else '--block'}")
+        named = [_argument(text, position) for position, text in enumerate(self.arg or ())]
+        buffers = {name: value for name, value in named if hasattr(value, "shape")}
+        if len({name for name, _ in named}) < len(named):
+            raise InputError("two arguments have the same name")
+        cluster = integers("--cluster", self.cluster) if self.cluster else None
+        grid, values = integers("--grid", self.grid), [value for _, value in named]
+        return Launch(kernel, grid, block, values, self.shared_bytes, cluster, self.fmad, buffers=buffers)
+
+
+def takes_bare_kernels(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns the command's parameter `given` into the options of `Given`."""
+    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "given"]
+    hints = inspect.get_annotations(Given, eval_str=True)
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Given, name), annotation=hint)
+        for name, hint in hints.items()
+    ]
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        command(given=Given(**{name: options.pop(name) or getattr(Given, name) for name in hints}), **options)
+
+    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return run
+
+
+def _argument(text: str, position: int) -> tuple[str, Any]:
+    named = re.fullmatch(r"\s*(?:([A-Za-z_]\w*)\s*=\s*)?(.*?)\s*", text, re.DOTALL)
+    assert named
+    name, value = named[1] or f"arg{position}", named[2]
+    try:
+        return name, _value(value, position)
+    except InputError as error:
+        raise InputError(f"argument {position} ({text}): {error}") from None
+
+
+def _value(text: str, position: int) -> Any:
+    if text.lower() in ("null", "none", "nullptr"):
+        return None
+    if file := re.fullmatch(r"(.*\.npy)(?::(\w+))?", text, re.IGNORECASE):
+        return _loaded(Path(file[1]), file[2])
+    if made := re.fullmatch(r"(zeros|random):(\w+):(\d{1,12}(?:[x,]\d{1,12}){0,7})(?::(\d{1,18}))?", text):
+        shape = tuple(map(int, re.split("[x,]", made[3])))
+        return _made(made[1], _dtype(made[2]), shape, int(made[4] or position))
+    for number in (lambda: int(text, 0), lambda: int(text), lambda: float(text)):
+        try:
+            return number()
+        except ValueError:
+            continue
+    raise InputError(f"an argument is {FORMS}")
+
+
+def _dtype(name: str) -> np.dtype:
+    from .ptx.arrays import named_dtype
+    from .specs.types import TYPES
+
+    # PTX's names come first: to numpy, f16 and u8 count bytes.
+    element = TYPES.get(re.sub(r"^i(?=\d)", "s", name))
+    return element.dtype if element and element.dtype is not None else named_dtype(name, "its type")
+
+
+def _loaded(path: Path, type_name: str | None) -> np.ndarray:
+    import numpy as np
+
+    try:
+        array = np.array(np.load(path, mmap_mode="r", allow_pickle=False), order="C")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read {path} as a plain .npy array: {getattr(error, 'strerror', error)}") from None
+    if type_name is None:
+        if array.dtype.kind == "V":
+            raise InputError(f"the file does not say what its elements are; write {path}:bf16, :e4m3 or :e5m2")
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    dtype = _dtype(type_name)
+    holds_bits = array.itemsize == dtype.itemsize and (
+        array.dtype.kind == "V" or (array.dtype.kind == "u" and dtype.kind not in "iu")
+    )
+    return array.view(dtype) if holds_bits else array.astype(dtype)
+
+
+def _made(kind: str, dtype: np.dtype, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Random floats are standard normal, and random integers take any value of their type."""
+    import numpy as np
+
+    if math.prod(max(extent, 1) for extent in shape) * dtype.itemsize > MAX_MADE_BYTES:
+        raise InputError(f"the array is larger than the limit of {MAX_MADE_BYTES >> 30} GiB")
+    if kind == "zeros":
+        return np.zeros(shape, dtype)
+    random = np.random.default_rng(seed)
+    if dtype.kind in "iub":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return random.integers(low, high, shape, dtype, endpoint=True)
+    return random.standard_normal(shape).astype(dtype)
