@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..ptx import flow
 from ..ptx.ir import Address, Function, Immediate, Instruction, Operand, Register, Symbol
 from ..specs.types import TYPES, ElementType
-from .dataflow import Dataflow, derived
+from .dataflow import Dataflow, derived, is_plain
 from .folding import Constants, flushing, fold, is_division, is_reciprocal, literal
 from .numerics.approx import HUGE, TINY
 from .table import forms
@@ -67,7 +67,8 @@ def contract(function: Function) -> tuple[Function, Fused]:
 def _arithmetic_type(instruction: Instruction, *allowed: str) -> ElementType | None:
     """The type of floating-point arithmetic that has two sources, and no modifiers but these."""
     words = [word for word in instruction.modifiers if word not in allowed]
-    return TYPES[words[0]] if len(words) == 1 and words[0] in _TYPES and len(instruction.operands) == 3 else None
+    kind = TYPES[words[0]] if len(words) == 1 and words[0] in _TYPES else None
+    return kind if kind and is_plain(instruction, 2, kind.bits) else None
 
 
 def _is_product(instruction: Instruction) -> bool:

@@ -48,6 +48,7 @@ class Dataflow:
             for register in flow.writes(instruction):
                 self.writers.setdefault(register.name, []).append(place)
         self._on_entry: dict[tuple[int, str], list[int]] = {}
+        self._parameters = {parameter.name for parameter in function.parameters}
         self._fresh = 0
 
     @cached_property
@@ -57,7 +58,7 @@ class Dataflow:
     def definitions(self, place: int, register: Register) -> list[int]:
         """The instructions whose result `register` may hold just before `place`."""
         writers = self.writers.get(register.name, [])
-        if len(writers) < 2 and register not in self.function.parameters:
+        if len(writers) < 2 and register.name not in self._parameters:
             return writers
         number = self.block_of[place]
         found, settled = self._last_writes(writers, self.spans[number].start, place)
@@ -88,7 +89,7 @@ class Dataflow:
                         waiting += self.predecessors[block]
                         reaches_start |= block == 0
             # A parameter's own value counts as a definition that is no instruction: the last, empty block's place.
-            self._on_entry[key] = found + [len(self.code)] * (reaches_start and register in self.function.parameters)
+            self._on_entry[key] = found + [len(self.code)] * (reaches_start and register.name in self._parameters)
         return self._on_entry[key]
 
     def definition(self, place: int, operand: Operand) -> int | None:
@@ -155,7 +156,7 @@ class Dataflow:
         return any(start <= place < stop for place in self.writers.get(register.name, ()))
 
     def fresh(self, bits: int) -> Register:
-        """A register that the function does not use: `$` inside a name is legal, and no compiler writes this one."""
+        """A register that the function does not write."""
         while True:
             self._fresh += 1
             if (name := f"%ptxas${self._fresh}") not in self.writers:
@@ -172,6 +173,14 @@ class Dataflow:
             else:
                 body.append(statement)
         return replace(self.function, body=tuple(body)) if changes else self.function
+
+
+def is_plain(instruction: Instruction, sources: int, bits: int) -> bool:
+    """Whether this is well-formed arithmetic of that width. Anything else is left for the engine to refuse."""
+    operands, modifiers = instruction.operands, instruction.modifiers
+    if len(operands) != 1 + sources or not isinstance(operands[0], Register) or len(set(modifiers)) < len(modifiers):
+        return False
+    return all(isinstance(o, Immediate) or (isinstance(o, Register) and o.type.bits == bits) for o in operands)
 
 
 def derived(like: Instruction, spelling: str, *operands: Operand) -> Instruction:

@@ -6,57 +6,73 @@ with the correctly rounded reciprocal. And it takes the reciprocal of a reciproc
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from ..ptx.ir import Function, Immediate, Instruction, Not, Operand, Register
 from ..specs.architectures import architecture
 from ..specs.errors import UnsupportedError
 from ..specs.types import TYPES, ElementType
-from .dataflow import Dataflow, derived
+from .dataflow import Dataflow, derived, is_plain
 from .engine.matching import matches
 from .engine.operands import Mismatch, constant
 from .numerics import approx, approx_exact, floats
 
 F32 = TYPES["f32"]
 
-# ptxas leaves fma, tanh, and the correctly rounded div, rcp and sqrt to run, so their results are no constants.
-_EVALUATED = {
-    "cvt",
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "min",
-    "max",
-    "setp",
-    "selp",
-    "and",
-    "or",
-    "xor",
-    "not",
-    "shl",
-    "shr",
-}
+_ON_INTEGERS = {"add", "sub", "mul", "mad", "mul24", "neg", "abs", "min", "max", "setp", "set"}
+_ON_BITS = {"and", "or", "xor", "not", "cnot", "shl", "shr", "shf", "bfe", "bfi", "popc", "clz", "brev", "selp", "slct"}
+_NEVER_EVALUATED = {"rz", "rm", "rp", "relu", "satfinite", "NaN", "xorsign", "cc", "pack"}
+
+
+@cache
+def _is_evaluated(opcode: str, modifiers: tuple[str, ...]) -> bool:
+    """Whether ptxas works this out on constants. It leaves the rest to run, fma and f64 arithmetic among them."""
+    types = [TYPES[word] for word in modifiers if word in TYPES]
+    if not types or not _NEVER_EVALUATED.isdisjoint(modifiers):
+        return False
+    if opcode in _ON_BITS:
+        return True
+    if opcode == "cvt":
+        return _is_conversion_evaluated(types[0], types[-1], set(modifiers))
+    source = types[-1]
+    if "bf16" in modifiers:
+        return False
+    if source.kind != "float":
+        is_expanded = "hi" in modifiers and source.bits >= {"mul": 64, "mad": 32}.get(opcode, 128)
+        return opcode in _ON_INTEGERS and source.count == 1 and not is_expanded
+    if opcode in ("add", "sub", "mul"):
+        return source is F32 and "sat" not in modifiers
+    if opcode in ("neg", "abs") and source.element.name == "f16":
+        return "ftz" not in modifiers
+    return opcode in ("neg", "abs", "min", "max", "setp", "set") and source.name in ("f32", "f64")
+
+
+def _is_conversion_evaluated(target: ElementType, source: ElementType, words: set[str]) -> bool:
+    if source.kind != "float":
+        return target.kind != "float" or (target is F32 and source.bits <= 32)
+    if target.kind != "float":
+        return words.isdisjoint({"rmi", "rpi"}) and target.name not in ("u8", "s8", "s16")
+    return not words.isdisjoint({"f32", "f64"}) and target.name != "bf16x2" and not {"rn", "tf32"} <= words
 
 
 def is_division(instruction: Instruction) -> bool:
-    return instruction.opcode == "div" and _is_approximate(instruction, 3)
+    return instruction.opcode == "div" and _is_approximate(instruction, sources=2)
 
 
 def is_reciprocal(instruction: Instruction) -> bool:
-    return instruction.opcode == "rcp" and _is_approximate(instruction, 2)
+    return instruction.opcode == "rcp" and _is_approximate(instruction, sources=1)
 
 
 def _is_foldable(instruction: Instruction) -> bool:
-    return instruction.opcode in approx_exact.FOLDED and _is_approximate(instruction, 2)
+    return instruction.opcode in approx_exact.FOLDED and _is_approximate(instruction, sources=1)
 
 
-def _is_approximate(instruction: Instruction, operands: int) -> bool:
-    """Anything malformed is left as it is, for the engine to refuse."""
-    words = sorted(word for word in instruction.modifiers if word != "ftz")
-    kinds = [["approx", "f32"], ["f32", "full"]][: operands - 1]
-    return words in kinds and len(instruction.operands) == operands
+def _is_approximate(instruction: Instruction, sources: int) -> bool:
+    words = set(instruction.modifiers) - {"ftz"}
+    is_full = instruction.opcode == "div" and words == {"full", "f32"}
+    return (is_full or words == {"approx", "f32"}) and is_plain(instruction, sources, 32)
 
 
 def flushing(instruction: Instruction) -> str:
@@ -101,9 +117,9 @@ class Constants:
             except Mismatch:
                 return None
         bits = self.bits(place, operand)
-        if bits is None or not isinstance(operand, Register) or operand.type.bits != type.bits:
+        if bits is None or not isinstance(operand, Register) or operand.type.bits < type.bits:
             return None
-        return np.full((1, 1, 1), bits, type.raw).view(type.carrier)
+        return np.full((1, 1, 1), bits % (1 << type.bits), type.raw).view(type.carrier)
 
     def _evaluate(self, place: int, instruction: Instruction) -> int | None:
         opcode, sources = instruction.opcode, instruction.operands[1:]
@@ -119,7 +135,7 @@ class Constants:
         elif is_division(instruction):
             a, b = (self.value(place, source, F32) for source in sources)
             result = None if a is None or b is None else _quotient(instruction, a, b)
-        elif opcode in _EVALUATED:
+        elif _is_evaluated(opcode, instruction.modifiers):
             result = self._by_table(place, instruction)
         return None if result is None else int.from_bytes(np.asarray(result).tobytes(), "little")
 
@@ -128,7 +144,7 @@ class Constants:
             form, op = matches(instruction.opcode, instruction.modifiers, architecture("sm_90"))[0]
         except UnsupportedError:
             return None
-        roles = [role for role in form.sources if role.when is None]
+        roles = [role for role in form.sources if role.when is None or getattr(op, role.when)]
         target, *sources = instruction.operands
         if form.is_effect or len(roles) != len(sources) or any(role.mark or role.count for role in roles):
             return None
@@ -139,7 +155,11 @@ class Constants:
             return None
         result = form.meaning(op, *arguments, *[None] * (len(form.sources) - len(roles)))
         result = np.asarray(result[0] if isinstance(result, tuple) else result)
-        return result if isinstance(target, Register) and result.itemsize == target.type.raw.itemsize else None
+        if not isinstance(target, Register) or result.itemsize == target.type.raw.itemsize:
+            return result
+        kind = TYPES.get(form.results[0].type) or getattr(op, form.results[0].type)
+        is_extended = form.results[0].loose and kind.kind != "float" and kind.bits < target.type.bits <= 64
+        return result.view(kind.carrier).astype(target.type.raw) if is_extended else None
 
 
 def _factors(division: Instruction, divisor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,10 @@ from ..table import Op, pure
 from .known import left_open
 
 
+def _function(op: Op, a: Array) -> approx.Single:
+    return getattr(approx_compiled if are_many(a) else approx, op.opcode)
+
+
 @pure("ex2.approx{.ftz}.f32", "d = a", evidence=left_open)
 @pure("lg2.approx{.ftz}.f32", "d = a", evidence=left_open)
 @pure("rcp.approx{.ftz}.f32", "d = a", evidence=left_open)
@@ -20,8 +24,7 @@ from .known import left_open
 @pure("cos.approx{.ftz}.f32", "d = a", evidence=left_open)
 @pure("tanh.approx.f32", "d = a", evidence=left_open)
 def single(op: Op, a: Array) -> Array:
-    function = getattr(approx_compiled if are_many(a) else approx, op.opcode)
-    return function(a, bool(op.ftz))
+    return _function(op, a)(a, bool(op.ftz))
 
 
 @pure("div.kind{.ftz}.f32", "d = a, b", kind="approx full", evidence=left_open)
@@ -41,4 +44,6 @@ def narrow(op: Op, a: Array) -> Array:
 @pure("rcp.approx.ftz.f64", "d = a", evidence=left_open)
 @pure("rsqrt.approx{.ftz}.f64", "d = a", evidence=left_open)
 def double(op: Op, a: Array) -> Array:
-    return approx.upper_word(op.opcode, a) if "ftz" in op.modifiers else approx.rsqrt_refined(a)
+    if "ftz" in op.modifiers:
+        return approx.upper_word(_function(op, a), a, is_root=op.opcode == "rsqrt")
+    return approx.rsqrt_refined(_function(op, a), a)

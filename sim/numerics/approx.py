@@ -7,6 +7,7 @@ Every step here is exact or is one IEEE operation: nothing depends on the host's
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -22,6 +23,8 @@ from ...specs.interpolator import (
 from ...specs.types import ElementType
 from . import floats
 from .formats import F64, decode, encode, flush
+
+Single = Callable[[np.ndarray, bool], np.ndarray]  # an f32 function of (x, ftz)
 
 NAN = 0x7FFFFFFF
 FRACTION = 0x7FFFFF
@@ -160,22 +163,20 @@ def narrow_results(name: str, type: ElementType) -> np.ndarray:
         return encode(np.where(y >= 2.0 ** (type.bias + 1), np.inf, y), type, "rz")
 
 
-def upper_word(name: str, x: np.ndarray) -> np.ndarray:
-    """rcp or rsqrt of an f64 by the f32 rows. Only the upper 32 bits are read, and the result's lower 32 are zero."""
+def upper_word(single: Single, x: np.ndarray, is_root: bool) -> np.ndarray:
+    """rcp or rsqrt of an f64 by its f32 function. Only the upper 32 bits are read, and only those are written."""
     significand, exponent = np.frexp(flush((x.view(np.uint64) >> 32 << 32).view(np.float64), F64))
-    if name == "rcp":
-        y = np.ldexp(rcp(significand.astype(np.float32), True).astype(np.float64), -exponent)
-    else:
-        reduced = np.ldexp(significand, exponent & 1).astype(np.float32)
-        y = np.ldexp(rsqrt(reduced, True).astype(np.float64), -(exponent >> 1))
+    if is_root:
+        significand, exponent = significand * (1 + (exponent & 1)), exponent >> 1
+    y = np.ldexp(single(significand.astype(np.float32), True).astype(np.float64), -exponent)
     return (np.where(np.isnan(y), np.uint64(NAN), flush(y, F64).view(np.uint64) >> 32) << 32).view(np.float64)
 
 
-def rsqrt_refined(x: np.ndarray) -> np.ndarray:
+def rsqrt_refined(single: Single, x: np.ndarray) -> np.ndarray:
     """rsqrt.approx.f64, which ptxas expands to one third-order step from the estimate in the upper word."""
     tiny = abs(x) < 2.0**-1022
     scaled = np.where(tiny, x * 2.0**54, x)
-    estimate = upper_word("rsqrt", scaled)
+    estimate = upper_word(single, scaled, is_root=True)
     error = floats.fma(scaled, -(estimate * estimate), np.ones(1), F64)
     series = floats.fma(error, np.full(1, 0.375), np.full(1, 0.5), F64)
     y = floats.fma(series, estimate * error, estimate, F64)

@@ -125,3 +125,22 @@ def test_divisor_that_may_change_is_no_constant():
 def test_reciprocal_of_a_reciprocal_is_the_number():
     a, *_, r = run("rcp.approx.ftz a, a; rcp.approx.ftz r, a", fmad=False)
     np.testing.assert_array_equal(r, a)
+
+
+@pytest.mark.parametrize(
+    ("body", "spelling"),
+    [
+        ("mul m, a, b; add r, {m, a}, c", "add.f32"),
+        ("mul m, a, b; sub r, m, at", "sub.f32"),
+        ("div.full at, a, 3.0", "div.full"),
+    ],
+)
+def test_malformed_instruction_is_refused_as_it_was_written(body, spelling):
+    with pytest.raises(lw.LanewiseError, match=spelling):
+        run(body)
+
+
+@pytest.mark.parametrize(("making", "is_folded"), [("add.rn.f32", True), ("add.rz.f32", False), ("add.sat.f32", False)])
+def test_only_what_ptxas_evaluates_is_a_constant(making, is_folded):
+    *_, r = run(f"{making} m, 0.5, 0.5; cos.approx.f32 r, m", fmad=False)
+    assert (r[0] != approx.cos(np.ones(1, np.float32), False)[0]) == is_folded
