@@ -61,8 +61,9 @@ class Plan:
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes)
         most = max(min(batch_bytes // needs, BATCH_THREADS // threads), 1)
-        count = -(-len(clusters) // most)
-        return replace(plan, batch_clusters=-(-len(clusters) // max(count, 1)) or 1)
+        count = max(-(-len(clusters) // most), 1)
+        count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly
+        return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)
 
     def program(self, observer: Observer | None = None) -> Program:
         extras = (observer.shadows, observer.keeps_registers) if observer else (False, False)

@@ -15,6 +15,7 @@ from ..engine.mbarriers import Found
 from ..engine.spaces import Address
 from ..table import Illegal, Op, effect, pure
 from . import atomic
+from .known import defined
 from .load_store import HINT, PREFETCH, vector_count
 
 SIGNAL = "mbarrier::complete_tx::bytes"
@@ -25,8 +26,8 @@ _COPY = "cp.async.cache.space.global{.hint}{.prefetch}"
 _COPY_CHOICES: dict[str, Any] = {"cache": "ca cg", "space": "shared shared::cta", "hint": HINT, "prefetch": PREFETCH}
 
 
-@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", **_COPY_CHOICES)
-@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", **_COPY_CHOICES)
+@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", evidence=defined, **_COPY_CHOICES)
+@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", evidence=defined, **_COPY_CHOICES)
 def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: Array | None, _: object) -> None:
     sizes = (16,) if op.cache == "cg" else (4, 8, 16)
     lanes.fault(Kind.INVALID_OPERAND, size not in sizes, f"cp.async.{op.cache} cannot copy {size} bytes")
@@ -49,28 +50,28 @@ def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: 
     lanes.store(op.space, to, words, queue="cp.async")
 
 
-@effect("cp.async.commit_group")
+@effect("cp.async.commit_group", evidence=defined)
 def commit(lanes: Lanes, op: Op) -> None:
     lanes.commit("cp.async")
 
 
-@effect("cp.async.wait_group", "#pending")
+@effect("cp.async.wait_group", "#pending", evidence=defined)
 def wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait("cp.async", pending)
 
 
-@effect("cp.async.wait_all")
+@effect("cp.async.wait_all", evidence=defined)
 def wait_all(lanes: Lanes, op: Op) -> None:
     lanes.commit("cp.async")
     lanes.wait("cp.async", 0)
 
 
-@effect("cp.async.bulk.commit_group", requires="sm_90")
+@effect("cp.async.bulk.commit_group", evidence=defined, requires="sm_90")
 def bulk_commit(lanes: Lanes, op: Op) -> None:
     lanes.commit("bulk")
 
 
-@effect("cp.async.bulk.wait_group{.read}", "#pending", requires="sm_90")
+@effect("cp.async.bulk.wait_group{.read}", "#pending", evidence=defined, requires="sm_90")
 def bulk_wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait("bulk", pending, reads_only=op.read)
 
@@ -120,6 +121,7 @@ _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b6
 @effect(
     f"cp.async.bulk.to.source.{SIGNAL}{{.multicast}}{{.hint}}",
     _SIGNALLED,
+    evidence=defined,
     to="shared::cta shared::cluster",
     source="global shared::cta",
     multicast=MULTICAST,
@@ -128,6 +130,7 @@ _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b6
 @effect(
     f"cp.reduce.async.bulk.to.source.{SIGNAL}.operation.type",
     _SIGNALLED,
+    evidence=defined,
     to="shared::cluster",
     source="shared::cta",
     type="b32 u32 s32 b64 u64",
@@ -170,6 +173,7 @@ def bulk_copy(
 @effect(
     "cp.reduce.async.bulk.to.source.bulk_group{.hint}.operation{.noftz}.type",
     "[to], [source], size:u32, policy:b64?hint",
+    evidence=defined,
     to="global",
     source="shared::cta",
     type="f16 bf16 b32 u32 s32 b64 u64 s64 f32 f64",
@@ -187,6 +191,7 @@ def _remote_reduction(op: Op) -> None:
 @effect(
     f"st.async{{.weak}}{{.space}}.{SIGNAL}{{.vector}}.type",
     "[a], b*count, [signal]",
+    evidence=defined,
     space="shared::cluster",
     vector="v2 v4",
     type="b32 b64 u32 u64 s32 s64 f32 f64",
@@ -196,6 +201,7 @@ def _remote_reduction(op: Op) -> None:
 @effect(
     f"red.async.relaxed.cluster{{.space}}.{SIGNAL}.operation.type",
     "[a], b*count, [signal]",
+    evidence=defined,
     space="shared::cluster",
     operation=atomic.REDUCTIONS,
     type="b32 u32 s32 u64",

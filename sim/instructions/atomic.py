@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from ...specs.evidence import Evidence
 from ..engine import atomics
 from ..engine.faults import Kind
 from ..engine.lanes import Lanes
 from ..engine.memory import ABSENT
 from ..engine.spaces import Address
 from ..table import Illegal, Op, effect
+from .known import defined, left_open
 from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
 
 HALVES = "f16 f16x2 bf16 bf16x2"
@@ -44,6 +46,10 @@ def _legal(op: Op) -> None:
         raise Illegal("vectors are of f16, bf16 or f32, in global memory")
     if op.noftz and op.operation != "add" and not op.vector:
         raise Illegal(f".{op.operation} of floats needs a vector")
+
+
+def _evidence(op: Op) -> Evidence:
+    return left_open(op) if op.type.kind == "float" else defined(op)
 
 
 def apply(
@@ -83,6 +89,7 @@ _CHOICES: dict[str, Any] = {
 @effect(
     "atom{.order}{.scope}{.space}.operation{.noftz}{.hint}{.vector}.type",
     "d*count = [a], b*count, c?compares, policy:b64?hint",
+    evidence=_evidence,
     order="relaxed acquire release acq_rel",
     operation=" ".join(TYPES_OF),
     **_CHOICES,
@@ -94,6 +101,7 @@ def atom(lanes: Lanes, op: Op, a: Address, b: list[Array], c: Array | None, poli
 @effect(
     "red{.order}{.scope}{.space}.operation{.noftz}{.hint}{.vector}.type",
     "[a], b*count, policy:b64?hint",
+    evidence=_evidence,
     order="relaxed release",
     operation=REDUCTIONS,
     **_CHOICES,

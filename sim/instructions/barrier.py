@@ -10,6 +10,7 @@ from ..engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
 from ..engine.faults import Kind
 from ..engine.lanes import Lanes, Wait
 from ..table import Op, effect
+from .known import defined
 
 _EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)
 _NO_VOTE = np.zeros((1, 1, 1), bool)
@@ -46,16 +47,16 @@ def _pass_together(lanes: Lanes, number: Array, wanted: Array, stays: bool, vote
     return whole
 
 
-@effect("bar{.cta}.action", "a:u32, b:u32?", action="sync arrive")
-@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", action="sync arrive")
+@effect("bar{.cta}.action", "a:u32, b:u32?", evidence=defined, action="sync arrive")
+@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", evidence=defined, action="sync arrive")
 def barrier(lanes: Lanes, op: Op, a: Array, b: Array | None) -> Wait | None:
     whole = _pass_together(lanes, a, _warps_wanted(lanes, a, b), op.action == "sync", _NO_VOTE)
     return None if whole else Wait(_released, _why)
 
 
-@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred")
-@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred")
-@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", operation="and or")
+@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred", evidence=defined)
+@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred", evidence=defined)
+@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", evidence=defined, operation="and or")
 @effect("barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, b:u32?, c", operation="and or")
 def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) -> Array | Wait:
     def outcome(ayes: Array, voters: Array) -> Array:
@@ -67,14 +68,14 @@ def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) ->
     return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes), lanes.take(barriers.voters)))
 
 
-@effect("barrier.cluster.arrive{.order}{.aligned}", order="release relaxed", requires="sm_90")
+@effect("barrier.cluster.arrive{.order}{.aligned}", evidence=defined, order="release relaxed", requires="sm_90")
 def cluster_arrive(lanes: Lanes, op: Op) -> None:
     if lanes.observer:
         lanes.observer.arrive(lanes, None)
     lanes.batch.cluster_barrier.arrive(lanes)
 
 
-@effect("barrier.cluster.wait{.acquire}{.aligned}", requires="sm_90")
+@effect("barrier.cluster.wait{.acquire}{.aligned}", evidence=defined, requires="sm_90")
 def cluster_wait(lanes: Lanes, op: Op) -> Wait:
     state = lanes.batch.cluster_barrier
     state.waits.flat[lanes.threads[lanes.active]] += 1

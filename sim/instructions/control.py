@@ -11,17 +11,18 @@ from ..engine.calls import ALLOCA_AREA
 from ..engine.faults import Kind
 from ..engine.lanes import Lanes
 from ..table import Op, effect, pure
+from .known import defined
 
 
-@effect("bra{.uni}", "@target")
-@effect("ret{.uni}")
-@effect("exit")
+@effect("bra{.uni}", "@target", evidence=defined)
+@effect("ret{.uni}", evidence=defined)
+@effect("exit", evidence=defined)
 def transfer(lanes: Lanes, op: Op, *operands: object) -> None:
     pass
 
 
-@effect("brx.idx{.uni}", "index:u32, @targets")
-@effect("call{.uni}", "function:u64")
+@effect("brx.idx{.uni}", "index:u32, @targets", evidence=defined)
+@effect("call{.uni}", "function:u64", evidence=defined)
 def choose(lanes: Lanes, op: Op, choice: Array, *operands: object) -> Array:
     return choice
 
@@ -40,7 +41,7 @@ def no_effect(op: Op, *operands: object) -> None:
     """These concern time, counters, other launches and the register file: no bit depends on them."""
 
 
-@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", type="u32 u64")
+@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", evidence=defined, type="u32 u64")
 def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array) -> tuple[Array, Array]:
     start = used + (-used & (alignment or 8) - 1)
     beyond = (size > ALLOCA_AREA.size) | (start + size > ALLOCA_AREA.size)
@@ -50,11 +51,11 @@ def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array
     return (area + start).astype(op.type.raw), (start + size).astype(np.uint32)
 
 
-@effect("stacksave.type", "d = %used:u32", type="u32 u64")
+@effect("stacksave.type", "d = %used:u32", evidence=defined, type="u32 u64")
 def stacksave(lanes: Lanes, op: Op, used: Array) -> Array:
     return used.astype(op.type.raw)
 
 
-@effect("stackrestore.type", "%used:u32 = a", type="u32 u64")
+@effect("stackrestore.type", "%used:u32 = a", evidence=defined, type="u32 u64")
 def stackrestore(lanes: Lanes, op: Op, a: Array) -> Array:
     return a.astype(np.uint32)

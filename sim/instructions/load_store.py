@@ -8,6 +8,7 @@ from numpy import ndarray as Array
 from ..engine.lanes import Lanes
 from ..engine.spaces import Address
 from ..table import Illegal, Op, effect, pure
+from .known import defined
 
 SHARED = "shared shared::cta shared::cluster"
 SCOPES = "cta cluster gpu sys"
@@ -41,6 +42,7 @@ def _access(op: Op) -> None:
 @effect(
     "ld{.mmio}{.order}{.scope}{.space}{.cache}{.nc}{.eviction}{.hint}{.prefetch}{.vector}.type",
     "d:~type*count = [a], policy:b64?hint",
+    evidence=defined,
     order="weak volatile relaxed acquire",
     space=f"const global local param param::entry param::func {SHARED}",
     cache="ca cg cs lu cv",
@@ -66,6 +68,7 @@ effect(
 @effect(
     "st{.mmio}{.order}{.scope}{.space}{.cache}{.eviction}{.hint}{.vector}.type",
     "[a], b:~type*count, policy:b64?hint",
+    evidence=defined,
     order="weak volatile relaxed release",
     space=f"global local param param::func {SHARED}",
     cache="wb cg cs wt",

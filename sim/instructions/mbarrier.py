@@ -15,6 +15,7 @@ from ..engine.mbarriers import MAX_COUNT, Found
 from ..engine.memory import ABSENT, scatter
 from ..engine.spaces import Address
 from ..table import Op, effect, pure
+from .known import defined
 from .load_store import SHARED
 
 OWN = "shared shared::cta"
@@ -29,8 +30,8 @@ def _in_range(lanes: Lanes, count: Array, least: int) -> Array:
     return count.astype(np.int64)
 
 
-@effect("mbarrier.init{.space}.b64", "[a], count:u32", space=OWN)
-@effect("mbarrier.inval{.space}.b64", "[a]", space=OWN)
+@effect("mbarrier.init{.space}.b64", "[a], count:u32", evidence=defined, space=OWN)
+@effect("mbarrier.inval{.space}.b64", "[a]", evidence=defined, space=OWN)
 def init(lanes: Lanes, op: Op, a: Address, count: Array | None = None) -> None:
     offsets = Found.at(lanes, op.space, a).offsets
     states = np.full(offsets.shape, 0 if count is None else mbarriers.fresh(_in_range(lanes, count, 1)), np.int64)
@@ -44,6 +45,7 @@ def init(lanes: Lanes, op: Op, a: Address, count: Array | None = None) -> None:
 @effect(
     "mbarrier.action{.order}{.scope}{.space}.b64",
     "[a], count:u32",
+    evidence=defined,
     action="expect_tx complete_tx",
     order="relaxed",
     scope="cta cluster",
@@ -58,6 +60,7 @@ def transaction(lanes: Lanes, op: Op, a: Address, count: Array) -> None:
 @effect(
     "mbarrier.action{.kind}{.order}{.scope}{.space}.b64",
     "state = [a], count:u32?",
+    evidence=defined,
     action="arrive arrive_drop",
     kind="expect_tx noComplete",
     order="release relaxed",
@@ -74,7 +77,7 @@ def arrive(lanes: Lanes, op: Op, a: Address, count: Array | None) -> Array:
     return found.update(lanes, _in_range(lanes, count, 1), drop=drop)
 
 
-@effect("cp.async.mbarrier.arrive{.noinc}{.space}.b64", "[a]", space=OWN)
+@effect("cp.async.mbarrier.arrive{.noinc}{.space}.b64", "[a]", evidence=defined, space=OWN)
 def arrive_after_copies(lanes: Lanes, op: Op, a: Address) -> None:
     """The copies are already done. Without .noinc the arrival only cancels one that the instruction added."""
     Found.at(lanes, op.space, a).update(lanes, int(op.noinc))
@@ -87,6 +90,7 @@ def _phase_operand(op: Op) -> None:
 @effect(
     "mbarrier.action{.parity}{.order}{.scope}{.space}.b64",
     "done:pred = [a], phase:phase, patience:u32?",
+    evidence=defined,
     action="test_wait try_wait",
     order="acquire relaxed",
     scope="cta cluster",
@@ -104,6 +108,6 @@ def wait(lanes: Lanes, op: Op, a: Address, phase: Array, patience: Array | None)
     return done
 
 
-@pure("mbarrier.pending_count.b64", "count:u32 = state")
+@pure("mbarrier.pending_count.b64", "count:u32 = state", evidence=defined)
 def pending_count(op: Op, state: Array) -> Array:
     return mbarriers.pending(state).astype(np.uint32)

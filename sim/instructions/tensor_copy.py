@@ -21,6 +21,7 @@ from ..numerics.formats import F32, encode, flush
 from ..table import Illegal, Op, effect, pure
 from . import atomic
 from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
+from .known import defined
 from .load_store import HINT, SCOPES
 from .warp import warp_sync
 
@@ -141,6 +142,7 @@ _TILED: dict[str, Any] = {"dimensions": "1d 2d 3d 4d 5d", "hint": HINT, "require
 @effect(
     f"cp.async.bulk.tensor.dimensions.to.global{{.tile}}.{SIGNAL}{{.multicast}}{{.hint}}",
     "[to], [tensor], [signal], ranks:b16?multicast, policy:b64?hint",
+    evidence=defined,
     to="shared::cta shared::cluster",
     multicast=MULTICAST,
     **_TILED,
@@ -158,11 +160,13 @@ def load(lanes: Lanes, op: Op, to: Address, tensor: Address, signal: Address, ra
 @effect(
     "cp.async.bulk.tensor.dimensions.global.shared::cta{.tile}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
+    evidence=defined,
     **_TILED,
 )
 @effect(
     "cp.reduce.async.bulk.tensor.dimensions.global.shared::cta.operation{.tile}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
+    evidence=defined,
     operation=atomic.REDUCTIONS,
     **_TILED,
 )
@@ -197,6 +201,7 @@ def _field(op: Op) -> None:
 @effect(
     "tensormap.replace.tile.field{.space}.b1024.type",
     "[a], #dimension?is_array, value",
+    evidence=defined,
     field=" ".join(DESCRIPTOR.names or ()),
     space="global shared::cta",
     type="b32 b64",
@@ -212,6 +217,7 @@ def replace(lanes: Lanes, op: Op, a: Address, dimension: int | None, value: Arra
 @effect(
     "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.scope.sync.aligned",
     "[to], [source], #size",
+    evidence=defined,
     scope=SCOPES,
     sync="warp",
     requires="sm_90",

@@ -10,8 +10,9 @@ from numpy import ndarray as Array
 from ...ptx.ir import Operand, Part
 from ...specs.types import ElementType
 from ..table import Op, pure
+from .known import defined
 
-_WORDS: dict[str, Any] = dict.fromkeys(("dtype", "atype", "btype"), "u32 s32")
+_WORDS: dict[str, Any] = {"dtype": "u32 s32", "atype": "u32 s32", "btype": "u32 s32", "evidence": defined}
 _COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
