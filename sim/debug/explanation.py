@@ -63,8 +63,8 @@ class Explanation:
         for key, value in self.elsewhere.items():
             alike.setdefault(value.tobytes(), []).append(key)
         for bits, keys in alike.items():
-            value = "the same" if bits == self.result.tobytes() else _with_bits(self.elsewhere[keys[0]])
-            lines.append(f"{', '.join(' '.join(key) for key in keys)}: {value}")
+            text = "the same" if bits == self.result.tobytes() else _with_bits(self.elsewhere[keys[0]])
+            lines.append(f"{', '.join(' '.join(key) for key in keys)}: {text}")
         return "\n".join(lines).rstrip()
 
     def _error(self, value: np.generic) -> str:

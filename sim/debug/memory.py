@@ -50,7 +50,7 @@ def shared_array(
     start = placed.address - state.batch.shared.start + offset
     data, written = (array[start : start + count * dtype.itemsize] for array in state.shared(rank))
     places = _places(count, shape, layout, f"{name} has {count} elements of {dtype} from byte {offset}")
-    return masked(data.view(dtype)[places], written.reshape(count, dtype.itemsize).all(1)[places])
+    return masked(data.view(dtype)[places], np.take(written.reshape(count, dtype.itemsize).all(1), places))
 
 
 def _variable(variables: list[Placed], name: str | None) -> Placed:

@@ -136,7 +136,8 @@ class Product:
             registers = form.meaning(*[self.lanes] * form.is_effect, self.op, *self.given)
         words = [self._own(register).view(f"u{register.itemsize}") for register in registers]
         a, b, c = self.dense_a()[1], self.stored("b")[1], self.stored("c")[1]
-        return unpack(words, self.fragment("d"), _ONE_WARP)[0], c & a.all(-1)[..., None] & b.all(-2)[..., None, :]
+        known = c & a.all(-1, keepdims=True) & b.all(-2, keepdims=True)
+        return unpack(words, self.fragment("d"), _ONE_WARP)[0], known
 
 
 _READERS: dict[str, tuple[str, Callable[[Product], Bits]]] = {

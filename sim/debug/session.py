@@ -62,12 +62,16 @@ class Session(Observer):
             try:
                 self._until, self._interrupted, self._running = until, False, True
                 self._turn.notify_all()
-                self._turn.wait_for(lambda: not self._running)
+                self._wait_for_pause()
             except KeyboardInterrupt:
                 self._interrupted = True
                 self._turn.notify_all()
-                self._turn.wait_for(lambda: not self._running)
+                self._wait_for_pause()
                 raise
+
+    def _wait_for_pause(self) -> None:
+        while self._running:
+            self._turn.wait(0.1)  # on some systems, Ctrl-C is noticed only between waits
 
     def close(self) -> None:
         with self._turn:

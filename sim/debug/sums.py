@@ -63,7 +63,7 @@ def explain_mma(
     *batch, row, column = place = _checked(index, shape)
     lines = (
         np.broadcast_to(a, (*shape[:-2], *a.shape[-2:]))[(*batch, row)],
-        np.broadcast_to(b, (*shape[:-2], *b.shape[-2:]))[(*batch, slice(None), column)],
+        np.broadcast_to(b, (*shape[:-2], *b.shape[-2:]))[tuple(batch)][:, column],
         np.broadcast_to(c, shape)[place],
     )
     x, y, z = (np.array(line).view(f"u{line.itemsize}") for line in lines)
@@ -93,8 +93,9 @@ def explain_product(parts: list[Product], row: int, column: int) -> Explanation:
     if not is_fused(op):
         return _unfused(title, dot, product_of(op), op.logic == "xor")
     found = _fused(title, dot, partial(_rule_like, op), op.arch, "wgmma" if part.is_wgmma else "mma")
+    found = replace(found, notes=(*notes, *found.notes))
     if op.dtype is op.accumulator:
-        return replace(found, notes=(*notes, *found.notes))
+        return found
 
     def narrowed(value: np.generic) -> np.generic:
         with np.errstate(all="ignore"):
@@ -129,7 +130,8 @@ def _dot_of(part: Product, row: int, column: int) -> tuple[Dot, list[str]]:
         a = a ^ a.dtype.type(1 << op.atype.bits - 1)
         notes.append("the instruction negates its products, which is shown as the sign of a")
     if part.element("c") is not op.accumulator:
-        c = to_f32(c.reshape(1), op.ctype).view(np.uint32).reshape(())
+        with np.errstate(all="ignore"):
+            c = to_f32(c.reshape(1), op.ctype).view(np.uint32).reshape(())
     return Dot(a, b, c, (op.atype, op.btype, op.accumulator), ks.tolist()), notes
 
 
@@ -155,7 +157,7 @@ def _exact(dot: Dot) -> Fraction | None:
 
 def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruction: str) -> Explanation:
     def result(rule: Arithmetic) -> np.generic:
-        return reference.dot(dot.a, dot.b, dot.c, rule).view(dtype_of(rule.accumulator))[()]
+        return reference.dot(dot.a, dot.b, dot.c, rule).view(dtype_of(rule.accumulator)).flat[0]
 
     rule, elsewhere = rule_for(card, instruction), {}
     for other in ARCHITECTURES.values():
@@ -194,10 +196,9 @@ def _dropped_bits(dot: Dot) -> Iterator[str]:
         changed = np.flatnonzero((given != read) & ~(np.isnan(given) & np.isnan(read)))
         if changed.size:
             first, spare = changed[0], TYPES["f32"].fraction_bits - element.fraction_bits
-            yield (
-                f"{element} dropped the low {spare} bits of {name} at k = {ranges(sorted(dot.ks[i] for i in changed))}: "
-                f"at k = {dot.ks[first]}, {given[first]} counts as {read[first]}"
-            )
+            ks = ranges(sorted(dot.ks[i] for i in changed))
+            example = f"{given[first]} counts as {read[first]}" + ", and so on" * (changed.size > 1)
+            yield f"{element} dropped the low {spare} bits of {name} at k = {ks}: {example}"
 
 
 def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> Explanation:
@@ -213,9 +214,9 @@ def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> Exp
     whole, notes = result(slice(None), dot.c), ("every architecture gives the same",)
     if dtype.kind == "i":
         step = Addition("an exact sum, brought into 32 bits once", (_start(c), *terms), whole.item())
-        return Explanation(title, whole[()], Fraction(step.total), (step,), notes, {})
+        return Explanation(title, whole.flat[0], Fraction(step.total), (step,), notes, {})
     steps, total = [], dot.c.view(dtype)
     for k, term in enumerate(terms):
         start, total = total.item(), result(slice(k, k + 1), total.view(np.uint64))
         steps.append(Addition("a fused multiply-add", (_start(start), term), total.item()))
-    return Explanation(title, whole[()], _exact(dot), tuple(steps), notes, {})
+    return Explanation(title, whole.flat[0], _exact(dot), tuple(steps), notes, {})

@@ -52,7 +52,7 @@ def masked(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     if known.all():
         return values.copy()
     hidden = np.broadcast_to(~known.reshape(known.shape + (1,) * (values.ndim - known.ndim)), values.shape)
-    return np.ma.masked_array(values.copy(), hidden.copy(), fill_value=np.zeros((), values.dtype))
+    return np.ma.masked_array(values.copy(), hidden.copy(), fill_value=values.dtype.type(0))
 
 
 @lru_cache(maxsize=16)
