@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..specs.architectures import WARP_SIZE
@@ -19,22 +21,24 @@ class CopyView:
     """One warp of a copy: the one asked for, or that of the counterexample, or that with the worst conflicts."""
 
     def __init__(self, proof: Proof, case: CopyCase, warp: int | None) -> None:
-        self.proof, (self.claim, self.flow, self.point) = proof, case
+        self.claim, self.flow, self.point = case
+        unknowns = named(self.point, self.claim.parameters)
+        self.blamed: dict[str, Any] = {key: value for key, value in proof.counterexample.items() if key not in unknowns}
         self.accesses = self.flow.accesses
         self.offsets = byte_offsets(self.claim, self.accesses, self.point).astype(np.int64)
         self.warps = -(-self.claim.threads // WARP_SIZE)
         self.degrees = np.array([self._degrees(i) for i in range(len(self.accesses))]).reshape(-1, self.warps)
-        self.culprit = proof.counterexample.get("thread")
+        self.culprit = self.blamed.get("thread")
         if warp is None:
             worst = int(self.degrees.max(axis=0, initial=0).argmax())
-            warp = self.culprit // WARP_SIZE if isinstance(self.culprit, int) else worst
+            warp = worst if self.culprit is None else self.culprit // WARP_SIZE
         if not isinstance(warp, int) or not 0 <= warp < self.warps:
             raise InputError(f"the copy's warps are 0 to {self.warps - 1}, so there is no warp {warp!r}")
         self.warp = warp
         self.threads = range(warp * WARP_SIZE, min((warp + 1) * WARP_SIZE, self.claim.threads))
         self.lanes = [f"L{lane}" for lane in range(len(self.threads))]
         self.notes = [f"This is warp {warp} of {self.warps}." * (self.warps > 1)]
-        if values := given(named(self.point, self.claim.parameters)):
+        if values := given(unknowns):
             self.notes.append(f"Drawn {values.removesuffix(': ')}.")
 
     def _region(self, number: int) -> Region:
@@ -64,7 +68,7 @@ class CopyView:
     def panels(self) -> list[Panel]:
         panels = [self._addresses()] if self.accesses else []
         # A refutation of "no bank conflicts" keeps only the accesses to one buffer.
-        if "degree" not in self.proof.counterexample and not all(region.in_memory for region in self.claim.regions):
+        if "degree" not in self.blamed and not all(region.in_memory for region in self.claim.regions):
             panels.append(self._data())
         if self.degrees[:, self.warp].any():
             number = int(self.degrees[:, self.warp].argmax())
@@ -104,8 +108,7 @@ class CopyView:
         loads = not claim.destination.in_memory
         registers, other = claim.regions if loads else claim.regions[::-1]
         meant = registers.table(claim.threads)
-        slot = self.proof.counterexample.get("slot", 0)
-        slot = slot if isinstance(slot, int) else 0
+        slot = self.blamed.get("slot", 0)
         try:
             moved = deliveries(claim, self.flow)
         except Fault:
@@ -113,7 +116,7 @@ class CopyView:
         actual = meant if moved is None or not other.in_memory else self._met(moved, other, meant, loads)
         wrong = actual != meant
         if moved is None and self.culprit is not None:
-            wrong[self.culprit, slot if "slot" in self.proof.counterexample else slice(None)] = True
+            wrong[self.culprit, slot if "slot" in self.blamed else slice(None)] = True
         slots, cells = self._part(registers.slots, "slots", slot), []
         packed = max(4 // registers.element.size, 1)
         for t in self.threads:

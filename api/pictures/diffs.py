@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..backend.compare import BufferDifference, Difference, is_float, ulps
-from .grids import WINDOW, Window, by, coordinates, split
+from .grids import LINE, WINDOW, Window, by, coordinates, split
 from .model import Cell, Panel, Picture
 
 MAX_BUFFERS = 8
@@ -57,11 +57,11 @@ def _block(extent: int, most: int = WINDOW) -> int:
 def _blocks(title: str, mask: np.ndarray) -> Panel:
     """Each cell counts the differences in a block."""
     if mask.ndim == 1:
-        step = _block(mask.size, WINDOW * 16)
+        step = _block(mask.size, WINDOW * LINE)
         counts = np.add.reduceat(mask, np.arange(0, mask.size, step), dtype=np.int64).tolist()
-        cells = [*map(_count, counts), *[Cell()] * (-len(counts) % 16)]
-        table = [cells[start : start + 16] for start in range(0, len(cells), 16)]
-        rows, columns = [f"{16 * step * i}+" for i in range(len(table))], [str(step * j) for j in range(16)]
+        cells = [*map(_count, counts), *[Cell()] * (-len(counts) % LINE)]
+        table = [cells[start : start + LINE] for start in range(0, len(cells), LINE)]
+        rows, columns = [f"{LINE * step * i}+" for i in range(len(table))], [str(step * j) for j in range(LINE)]
         return Panel(title, rows, columns, table, mark=f"how many of these {step} elements differ")
     outer, inner = mask.shape[: split(mask.shape)], mask.shape[split(mask.shape) :]
     grid = mask.reshape(math.prod(outer), -1)

@@ -12,7 +12,7 @@ from .model import FAINT, INK, MARK, PAPER, Cell, Panel, printable
 
 ADVANCE = 0.602  # of a monospaced character, in font sizes
 MARGIN, GAP = 16, 24
-SHELF_WIDTH = 1320  # panels stand side by side up to this width
+SHELF_WIDTH = 1240  # panels stand side by side up to this width
 PROSE_WIDTH = 620  # the least to which words are wrapped
 STACKED_FROM = 17  # with this many columns, a cell's detail goes under its text
 
@@ -44,7 +44,7 @@ class Table:
         self.detail = DETAIL.width(max(len(cell.detail) for cell in cells))
         self.stacked = bool(self.detail) and len(panel.columns) >= STACKED_FROM
         inside = max(self.text, self.detail) if self.stacked else self.text + self.detail + 4 * bool(self.detail)
-        self.cell_width = math.ceil(max(inside + 7, LABEL.width(max(map(len, panel.columns))) + 5, 17))
+        self.cell_width = math.ceil(max(inside + 7, LABEL.width(max(map(len, panel.columns))) + 7, 17))
         self.cell_height = 27 if self.stacked else 17
         self.margin = math.ceil(LABEL.width(max(map(len, (panel.corner, *panel.rows))))) + 6
         self.grid_width = self.cell_width * len(panel.columns)
@@ -61,15 +61,14 @@ class Drawing:
         self.texts: dict[Font, list[tuple[float, float, str]]] = defaultdict(list)  # x, baseline, text
         shelves = _shelves([Table(panel) for panel in panels])
         inner = max([PROSE_WIDTH, *(_shelf_width(shelf) for shelf in shelves)])
-        y = self._prose(title, TITLE, MARGIN, MARGIN, inner)
+        y = self._prose(title, TITLE, MARGIN, MARGIN, inner) + 2
+        for note in notes:
+            y = self._prose(note, NOTE, MARGIN, y, min(inner, SHELF_WIDTH))
         for shelf in shelves:
             x, top = MARGIN, y + 10
             for table in shelf:
                 y = max(y, self._table(table, x, top))
                 x += table.width + GAP
-        y += 8 * bool(notes)
-        for note in notes:
-            y = self._prose(note, NOTE, MARGIN, y, min(inner, SHELF_WIDTH))
         self.width, self.height = inner + 2 * MARGIN, y + MARGIN
 
     def _prose(self, text: str, font: Font, x: int, y: int, width: int) -> int:
@@ -108,13 +107,16 @@ class Drawing:
         if cell.fill != PAPER:
             self.boxes[cell.fill].append((x, y, table.cell_width, table.cell_height))
         middle = x + table.cell_width / 2
-        if table.stacked or not table.detail:
-            text_at, detail_at = (middle, y + 12.5), (middle, y + 23.5)
+        baseline = y + 12.5
+        if table.stacked or not cell.detail:
+            parts = (TEXT, middle, baseline, cell.text), (DETAIL, middle, baseline + 11, cell.detail)
         else:
-            text_at, detail_at = (middle - table.detail / 2 - 2, y + 12.5), (middle + table.text / 2 + 2, y + 12.5)
-        for font, place, text in ((TEXT, text_at, cell.text), (DETAIL, detail_at, cell.detail)):
+            seam = middle + (table.text - table.detail) / 2
+            left, right = TEXT._replace(anchor="end"), DETAIL._replace(anchor="start")
+            parts = (left, seam - 2, baseline, cell.text), (right, seam + 2, baseline, cell.detail)
+        for font, across, down, text in parts:
             if text:
-                self.texts[font._replace(colour=PAPER, bold=True) if cell.marked else font].append((*place, text))
+                self.texts[font._replace(colour=PAPER, bold=True) if cell.marked else font].append((across, down, text))
 
 
 def _shelf_width(shelf: Sequence[Table]) -> int:

@@ -16,7 +16,7 @@ from ..specs.fragments import (
     wgmma_accumulator,
 )
 from ..specs.layout import Layout
-from .grids import by, span
+from .grids import FOLDED_COLUMNS, by, span
 from .model import Cell, Panel, Picture
 from .spellings import find_instruction
 
@@ -37,7 +37,8 @@ def _panel(name: str, fragment: Fragment, element: object, remark: str = "") -> 
     threads, slots = (array.reshape(-1, width, fragment.layout.copies) for array in fragment.layout.holders())
     packed = fragment.register_bits // fragment.bits
     along_rows = width > 1 and (threads[0, 1, 0], slots[0, 1, 0]) == (threads[0, 0, 0], slots[0, 0, 0] + 1)
-    down, across = (1, packed) if along_rows else (packed, 1)
+    run = 2 if along_rows and packed == 1 and width > FOLDED_COLUMNS else 1  # a wide accumulator, in pairs
+    down, across = (1, packed * run) if along_rows else (packed, 1)
     thread, registers = threads[::down, ::across, 0], slots[::down, ::across] // packed
     letter = "T" if thread.max() >= WARP_SIZE else "L"
     if stack:
@@ -47,13 +48,17 @@ def _panel(name: str, fragment: Fragment, element: object, remark: str = "") -> 
     else:
         groups = registers[..., 0] * _forms_blocks(registers[..., 0])
     cells = [
-        [Cell(f"{letter}{t}", "r" + ",".join(map(str, r)), t, group=g) for t, r, g in zip(*row, strict=True)]
+        [Cell(f"{letter}{t}", _registers(r, run), t, group=g) for t, r, g in zip(*row, strict=True)]
         for row in zip(thread.tolist(), registers.tolist(), groups.tolist(), strict=True)
     ]
     rows = [f"{i // height}: " * bool(stack) + span(i % height, down) for i in range(0, len(threads), down)]
     count = f"{fragment.registers} register{'s' * (fragment.registers > 1)}"
     title = f"{name}: {by(fragment.shape)} {element}{remark}, {count}"
     return Panel(title, rows, [span(j, across) for j in range(0, width, across)], cells, _CORNERS.get(name, "m\\n"))
+
+
+def _registers(copies: list[int], run: int) -> str:
+    return "r" + ",".join(span(register, run) for register in copies)
 
 
 def _forms_blocks(registers: np.ndarray) -> bool:
@@ -81,8 +86,8 @@ def _metadata(form: Mma, fragment: Fragment, selector: int) -> Panel:
 def _sparsity(form: Mma) -> str:
     position = {32: "half a value", 4: "a pair of values"}.get(form.bits, "a value")
     return (
-        f"A stores the kept half of each row. In the metadata, b8 is the nibble at bits 8 to 11 of that lane's register. "
-        f"Its two 2-bit fields, low first, say where each kept part ({position}) lies among those {form.chunk} columns "
+        "A stores the kept half of each row. In the metadata, b8 is the nibble at bits 8 to 11 of a lane's register. "
+        f"Its two 2-bit fields, low first, each pick {position} to keep from those {form.chunk} columns "
         "of the whole A. Lanes that the selector does not pick are not read."
     )
 
@@ -110,8 +115,8 @@ def _mma(op: Op) -> tuple[list[Panel], list[str]]:
 
 def _wgmma(op: Op) -> tuple[list[Panel], list[str]]:
     form = op.form
-    panels = [_panel("A", _in_warpgroup(form.a), op.atype, " kept" * form.sparse)]
-    panels.append(_panel("D", _in_warpgroup(wgmma_accumulator(op.n, op.dtype)), op.dtype))
+    panels = [_panel("D", _in_warpgroup(wgmma_accumulator(op.n, op.dtype)), op.dtype)]
+    panels.append(_panel("A", _in_warpgroup(form.a), op.atype, " kept" * form.sparse))
     notes = [
         KEY.replace("L5", "T5").replace("lane 5", "the warpgroup's thread 5"),
         f"B ({form.mnk[2]} × {op.n} {op.btype}) is read from shared memory through a descriptor, as A may be too.",
@@ -166,7 +171,7 @@ def _matrix_move(op: Op) -> tuple[list[Panel], list[str]]:
     title = f"registers: what each lane {'receives' if loads else 'stores'}"
     registers = Panel(title, [f"L{lane}" for lane in range(WARP_SIZE)], [*map(_half, range(fragment.slots))], cells)
     notes = [
-        f"p3 is the address that lane 3 supplies: a row of {width} 16-bit elements, aligned to 16 bytes.",
+        f"p3 is the address that lane 3 supplies: a row of {width} elements of 16 bits, aligned to 16 bytes.",
         "L5 r0.hi is the high half of lane 5's register 0.",
         f"The addresses of lanes {len(suppliers)} to {WARP_SIZE - 1} are not used." * (len(suppliers) < WARP_SIZE),
     ]

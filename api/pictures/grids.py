@@ -13,7 +13,8 @@ from .model import Cell, Panel
 
 MAX_SIDE, MAX_CELLS = 256, 128 * 128  # a larger grid is cut down to a window
 WINDOW = 64
-LINE = 32  # elements to a row, when there is only one dimension
+FOLDED_COLUMNS = 16  # in a wider grid, neighbours that one thread holds may share a cell
+LINE = 16  # elements to a row, when there is only one dimension
 
 
 def span(start: int, count: int) -> str:
@@ -67,9 +68,9 @@ class Window:
         shown, size = len(self.indices), math.prod(self.shape)
         return f"Only {shown:,} of the {size:,} elements are drawn." if shown < size else ""
 
-    def panel(self, title: str, cells: Sequence[Cell], mark: str = "", corner: str = "") -> Panel:
-        """`cells` has one for each of `indices`."""
-        width = len(self.columns)
+    def panel(self, title: str, cells: Sequence[Cell], mark: str = "", corner: str = "", run: int = 1) -> Panel:
+        """`cells` has one for every `run` of `indices`."""
+        width = len(self.columns) // run
         padded = [*cells, *[Cell()] * (-len(cells) % width)]
         table = [padded[start : start + width] for start in range(0, len(padded), width)]
         if len(self.shape) > 1:
@@ -79,4 +80,7 @@ class Window:
         else:
             rows = [f"{row * self.pitch}+" if len(self.rows) > 1 or row else "" for row in self.rows]
             columns = list(map(str, self.columns))
+        if run > 1:
+            dash = " to " if "," in columns[0] else "-"
+            columns = [first + dash + last for first, last in zip(columns[::run], columns[run - 1 :: run], strict=True)]
         return Panel(title, rows, columns, table, corner, mark)

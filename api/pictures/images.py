@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import warnings
+from functools import lru_cache
 from html import escape
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from .model import PAPER
 FONTS = "'DejaVu Sans Mono',Menlo,Consolas,'Liberation Mono',monospace"
 MAX_PIXELS = 1 << 26
 MAX_SIDE = (1 << 15) - 1
-SHARP_PIXELS = 1 << 21  # a drawing up to this size gets two pixels to the unit
+SHARP_PIXELS = 1 << 22  # a drawing up to this size gets two pixels to the unit
 _ANCHORS = {"start": 0, "middle": 0.5, "end": 1}
 
 
@@ -46,7 +47,7 @@ def svg(drawing: Drawing) -> str:
 
 
 def png(drawing: Drawing) -> bytes:
-    """Painted straight into an array, with each distinct text rendered once: a figure's artists take far longer."""
+    """Painted straight into an array, with each character rendered once: a figure's artists take far longer."""
     from matplotlib.image import imsave
 
     area = drawing.width * drawing.height
@@ -86,14 +87,26 @@ def _rgb(colour: str) -> list[int]:
 
 def _stencil(text: str, font: Font, scale: int) -> np.ndarray:
     """How much of each pixel the text covers, as (rows, columns, 1), with its baseline one font size down."""
+    size = font.size * scale
+    glyphs = [_glyph(character, size, font.bold) for character in text]
+    starts = [round(font.width(position) * scale) for position in range(len(text))]
+    stencil = np.zeros((len(glyphs[0]), starts[-1] + size, 1), np.float32)
+    for start, glyph in zip(starts, glyphs, strict=True):
+        stencil[:, start : start + size] += glyph
+    return np.minimum(stencil, 1)
+
+
+@lru_cache(maxsize=4096)
+def _glyph(character: str, size: int, bold: bool) -> np.ndarray:
     from matplotlib import get_data_path
     from matplotlib.backends.backend_agg import RendererAgg
     from matplotlib.font_manager import FontProperties
 
-    file = Path(get_data_path(), "fonts", "ttf", f"DejaVuSansMono{'-Bold' * font.bold}.ttf")
-    size = font.size * scale
-    renderer = RendererAgg(int(font.width(len(text) + 1) * scale), size * 4 // 3, 72)
+    file = Path(get_data_path(), "fonts", "ttf", f"DejaVuSansMono{'-Bold' * bold}.ttf")
+    renderer = RendererAgg(size, size * 4 // 3, 72)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        renderer.draw_text(renderer.new_gc(), 0, size, text, FontProperties(fname=file, size=size), 0, ismath=False)
+        renderer.draw_text(
+            renderer.new_gc(), 0, size, character, FontProperties(fname=file, size=size), 0, ismath=False
+        )
     return np.asarray(renderer.buffer_rgba())[..., 3:] / np.float32(255)

@@ -10,8 +10,8 @@ import numpy as np
 from ..specs.architectures import WARP_SIZE
 from ..specs.errors import InputError
 from ..specs.layout import AXES, Layout
-from .grids import Window, by, span, split
-from .model import SHADES, Cell, Panel, Picture
+from .grids import FOLDED_COLUMNS, Window, by, span, split
+from .model import SHADES, Cell, Picture
 
 MAX_HOLDERS = 1 << 20  # in one window
 MAX_NUMBER = 1 << 48
@@ -63,21 +63,42 @@ class Holders:
         limits = {axis: AXES[axis].extent or (math.inf if size is None else size) for axis in self.place}
         return np.any([(self.place[axis] < 0) | (self.place[axis] >= limits[axis]) for axis in limits], axis=(0, 2))
 
-    def cells(self, marked: np.ndarray) -> list[Cell]:
-        slots = [_numbers(row) for row in self.m.tolist()]
+    def cells(self, marked: np.ndarray, run: int = 1) -> list[Cell]:
+        """With `run`, a cell also stands for the elements in the next slots."""
+        slots = [_numbers([m + step for m in row for step in range(run)]) for row in self.m.tolist()]
         if not has_threads(self.layout):
             swizzle = self.layout.swizzle
-            step = 1 << swizzle.base if swizzle else max(-(-self.layout.span("m") // len(SHADES)), 1)
+            step = max(1 << swizzle.base, run) if swizzle else max(-(-self.layout.span("m") // len(SHADES)), 1)
             shades = (self.m[:, 0] // step).tolist()
             return [Cell(text, "", shade, mark) for text, shade, mark in zip(slots, shades, marked, strict=True)]
-        axes = [axis for axis in _NAMES if axis in self.layout.axes]
-        names = zip(
-            *([_NAMES[axis] + _numbers(row) for row in self.place[axis].tolist()] for axis in axes), strict=True
-        )
+        if _counts_threads(self.layout):
+            names = [f"T{thread}" for thread in self.thread[:, 0].tolist()]
+        else:
+            axes = [axis for axis in _NAMES if axis in self.layout.axes]
+            parts = ([_NAMES[axis] + _numbers(row) for row in self.place[axis].tolist()] for axis in axes)
+            names = [" ".join(name) for name in zip(*parts, strict=True)]
         return [
-            Cell("".join(name), f"m{slot}", thread, mark, thread // WARP_SIZE)
+            Cell(name, f"m{slot}", thread, mark, thread // WARP_SIZE)
             for name, slot, thread, mark in zip(names, slots, self.thread[:, 0].tolist(), marked, strict=True)
         ]
+
+    def run(self, width: int) -> int:
+        """How many neighbours in rows of `width` one cell can stand for: they have one thread's next slots."""
+        if width <= FOLDED_COLUMNS or len(self.indices) % width or self.layout.copies > 1:
+            return 1
+        for run in range(width // (FOLDED_COLUMNS // 2), 1, -1):
+            if width % run == 0:
+                threads, slots = self.thread.reshape(-1, run), self.m.reshape(-1, run)
+                if not np.diff(threads).any() and (np.diff(slots) == 1).all():
+                    return run
+        return 1
+
+
+def _counts_threads(layout: Layout) -> bool:
+    """Whether a cell says T37 for W1L5. That is shorter, but hides replicas, and a lane that is out of range."""
+    axes = [axis for axis in layout.axes if axis != "m"]
+    in_range = all(layout.span(axis) <= (AXES[axis].extent or 0) for axis in axes)
+    return len(axes) > 1 and layout.copies == 1 and in_range and min(layout.amounts) >= 0
 
 
 def _numbers(values: list[int]) -> str:
@@ -90,7 +111,9 @@ def _numbers(values: list[int]) -> str:
 
 def key(layout: Layout) -> str:
     """How to read the cells."""
-    if has_threads(layout):
+    if _counts_threads(layout):
+        text = "T is the thread (32 × warp + lane) and m the slot that holds the element."
+    elif has_threads(layout):
         letters = dict.fromkeys(_NAMES[axis] for axis in _NAMES if axis in layout.axes)
         text = f"{', '.join(_MEANINGS[letter] for letter in letters)} and m the slot that holds the element."
     else:
@@ -104,5 +127,8 @@ def layout_picture(layout: Layout, shape: tuple[int, ...]) -> Picture:
     check_drawable(layout)
     window = Window.of(shape)
     holders = Holders(layout, window.indices)
-    panel: Panel = window.panel(f"{by(shape)} elements", holders.cells(holders.shared()), SHARED)
+    shared = holders.shared()
+    run = 1 if shared.any() else holders.run(len(window.columns))
+    cells = Holders(layout, window.indices[::run]).cells(shared[::run], run)
+    panel = window.panel(f"{by(shape)} elements", cells, SHARED, run=run)
     return Picture(str(layout), [panel], [key(layout), window.note])

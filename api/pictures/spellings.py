@@ -16,6 +16,7 @@ from ..specs.types import TYPES
 
 OPCODES = ("mma", "wgmma", "wmma", "ldmatrix", "stmatrix", "movmatrix")
 MAX_WORDS = 16
+_ORDERS = ("row", "col")
 _SHAPE = re.compile(r"m\d+n\d+(k\d+)?")
 
 
@@ -35,17 +36,17 @@ def find_instruction(text: str) -> Op:
     for form in family:
         if op := _match(form, words, reasons):
             return op
-    # With all of its types, a spelling has said which operand has which, and only other words may be missing.
+    # A whole spelling that is illegal is not mended into another.
     found = [] if reasons else [op for form in family for op in _completions(form, words)]
     found = [op for op in found if bool(op.sp) == any(word.startswith("sp") for word in words)]
     found = [op for op in found if op.fragments] or found  # a bare wmma is wmma.mma
     found = [op for op in found if _operand(op) in words] or found
-    if len({(op.shape, op.number, _operand(op), op.operand) for op in found}) == 1 or _mixed_types(found, words):
-        return min(found, key=_unusual)
-    problem = (
-        "could be several instructions" if found else f"is not an instruction{f': {reasons[0]}' if reasons else ''}"
-    )
-    raise InputError(f"{'.'.join([opcode, *words])[:120]} {problem}. {_offer(opcode, words)}")
+    kinds = {(op.shape, op.number, op.operand, _operand(op)) for op in found}
+    if len(kinds) == 1:
+        return min(found, key=lambda op: _unusual(op, words))
+    problem = "could be several instructions" if found or not words else "matches no instruction that has fragments"
+    because = f": {reasons[0]}" if reasons else ""
+    raise InputError(f"{'.'.join([opcode, *words])[:120]} {problem}{because}. {_offer(opcode, words)}")
 
 
 def _match(form: Form, words: Sequence[str], reasons: list[str]) -> Op | None:
@@ -57,39 +58,41 @@ def _match(form: Form, words: Sequence[str], reasons: list[str]) -> Op | None:
 
 
 def _completions(form: Form, words: list[str]) -> Iterator[Op]:
-    """The form's legal spellings that have these words, the types in their order, and no other optional word."""
+    """The form's legal spellings that have these words, and no other optional one."""
+    if form.opcode == "wgmma" and not any(_SHAPE.fullmatch(word) for word in words):
+        return  # there are thousands
     choices = []
     for field in form.fields:
-        given = [word for word in field.words if word in words and word not in TYPES]
+        given = [word for word in field.words if word in words and word not in TYPES and word not in _ORDERS]
         choices.append(given or ([""] if field.optional else field.words))
-    shapes = [word for word in words if _SHAPE.fullmatch(word)]
-    if form.opcode == "wgmma" and not shapes:
-        return
     for chosen in itertools.product(*choices):
         spelling = [word for word in chosen if word]
-        if not Counter(words) - Counter(spelling) and _in_order(words, spelling) and (op := _match(form, spelling, [])):
+        op = _match(form, spelling, [])
+        # wmma.mma does not spell its operands' type when that is f16.
+        if op and not Counter(words) - Counter([*spelling, _operand(op)]) and _in_order(words, op):
             yield op
 
 
-def _in_order(words: list[str], spelling: list[str]) -> bool:
-    """Two types may come either way round, as in .f16.f32; more are read as PTX writes them."""
-    types, rest = [word for word in words if word in TYPES], iter(spelling)
-    return len(types) <= 2 or all(word in rest for word in types)
+def _in_order(words: list[str], op: Op) -> bool:
+    """Types and orders are read as PTX writes them, but in a pair the accumulator may come last, as in .f16.f32."""
+    types = [word for word in words if word in TYPES]
+    orders = [word for word in words if word in _ORDERS]
+    if orders != [word for word in op.modifiers if word in _ORDERS][: len(orders)]:
+        return False
+    rest = iter(op.modifiers)
+    short = ([_operand(op)], [_operand(op), str(op.dtype)], [str(op.dtype), _operand(op)])
+    return types in short or all(word in rest for word in types)
 
 
 def _operand(op: Op) -> str:
     return str(op.atype or ("f16" if op.opcode == "mma" else op.type))
 
 
-def _mixed_types(found: list[Op], words: list[str]) -> bool:
-    """Whether the only doubt is which of two named types is A's, as in .s8.u8."""
-    return len({op.shape for op in found}) == 1 and all(op.btype and _operand(op) in words for op in found)
-
-
-def _unusual(op: Op) -> tuple[object, ...]:
-    """The usual spelling has the widest accumulator, a row-major A, a column-major B, and one type for both."""
-    widths = [-element.bits for element in (op.dtype, op.ctype) if element]
-    return op.btype is not op.atype, *widths, op.aorder == "col", op.border == "row", len(op.modifiers)
+def _unusual(op: Op, words: list[str]) -> tuple[object, ...]:
+    """Unless told otherwise: one type for A and B, one for C and D and that the widest, A by rows and B by columns."""
+    named = str(op.dtype) in Counter(words) - Counter([_operand(op)])
+    types = op.btype is not op.atype, op.ctype is not op.dtype, not named, -op.dtype.bits if op.dtype else 0
+    return *types, op.aorder == "col", op.border == "row", len(op.modifiers)
 
 
 def _offer(opcode: str, words: list[str]) -> str:
@@ -101,10 +104,8 @@ def _offer(opcode: str, words: list[str]) -> str:
     sparse = opcode != "wmma" and any(word.startswith("sp") for word in words)
     name = opcode + ".sp" * sparse
     if opcode == "wgmma":
-        shapes = {t: wgmma_shapes(t, sparse) for t in _wgmma_types(sparse)}
-        ranges = [
-            f"{name}.{all[0]}.{t} to {all[-1]}" for t, all in shapes.items() if t in words or not shapes.keys() & words
-        ]
+        types = [t for t in _wgmma_types(sparse) if t in words] or _wgmma_types(sparse)
+        ranges = [f"{name}.{wgmma_shapes(t, sparse)[0]}.{t} to {wgmma_shapes(t, sparse)[-1]}" for t in types]
         return f"There are {', '.join(ranges)}; N is a multiple of 8, or for integers past 32, of 16"
     if opcode == "wmma":
         pairs = [(shape, str(element)) for shape, element in WMMAS]

@@ -54,7 +54,7 @@ def traffic_picture(launch: Launch, arch: str) -> Picture:
         return Picture(f"{launch.kernel.name}: no lane accesses shared memory by an address of its own", [])
     listed = found[:MAX_LISTED]
     cells = [
-        [Cell(instruction.spelling, f"{request.degree}-way", None, request.degree > 1)]
+        [Cell(f"{request.degree}-way", instruction.spelling, None, request.degree > 1)]
         for instruction, request in listed
     ]
     lines = [str(instruction.line) for instruction, _ in listed]
