@@ -29,23 +29,23 @@ def mma(a: Any, b: Any, c: Any, arch: str = "sm_80", instruction: str = "mma") -
     The chain uses the instruction's widest K, with k rising, and pads any size with zeros. Types come from the
     arrays: ml_dtypes has bf16 and fp8, and float32 operands mean tf32. The result is a new array of c's dtype.
     """
-    a, b, c = (_matrices(array, name) for array, name in ((a, "a"), (b, "b"), (c, "c")))
-    product = _product(a.dtype, b.dtype, c.dtype, architecture(arch), instruction)
-    shape = _result_shape(a.shape, b.shape, c.shape)
+    a, b, c = (as_matrices(array, name) for array, name in ((a, "a"), (b, "b"), (c, "c")))
+    product = product_for(a.dtype, b.dtype, c.dtype, architecture(arch), instruction)
+    shape = result_shape(a.shape, b.shape, c.shape)
     if not (math.prod(shape) and a.shape[-1]):
         return np.broadcast_to(c, shape).copy()
     x, y, z = (array.view(f"u{array.itemsize}") for array in (a, b, c))
     return _batched(product, x, y, z, shape).view(c.dtype)
 
 
-def _matrices(value: Any, name: str) -> np.ndarray:
+def as_matrices(value: Any, name: str) -> np.ndarray:
     array = as_array(np.asarray(value) if isinstance(value, np.generic) else value, name)
     if array.ndim < 2 and name != "c":
         raise InputError(f"{name} must have at least two dimensions, and its shape is {array.shape}")
     return array
 
 
-def _result_shape(a: tuple[int, ...], b: tuple[int, ...], c: tuple[int, ...]) -> tuple[int, ...]:
+def result_shape(a: tuple[int, ...], b: tuple[int, ...], c: tuple[int, ...]) -> tuple[int, ...]:
     if a[-1] != b[-2]:
         raise InputError(f"a of shape {a} has {a[-1]} columns, but b of shape {b} has {b[-2]} rows")
     try:
@@ -57,17 +57,17 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...], c: tuple[int, ...]) ->
     return shape
 
 
-def _operand_type(dtype: np.dtype, name: str) -> ElementType:
+def operand_type(dtype: np.dtype, name: str) -> ElementType:
     if dtype not in _OPERANDS:
         raise InputTypeError(f"{name} is {dtype}, and tensor cores take {', '.join(map(str, _OPERANDS))}")
     return _OPERANDS[dtype]
 
 
-def _product(a: np.dtype, b: np.dtype, c: np.dtype, arch: Architecture, instruction: str) -> Product:
+def product_for(a: np.dtype, b: np.dtype, c: np.dtype, arch: Architecture, instruction: str) -> Product:
     if not isinstance(instruction, str) or instruction not in INSTRUCTION_REQUIRES:
         raise InputError(f"the instruction is 'mma' or 'wgmma', not {instruction!r}")
     arch.require(INSTRUCTION_REQUIRES[instruction], instruction)
-    left, right = _operand_type(a, "a"), _operand_type(b, "b")
+    left, right = operand_type(a, "a"), operand_type(b, "b")
     forms = [form for form in MMAS if left in form.types and not form.sparse]
     if right not in forms[0].types:
         raise InputTypeError(f"no tensor core multiplies {a} by {b}; convert one of them")
