@@ -18,6 +18,7 @@ from .lang.ids import (
 )
 from .lang.kernel import kernel, unroll
 from .lang.matrix import fragment, ldmatrix, mma_sparse, mma_sync, stmatrix
+from .lang.printing import printf
 from .lang.program import const
 from .lang.reductions import cta_max, cta_min, cta_reduce, cta_sum
 from .lang.sparse import sparse_compress, sparse_metadata
@@ -78,6 +79,7 @@ __all__ = [
     "log2",
     "mma_sparse",
     "mma_sync",
+    "printf",
     "registers",
     "rsqrt",
     "shared",

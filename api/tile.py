@@ -27,6 +27,7 @@ from .lang.tile.functions import (
 from .lang.tile.functions import power as pow
 from .lang.tile.kernel import kernel
 from .lang.tile.memory import atomic, gather, load, num_tiles, scatter, store
+from .lang.tile.printing import printf
 from .lang.tile.products import matmul, mma
 from .lang.tile.reductions import argmax, argmin, cumprod, cumsum, prod
 from .lang.tile.reductions import max_ as max
@@ -77,6 +78,7 @@ __all__ = [
     "ones",
     "permute",
     "pow",
+    "printf",
     "prod",
     "reshape",
     "rsqrt",

@@ -17,7 +17,7 @@ from .storage import Storage
 STATIC_SHARED_BYTES = 48 * 1024  # more has to be asked for at launch
 _ARENA = "shared_memory"
 _PREFIXES = {1: "p", 8: "c", 16: "h", 32: "r", 64: "rd"}
-_EFFECTS = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix"))  # they stay even if their results are unused
+_EFFECTS = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix", "call"))  # they stay even if nothing uses them
 
 Code = list[ir.Instruction | ir.Label | ir.Comment]
 
@@ -31,9 +31,13 @@ def assemble(builder: Builder, name: str, parameters: Sequence[ir.Variable]) -> 
     code = _tidy_jumps(_without_dead_code(_forward_copies(list(_linear(builder.blocks)))))
     body = _renamed(code, builder.names, symbols)
     directives = (("reqntid", builder.shape),)
-    function = ir.Function(name, True, tuple(parameters), body=body, directives=directives, linkage="visible")
+    externals = [item for item in builder.declarations.values() if isinstance(item, ir.Function)]
+    declared = [item for item in builder.declarations.values() if isinstance(item, ir.Variable)]
+    variables += tuple(variable for variable in declared if variable.space != "local")
+    local = tuple(variable for variable in declared if variable.space == "local")
+    function = ir.Function(name, True, tuple(parameters), (), local, body, directives, linkage="visible")
     version = (8, 7) if builder.arch.number > 90 or any(map(_is_recent, code)) else (8, 0)
-    return ir.Module(version, builder.arch.name, variables, (function,)), dynamic
+    return ir.Module(version, builder.arch.name, variables, (*externals, function)), dynamic
 
 
 def _is_recent(statement: ir.Statement) -> bool:
@@ -104,8 +108,8 @@ def _linear(blocks: list[Block]) -> Iterator[ir.Instruction | ir.Label | ir.Comm
 
 
 def _mapped(operand: ir.Operand, change: Callable[[ir.Operand], ir.Operand]) -> ir.Operand:
-    if isinstance(operand, ir.Vector):
-        return ir.Vector(tuple(map(change, operand.items)))
+    if isinstance(operand, ir.Vector | ir.Arguments):
+        return type(operand)(tuple(map(change, operand.items)))
     if isinstance(operand, ir.Address) and operand.base:
         base = change(operand.base)
         if isinstance(base, ir.Symbol):

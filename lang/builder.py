@@ -81,6 +81,7 @@ class Builder:
         self.threads = shape[0] * shape[1] * shape[2]
         self.location: ir.Location | None = None
         self.shared: list[Any] = []  # each Storage in shared memory
+        self.declarations: dict[Any, Any] = {}  # other variables, and functions that the driver supplies
         self.names: dict[str, str] = {}  # what the user calls a register
         self.records: list[tuple[Block, ir.Location | None, Any]] = []  # what a user may ask about afterwards
         self.finishers: list[Callable[[], None]] = []  # run when the whole function has been seen

@@ -72,8 +72,8 @@ def _region(view: Buffer, scope: str, threads: int) -> dispatch.Region:
         value = known(value)
         if not isinstance(value, Scalar):
             return value
-        name = value.name or "an index"
-        _require_uniform(value, f"{name}, in {view},", scope, threads)
+        name = value.name
+        _require_uniform(value, f"{name or 'an index'}, in {view},", scope, threads)
         low, high, divisor, _ = facts_here(value)
         if low == high:
             return low

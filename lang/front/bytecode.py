@@ -34,7 +34,8 @@ class Raw(ast.expr):
     name: str
 
 
-_IGNORED = ["RESUME", "NOP", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "GET_ITER", "TO_BOOL", "NOT_TAKEN"]
+_IGNORED = {"RESUME", "NOP", "PRECALL", "CACHE", "EXTENDED_ARG", "NOT_TAKEN"}
+_IGNORED |= {"MAKE_CELL", "COPY_FREE_VARS", "GET_ITER", "TO_BOOL"}  # the interpreter does these as it goes
 _SYMBOLS = ["+", "-", "*", "@", "/", "//", "%", "**", "<<", ">>", "|", "^", "&"]
 _OPERATORS = {symbol: ast.parse(f"a {symbol} b", mode="eval").body.op for symbol in _SYMBOLS}  # type: ignore[attr-defined]
 _UNARY = {"NEGATIVE": ast.USub, "POSITIVE": ast.UAdd, "INVERT": ast.Invert, "NOT": ast.Not}

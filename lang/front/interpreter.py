@@ -229,7 +229,7 @@ class Interpreter(Expressions):
         self._loop(node, lambda budget: self._unrolled(node, count(), budget), lambda: self._rolled(node, None))
 
     def _loop(self, node: LoopNode, unrolled: Callable[[bool], None] | None, rolled: Callable[[], None] | None) -> None:
-        """A short loop is unrolled. A long one runs at run time, unless its body needs its variables at compile time."""
+        """A short loop is unrolled. A long one runs at run time, unless it needs its variables at compile time."""
         target = object()
         self.targets.append(target)
         try:

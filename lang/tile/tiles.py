@@ -121,7 +121,8 @@ class Tile(Operators):
 
     def _keep(self, spread: Spread, values: list[Scalar]) -> None:
         self._made.append((current().block, spread, values))
-        current().record(Placement(self, spread.layout))
+        if self.name or self.operation != "tile":  # the steps of an expression would only repeat their operands
+            current().record(Placement(self, spread.layout))
 
     def staged(self) -> Staged:
         builder = current()

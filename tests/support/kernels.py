@@ -18,20 +18,20 @@ ARCHITECTURES = ("sm_80", "sm_90")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def run(kernel, grid, *args, arch="sm_90", clean=False, **keywords):
+def run(kernel, grid, *args, arch="sm_90", clean=False, twin=True, **keywords):
     """Compile for `arch`, simulate in place, and return the launch. With `clean`, the checker must find nothing.
 
-    The kernel is also assembled, and saved, for the other architecture if that has its instructions.
+    With `twin`, the kernel is also assembled, and saved, for the other architecture if that has its instructions.
     """
     launch = kernel.launch(grid, *args, arch=arch, **keywords)
     keep(launch)
-    for other in set(ARCHITECTURES) - {arch}:
+    for other in set(ARCHITECTURES) - {arch} if twin else ():
         try:
-            twin = kernel.launch(grid, *args, arch=other, **keywords)
+            second = kernel.launch(grid, *args, arch=other, **keywords)
         except lw.LanewiseError as error:
             assert re.search("(requires|needs) sm_|not supported on", str(error)), error
         else:
-            keep(twin)
+            keep(second)
     if clean:
         report = lw.check(launch, arch)
         assert report.complete and not report.findings, report
@@ -55,7 +55,7 @@ def keep(launch):
 
 
 def example(name, monkeypatch):
-    """An example as a module, whose launches are kept and checked too, and listed in its `launches` with their reports."""
+    """An example as a module. Its launches are kept and checked too, and listed in `launches` with their reports."""
     spec = importlib.util.spec_from_file_location(f"example_{name}", EXAMPLES / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
