@@ -11,7 +11,7 @@ import numpy as np
 from ...specs.architectures import WARP_SIZE
 from ...specs.types import B128
 from .faults import Fault, Kind, Thread
-from .memory import ABSENT, Span, gather, scatter
+from .memory import ABSENT, Span, copy_chunks, gather, scatter
 from .spaces import Address, Index, resolve
 
 if TYPE_CHECKING:
@@ -206,6 +206,26 @@ class Lanes:
                 )
             if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
                 self.machine.changed()
+
+    def copy(self, space: str, to: Address, source: Address, size: int, where: np.ndarray | None, queue: Queue) -> None:
+        """From global memory, with zeros for the lanes outside `where`."""
+        if size == 16 and not self.observer:
+            origins, (places,) = (
+                self.reach("global", source, size, where=where, queue=queue),
+                self.reach(space, to, size, "write"),
+            )
+            if len(origins) == 1 and origins[0].offsets.shape == places.offsets.shape == self.shape:
+                ends = (
+                    origins[0].region.bytes,
+                    origins[0].offsets.ravel(),
+                    places.region.for_writing(),
+                    places.offsets.ravel(),
+                )
+                if copy_chunks(*ends):
+                    self.machine.changed()
+                return
+        words = self.load("global", source, np.dtype(np.uint32), size // 4, where=where, queue=queue)
+        self.store(space, to, words, queue=queue)
 
     def present(self, span: Span) -> np.ndarray:
         """The active lanes that have a place in `span`, in the full shape."""

@@ -123,20 +123,41 @@ def poke(typing: Any, data: Any, offset: Any, word: Any) -> Any:
     return types.void(data, types.int64, word), emit
 
 
+@compiled(forceinline=True)
+def _gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, count: int) -> None:
+    for lane in range(offsets.size):
+        offset = offsets[lane]
+        for i in range(count):
+            if offset == ABSENT:
+                words[i, lane] = 0
+            else:
+                words[i, lane] = peek(data, offset + i * words.itemsize, words)
+
+
 @compiled
 def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
     """words[i, lane] = the i-th word from offsets[lane], or 0 for an absent lane."""
-    count, size = words.shape[0], words.itemsize
-    # A tile of lanes at a time keeps their cache lines at hand for each following word.
-    for first in range(0, offsets.size, 128):
-        tile = offsets[first : first + 128]
-        for i in range(count):
-            row = words[i, first : first + 128]
-            for lane in range(tile.size):
-                if tile[lane] == ABSENT:
-                    row[lane] = 0
-                else:
-                    row[lane] = peek(data, tile[lane] + i * size, words)
+    if len(words) == 1:  # a constant count unrolls
+        _gather(data, offsets, words, 1)
+    elif len(words) == 4:
+        _gather(data, offsets, words, 4)
+    else:
+        _gather(data, offsets, words, len(words))
+
+
+@compiled(forceinline=True)
+def _scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, count: int, size: int) -> bool:
+    phase, changed = max(min(128 // (count * size), WARP_SIZE), 1), False
+    for first in range(0, offsets.size, phase):
+        last = min(first + phase, offsets.size) - 1
+        for back in range(last + 1 - first):
+            lane = np.uint64(last - back)
+            offset = offsets[lane]
+            if offset != ABSENT:
+                for i in range(count):
+                    changed |= peek(data, offset + i * size, words) != words[i, lane]
+                    poke(data, offset + i * size, words[i, lane])
+    return changed
 
 
 @compiled
@@ -145,14 +166,26 @@ def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
 
     Where lanes write one place, an H100 keeps the lowest lane's value from the last phase of 128 bytes.
     """
-    count, size = words.shape[0], words.itemsize
-    phase = max(min(128 // (count * size), WARP_SIZE), 1)
+    if len(words) == 1:
+        return _scatter(data, offsets, words, 1, words.itemsize)
+    if len(words) == 4:
+        return _scatter(data, offsets, words, 4, words.itemsize)
+    return _scatter(data, offsets, words, len(words), words.itemsize)
+
+
+@compiled
+def copy_chunks(source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray) -> bool:
+    """`gather` and then `scatter` of 16 bytes, in one pass."""
     changed = False
-    for first in range(0, offsets.size, phase):
-        for back in range(min(phase, offsets.size - first)):
-            lane = np.uint64(min(first + phase, offsets.size) - 1 - back)
-            if offsets[lane] != ABSENT:
-                for i in range(count):
-                    changed |= peek(data, offsets[lane] + i * size, words) != words[i, lane]
-                    poke(data, offsets[lane] + i * size, words[i, lane])
+    for first in range(0, offsets.size, 8):
+        for back in range(8):
+            lane = np.uint64(first + 7 - back)
+            origin, offset = origins[lane], offsets[lane]
+            if offset != ABSENT:
+                low = high = 0
+                if origin != ABSENT:
+                    low, high = peek(source, origin, offsets), peek(source, origin + 8, offsets)
+                changed |= (peek(data, offset, offsets) != low) | (peek(data, offset + 8, offsets) != high)
+                poke(data, offset, low)
+                poke(data, offset + 8, high)
     return changed

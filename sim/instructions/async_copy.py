@@ -30,23 +30,23 @@ _COPY_CHOICES: dict[str, Any] = {"cache": "ca cg", "space": "shared shared::cta"
 @effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", evidence=defined, **_COPY_CHOICES)
 def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: Array | None, _: object) -> None:
     sizes = (16,) if op.cache == "cg" else (4, 8, 16)
-    lanes.fault(Kind.INVALID_OPERAND, size not in sizes, f"cp.async.{op.cache} cannot copy {size} bytes")
-    word = _WORD if size == 4 else _LONG
-    count = size // word.itemsize
+    if size not in sizes:
+        lanes.fault(Kind.INVALID_OPERAND, True, f"cp.async.{op.cache} cannot copy {size} bytes")
     if wanted is not None and wanted.dtype == bool:
         wanted = size * ~wanted
-    if wanted is None or (wanted == size).all():
-        lanes.store(op.space, to, lanes.load("global", source, word, count, queue="cp.async"), queue="cp.async")
-        return
+    if wanted is None or (whole := wanted == size).all():
+        return lanes.copy(op.space, to, source, size, None, "cp.async")
+    if (whole | (wanted == 0)).all():
+        return lanes.copy(op.space, to, source, size, whole, "cp.async")
     lanes.fault(Kind.INVALID_OPERAND, wanted > size, f"the source size is larger than the copy's {size} bytes")
-    words = lanes.load("global", source, word, count, where=wanted == size, queue="cp.async")
+    words = lanes.load("global", source, _WORD, size // 4, where=whole, queue="cp.async")
     for part in np.unique(wanted[(wanted > 0) & (wanted < size)]).tolist():
         some = lanes.load(
             "global", source, np.dtype(np.uint8), part, where=wanted == part, queue="cp.async", alignment=size
         )
         padded = np.zeros((*some.shape[1:], size), np.uint8)
         padded[..., :part] = np.moveaxis(some, 0, -1)
-        words = words | np.moveaxis(padded.view(word), -1, 0)
+        words = words | np.moveaxis(padded.view(_WORD), -1, 0)
     lanes.store(op.space, to, words, queue="cp.async")
 
 
