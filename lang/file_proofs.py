@@ -27,60 +27,73 @@ from .dispatch import DispatchError
 from .dispatch.standalone import proofs_of
 from .dtypes import DType
 from .kernel import KernelFunction
-from .program import Decorated, Program, const, make_launch, scalar_argument
+from .program import Decorated, Program, const, launch_watchers, make_launch, scalar_argument
 
-_MODULE = "lanewise_verified_file"
 _ANY_GRID = ("ctas_x", "ctas_y", "ctas_z")
 
 
 def prove_file(
-    path: Path, arch: str, constants: Mapping[str, str], assume: Sequence[str], banks: bool, timeout: float
+    path: Path, arch: str, constants: Mapping[str, str], assume: Sequence[str], banks: bool, run: bool, timeout: float
 ) -> Proof:
-    """Imports the file, so its `if __name__ == "__main__"` part does not run. Launches that it holds are proved too."""
+    """Imports the file, or with `run` runs it as a script. The launches that this makes are proved too."""
     check_timeout(timeout)
     try:
-        with _imported(path) as names:
-            found = {id(value): (name, value) for name, value in names.items()}.values()
-            kernels = [value for _, value in found if isinstance(value, Decorated)]
-            launches = [(name, value) for name, value in found if isinstance(value, Launch)]
+        with _executed(path, "__main__" if run else "lanewise_verified_file") as (names, launches):
+            kernels = list(dict.fromkeys(value for value in names.values() if isinstance(value, Decorated)))
+            launches |= {value: None for value in names.values() if isinstance(value, Launch) and value not in launches}
             if not kernels and not launches:
-                raise InputError(f"{path} defines no kernel and no launch at its top level")
+                raise InputError(f"{path} defines no kernel at its top level, and makes no launch")
             _check_used(kernels, constants, assume)
             values = {name: _constant(text) for name, text in constants.items()}
-            launched = {launch.kernel.name for _, launch in launches}
+            launched = {launch.kernel.name for launch in launches}
             proofs = [_kernel(kernel, arch, values, assume, banks, timeout) for kernel in kernels]
-            # A kernel that cannot be compiled by itself is still covered by a launch of it.
-            parts = [p for k, p in zip(kernels, proofs, strict=True) if p.parts or p or k.name not in launched]
-            for name, launch in launches:
-                parts.append(
-                    replace(_brief(prove_launch(launch, arch=arch, timeout=timeout)), claim=f"the launch {name}")
-                )
+            # A kernel that cannot be compiled by itself is covered by a launch of it.
+            parts = [proof for k, proof in zip(kernels, proofs, strict=True) if proof.parts or k.name not in launched]
+            different = {_outline(launch): launch for launch in launches}.values()
+            parts += [_launch(launch, launches[launch], arch, banks, timeout) for launch in different]
     except LanewiseError as error:
         parts = [_failed_copy(error)]
-    return conjunction(f"the kernels of {path.name}, for {arch}", parts)
+    return conjunction(f"the kernels of {path.name}", parts)
 
 
 @contextmanager
-def _imported(path: Path) -> Iterator[dict[str, Any]]:
-    source = path.read_bytes()
-    module = sys.modules[_MODULE] = ModuleType(_MODULE)
-    module.__file__ = str(path.resolve())
-    sys.path.insert(0, str(path.resolve().parent))
+def _executed(path: Path, name: str) -> Iterator[tuple[dict[str, Any], dict[Launch, Program | None]]]:
+    """The file's names, and each launch that it made with its program."""
+    source, module = path.read_bytes(), ModuleType(name)
+    file = module.__file__ = str(path.resolve())
+    launches: dict[Launch, Program | None] = {}
+    before = sys.modules.get(name), sys.argv, sys.path
+    sys.modules[name], sys.argv, sys.path = module, [file], [str(Path(file).parent), *sys.path]
     try:
+        launch_watchers.append(lambda program, launch: launches.update({launch: program}))
         try:
-            exec(compile(source, module.__file__, "exec", dont_inherit=True), module.__dict__)
+            exec(compile(source, file, "exec", dont_inherit=True), module.__dict__)
         except LanewiseError:
             raise
         except (Exception, SystemExit) as error:
-            lines = [
-                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == module.__file__
-            ]
-            where = f"{path}:{lines[-1]}" if lines else str(path)
-            raise InputError(f"{where}: importing it raised {type(error).__name__}: {error}") from None
-        yield module.__dict__
+            if not isinstance(error, SystemExit) or error.code:
+                lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+                where = f"{path}:{lines[-1]}" if lines else str(path)
+                raise InputError(f"{where}: running it raised {type(error).__name__}: {error}") from None
+        finally:
+            launch_watchers.pop()
+        yield module.__dict__, launches
     finally:
-        sys.path.remove(str(path.resolve().parent))
-        del sys.modules[_MODULE]
+        del sys.modules[name]
+        sys.modules.update({name: before[0]} if before[0] else {})
+        sys.argv, sys.path = before[1:]
+
+
+def _outline(launch: Launch) -> tuple[Any, ...]:
+    """Launches that differ only in their data have one proof."""
+    arguments = [(a.shape, a.strides) if isinstance(a, np.ndarray) else a for a in launch.args]
+    return launch.kernel.ptx, launch.grid, launch.block, launch.shared_bytes, *arguments
+
+
+def _launch(launch: Launch, program: Program | None, arch: str, banks: bool, timeout: float) -> Proof:
+    addresses = _brief(prove_launch(launch, arch=arch, timeout=timeout))
+    copies = _copies(program, banks) if program else ()
+    return conjunction(f"a launch of {launch.kernel.name} for {launch.kernel.module.target}", [*copies, addresses])
 
 
 def _constant(text: str) -> Any:
@@ -128,13 +141,15 @@ def _failed_copy(error: LanewiseError) -> Proof:
 def _kernel(
     kernel: Decorated, arch: str, values: Mapping[str, Any], assume: Sequence[str], banks: bool, timeout: float
 ) -> Proof:
-    claim = f"kernel {kernel.name}"
+    claim = f"kernel {kernel.name} for {arch}"
     if not isinstance(kernel, KernelFunction):
-        return Proof(claim, "unknown", "it is compiled for its arguments; keep a launch of it at the file's top level")
+        return Proof(
+            claim, "unknown", "it is compiled for its arguments, so it needs --run, and a script that launches it"
+        )
     parameters = kernel.signature.parameters
     defaults = [name for name, parameter in parameters.items() if parameter.default is not parameter.empty]
     if missing := [name for name in _constants(kernel) if name not in values and name not in defaults]:
-        return Proof(claim, "unknown", f"it needs {' '.join(f'--constant {name}=VALUE' for name in missing)}")
+        return Proof(claim, "unknown", f"it needs {' '.join(f'--constant {name}=VALUE' for name in missing)}, or --run")
     try:
         program = kernel.build(arch, **{name: values[name] for name in _constants(kernel) if name in values})
     except LanewiseError as error:

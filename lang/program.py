@@ -186,8 +186,14 @@ class Decorated:
         return Program(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records)
 
 
+launch_watchers: list[Callable[[Program, Launch], None]] = []  # how `lanewise verify` sees what a script launches
+
+
 def make_launch(program: Program, grid: Any, arguments: Sequence[Any]) -> Launch:
-    return Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
+    launch = Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
+    for watcher in launch_watchers:
+        watcher(program, launch)
+    return launch
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:

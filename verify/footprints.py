@@ -126,6 +126,8 @@ def _box(instruction: Instruction, ends: list[Footprint], world: World) -> Footp
     )
     if tensor_map is None or max(tensor_map.element_strides) > 1 or any("im2col" in m for m in instruction.modifiers):
         raise NotModelled("the box's size is known only for a dense, tiled tensor map among the parameters")
+    if not world.holds(tensor_map):
+        raise NotModelled("its tensor map may describe more than its buffer holds")
     return replace(box, size=math.prod(tensor_map.box) * tensor_map.element.size, alignment=TENSOR_ALIGNMENT)
 
 

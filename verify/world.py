@@ -161,6 +161,12 @@ class World:
                 self._pointers |= {offset + at: buffers[launch.name_of(a)] for at, a in argument.pointers.items()}
                 self.tensor_maps |= {offset + at: found_map for at, found_map in argument.tensor_maps.items()}
 
+    def holds(self, tensor_map: TensorMap) -> bool:
+        """Whether all that a tensor map describes is inside its buffer."""
+        last = sum((extent - 1) * stride for extent, stride in zip(tensor_map.shape, tensor_map.strides, strict=True))
+        size = self.sizes.get(self.launch.name_of(tensor_map.array), _span(tensor_map.array))
+        return (last + 1) * tensor_map.element.size <= bounds(size)[0]
+
     def symbol(self, function: Function, symbol: Symbol) -> tuple[Value, Place] | None:
         """A variable's address in its own state space."""
         place = self._variables.get((function.name, symbol.name))

@@ -38,6 +38,7 @@ def verify(
     trans: Annotated[bool, typer.Option("--trans", help="The matrix instruction has .trans.")] = False,
     banks: Annotated[bool, typer.Option("--banks", help="Also require copies to have no bank conflicts.")] = False,
     constant: Annotated[list[str] | None, _text("A constant of the file's kernels. Repeatable.", "NAME=VALUE")] = None,
+    run: Annotated[bool, typer.Option("--run", help="Run the file as a script, and prove what it launches.")] = False,
     symbolic: Annotated[
         list[str] | None, _text("Leave the parameter with this position or name unknown. Repeatable.", "NAME=PARAMETER")
     ] = None,
@@ -88,9 +89,9 @@ def verify(
     elif file is not None and file.suffix == ".py":
         from ..lang.file_proofs import prove_file
 
-        _only(options, "a Python file", "constant banks assume")
+        _only(options, "a Python file", "constant banks assume run save")
         constants = dict(_pair("--constant", text) for text in constant or ())
-        proof = prove_file(file, arch, constants, assume or (), banks, timeout)
+        proof = prove_file(file, arch, constants, assume or (), banks, run, timeout)
     elif file is not None:
         from ..ptx.launch import Launch
         from ..specs.notation import split_outside_brackets

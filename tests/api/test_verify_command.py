@@ -105,6 +105,17 @@ def test_a_file_with_nothing_to_prove_is_never_proved(verify, tmp_path, text, co
     assert found == code and says in printed, printed
 
 
+def test_run_proves_what_a_script_launches(verify, tmp_path):
+    script = KERNELS.replace(" = 24", "").replace(
+        'raise SystemExit("this part does not run")',
+        "import numpy as np; x = np.zeros((16, 16), np.float16); staged.launch(1, x, x.copy(), STAGES, 24)",
+    )
+    for stages, code in ((2, 0), (3, 1)):
+        (tmp_path / "script.py").write_text(script.replace("STAGES", str(stages)))
+        found, printed = verify(tmp_path / "script.py", "--run")
+        assert found == code and "a launch of staged" in printed and "warp_ldmatrix" in printed, printed
+
+
 def test_a_launch_file_is_proved_or_refuted_with_a_launch_that_faults(verify, tmp_path):
     case, fault = tmp_path / "case.zip", tmp_path / "fault.zip"
     snippet("setp.lt.s32 %p0, %g, %n1; @%p0 st.global.u32 [%w0], 0;", np.zeros(32, np.uint32), 32).save(case)
