@@ -27,7 +27,7 @@ def explain(probe: Probe, ours: Array, theirs: Array) -> Iterator[tuple[str, Arr
     if probe.skipped is not None and loses_its_guard(op):
         yield "ptxas loses the instruction's guard", probe.skipped
     constants = [bits if isinstance(bits, int) else None for _, bits in probe.operands]
-    last = constants[-1]
+    last = constants[-1] if constants else None
     is_rewritten = any(bits is not None for bits in constants) or (
         probe.skipped is not None and op.opcode in ("abs", "neg")
     )

@@ -82,12 +82,11 @@ def on_constants(spellings: Spellings, arch: Architecture, rng: Generator, lanes
     operands = _Operands(bench, rng, *spellings[0])
     places = range(len(operands.types))
     for form, op in spellings:
+        roles = _inputs(form, op)
         for attempt in range(max(tries, 16 * tries // len(spellings))):
             chosen = places if attempt % 2 else [rng.choice(places)]
-            constants = {i: _random_constant(rng, operands.types[i]) for i in chosen}
-            _probe(
-                bench, rng, form, op, operands, {i: in_range(op, _inputs(form, op)[i], x) for i, x in constants.items()}
-            )
+            constants = {i: in_range(op, roles[i], _random_constant(rng, operands.types[i])) for i in chosen}
+            _probe(bench, rng, form, op, operands, constants)
     return bench.case()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.random import Generator
 
+from ...sim.numerics.conversions import from_f32
 from ...sim.numerics.formats import decode, encode, patterns
 from ...sim.numerics.integers import packed, raw
 from ...specs.types import ElementType
@@ -119,14 +120,17 @@ def matrix_values(rng: Generator, type: ElementType, groups: int, words: int, is
     spread = np.array([0, 0, 3, reach, 2, 2, 1, 1])[np.arange(groups) % 8, None]
     low, high = (-type.bias - 3, type.bias) if is_accumulator else (-type.bias // 2 - 4, type.bias // 2)
     centre = np.array([0, 0, 0, 0, low, high, 0, 0])[np.arange(groups) % 8, None]
-    exponents = centre + np.rint(rng.uniform(-power, power, shape) * spread).astype(int)
-    with np.errstate(over="ignore"):
-        x = np.ldexp(rng.standard_normal(shape), exponents)
-    x[1::8] = np.abs(x[1::8])
-    x[6::8] *= rng.random(x[6::8].shape) < 0.3
-    bits = from_numbers(x, type)
-    if type.name == "tf32":
-        bits |= random_bits(rng, word, shape) & 0x1FFF
+    # In float32 where that will do, since the suite spends much of its time here.
+    real = np.float64 if type.bits == 64 else np.float32
+    exponents = (centre - power * spread).astype(np.int32) + (
+        rng.random(shape, np.float32) * np.float32(2 * power * spread + 1)
+    ).astype(np.int32)
+    with np.errstate(all="ignore"):
+        x = np.ldexp(rng.standard_normal(shape, real), exponents)
+        x[1::8] = np.abs(x[1::8])
+        x[6::8] *= rng.random(x[6::8].shape) < 0.3
+        bits = raw(x) if type.bits >= 32 else from_f32(x, type)  # a tf32 keeps the low bits that must be ignored
     special = bits[7::8]
-    special[:] = np.where(rng.random(special.shape) < 0.03, rng.choice(edges(type), special.shape), special)
+    is_edge = rng.random(special.shape) < 0.03
+    special[is_edge] = rng.choice(edges(type), np.count_nonzero(is_edge))
     return bits.view(word)

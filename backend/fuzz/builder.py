@@ -88,8 +88,7 @@ class _Builder:
             ]
             results[first.name], guard = "|".join(pair), ""
         bench.add(guard + instruction(form, op, results, given), *after)
-        if op.opcode == "tanh" and op.type.element.name == "f16":
-            # ptxas 13.0 takes the result's sign bit to be clear, and drops a later mask of it.
+        if _passes_for_positive(op):  # a zero that ptxas cannot see keeps it from relying on that
             zero = registers.given(register_type(op.type), np.zeros(bench.lanes))
             bench.add(f"xor.b{op.type.bits} {results['d']}, {results['d']}, {zero};")
 
@@ -160,6 +159,11 @@ def _limit(rng: Generator, op: Op, role: Role) -> tuple[str, int] | None:
     if op.opcode in ("shl", "shr", "bfe", "bfi") and role.name in ("count", "start", "length") and rng.random() < 0.8:
         return "and", 2 * op.type.bits - 1 if rng.random() < 0.3 else op.type.bits - 1  # else most results are 0
     return None
+
+
+def _passes_for_positive(op: Op) -> bool:
+    """Whether ptxas 13.0 wrongly takes the result's sign bit to be clear. For abs, the least integer sets it."""
+    return (op.opcode == "tanh" and op.type.element.name == "f16") or (op.opcode == "abs" and op.type.kind == "signed")
 
 
 def _sees_nan_bits(op: Op) -> bool:

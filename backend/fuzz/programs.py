@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 MAX_TRIPS = 4
 MAX_DEPTH = 3
 _TOKEN = struct.Struct(">BHHH")
-_LEAST_TOKENS = 20
+_LEAST_TOKENS = 14
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ import hypothesis
 from hypothesis.errors import Flaky
 
 from ...ptx.launch import Launch
-from ...specs.errors import LanewiseError
 from ..compare import compare
 from ..conform.sides import Sides, in_parallel
 from .builder import build
@@ -67,8 +66,10 @@ def find_mismatch(launch: Launch, sides: Sides) -> Mismatch | None:
     try:
         sides.record(launch)
         difference = compare(sides.simulated(launch).buffers, launch.recorded or {}, sides.name)
-    except LanewiseError as error:
-        return Mismatch(launch, f"the {'simulator' if launch.recorded else sides.name} failed: {error}")
+    except Exception as error:
+        return Mismatch(
+            launch, f"the {'simulator' if launch.recorded else sides.name} failed with {type(error).__name__}: {error}"
+        )
     return Mismatch(launch, str(difference)) if difference else None
 
 
@@ -82,9 +83,9 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
         # Hypothesis also offers nearly empty programs, and several slight variations of each.
         if size(program.body) < _LEAST_STATEMENTS or program.data in inputs_seen:
             return False
-        inputs_seen.add(program.data)
-        batch.programs += 1
         batch.mismatch = find_mismatch(build(program, sides.common), sides)
+        batch.programs += 1
+        inputs_seen.add(program.data)
         if batch.mismatch:
             deadline = time.time() + shrink_seconds
         return batch.mismatch is not None

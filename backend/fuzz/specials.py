@@ -75,7 +75,13 @@ def shuffle(place: Place, rng: Generator) -> None:
 
 @cache
 def _collectives(arch: Architecture) -> list[tuple[Form, Op]]:
-    return [(form, op) for name in ("vote", "match", "redux") for form in forms()[name] for op in form.spellings(arch)]
+    return [
+        (form, op)
+        for name in ("vote", "match", "redux")
+        for form in forms()[name]
+        if form.sync == "members"
+        for op in form.spellings(arch)
+    ]
 
 
 def collective(place: Place, rng: Generator) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from .elementwise import run
+from .elementwise import are_many, run
 from .formats import replace, two_sum
 from .integers import raw
 
@@ -43,7 +43,7 @@ def exact_fma(a: float, b: float, c: float) -> float:
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    if np.broadcast(a, b, c).size <= 32:  # not worth loading numba for
+    if np.broadcast(a, b, c).size <= 32 and not are_many(a):
         return np.asarray(np.frompyfunc(exact_fma, 3, 1)(a, b, c), np.float64)
     return run("fma_f64", np.float64, a, b, c)
 
