@@ -38,18 +38,18 @@ def show(
 
     from .. import pictures
 
-    options: dict[str, Any] = {"banks": banks, "vector": vector, "warp": warp, "against": against}
+    options: dict[str, Any] = {"vector": vector, "warp": warp, "against": against}
     extents = None if shape is None else integers("--shape", shape)
     if load is None and store is None:
         if rows is not None or trans:
             raise InputError("--rows and --trans describe a copy; give --load or --store")
-        picture = pictures.show(thing, shape=extents, dtype=dtype, arch=arch, **options)
+        picture = pictures.show(thing, shape=extents, banks=banks, dtype=dtype, arch=arch, **options)
     elif load is None or store is None:
         from ..proofs import prove_copy
 
         ends = thing if load is None else load, thing if store is None else store
         proof = prove_copy(*ends, dtype or "f16", shape=extents, rows=rows, trans=trans or None, arch=arch or "sm_90")
-        picture = pictures.show(proof, **options | {"banks": False})  # a copy's picture always has its banks
+        picture = pictures.show(proof, **options)  # a copy's picture always has its banks
     else:
         raise InputError("give --load or --store, not both")
     console = Console()

@@ -66,7 +66,7 @@ def _blocks(title: str, mask: np.ndarray) -> Panel:
     outer, inner = mask.shape[: split(mask.shape)], mask.shape[split(mask.shape) :]
     grid = mask.reshape(math.prod(outer), -1)
     steps = _block(len(grid)), _block(grid.shape[1], WINDOW // 2)
-    tops, lefts = (np.arange(0, extent, step) for extent, step in zip(grid.shape, steps, strict=True))
+    tops, lefts = (range(0, extent, step) for extent, step in zip(grid.shape, steps, strict=True))
     bands = [np.add.reduceat(grid[top : top + steps[0]].sum(axis=0), lefts).tolist() for top in tops]
     rows, columns = [coordinates(top, outer) for top in tops], [coordinates(left, inner) for left in lefts]
     mark = f"how many elements differ in the block of {by(steps)} that starts here"

@@ -44,14 +44,14 @@ def draw(thing: Any, options: Options) -> Picture:
 
 
 def _only(options: Options, subject: str, allowed: str) -> None:
-    for name in options.keys() - allowed.split():
-        raise InputError(f"{name} does not apply to {subject}")
+    if strays := [name for name in options if name not in allowed.split()]:
+        raise InputError(f"{strays[0]} does not apply to {subject}")
 
 
 def _element(options: Options) -> ElementType:
-    from ..lang.dispatch import standalone
+    from ..lang.dispatch.standalone import element_type
 
-    element = (getattr(standalone, "element_type", None) or standalone._element)(options.get("dtype", "f16"))
+    element = element_type(options.get("dtype", "f16"))
     if not element.size:
         raise InputError(f"{element} is narrower than a byte; count the layout in bytes, and give u8")
     return element
@@ -116,5 +116,5 @@ def _result(thing: Any, options: Options) -> Picture:
             f"not a {type(thing).__name__}"
         )
     _only(options, "an array", "against")
-    sides = [side if isinstance(side, Mapping) else {"array": side} for side in (thing, options["against"])]
-    return diff_picture(compare(*sides))
+    actual, expected = (side if isinstance(side, Mapping) else {"array": side} for side in (thing, options["against"]))
+    return diff_picture(compare(actual, expected))
