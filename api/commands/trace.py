@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..inputs import Case, Given, takes_bare_kernels
 from ..options import Arch, Limit, chosen_ctas, integers
 
 
@@ -20,8 +20,10 @@ def _numbers(name: str, texts: list[str] | None) -> list[int]:
     return [number for text in texts or () for number in integers(name, text)]
 
 
+@takes_bare_kernels
 def trace(
-    case: Annotated[Path, typer.Argument(help="A launch file.")],
+    case: Case,
+    given: Given,
     arch: Arch = "sm_90",
     cta: Annotated[list[str] | None, _filter("X[,Y[,Z]]", "Only this CTA.")] = None,
     warp: Annotated[list[str] | None, _filter("N[,N...]", "Only these warps of each CTA.")] = None,
@@ -32,11 +34,10 @@ def trace(
     max_instructions: Limit = None,
 ) -> None:
     """Print a line for each instruction that a warp executes, with the registers and memory that it wrote."""
-    from ..ptx.launch import Launch
     from ..sim.debug.trace import trace as run
     from ..sim.plan import MAX_INSTRUCTIONS
 
-    launch = Launch.load(case)
+    launch = given.launch(case, arch)
     try:
         run(
             launch,

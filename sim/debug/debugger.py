@@ -26,7 +26,7 @@ from .session import Arrival, Session, Until
 from .state import ClusterState, RegisterFile
 from .sums import explain_product
 from .threads import Cta, checked_warp, locate_cta, plan_for, ranges
-from .values import dtype_of, masked, named_dtype, register_types, split
+from .values import dtype_of, masked, named_dtype, split, written_types
 
 
 @dataclass(frozen=True, repr=False)
@@ -204,8 +204,7 @@ class Debugger:
         if fault is None or followed != (*locate_cta(self._launch, fault.thread.cta), fault.thread.warp):
             return None
         # The scheduler found this fault between instructions: a deadlock, or lanes missing from a warp.
-        lanes = self._state.line_of[session.rank, session.warp] == fault.line
-        lanes[fault.thread.lane] = True
+        lanes = self._state.companions(session.rank, session.warp, fault.thread.lane)
         return self._stop(next(s.instruction for s in self._program.steps if s.instruction.line == fault.line), lanes)
 
     def _stop(self, instruction: Instruction, lanes: np.ndarray) -> Stop:
@@ -258,7 +257,7 @@ class Debugger:
         if slot not in file.slots or not file.slots[slot][1][at].any():
             raise InputError(f"no lane of warp {at[1]} has written {register.name} yet")
         values, written = (array[at] for array in file.slots[slot])
-        dtype = dtype_of(register_types(file.routine)[slot]) if type is None else named_dtype(type)
+        dtype = dtype_of(written_types(file.writers[slot])[slot]) if type is None else named_dtype(type)
         if dtype.itemsize > values.itemsize or (dtype.kind == "b") != (register.type.kind == "pred"):
             raise InputTypeError(f"{register.name} is a .{register.type}, and cannot be read as {dtype}")
         return masked(split(values, dtype), written)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.batch import Batch
-from ..engine.decode import Routine
+from ..engine.decode import Routine, Step
 from ..engine.group import Frame
 from ..engine.lanes import Lanes
 from ..engine.memory import Span
@@ -24,6 +24,7 @@ class RegisterFile:
 
     routine: Routine
     slots: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    writers: dict[int, Step] = field(default_factory=dict)  # the latest
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,23 @@ class ClusterState:
         self.file_of[here] = self.file_number(lanes.group.frame)
         self.line_of[here] = lanes.step.instruction.line
 
+    def companions(self, rank: int, warp: int, lane: int) -> np.ndarray:
+        """The living lanes that were last seen where this one was."""
+        lines = self.line_of[rank, warp]
+        return (lines == lines[lane]) & self.batch.live[self.first_row + rank, warp]
+
     def note_registers(self, lanes: Lanes) -> None:
         share = self.share(lanes) if lanes.step.writes else None
         if share is None:
             return
-        slots = self.files[self.file_number(lanes.group.frame)].slots
+        file = self.files[self.file_number(lanes.group.frame)]
         mask = None if lanes.mask is None else share.of(lanes.mask)
         for slot in lanes.step.writes:
             new = share.of(lanes.group.registers[slot])
-            if slot not in slots:
-                slots[slot] = np.zeros(self.shape, new.dtype), np.zeros(self.shape, bool)
-            values, written = slots[slot]
+            if slot not in file.slots:
+                file.slots[slot] = np.zeros(self.shape, new.dtype), np.zeros(self.shape, bool)
+            file.writers[slot] = lanes.step
+            values, written = file.slots[slot]
             if mask is None:
                 values[share.index], written[share.index] = new, True
             else:

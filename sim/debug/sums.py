@@ -15,6 +15,7 @@ import numpy as np
 from ...specs.architectures import ARCHITECTURES, Architecture, architecture
 from ...specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
 from ...specs.errors import InputError, InputTypeError, UnsupportedError
+from ...specs.evidence import Evidence
 from ...specs.types import TYPES, ElementType
 from .. import matmul
 from ..instructions.matrices import is_fused, product_of
@@ -165,7 +166,11 @@ def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruct
             with contextlib.suppress(UnsupportedError):
                 elsewhere[other.name, name] = result(rule_for(other, name))
     own = elsewhere.pop((card.name, instruction))
-    notes = [f"this arithmetic is {rule.evidence.value}"] if rule.evidence.value != "measured" else []
+    notes = (
+        []
+        if rule.evidence is Evidence.MEASURED
+        else [f"the rule for {card} is {rule.evidence}, not measured by lanewise"]
+    )
     with np.errstate(all="ignore"):
         steps = tuple(_additions(dot, rule))
         return Explanation(title, own, _exact(dot), steps, (*_dropped_bits(dot), *notes), elsewhere)

@@ -23,7 +23,7 @@ from ..engine.observer import Observer
 from ..plan import MAX_INSTRUCTIONS
 from .places import find_place
 from .threads import Cta, checked_lane, checked_warp, locate_cta, plan_for, ranges
-from .values import dtype_of, register_types, split, stored_type
+from .values import dtype_of, split, stored_type, written_types
 
 MAX_LISTED_BYTES = 512  # of one warp's bulk copy; this is the most that a plain store writes
 
@@ -147,10 +147,9 @@ def _heading(step: Step) -> str:
 
 
 def _registers(lanes: Lanes, row: int, column: int, mask: np.ndarray) -> Iterator[str]:
-    step, types = lanes.step, register_types(lanes.step.routine)
-    for slot in step.writes:
+    for slot, element in written_types(lanes.step).items():
         words = np.broadcast_to(lanes.group.registers[slot], lanes.shape)[row, column, mask]
-        yield f"{step.routine.registers[slot].name}={_listing(words, types[slot])}"
+        yield f"{lanes.step.routine.registers[slot].name}={_listing(words, element)}"
 
 
 def _bytes(region: Region, offsets: np.ndarray, size: int) -> np.ndarray:

@@ -56,15 +56,14 @@ def masked(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def register_types(routine: Routine) -> list[ElementType]:
+def _register_types(routine: Routine) -> list[ElementType]:
     """For each slot, its declared type; or for untyped bits, as compilers declare most, the type that it is used as."""
     steps = [step for step in routine.program.steps if step.routine is routine]
     types = {slot: register.type for slot, register in enumerate(routine.registers) if register.type.kind != "bits"}
     for results in (True, False):
         for step in steps:
             for slot, element in _uses(step, results):
-                if element.kind != "bits":
-                    types.setdefault(slot, element)
+                types.setdefault(slot, element)
     moves = [step for step in steps if step.instruction.opcode in _MOVES and len(step.writes) == 1]
     for step in (*moves, *reversed(moves)):
         bits = routine.registers[step.writes[0]].type.bits
@@ -73,6 +72,13 @@ def register_types(routine: Routine) -> list[ElementType]:
         for element in [types[slot] for slot in alike if slot in types][:1]:
             types |= {slot: element for slot in alike if slot not in types}
     return [types.get(slot, register.type) for slot, register in enumerate(routine.registers)]
+
+
+def written_types(step: Step) -> dict[int, ElementType]:
+    """The type of what an instruction puts in each slot. A register of untyped bits may serve for several in turn."""
+    usual, own = _register_types(step.routine), dict(_uses(step, results=True))
+    types = {slot: usual[slot] for slot in step.writes}
+    return types | {slot: t for slot, t in own.items() if step.routine.registers[slot].type.kind == "bits"}
 
 
 def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
@@ -86,9 +92,11 @@ def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
             element = getattr(step.op, _MATRIX_ROLES[role.name])
         else:
             element = TYPES.get(role.type) or getattr(step.op, role.type)
+        if not isinstance(element, ElementType) or element.kind == "bits":
+            continue
         for slot in (written if results else step.reads).get(role.name, ()):
             bits = step.routine.registers[slot].type.bits
-            if isinstance(element, ElementType) and (element.bits == bits or (is_product and 8 <= element.bits < bits)):
+            if element.bits == bits or (is_product and 8 <= element.bits < bits):
                 yield slot, element
 
 
@@ -97,7 +105,7 @@ def stored_type(step: Step) -> ElementType | None:
     element = step.op.type
     if element is None or element.kind != "bits":
         return element
-    types = register_types(step.routine)
+    types = _register_types(step.routine)
     operands = [operand for operand in step.instruction.operands if not isinstance(operand, ir.Address)]
     registers = [leaf for operand in operands for leaf in flow.leaves(operand) if isinstance(leaf, ir.Register)]
     found = {types[step.routine.slot(register)] for register in registers}

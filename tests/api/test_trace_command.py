@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise.cli import main
 from support.snippets import line_of, snippet
 
@@ -42,8 +43,9 @@ def test_each_line_has_the_warp_the_place_and_what_was_written(trace):
     code, lines, _ = trace(launch, "--cta", 1, "--warp", 0, "--line", "k.py:8")
     first = line_of(launch, "st.global")
     assert code == 0 and len(lines) == 6
-    assert lines[0] == f"cta=1,0,0 warp=0 lanes=0-2 ptx={first} k.py:8 @%p0 st.global.b32 [%w0], %r0; -> [arg0+256:12]=64.0,65.0,66.0"  # fmt: skip
+    assert lines[0].startswith(f"cta=1,0,0 warp=0 lanes=0-2 ptx={first} k.py:8 @%p0 st.global.b32 [%w0], %r0; -> ")
     written = [line.partition(" -> ")[2] for line in lines]
+    assert written[0] == "[arg0+256:12]=64.0,65.0,66.0"
     assert written[1].startswith("%r1=0.5|64.0,0.5|65.0,")
     assert written[2:] == ["%r2=0,2..62 [count+0:4]=128", "[signal+0]=mbarrier", "%p1=0", ""]
 
@@ -65,6 +67,23 @@ def test_a_bulk_copy_shows_its_first_bytes_and_its_size(trace):
     module = ".shared .align 16 .b8 tile[1024];\n.shared .u64 signal;"
     (line,) = trace(snippet(body, np.arange(256, dtype=np.uint32), module=module), "--opcode", "cp")[1]
     assert line.endswith("-> [tile+0:512]=0x0,0x1..0x7f (1024 bytes in all) [signal+0]=mbarrier")
+
+
+def test_a_bare_ptx_file_is_traced_and_a_reused_register_has_each_instruction_s_type(tmp_path, capsys):
+    (tmp_path / "k.ptx").write_text(snippet("neg.s32 %r0, %n0; cvt.rn.f32.s32 %r0, %r0;", 0).kernel.ptx)
+    with pytest.raises(SystemExit) as stop:
+        main(["trace", str(tmp_path / "k.ptx"), "--grid", "1", "--block", "32", "-a", "5"])
+    written = [line.partition(" -> ")[2] for line in capsys.readouterr().out.splitlines()]
+    assert stop.value.code == 0 and written[-3:-1] == ["%r0=-5", "%r0=-5.0"]
+
+
+def test_what_the_kernel_prints_comes_in_its_place(trace):
+    @lw.kernel(threads=1)
+    def greet(n: lw.i32):
+        lw.printf("n is %d\n", n)
+
+    lines = trace(greet.launch(1, 4))[1]
+    assert " call " in lines[lines.index("printf n is 4") - 1]
 
 
 def test_a_fault_comes_after_the_lines_that_led_to_it(trace):

@@ -3,6 +3,7 @@
 import _thread
 import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -223,6 +224,12 @@ def test_another_cta_of_the_cluster_can_be_followed():
         ("st.global.u32 [%w0+4], %t;", "st", 1, range(32)),
         ("setp.lt.u32 %p0, %t, 32; @%p0 bra apart;\nbar.sync 1, 64; ret;\napart: bar.sync 2, 64;", "bar", 1, range(32)),
         ("setp.lt.u32 %p0, %t, 36;\n@!%p0 trap;", "trap", 1, range(4, 32)),
+        (
+            "setp.gt.u32 %p0, %t, 47; @%p0 exit;\nmovmatrix.sync.aligned.m8n8.trans.b16 %r0, %t;",
+            "movmatrix",
+            1,
+            range(16),
+        ),
     ],
 )
 def test_a_fault_is_raised_as_in_simulate_and_leaves_the_state_readable(body, opcode, warp, lanes):
@@ -239,6 +246,21 @@ def test_a_fault_is_raised_as_in_simulate_and_leaves_the_state_readable(body, op
     assert debugger["%t"][0] == 32 * warp and "failed, at" in repr(debugger)
 
 
+def test_what_the_kernel_prints_appears_once_it_has_run(capsys):
+    @lw.kernel(threads=1)
+    def greet(n: lw.i32):
+        lw.printf("n is %d\n", n)
+
+    debugger = lw.debug(greet.launch(1, 4))
+    debugger.run_to(opcode="call")
+    assert capsys.readouterr().out == ""
+    debugger.step()
+    debugger.resume()
+    assert capsys.readouterr().out == "n is 4\n"
+    with pytest.raises(lw.LanewiseError, match="values that it has had: %n_0"):
+        debugger["n"]
+
+
 def test_a_read_only_array_stays_read_only():
     out = np.zeros(32, np.uint32)
     out.flags.writeable = False
@@ -248,8 +270,14 @@ def test_a_read_only_array_stays_read_only():
 
 def test_an_interrupt_stops_an_endless_kernel_where_it_is():
     debugger = lw.debug(launch_of("mov.u32 %r0, 0; again: add.u32 %r0, %r0, 1; bra again;"))
-    debugger.step(12)
-    threading.Timer(0.05, _thread.interrupt_main).start()
+    debugger.run_to(opcode="bra")
+
+    def interrupt():
+        while debugger["%r0"][0] < 100:
+            time.sleep(0.001)
+        _thread.interrupt_main()
+
+    threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         debugger.resume()
     laps = debugger["%r0"][0]

@@ -8,7 +8,6 @@ import pytest
 from ml_dtypes import float8_e4m3fn, int4
 
 import lanewise as lw
-from lanewise.sim.debug import explain_mma
 from lanewise.specs.types import TYPES
 from support.snippets import snippet
 from support.tensor_launches import on_registers, wgmma
@@ -125,6 +124,18 @@ def test_elements_that_were_never_written_are_masked():
     assert "never written" not in str(debugger.explain(7, 0))
 
 
+def test_wgmma_rows_of_a_warp_that_is_elsewhere_are_masked():
+    body = """setp.lt.u32 %p0, %t, 32; st.shared.u32 [tile], 0x40003c00; @%p0 bar.sync 1, 128;
+    mov.u64 %d0, tile; shr.u64 %d0, %d0, 4; mov.b32 %r0, 0x3c003c00;
+    wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r1, %r2}, {%r0, %r0, %r0, %r0}, %d0, 0, 1, 1, 0;
+    @!%p0 bar.arrive 1, 128;"""
+    debugger = stopped(snippet(body, block=128, module=".shared .align 128 .b8 tile[128];"), warp=1)
+    assert debugger.matrix("a").tolist() == [[None] * 16] * 16 + [[1] * 16] * 48
+    assert debugger.matrix("b")[:4, :2].tolist() == [[1, None], [2, None], [None, None], [None, None]]
+    with pytest.raises(lw.LanewiseError, match="row 3 belongs to warp 0"):
+        debugger.explain(3, 0)
+
+
 CASES = [
     ("sm_70", "mma", "f16", "f32"),
     ("sm_80", "mma", "f16", "f16"),
@@ -145,7 +156,7 @@ def test_an_explanation_ends_in_the_bits_of_lw_mma_on_every_architecture(arch, i
         a, b = (element_bits(rng, operand, kind, shape).view(TYPES[operand].dtype) for shape in ((2, 3, k), (k, 4)))
         c = element_bits(rng, accumulator, kind, (3, 4), True).view(TYPES[accumulator].dtype)
         index = tuple(rng.integers(0, (2, 3, 4)))
-        explanation = explain_mma(a, b, c, index, arch, instruction)
+        explanation = lw.explain_mma(a, b, c, index, arch, instruction)
         check_steps(explanation)
         ks = [term.k for step in explanation.steps for term in step.terms if term.k is not None]
         assert sorted(ks) == list(range(k))
@@ -155,7 +166,7 @@ def test_an_explanation_ends_in_the_bits_of_lw_mma_on_every_architecture(arch, i
 
 def test_the_text_shows_the_bit_that_was_cut_and_the_card_that_keeps_it():
     a, b = np.float16([[1, 2**-12]]), np.float16([[1], [2**-13]])
-    explanation = explain_mma(a, b, np.float32(-1), (0, 0), "sm_80")
+    explanation = lw.explain_mma(a, b, np.float32(-1), (0, 0), "sm_80")
     assert [term.cut for term in explanation.steps[0].terms] == [0, 0, 2**-25]
     text = str(explanation)
     assert f"+00.{'0' * 24}|1  " in text and "cut to multiples of 2^-24" in text
@@ -164,15 +175,15 @@ def test_the_text_shows_the_bit_that_was_cut_and_the_card_that_keeps_it():
 
 def test_it_says_when_tf32_dropped_a_bit():
     eye, zero = np.eye(16, dtype=np.float32), np.float32(0)
-    explanation = explain_mma(eye * (1 + 2**-12), eye, zero, (3, 3), "sm_90")
+    explanation = lw.explain_mma(eye * (1 + 2**-12), eye, zero, (3, 3), "sm_90")
     assert explanation.result == 1 and explanation.exact == 1 + Fraction(1, 2**12)
     assert explanation.notes == ("tf32 dropped the low 13 bits of a at k = 3: 1.000244140625 counts as 1.0",)
-    assert not explain_mma(eye * (1 + 2**-10), eye, zero, (3, 3), "sm_90").notes
+    assert not lw.explain_mma(eye * (1 + 2**-10), eye, zero, (3, 3), "sm_90").notes
 
 
 def test_narrow_integers_keep_their_sign():
     a = np.array([[-8, 7]], int4)
-    assert [term.value for term in explain_mma(a, a.T, np.int32(1), (0, 0)).steps[0].terms] == [1, 64, 49]
+    assert [term.value for term in lw.explain_mma(a, a.T, np.int32(1), (0, 0)).steps[0].terms] == [1, 64, 49]
 
 
 @pytest.mark.parametrize(
@@ -181,4 +192,4 @@ def test_narrow_integers_keep_their_sign():
 )
 def test_bad_input_is_refused(dtype, index, message):
     with pytest.raises(lw.LanewiseError, match=message):
-        explain_mma(np.ones((2, 2), dtype), np.ones((2, 2), dtype), np.float32(0), index)
+        lw.explain_mma(np.ones((2, 2), dtype), np.ones((2, 2), dtype), np.float32(0), index)
