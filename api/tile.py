@@ -1,12 +1,11 @@
 """The tile level of the kernel language: `import lanewise.tile as lt`. Element types are lanewise's own."""
 
 from .lang.arithmetic import cdiv
-from .lang.ids import cta_count as num_blocks
-from .lang.ids import cta_id as bid
+from .lang.ids import cta_count as num_blocks, cta_id as bid
 from .lang.program import const
 from .lang.tile.errors import TileTypeError, TileUnsupportedFeatureError
-from .lang.tile.functions import absolute as abs
 from .lang.tile.functions import (
+    absolute as abs,
     ceil,
     cos,
     exp,
@@ -18,21 +17,18 @@ from .lang.tile.functions import (
     log2,
     maximum,
     minimum,
+    power as pow,
     rsqrt,
     sin,
     sqrt,
     tanh,
     where,
 )
-from .lang.tile.functions import power as pow
 from .lang.tile.kernel import kernel
 from .lang.tile.memory import atomic, gather, load, num_tiles, scatter, store
 from .lang.tile.printing import printf
 from .lang.tile.products import matmul, mma
-from .lang.tile.reductions import argmax, argmin, cumprod, cumsum, prod
-from .lang.tile.reductions import max_ as max
-from .lang.tile.reductions import min_ as min
-from .lang.tile.reductions import sum_ as sum
+from .lang.tile.reductions import argmax, argmin, cumprod, cumsum, max_ as max, min_ as min, prod, sum_ as sum
 from .lang.tile.shapes import arange, bitcast, cat, expand_dims, extract, full, ones, permute, reshape, transpose, zeros
 from .lang.tile.tiles import broadcast_to
 

@@ -25,8 +25,8 @@ WRITES, READS, STRONG = range(3)
 NEXT, SITE, CLUSTER_NUMBER, THREAD, LANES, STAMP, COLUMN, ITEM, DEPTH = range(9)
 # The fields of a site.
 IS_WRITE, STRENGTH, SCOPE, AGENT, IS_ASYNC_PROXY = range(5)
-# The fields of a conflict with an earlier site: how many lanes had one, and the first example.
-COUNT, LAST_ITEM, FIRST_ITEM, OTHER_CLUSTER, OTHER_THREAD, OFFSET = range(6)
+# The fields of a conflict with an earlier site: how many lanes had one, and an example.
+COUNT, LAST_ITEM, FIRST_ITEM, OTHER_CLUSTER, OTHER_THREAD, OFFSET, DISTANCE = range(7)
 UNORDERED, UNFENCED = range(2)
 
 _THREAD, _COPY, _FENCED, _WGMMA = int(Agent.THREAD), int(Agent.COPY), int(Agent.FENCED_THREAD), int(Agent.WGMMA)
@@ -142,13 +142,14 @@ def _first_unknown(
 
 
 @compiled(forceinline=True)
-def _note(found: Array, item: int, cluster: int, thread: int, offset: int) -> None:
-    if not found[COUNT]:
-        found[FIRST_ITEM], found[OTHER_CLUSTER], found[OTHER_THREAD], found[OFFSET] = item, cluster, thread, offset
-    elif found[LAST_ITEM] == item:
-        return
-    found[COUNT] += 1
-    found[LAST_ITEM] = item
+def _note(found: Array, item: int, me: int, entries: Array, entry: int, thread: int, offset: int, far: bool) -> None:
+    """The example kept is of the threads furthest apart, since what orders those orders the rest."""
+    distance = 3 if far else 1 + (thread // WARP_SIZE != me // WARP_SIZE)
+    if distance > found[DISTANCE]:
+        found[DISTANCE], found[FIRST_ITEM], found[OFFSET] = distance, item, offset
+        found[OTHER_CLUSTER], found[OTHER_THREAD] = entries[entry, CLUSTER_NUMBER], thread
+    if not found[COUNT] or found[LAST_ITEM] != item:
+        found[COUNT], found[LAST_ITEM] = found[COUNT] + 1, item
 
 
 @compiled(forceinline=True)
@@ -266,7 +267,7 @@ def record(
                             if is_twin and entries[entry, DEPTH] > _MANY_TWINS:
                                 break
                         if unknown >= 0 and not is_twin:
-                            _note(conflicts[other, UNORDERED], item, entries[entry, CLUSTER_NUMBER], unknown, offset)
+                            _note(conflicts[other, UNORDERED], item, me, entries, entry, unknown, offset, far)
                             any_conflict = True
                         if own_list == WRITES and not (is_twin and unknown >= 0):
                             _remove(heads, entries, granule, which, previous, entry)
@@ -274,13 +275,8 @@ def record(
                             previous = entry
                         entry = following
                     if problem:
-                        _note(
-                            conflicts[entries[problem, SITE], why],
-                            item,
-                            entries[problem, CLUSTER_NUMBER],
-                            culprit,
-                            offset,
-                        )
+                        far = entries[problem, CLUSTER_NUMBER] != cluster
+                        _note(conflicts[entries[problem, SITE], why], item, me, entries, problem, culprit, offset, far)
                         any_conflict = True
 
                 head, lane = heads[granule, own_list], me % WARP_SIZE

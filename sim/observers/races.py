@@ -154,7 +154,7 @@ class Races(Observer):
 
         past = self.histories.get(region) or self.histories.setdefault(region, History(region))
         past.prepare(access.size, offsets.size)
-        conflicts = np.zeros((len(self.sites), 2, 6), np.int64)
+        conflicts = np.zeros((len(self.sites), 2, 7), np.int64)
         geometry = (past.skew, past.shift, access.size, past.items, knowledge.per_cta, knowledge.per_cluster)
         scans_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
         offsets = offsets.reshape(len(threads), -1)
