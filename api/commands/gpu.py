@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..inputs import Case, Given, takes_bare_kernels
 from ..options import BAD_INPUT, Cases, launch_files
 from ..specs.errors import InputError, LanewiseError
 
@@ -48,8 +49,10 @@ def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
     return targets
 
 
+@takes_bare_kernels
 def diff(
-    case: Annotated[Path, typer.Argument(help="A launch file.")],
+    case: Case,
+    given: Given,
     arch: Annotated[str | None, typer.Option(help="The card to model. By default, the one compared with.")] = None,
     against: Annotated[
         str | None,
@@ -60,11 +63,23 @@ def diff(
 ) -> None:
     """Compare the simulator with the GPU, a recording or another architecture. Exit code 1 on a difference."""
     from ..backend import diff as backend
-    from ..ptx.launch import Launch
 
-    report = backend.diff(Launch.load(case), arch, against, search=search, timeout=timeout)
+    launch = given.launch(case, _oldest(arch, against) if case.suffix.lower() == ".cu" else None)
+    report = backend.diff(launch, arch, against, search=search, timeout=timeout)
     print(report)
     raise typer.Exit(1 if report else 0)
+
+
+def _oldest(arch: str | None, against: str | None) -> str:
+    """The architecture to compile for, so that both sides can run the kernel."""
+    from ..backend.gpu import card
+    from ..specs.architectures import target_number
+
+    if against in (None, "gpu"):
+        names = [card().arch, arch]
+    else:
+        names = [against, arch or "sm_80"]
+    return min((name for name in names if name and name.startswith("sm_")), key=target_number, default="sm_90")
 
 
 COMMANDS = [diff, record]

@@ -169,6 +169,14 @@ def test_the_command_compares_with_a_recording(mma_launch, tmp_path, capsys):
     assert "st.global.v4.f32" in output and "warp 0, lane 5" in output
 
 
+def test_the_command_takes_a_bare_kernel(mma_launch, tmp_path, capsys):
+    (tmp_path / "k.ptx").write_text(mma_launch.kernel.ptx)
+    launch = ["--grid", "1", "--block", "32", "-a", "random:f16:32x8", "-a", "out=zeros:f32:32x4"]
+    with pytest.raises(SystemExit) as exit:
+        main(["diff", str(tmp_path / "k.ptx"), "--against", "sm_80", *launch])
+    assert exit.value.code == 1 and "mma.sync" in capsys.readouterr().out
+
+
 def test_with_nothing_to_compare_with_it_says_so(mma_launch):
     with pytest.raises(lw.LanewiseError, match="no recorded outputs"):
         lw.diff(mma_launch, against="recorded" if has_gpu() else None)
