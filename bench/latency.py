@@ -27,9 +27,7 @@ def command(*words: str, **environment: str) -> None:
 folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[1] / "tests" / "recordings" / "kernels"
 paths = sorted(folder.rglob("*.zip"))
 times = [[replay(path) for path in paths] for _ in range(2)][1]
-print(
-    f"reading, parsing and simulating {len(paths)} kernels: median {statistics.median(times):.3f} s, most {max(times):.2f} s"
-)
+print(f"replaying {len(paths)} kernels: median {statistics.median(times):.3f} s, slowest {max(times):.2f} s")
 for word in ("--help", "demo"):
     print(f"lanewise {word}: {seconds(lambda word=word: command(word), clock=time.perf_counter):.2f} s")
 with tempfile.TemporaryDirectory() as empty:
