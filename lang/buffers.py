@@ -12,13 +12,13 @@ import numpy as np
 from ..ptx import ir
 from ..specs.architectures import WARP_SIZE
 from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout, Swizzle, Triple, unflatten
+from ..specs.layout import Layout, unflatten
 from . import ids
 from .builder import current
 from .casts import adopt, as_scalar, cast, require_value
 from .dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integer, is_literal
-from .facts import log2
-from .scalar import Scalar, is_value, known
+from .layouts import described, rescaled, span
+from .scalar import Scalar, known
 from .storage import VECTOR_BYTES, Storage, load, new_registers, new_shared, store, word_type, words_of
 
 SWIZZLE_BYTES = (0, 32, 64, 128)
@@ -137,8 +137,8 @@ class Buffer:
         slots = set(holders[1].flat)
         if len(set(zip(holders[0].flat, holders[1].flat, strict=True))) != len(slots) * len(set(holders[0].flat)):
             raise InputError(f"{self} has different slots in different threads; fill the slots of .local instead")
-        if self.is_distributed and len(set(holders[0].flat)) % WARP_SIZE:
-            raise InputError(f"only some lanes hold {self}; branch on the lane and fill the slots of .local instead")
+        if set(holders[0].flat) != set(self.layout.holders()[0].flat):
+            raise InputError(f"only some threads hold this slice of {self}; branch on them and fill .local instead")
         count = max(4 // self.dtype.size, 1)
         for index, word in enumerate(self.storage.words):
             mine = [slot for slot in range(index * count, (index + 1) * count) if slot in slots]
@@ -271,7 +271,7 @@ class Buffer:
             distances = [known(self.offset(corner) - first) for corner in corners]
             expected = [(n - 1) * math.prod(self.shape[i + 1 :]) for i, n in enumerate(self.shape)]
             return all(isinstance(d, int) for d in distances) and distances == expected
-        offsets = np.ravel(self.offset(np.indices(self.shape)))
+        offsets = np.ravel(self.offset(list(np.indices(self.shape))))
         return bool((np.diff(offsets) == 1).all())
 
     def view(self, shape: Any, layout: Layout | str | None = None) -> Buffer:
@@ -279,7 +279,7 @@ class Buffer:
         shape = tuple(map(known, shape)) if isinstance(shape, tuple | list) else (known(shape),)
         if self.space == "global" and layout is None and any(isinstance(extent, Scalar) for extent in shape):
             return global_buffer(self.storage, self.dtype, self._rebased(0)[0], shape)  # type: ignore[arg-type]
-        shape, layout = _described(shape, layout, self.space)
+        shape, layout = described(shape, layout, self.space)
         base, start = self._rebased(span(layout) if layout.is_static else 0)
         if start:
             offsets = dict(layout.offset)
@@ -314,7 +314,7 @@ class Buffer:
             length = None if self.shape == (None,) else self.size * old // new
             return global_buffer(self.storage, dtype, flat.base, (length,))  # type: ignore[arg-type]
         whole = self if self.is_whole else self.view(self.shape)
-        layout = _rescaled(whole.layout, whole.shape, old, new) if whole.layout.is_static else None
+        layout = rescaled(whole.layout, whole.shape, old, new) if whole.layout.is_static else None
         if layout is None:
             raise InputError(f"{self} cannot be viewed as {dtype}: its rows are not made of whole, adjacent {dtype}s")
         shape = (*whole.shape[:-1], whole.shape[-1] * old // new)
@@ -345,56 +345,6 @@ def widens(source: DType, target: DType) -> bool:
         return False
 
 
-def span(layout: Layout) -> int:
-    """How many elements of storage a layout reaches."""
-    reach = layout.span("m")
-    if layout.swizzle:
-        reach += -reach % (1 << layout.swizzle.bits + layout.swizzle.base - min(layout.swizzle.shift, 0))
-    return reach
-
-
-def _rescaled(layout: Layout, shape: Sequence[int], old: int, new: int) -> Layout | None:
-    """The layout for elements of `new` bytes in place of `old`."""
-    *outer, inner = layout.merged().shard or (Triple(1, 1),)
-    if (inner.stride, inner.axis) != (1, "m"):
-        outer, inner = [*outer, inner], Triple(1, 1)
-    start = dict(layout.offset).get("m", 0)
-    amounts = [shape[-1], inner.extent, start, *(t.stride for t in (*outer, *layout.replica) if t.axis == "m")]
-    swizzle = layout.swizzle
-    if any(amount * old % new for amount in amounts) or (swizzle and old << swizzle.base < new):
-        return None
-    shard, replica = (
-        [t._replace(stride=t.stride * old // new) if t.axis == "m" else t for t in triples]
-        for triples in (outer, layout.replica)
-    )
-    swizzle = swizzle and Swizzle(swizzle.bits, swizzle.base + log2(old) - log2(new), swizzle.shift)
-    offsets = dict(layout.offset) | {"m": start * old // new}
-    return Layout([*shard, Triple(inner.extent * old // new, 1)], replica, offsets, swizzle)
-
-
-def _described(shape: Any, layout: Layout | str | None, space: str) -> tuple[tuple[int, ...], Layout]:
-    shape = tuple(map(known, shape)) if isinstance(shape, tuple | list) else (known(shape),)
-    if not shape or not all(is_integer(extent) and extent > 0 for extent in shape):
-        raise InputTypeError(
-            f"a buffer's shape is positive compile-time integers, not {shape}; use lw.const parameters"
-        )
-    layout = Layout.strided(shape) if layout is None else Layout.parse(layout) if isinstance(layout, str) else layout
-    if not isinstance(layout, Layout):
-        raise InputTypeError(f"a layout is an lw.Layout or its text, not {layout!r}")
-    if layout.size != math.prod(shape):
-        raise InputError(f"{layout} lays out {layout.size} elements, and shape {shape} has {math.prod(shape)}")
-    layout = layout.mapped(known)
-    if not all(is_value(amount) for amount in layout.amounts) or (space == "register" and not layout.is_static):
-        raise InputTypeError(f"the strides and offsets of {layout} have to be numbers here; give them with .bind")
-    if space != "register" and (set(layout.axes) - {"m"} or layout.replica):
-        raise InputError(f"{layout} names threads or replicas, which only registers have; this is {space} memory")
-    if layout.is_static:
-        lowest = sum((t.extent - 1) * min(t.stride, 0) for t in layout.shard + layout.replica if t.axis == "m")
-        if lowest + dict(layout.offset).get("m", 0) < 0:
-            raise InputError(f"{layout} reaches below offset 0")
-    return shape, layout
-
-
 def global_buffer(storage: Storage, dtype: DType, base: Scalar, shape: Sequence[Index]) -> Buffer:
     """A row-major array, whose extents may be run-time values or, for a flat one, None."""
     strides = [known(math.prod(shape[i + 1 :])) for i in range(len(shape))]
@@ -407,7 +357,7 @@ def shared(shape: Any, dtype: Any, layout: Layout | str | None = None, swizzle: 
     dtype = as_dtype(dtype)
     if swizzle not in SWIZZLE_BYTES or (swizzle and layout is not None):
         raise InputError(f"give either a layout, or a swizzle of 32, 64 or 128 bytes; the swizzle here is {swizzle!r}")
-    shape, layout = _described(shape, layout, "shared")
+    shape, layout = described(shape, layout, "shared")
     if swizzle:
         layout = Layout.swizzled(shape, SWIZZLE_BYTES.index(swizzle), dtype.size)
     if not layout.is_static:
@@ -422,7 +372,7 @@ def shared(shape: Any, dtype: Any, layout: Layout | str | None = None, swizzle: 
 def registers(shape: Any, dtype: Any, layout: Layout | str | None = None) -> Buffer:
     """A buffer in registers: each thread's own, or with a layout that names threads, one tile spread over them."""
     dtype = as_dtype(dtype)
-    shape, layout = _described(shape, layout, "register")
+    shape, layout = described(shape, layout, "register")
     storage = new_registers(dtype, span(layout))
     current().advance()  # so that what its first use adds to the storage's home comes before that use
     return Buffer.over(storage, dtype, None, shape, layout)

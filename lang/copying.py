@@ -11,10 +11,11 @@ from ..specs.errors import InputError, InputTypeError
 from ..specs.layout import AXES
 from ..specs.types import TYPES
 from . import dispatch
-from .buffers import Buffer, span
+from .buffers import Buffer
 from .builder import current
 from .dtypes import bool_
 from .integers import facts_here
+from .layouts import span
 from .scalar import Scalar, known
 from .threads import scope_threads
 
@@ -136,7 +137,7 @@ def _active_ranges(threads: int) -> dict[str, tuple[int, int]]:
     active, everyone = builder.block.active, np.arange(builder.threads)
     ranges, passed = {}, np.ones(builder.threads, bool)
     for axis in ("laneid", "wid_in_wg", "tid_in_wg", "warpid", "tid"):
-        values = everyone // AXES[axis].threads % AXES[axis].extent
+        values = everyone // AXES[axis].threads % (AXES[axis].extent or 1)
         start, stop = int(values[active].min()), int(values[active].max()) + 1
         inside = (start <= values) & (values < stop)
         if (passed & ~inside).any():

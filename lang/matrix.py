@@ -56,7 +56,7 @@ def emit_mma(
     variant, *extra = sparsity or ("",)
     spelling = f"mma{variant}.sync.aligned.{form.shape}.row.col.{accumulator}.{left}.{right}.{accumulator}"
     current().arch.require(form.requires, f"mma {form.shape} of {types[0]}")
-    current().emit(spelling, *(ir.Vector(tuple(words)) for words in (d, a, b, c)), *extra)  # type: ignore[arg-type]
+    current().emit(spelling, *(ir.Vector(tuple(words)) for words in (d, a, b, c)), *extra)
 
 
 def fragment(operand: str, shape: Sequence[int], dtype: Any) -> Buffer:
@@ -80,7 +80,7 @@ def fragment(operand: str, shape: Sequence[int], dtype: Any) -> Buffer:
 
 
 def _parts(operand: Operand, role: str) -> list[Buffer]:
-    parts = list(operand) if isinstance(operand, list | tuple) else [operand]
+    parts: list[Any] = list(operand) if isinstance(operand, list | tuple) else [operand]
     if not parts or not all(isinstance(part, Buffer) and part.space == "register" for part in parts):
         raise InputTypeError(
             f"operand {role} has to be registers, or a list of slices of them such as [r[0:2], r[6:8]], not {operand!r}"

@@ -106,7 +106,7 @@ def alignment_of(array: np.ndarray, name: str) -> int:
     return alignment
 
 
-def scalar_argument(value: Any, dtype: DType, name: str) -> np.generic:
+def scalar_argument(value: Any, dtype: DType, name: str) -> Any:
     """A number for a parameter of this type, as the launch carries it."""
     whole = is_integer(value) or isinstance(value, bool | np.bool_)
     if not is_number(value) or not (whole or dtype.is_float):

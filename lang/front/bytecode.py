@@ -10,6 +10,7 @@ import ast
 import dis
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from inspect import CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NoReturn
@@ -17,20 +18,20 @@ from typing import Any, NoReturn
 from ...specs.errors import UnsupportedError
 
 
+@dataclass(eq=False)
 class Goto(ast.stmt):
-    _fields = ("name",)
     name: Any
 
 
+@dataclass(eq=False)
 class Label(ast.stmt):
-    _fields = ("name",)
     name: Any
 
 
+@dataclass(eq=False)
 class Raw(ast.expr):
     """What a variable holds, even if it is unbound."""
 
-    _fields = ("name",)
     name: str
 
 
@@ -58,7 +59,7 @@ def translate(code: CodeType) -> ast.FunctionDef:
         positional[:split], positional[split:], vararg, keywords, [None] * len(keywords), kwarg, []
     )
     body = [ast.Nonlocal(list(code.co_freevars)), *_Translator(code).statements()]
-    return ast.FunctionDef(code.co_name, arguments, body, [], None, lineno=code.co_firstlineno)  # type: ignore[call-overload]
+    return ast.FunctionDef(code.co_name, arguments, body, [], None, lineno=code.co_firstlineno)
 
 
 def _variable(name: str) -> str:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -15,109 +14,14 @@ import numpy as np
 
 from ...ptx.ir import Location
 from ...specs.errors import InputError, InputTypeError, UnsupportedError
-from .. import arithmetic
 from ..buffers import Buffer
 from ..builder import Builder
-from ..casts import cast
-from ..dtypes import bool_, f32, i32
 from ..scalar import Operators, Scalar, known
 from .frames import Frame, Function, assigned_names, signature_of
-from .paths import Edge, Paths, Range
+from .operations import BUILTINS, COMPARISONS, binary, truth, unary
+from .paths import Edge, Paths
 from .source import source_of
-from .state import Unbound, is_library
-
-_NAMES = "Add:add Sub:sub Mult:mul MatMult:matmul Div:truediv FloorDiv:floordiv Mod:mod Pow:pow LShift:lshift"
-_BINARY = dict(pair.split(":") for pair in f"{_NAMES} RShift:rshift BitOr:or BitXor:xor BitAnd:and".split())
-_UNARY = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: _contains(items, item),
-    ast.NotIn: lambda item, items: _negated(_contains(items, item)),
-}
-
-
-def is_run_time(value: Any) -> bool:
-    return isinstance(known(value), Operators)
-
-
-def truth(value: Any) -> Scalar | bool:
-    if not is_run_time(value):
-        return bool(value)
-    return cast(value if isinstance(value, Scalar) else value.item(), bool_)
-
-
-def _negated(value: Any) -> Scalar | bool:
-    condition = truth(value)
-    return ~condition if isinstance(condition, Scalar) else not condition
-
-
-def _any(items: Any) -> Any:
-    return reduce(operator.or_, map(truth, items), False)
-
-
-def _all(items: Any) -> Any:
-    return reduce(operator.and_, map(truth, items), True)
-
-
-def _contains(items: Any, item: Any) -> Any:
-    if isinstance(items, Range | range) and (isinstance(items, Range) or is_run_time(item)) and known(items.step) == 1:
-        return (items.start <= item) & (item < items.stop)
-    return _any(item == other for other in items) if is_run_time(item) else known(item) in items
-
-
-def _extreme(native: Callable[..., Any], function: Callable[[Any, Any], Any], *args: Any, **keywords: Any) -> Any:
-    values = list(args[0] if len(args) == 1 else args)
-    if keywords or not any(isinstance(value, Operators) for value in values):
-        return native(values, **keywords)
-
-    def pair(a: Any, b: Any) -> Any:
-        holders = [value for value in (a, b) if isinstance(value, Operators)]
-        holders.sort(key=lambda value: isinstance(value, Scalar))
-        return holders[0]._apply(function, a, b) if holders else native(a, b)
-
-    return reduce(pair, values)
-
-
-def _range(*args: Any) -> Any:
-    bounds = [known(arg.item() if is_run_time(arg) and not isinstance(arg, Scalar) else arg) for arg in args]
-    if not any(map(is_run_time, bounds)):
-        return range(*bounds)
-    if not 1 <= len(bounds) <= 3 or (len(bounds) == 3 and known(bounds[2] == 0) is True):
-        raise InputError("range takes a stop, or a start and a stop and perhaps a step that is not zero")
-    return Range(0, bounds[0], 1) if len(bounds) == 1 else Range(*[*bounds, 1][:3])
-
-
-def _converter(native: type, dtype: Any) -> Callable[..., Any]:
-    def convert(*args: Any) -> Any:
-        if len(args) != 1 or not is_run_time(args[0]):
-            return native(*map(known, args))
-        return args[0] if native is int and args[0].dtype.is_integer else args[0].astype(dtype)
-
-    return convert
-
-
-_BUILTINS: dict[Any, Callable[..., Any]] = {
-    min: partial(_extreme, min, arithmetic.minimum),
-    max: partial(_extreme, max, arithmetic.maximum),
-    any: _any,
-    all: _all,
-    range: _range,
-    int: _converter(int, i32),
-    float: _converter(float, f32),
-    bool: _converter(bool, bool_),
-    len: lambda value: value.length if isinstance(value, Buffer) else len(value),
-}
-
-
-def binary(op: ast.operator, in_place: bool = False) -> Callable[[Any, Any], Any]:
-    return getattr(operator, f"__{'i' * in_place}{_BINARY[type(op).__name__]}__")
+from .state import MUTABLE, Unbound, is_library
 
 
 class Expressions:
@@ -129,6 +33,7 @@ class Expressions:
         self.held: list[dict[str, Any]] = []  # the values of conditional expressions in progress
         self.paths = Paths(builder, self._roots)
         self.texts: dict[str, str | None] = {}
+        self.consumed = 0  # calls of next()
 
     def _roots(self) -> list[Any]:
         return [*self.held, *(scope.variables for frame in self.frames for scope in frame.chain())]
@@ -248,7 +153,10 @@ class Expressions:
         return node.value
 
     def _Name(self, node: ast.Name) -> Any:
-        return self.frame.read(node.id)
+        value = self.frame.read(node.id)
+        if isinstance(value, MUTABLE) and not any(node.id in scope.variables for scope in self.frame.chain()):
+            self.paths.adopt(value)
+        return value
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Any:
         self.assign(node.target, value := self.evaluate(node.value))
@@ -261,13 +169,13 @@ class Expressions:
         return binary(node.op)(self.evaluate(node.left), self.evaluate(node.right))
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return _UNARY.get(type(node.op), _negated)(self.evaluate(node.operand))
+        return unary(node.op)(self.evaluate(node.operand))
 
     def _Compare(self, node: ast.Compare) -> Any:
         left, result = self.evaluate(node.left), None
         for op, comparator in zip(node.ops, node.comparators, strict=True):
             right = self.evaluate(comparator)
-            outcome = _COMPARISONS[type(op)](left, right)
+            outcome = COMPARISONS[type(op)](left, right)
             left, result = right, outcome if result is None else result & outcome
             if known(result) is False:
                 break
@@ -361,11 +269,19 @@ class Expressions:
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             keywords |= {keyword.arg: self.evaluate(keyword.value)} if keyword.arg else self.evaluate(keyword.value)
+        if callee is next:
+            self.consume()
         around = self.builder.location
         self.locate(node)
         result = self.inlined(callee)(*args, **keywords)
         self.builder.location = around
         return result
+
+    def consume(self) -> None:
+        """An iterator cannot be wound back, so a loop that advances one has to stay unrolled."""
+        if self.paths.loops:
+            raise InputTypeError("next() happens once, at compile time, so it cannot be in a run-time loop")
+        self.consumed += 1
 
     def inlined(self, callee: Any) -> Any:
         """The user's own functions are interpreted too, so that they can branch on run-time values."""
@@ -374,7 +290,7 @@ class Expressions:
         if isinstance(callee, partial):
             return partial(self.inlined(callee.func), *callee.args, **callee.keywords)
         if not isinstance(callee, FunctionType):
-            return next((ours for native, ours in _BUILTINS.items() if callee is native), callee)
+            return next((ours for native, ours in BUILTINS.items() if callee is native), callee)
         if (callee.__module__, callee.__name__) == ("lanewise.sim.matmul", "mma"):
             raise InputTypeError("lw.mma multiplies arrays on the host; in a kernel, use lw.mma_sync")
         if is_library(callee.__globals__.get("__name__")):

@@ -14,8 +14,9 @@ from ...specs.errors import InputError, InputTypeError, LanewiseError
 from ..builder import Loop, TooLarge
 from ..scalar import Scalar
 from .bytecode import Goto, Label, Raw
-from .expressions import Expressions, binary
+from .expressions import Expressions
 from .frames import RESULT, Frame, Function, assigned_names
+from .operations import binary
 from .paths import Edge, Range
 from .state import Unbound
 
@@ -48,7 +49,7 @@ class Interpreter(Expressions):
 
     def located(self, error: Exception) -> Exception:
         """The error as a LanewiseError that shows the user's line, and the calls that led there."""
-        lines = []
+        lines: list[str] = []
         for place in frames(self.builder.location)[:6]:
             text = "".join((self.texts.get(place.file) or "").split("\n")[place.line - 1 : place.line]).strip()
             lines.append(
@@ -271,9 +272,10 @@ class Interpreter(Expressions):
 
     def _unrolled(self, node: LoopNode, items: Iterable[Any], budget: bool) -> None:
         cost, waiting, exited = self.builder.cost, len(self.paths.pending), self.builder.exited
+        consumed = self.consumed
         total = len(items) if isinstance(items, range) and abs(items.stop - items.start) < 1 << 62 else 0
         for done, item in enumerate(items):
-            spent = self.builder.cost - cost
+            spent, budget = self.builder.cost - cost, budget and self.consumed == consumed
             if budget and done and (spent * max(total, done) > UNROLL_BUDGET * done or max(total, done) > MAX_UNROLLED):
                 raise _StayRolled
             if done > MAX_UNROLLED:

@@ -55,18 +55,28 @@ class Paths:
         self.alive = True
         self.loops: tuple[Loop, ...] = ()
         self.pending: list[tuple[Any, Edge]] = []  # with where each is going
+        self.outside: Snapshot = {}  # the global lists and dicts that the kernel has named, as it first saw them
+
+    def adopt(self, container: Any) -> None:
+        """Follow a container from outside the kernel from now on."""
+        if id(container) not in self.outside:
+            self.outside = snapshot([container]) | self.outside
+
+    def _snapshot(self) -> Snapshot:
+        return snapshot([*self.roots(), *(container for container, _ in self.outside.values())])
+
+    def _completed(self, state: Snapshot) -> Snapshot:
+        """A state that was taken before some outside container was first named."""
+        return self.outside | state
 
     def suspend(self) -> list[Edge]:
         """Set the current path aside, if there is one."""
-        edges = [Edge(self.builder.block, snapshot(self.roots()))] if self.alive else []
+        edges = [Edge(self.builder.block, self._snapshot())] if self.alive else []
         self.alive = False
         return edges
 
     def jump(self, target: Any) -> None:
         self.pending += [(target, edge) for edge in self.suspend()]
-
-    def awaited(self, target: Any) -> bool:
-        return any(going == target for going, _ in self.pending)
 
     def take(self, target: Any) -> list[Edge]:
         edges = [edge for going, edge in self.pending if going == target]
@@ -110,7 +120,7 @@ class Paths:
         self.alive = bool(edges)
         if not edges:
             return
-        states = [edge.state for edge in edges]
+        states = [self._completed(edge.state) for edge in edges]
         for state in states:
             restore(state)
         for edge in edges:
@@ -155,14 +165,14 @@ class Paths:
         builder.leave("bra", target.label)
 
     def save(self) -> Saved:
-        saved = Saved(self.builder.checkpoint(), snapshot(self.roots()), len(self.pending))
+        saved = Saved(self.builder.checkpoint(), self._snapshot(), len(self.pending))
         self.builder.advance()
         return saved
 
     def go_back(self, saved: Saved) -> None:
         self.builder.roll_back(saved.checkpoint)
         self.builder.advance()
-        restore(saved.state)
+        restore(self._completed(saved.state))
         del self.pending[saved.pending :]
         self.alive, self.loops = True, saved.checkpoint.block.loops
 
@@ -173,9 +183,10 @@ class Paths:
         variables the loop changes, and their types and ranges.
         """
         saved = self.save()
-        entry = saved.state
-        carriers = {(id(box), key): carrier(seen) for box, key, seen in places([entry])}
+        carriers: dict[tuple[int, Any], Carrier] = {}
         for _ in range(_MAX_PASSES):
+            entry = self._completed(saved.state)
+            carriers = {(id(box), key): carrier(seen) for box, key, seen in places([entry])} | carriers
             loop, header, counters = self._open(over)
             entering = self.builder.block
             variables = [(box, key, carriers[id(box), key], seen[0]) for box, key, seen in places([entry])]
@@ -187,7 +198,8 @@ class Paths:
                 leaving += body(loop)
             ends = self.suspend()
             self.loops = self.loops[:-1]
-            both = list(places([entry, *(edge.state for edge in ends)]))
+            both = list(places([self._completed(entry), *(edge.state for edge in ends)]))
+            carriers = {(id(box), key): carrier(seen[:1]) for box, key, seen in both} | carriers
             wider = {(id(box), key): carrier(seen, carriers[id(box), key]) for box, key, seen in both}
             if all(carriers[place] == how for place, how in wider.items()):
                 break

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from ...ptx import ir
 from ...specs.errors import InputTypeError
@@ -21,6 +24,9 @@ from ..scalar import Scalar, is_value
 Snapshot = dict[int, tuple[Any, Any]]  # each list and dict by its id, with a copy of its contents
 Seen = tuple[Any, Snapshot]  # a value, and the state in which to read the containers in it
 
+_OPAQUE = set, deque, np.ndarray  # their changes are noticed and undone, but cannot be carried
+MUTABLE = list, dict, *_OPAQUE
+_MAX_WATCHED = 1 << 16  # elements of an array
 _NATIVE_PACKAGES = frozenset((*sys.stdlib_module_names, "lanewise", "numpy", "ml_dtypes")) - {"__main__", "test"}
 
 
@@ -53,6 +59,9 @@ def snapshot(roots: Iterable[Any]) -> Snapshot:
         if isinstance(value, list | dict):
             found[id(value)] = value, value.copy()
             waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, _OPAQUE):
+            if not isinstance(value, np.ndarray) or (value.flags.writeable and value.size <= _MAX_WATCHED):
+                found[id(value)] = value, value.copy()
         elif isinstance(value, tuple):
             waiting += value
         elif hasattr(type(value), "enclosing_variables"):
@@ -64,8 +73,20 @@ def snapshot(roots: Iterable[Any]) -> Snapshot:
 
 def restore(state: Snapshot) -> None:
     for container, contents in state.values():
-        container.clear()
-        container.update(contents) if isinstance(container, dict) else container.extend(contents)
+        if isinstance(container, np.ndarray):
+            container[...] = contents
+        elif isinstance(container, dict | set):
+            container.clear()
+            container.update(contents)
+        else:
+            container.clear()
+            container.extend(contents)
+
+
+def _identity(contents: Any) -> Any:
+    if isinstance(contents, np.ndarray):
+        return contents.tobytes()
+    return (set if isinstance(contents, set) else list)(map(id, contents))
 
 
 def places(states: Sequence[Snapshot]) -> Iterator[tuple[Any, Any, list[Seen]]]:
@@ -73,6 +94,12 @@ def places(states: Sequence[Snapshot]) -> Iterator[tuple[Any, Any, list[Seen]]]:
     for identity, (container, _) in states[0].items():
         if all(identity in state for state in states):
             contents = [state[identity][1] for state in states]
+            if isinstance(container, _OPAQUE):
+                if any(_identity(each) != _identity(contents[0]) for each in contents[1:]):
+                    raise InputTypeError(
+                        f"a {type(container).__name__} changes in a run-time branch or loop; use a list or a buffer"
+                    )
+                continue
             keys = [list(each) if isinstance(each, dict) else list(range(len(each))) for each in contents]
             if any(len(other) != len(keys[0]) or set(other) != set(keys[0]) for other in keys):
                 raise InputTypeError(

@@ -18,8 +18,9 @@ def _lifted(function: Callable[..., Scalar]) -> Callable[..., Any]:
     return apply
 
 
-where, minimum, maximum = map(_lifted, (arithmetic.where, arithmetic.minimum, arithmetic.maximum))
-absolute, power, fma = map(_lifted, (arithmetic.absolute, arithmetic.power, arithmetic.fma))
+where, fma = _lifted(arithmetic.where), _lifted(arithmetic.fma)
+minimum, maximum = _lifted(arithmetic.minimum), _lifted(arithmetic.maximum)
+absolute, power = _lifted(arithmetic.absolute), _lifted(arithmetic.power)
 exp, exp2, log, log2 = map(_lifted, (elementary.exp, elementary.exp2, elementary.log, elementary.log2))
 sqrt, rsqrt, tanh = map(_lifted, (elementary.sqrt, elementary.rsqrt, elementary.tanh))
 sin, cos = map(_lifted, (elementary.sin, elementary.cos))

@@ -134,7 +134,8 @@ class _Scanned(Tile):
             totals, blocks = _into_slots(totals, blocks, [bit])
             pairs, in_slots = _pairs(totals, blocks, bit), bit in blocks.slots
             totals, blocks = [combine(*pair) for pair in pairs], blocks.without([bit])
-            mine, updated = spread.coordinate([bit]), []
+            mine = spread.coordinate([bit])
+            updated: list[Item] = []
             for prefix, index in zip(prefixes, spread.indices, strict=True):
                 earlier = pairs[blocks.slot(index)][self.reverse if in_slots else 1]
                 is_later = mine + (index >> bit & 1) != self.reverse

@@ -12,6 +12,7 @@ import lanewise as lw
 from support.kernels import run
 
 INTEGERS = [lw.i8, lw.u8, lw.i16, lw.u16, lw.i32, lw.u32, lw.i64, lw.u64]
+INDEX_OPERATORS = ["add", "add", "sub", "mul", "and_", "or_", "xor", "xor", "floordiv", "mod", "lshift", "rshift", "lt"]
 FLOATS = [lw.f16, lw.bf16, lw.f32, lw.f64]
 
 
@@ -59,7 +60,7 @@ def random_index_expression(generator, depth):
         choice = generator.randrange(3)
         return lambda *leaves: leaves[choice]
     left, right = (random_index_expression(generator, generator.randrange(depth)) for _ in range(2))
-    name = generator.choice(["add", "add", "sub", "mul", "and_", "or_", "xor", "xor", "floordiv", "mod", "lshift", "rshift", "lt"])
+    name = generator.choice(INDEX_OPERATORS)
     function = getattr(operator, name)
     if name == "lt":
         return lambda *leaves: (left(*leaves) < right(*leaves)).astype(leaves[0].dtype) + left(*leaves)

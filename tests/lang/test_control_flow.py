@@ -146,6 +146,23 @@ def objects(x):
     return counter.value
 
 
+CELL_OF_ONE = [0]
+
+
+@program
+def global_lists_sets_and_iterators(x):
+    CELL_OF_ONE[0], seen, numbers, table = 0, set(), iter(range(200)), np.zeros(1, int)
+    for i in range(x):
+        CELL_OF_ONE[0] += i
+    for _ in range(90):
+        x = (x * 3 + next(numbers)) % 101
+    for i in range(90):
+        x = x * 3 % 101
+        seen.add(i)
+        table[0] += 1
+    return x + CELL_OF_ONE[0] + len(seen) + int(table[0])
+
+
 def without_source(function):
     code = function.__code__.replace(co_filename="<stdin>")
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)

@@ -70,10 +70,9 @@ def test_loops_and_branches_carry_tiles_and_rank_0_tiles_steer_them():
     def halve(x, counts):
         tile, count, total = lt.load(x, lt.bid(0), 64), lt.load(counts, lt.bid(0), ()), 0.0
         while lt.max(abs(tile)) > 1:
-            if count % 2:
+            tile = tile * 0.5
+            if count % 2 == 0:
                 tile = tile * 0.5
-            else:
-                tile = tile * 0.25
             count += lt.num_blocks(0)
         for i in range(count):
             total += lt.full((), i, lw.f32)
