@@ -75,10 +75,7 @@ def _oldest(arch: str | None, against: str | None) -> str:
     from ..backend.gpu import card
     from ..specs.architectures import target_number
 
-    if against in (None, "gpu"):
-        names = [card().arch, arch]
-    else:
-        names = [against, arch or "sm_80"]
+    names = [card().arch, arch] if against in (None, "gpu") else [against, arch or "sm_80"]
     return min((name for name in names if name and name.startswith("sm_")), key=target_number, default="sm_90")
 
 
