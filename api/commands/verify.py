@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..inputs import FORMS, Given
 from ..options import Arch, integers
 from ..specs.errors import InputError
 
@@ -21,7 +22,7 @@ def _text(help: str, metavar: str = "TEXT") -> Any:
 
 
 def verify(
-    file: Annotated[Path | None, typer.Argument(help="A launch file (.zip), or a Python file of kernels.")] = None,
+    file: Annotated[Path | None, typer.Argument(help="A launch file, or a .py, .ptx or .cu file.")] = None,
     layout: Annotated[str | None, _text("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None,
     shape: Annotated[str | None, _text("The layout's logical shape.", "ROWS,COLUMNS")] = None,
     one_to_one: Annotated[bool, typer.Option("--one-to-one", help="Ask this beside the other questions.")] = False,
@@ -45,6 +46,10 @@ def verify(
     grid: Annotated[str | None, _text("The grid, as expressions in the unknowns.", "X[,Y[,Z]]")] = None,
     size: Annotated[list[str] | None, _text("Buffers' size in bytes. Repeatable.", "NAME[,NAME...]=BYTES")] = None,
     shared_bytes: Annotated[str | None, _text("Dynamic shared memory, as an expression.", "BYTES")] = None,
+    block: Annotated[str | None, _text("A bare kernel's threads. By default, .reqntid.", "X[,Y[,Z]]")] = None,
+    arg: Annotated[list[str] | None, typer.Option("--arg", "-a", help=f"Its next argument: {FORMS}.")] = None,
+    entry: Annotated[str | None, _text("Its name, if the file has several.")] = None,
+    cluster: Annotated[str | None, _text("Its CTAs in a cluster.", "X[,Y[,Z]]")] = None,
     save: Annotated[Path | None, _text("Save a launch that shows the fault, if there is one.", "FAULT.zip")] = None,
     assume: Annotated[list[str] | None, _text("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None,
     arch: Arch = "sm_90",
@@ -61,18 +66,18 @@ def verify(
         raise InputError("give either a file or --layout")
     extents = integers("--shape", shape) if shape is not None else None
 
-    from .. import proofs
+    from .. import prove_copy, prove_launch, prove_layout
 
     if layout is not None and load is None and store is None:
         _only(options, "a layout", "layout shape one_to_one within covers equals assume")
         questions = {"within": within, "covers": covers, "equals": equals}
-        proof = proofs.prove_layout(
+        proof = prove_layout(
             layout, shape=extents, one_to_one=one_to_one or None, assume=assume or (), timeout=timeout, **questions
         )
     elif layout is not None:
         direction = "store" if load is None else "load"
         _only(options, f"--{direction}", f"layout shape {direction} within dtype variant rows trans banks assume")
-        proof = proofs.prove_copy(
+        proof = prove_copy(
             layout if load is None else load,
             layout if store is None else store,
             dtype or "f16",
@@ -93,14 +98,18 @@ def verify(
         constants = dict(_pair("--constant", text) for text in constant or ())
         proof = prove_file(file, arch, constants, assume or (), banks, run, timeout)
     elif file is not None:
-        from ..ptx.launch import Launch
         from ..specs.notation import split_outside_brackets
 
-        _only(options, "a launch", "symbolic grid size shared_bytes save assume")
+        _only(options, "a launch", "symbolic grid size shared_bytes save assume block arg entry cluster")
+        # The grid that is proved may be symbolic, so a bare kernel is first given the smallest one.
+        is_bare = file.suffix.lower() in (".ptx", ".cu")
+        given = Given(
+            cluster or "1" if is_bare and grid is not None else None, block, arg or None, entry, cluster=cluster
+        )
         unknowns = dict(_pair("--symbolic", text if "=" in text else f"{text}={text}") for text in symbolic or ())
         sizes = [_pair("--size", text) for text in size or ()]
-        proof = proofs.prove_launch(
-            Launch.load(file),
+        proof = prove_launch(
+            given.launch(file, arch),
             {name: int(which) if which.isdecimal() else which for name, which in unknowns.items()},
             grid=None if grid is None else split_outside_brackets(grid, ","),
             sizes={name.strip(): nbytes for names, nbytes in sizes for name in names.split(",")},

@@ -125,3 +125,12 @@ def test_a_launch_file_is_proved_or_refuted_with_a_launch_that_faults(verify, tm
     assert code == 1 and "with n = 33: CTA (1, 0, 0), warp 0, lane 0" in printed
     with pytest.raises(lw.LanewiseError, match="out-of-bounds"):
         lw.simulate(lw.Launch.load(fault))
+
+
+def test_a_bare_kernel_takes_its_arguments_from_the_command_line(verify, tmp_path):
+    path = tmp_path / "kernel.ptx"
+    path.write_text(snippet("st.global.u32 [%w0], 0;", np.zeros(1, np.uint32)).kernel.ptx)
+    options = ["--block", 32, "-a", "out=zeros:u32:64"]
+    assert [verify(path, *options, "--grid", grid)[0] for grid in (2, 3)] == [0, 1]
+    assert verify(path, *options, "--grid", "g", "--size", "out=128*g", "--assume", "g < 2**20")[0] == 0
+    assert verify(path, *options)[0] == 2
