@@ -19,7 +19,9 @@ def diff_picture(difference: Difference) -> Picture:
     notes = [line.strip() for buffer in shown for line in buffer.lines(difference.reference)[:2]]
     notes += [f"{len(difference.buffers) - len(shown)} more buffers differ."] * (len(difference.buffers) > len(shown))
     notes += str(getattr(difference, "first", None) or "").splitlines()
-    return Picture(str(difference).splitlines()[0], [_map(buffer) for buffer in shown], notes)
+    notes += getattr(difference, "notes", ())
+    headline = str(difference).splitlines()[0].partition(";")[0]
+    return Picture(headline, [_map(buffer) for buffer in shown], notes)
 
 
 def _brief(number: int) -> str:

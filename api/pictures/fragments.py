@@ -140,8 +140,8 @@ def _wmma(op: Op) -> tuple[list[Panel], list[str]]:
 
 
 def _movmatrix(op: Op) -> tuple[list[Panel], list[str]]:
-    panels = [_halves(title, matrix_fragment(1, trans)) for title, trans in (("source", False), ("result", True))]
-    return panels, ["Both tables are the source matrix. L5 r0.hi is the high half of lane 5's register."]
+    panels = [_halves(title, matrix_fragment(1, trans)) for title, trans in (("before", False), ("after", True))]
+    return panels, ["Who holds each element of the source matrix. L5 r0.hi is the high half of lane 5's register."]
 
 
 def _half(slot: int) -> str:

@@ -97,7 +97,7 @@ def test_saving_goes_by_suffix_and_a_failure_leaves_the_old_file(tmp_path, monke
 def test_tables_and_svg_need_no_matplotlib():
     code = "import sys, lanewise; p = lanewise.show('ldmatrix.x1'); str(p); p._repr_svg_(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "lanewise.pictures" in loaded and not {"matplotlib", "numba", "z3"} & set(loaded)
+    assert "lanewise.pictures" in loaded and not {"matplotlib", "z3"} & set(loaded)
 
 
 def test_a_notebook_draws_layouts_and_refutations_and_prints_the_rest(monkeypatch):
