@@ -66,8 +66,9 @@ class Plan:
         return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)
 
     def program(self, observer: Observer | None = None) -> Program:
-        extras = (observer.shadows, observer.keeps_registers) if observer else (False, False)
-        return _decode(self.launch.kernel, architecture(self.arch), self.launch.fmad, *extras)
+        return _decode(
+            self.launch.kernel, architecture(self.arch), self.launch.fmad, bool(observer and observer.shadows)
+        )
 
     @property
     def batch_count(self) -> int:

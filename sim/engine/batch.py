@@ -25,6 +25,10 @@ MAX_LOCAL_BYTES = 512 << 10  # for one thread, as on a GPU
 class Batch:
     """Whole clusters, given by their numbers in the grid. Each cluster's CTAs lie together, in order of rank."""
 
+    cluster_size: int
+    ranks: np.ndarray  # of each CTA in its cluster
+    numbers: np.ndarray  # of each CTA, counting cluster after cluster
+
     def __init__(self, machine: Machine, number: int, clusters: np.ndarray) -> None:
         device, launch = machine.device, machine.launch
         self.machine, self.number, self.clusters = machine, number, clusters

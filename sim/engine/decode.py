@@ -152,13 +152,10 @@ class Program:
     """A kernel decoded for one architecture.
 
     With `shadows`, each register has a second slot for an observer's use, which follows it through divergence.
-    With `keep_registers`, a register's value stays after its last use.
     """
 
-    def __init__(
-        self, kernel: Kernel, arch: Architecture, fmad: bool, shadows: bool = False, keep_registers: bool = False
-    ) -> None:
-        self.kernel, self.arch, self.shadows, self.keep_registers = kernel, arch, shadows, keep_registers
+    def __init__(self, kernel: Kernel, arch: Architecture, fmad: bool, shadows: bool = False) -> None:
+        self.kernel, self.arch, self.shadows = kernel, arch, shadows
         self.addresses = AddressMap(kernel.module, kernel.function)
         self.steps: list[Step] = []
         self.fused: list[tuple[ir.Instruction, ir.Instruction]] = []
@@ -188,7 +185,6 @@ class Program:
             count = len(self.steps[pc].routine.registers)
             bits = np.frombuffer(self._live[pc].to_bytes(count // 8 + 1, "little"), np.uint8)
             slots = np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist()
-            slots = list(range(count)) if self.keep_registers else slots
             self._live_slots[pc] = slots + [slot + count for slot in slots] if self.shadows else slots
         return self._live_slots[pc]
 
@@ -307,7 +303,7 @@ class Program:
         kills = [bits(step.writes) if step.guard is None else 0 for step in self.steps]
         live = flow.liveness(successors, [bits(slots) for slots in used], kills)
         for step, slots in zip(self.steps, used, strict=True):
-            if step.control is Control.NONE and not self.keep_registers:
+            if step.control is Control.NONE:
                 step.dead = [slot for slot in {*slots, *step.writes} if not live[step.next] >> slot & 1]
         return live
 

@@ -101,7 +101,7 @@ class Lanes:
 
     # Faults
 
-    def first(self, mask: np.ndarray | bool = True) -> Index | None:
+    def first(self, mask: np.ndarray | np.bool_ | bool = True) -> Index | None:
         """The first active lane in `mask`."""
         found = self.active & mask
         cta, warp, lane = np.unravel_index(found.argmax(), found.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ...ptx.launch import Launch
 from .device import Device
 
 if TYPE_CHECKING:
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
 
 
 class Machine:
+    device: Device
+    launch: Launch
+
     def __init__(self, device: Device, observer: Observer | None = None) -> None:
         self.device, self.observer = device, observer
         self.launch, self.program, self.kernel = device.launch, device.program, device.launch.kernel

@@ -18,7 +18,6 @@ class Observer:
     """Does nothing; a subclass overrides what it needs. Threads are flat indices into a batch, as `Lanes.threads`."""
 
     shadows = False  # wants a shadow slot for each register
-    keeps_registers = False  # wants registers kept after their last use
 
     def start(self, batch: Batch) -> None:
         pass

@@ -130,7 +130,8 @@ class Clocks:
     def collect(self, roots: Iterable[Array]) -> None:
         """Frees every row that is not among the roots or named by one."""
         used = np.zeros(len(self.rows), bool)
-        for numbers in (0, *roots):
+        used[0] = True
+        for numbers in roots:
             used[numbers] = True
         used[self.rows[used, self.foreign :]] = True
         self._free = np.flatnonzero(~used).astype(np.int32)

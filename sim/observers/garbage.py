@@ -142,7 +142,7 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
         except RunError as error:
             garbage.outcome.update(str(error).encode())
         for region in machine.device.staged:
-            garbage.outcome.update(region.bytes if region.written else b"")
+            garbage.outcome.update(region.bytes.data if region.written else b"")
         garbage.outcome.update("".join(machine.printed).encode())
         return garbage
 

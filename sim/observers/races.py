@@ -15,7 +15,7 @@ from ..engine.faults import Kind, Thread
 from ..engine.lanes import Lanes
 from ..engine.memory import ABSENT, Region, Span
 from ..engine.observer import Observer
-from . import history
+from . import conflicts
 from .clocks import Agent
 from .history import History
 from .knowledge import active_threads
@@ -137,7 +137,7 @@ class Races(Observer):
         site, knowledge = self.sites[number], self.ordering.batches[lanes.batch]
         threads, active = lanes.threads, lanes.active
         if access.listed:
-            threads, active = threads[..., :1] + active.argmax(2)[..., None], active.any(2, keepdims=True)
+            threads, active = threads[..., :1] + active.argmax(2)[..., None], np.asarray(active.any(2, keepdims=True))
         offsets, values = access.span.offsets, access.values if columns is None else _NO_VALUES
         shape = (*lanes.shape[:2], offsets.shape[2] if access.listed else WARP_SIZE)
         if offsets.shape != shape:
@@ -154,20 +154,21 @@ class Races(Observer):
 
         past = self.histories.get(region) or self.histories.setdefault(region, History(region))
         past.prepare(access.size, offsets.size)
-        conflicts = np.zeros((len(self.sites), 2, 7), np.int64)
+        tally = np.zeros((len(self.sites), 2, conflicts.FIELDS), np.int64)
         geometry = (past.skew, past.shift, access.size, past.items, knowledge.per_cta, knowledge.per_cluster)
         scans_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
         offsets = offsets.reshape(len(threads), -1)
         past.items = past.items + offsets.size & 0x7FFFFFFF
-        if history.record(
+        conflicts.record(
             *(past.heads, past.entries, geometry, self._table, number, scans_strong),
             *(offsets, threads, stamps, columns.astype(np.int32), region.bytes, values.view(np.uint8)),
-            *(lanes.batch.clusters, knowledge.clock, knowledge.own, self.clocks.rows, self.clocks.starts, conflicts),
-        ):
-            for other, why in np.argwhere(conflicts[..., history.COUNT]):
-                found = conflicts[other, why]
-                thread = np.broadcast_to(threads, offsets.shape).flat[found[history.FIRST_ITEM]]
-                self._report(lanes, region, self.sites[other], site, thread, found, why == history.UNFENCED)
+            *(lanes.batch.clusters, knowledge.clock, knowledge.own, self.clocks.rows, self.clocks.starts, tally),
+            np.empty((64, 2), np.int64),
+        )
+        for other, why in zip(*np.nonzero(tally[..., conflicts.COUNT]), strict=True):
+            found = tally[other, why]
+            thread = np.broadcast_to(threads, offsets.shape).flat[found[conflicts.EXAMPLE]]
+            self._report(lanes, region, self.sites[other], site, thread, found, why == conflicts.UNFENCED)
 
     def _report(
         self, lanes: Lanes, region: Region, earlier: Site, later: Site, index: int, found: Array, unfenced: bool
@@ -175,14 +176,17 @@ class Races(Observer):
         log, batch = self.log, lanes.batch
         one, two = earlier.step.instruction, later.step.instruction
         if unfenced and earlier.agent is Agent.COPY:
-            message = f"a {later.noun} follows a cp.async with no fence.proxy.async. Triton relies on this, and the"
-            message += f" ISA does not promise it{log.at('cp.async at', one)}{log.at('read at', two)}"
-            log.notes.setdefault("proxy", Note("proxy-fence", message, log.place(two)))
+            if "proxy" not in log.notes:
+                message = f"a {later.noun} follows a cp.async with no fence.proxy.async. Triton relies on this, and the"
+                message += f" ISA does not promise it{log.at('cp.async at', one)}{log.at('read at', two)}"
+                log.notes["proxy"] = Note("proxy-fence", message, log.place(two))
             return
 
         def describe() -> Finding:
-            other = Batch(lanes.machine, 0, found[history.OTHER_CLUSTER, None]).thread_at(found[history.OTHER_THREAD])
-            thread, offset = batch.thread_at(index), int(found[history.OFFSET])
+            other = Batch(lanes.machine, 0, found[conflicts.OTHER_CLUSTER, None]).thread_at(
+                found[conflicts.OTHER_THREAD]
+            )
+            thread, offset = batch.thread_at(index), int(found[conflicts.OFFSET])
             name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
             headline, fix = _explain(earlier, later, other, thread, region.space, unfenced)
             message = (
@@ -194,7 +198,7 @@ class Races(Observer):
             return Finding(kind, message, (log.place(one, other), log.place(two, thread)))
 
         key = ("race", frozenset((log.cause(one), log.cause(two))), region.name)
-        log.add(key, int(found[history.COUNT]), describe)
+        log.add(key, int(found[conflicts.COUNT]), describe)
 
 
 def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfenced: bool) -> tuple[str, str]:

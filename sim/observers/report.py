@@ -93,7 +93,8 @@ class Log:
 
     def place(self, instruction: Instruction, thread: Thread | None = None) -> Place:
         location = self.kernel.user_location(instruction)
-        return Place(instruction.line, location and location.file, location and location.line, thread)
+        file, line = (location.file, location.line) if location else (None, None)
+        return Place(instruction.line, file, line, thread)
 
     def cause(self, instruction: Instruction) -> Hashable:
         """The copies that unrolling makes of a source line are one cause. Bare PTX goes by spelling."""

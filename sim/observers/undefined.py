@@ -257,7 +257,7 @@ def _across_warp(lanes: Lanes, shadow: Array) -> Array:
 @compiled
 def _survey(memory: Array, offsets: Array, size: int, found: Array) -> bool:
     """found[i, lane] = the largest shadow in the lane's i-th word. Says whether any is not 0."""
-    word, overall = size // len(found), 0
+    word, overall = size // len(found), np.uint8(0)
     for i in range(len(found)):
         for lane in range(offsets.size):
             worst = np.uint8(0)
