@@ -20,6 +20,7 @@ from ..specs.errors import InputError
 
 if TYPE_CHECKING:
     from ..backend.conform.sides import Sides
+    from ..backend.fuzz.search import Mismatch
 
 Against = Annotated[str | None, typer.Option(metavar="ARCH", help="Compare with this simulated card, not with a GPU.")]
 OwnArch = Annotated[str | None, typer.Option(help="With --against, the card to model. By default, sm_90.")]
@@ -44,6 +45,14 @@ def _check_folder(folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: {existing} is not a writable folder")
 
 
+def _save(mismatch: Mismatch, folder: Path, stem: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = next(p for n in itertools.count(1) if not (p := folder / f"{stem}_{n}.zip").exists())
+    mismatch.launch.notes["about"] = f"Found by lanewise fuzz: {mismatch.message}"
+    mismatch.launch.save(path)
+    print(f"{path}: {mismatch.message}")
+
+
 def fuzz(
     programs: Annotated[int, typer.Option(min=1, help="Stop after this many programs.")] = 10_000,
     seconds: Annotated[float, typer.Option(min=1, help="Stop drawing programs after this long.")] = 300,
@@ -65,7 +74,8 @@ def fuzz(
     from ..sim.progress import Progress
 
     _check_folder(output)
-    seed, found, started = secrets.randbelow(2**32) if seed is None else seed, 0, time.monotonic()
+    seed = secrets.randbelow(2**32) if seed is None else seed
+    found, miscompiled, started = 0, 0, time.monotonic()
     with executor_at(scheduler) as executor, tempfile.TemporaryDirectory() as scratch, ExitStack() as undo:
         set_hypothesis_home_dir(scratch)  # or it leaves a cache in the current folder
         undo.callback(set_hypothesis_home_dir, None)
@@ -74,18 +84,18 @@ def fuzz(
         with Progress(programs, "programs") as progress:
             for batch in search(sides, seed, programs, seconds, workers, executor, shrink):
                 progress(batch.programs)
-                if batch.mismatch is None:
-                    continue
-                found += 1
-                output.mkdir(parents=True, exist_ok=True)
-                path = next(p for n in itertools.count(1) if not (p := output / f"fuzz_{seed}_{n}.zip").exists())
-                batch.mismatch.launch.notes["about"] = f"Found by lanewise fuzz: {batch.mismatch.message}"
-                batch.mismatch.launch.save(path)
-                print(f"{path}: {batch.mismatch.message}")
-                if not keep_going:
-                    break
+                miscompiled += len(batch.miscompiled)
+                for fault in batch.miscompiled:
+                    _save(fault, output, f"ptxas_{seed}")
+                if batch.mismatch:
+                    found += 1
+                    _save(batch.mismatch, output, f"fuzz_{seed}")
+                    if not keep_going:
+                        break
+    if miscompiled:
+        print(f"ptxas's optimiser changed the results of {miscompiled}; with -O0 the card agrees with the simulator")
     cut_short = "; the time ran out" if progress.done < programs and not found else ""
-    verdict = f"{found or 'no'} mismatch{'es' * (found > 1)}"
+    verdict = f"{found or 'no'}{' other' * bool(miscompiled)} mismatch{'es' * (found > 1)}"
     print(f"{progress.done:,} programs in {time.monotonic() - started:.0f} s, {verdict}{cut_short}")
     if not progress.done:
         raise InputError("no program ran in that time, so nothing was compared; give more --seconds")

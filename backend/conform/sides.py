@@ -5,21 +5,24 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import signal
+import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, ProcessPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from ...ptx.launch import Launch
 from ...sim.run import available_cores, simulate
 from ...specs.architectures import Architecture, architecture
 from ...specs.errors import RunError, UnsupportedError
-from ..gpu import card, run_on_gpu
-from ..ptxas import assembler
+from ..gpu import card, run_cubin, run_on_gpu
+from ..ptxas import assembler, find_ptxas
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,13 +38,14 @@ class Sides:
     reference: Callable[[Launch], object]
     about: dict[str, str]  # the reference, as a launch file's "recorded" describes it
     common: Architecture  # the programs use what this has
+    unoptimised: Callable[[Launch], object] | None = None  # the reference, without the assembler's optimiser
 
     @classmethod
     def with_gpu(cls) -> Sides:
         gpu = card()
         arch = _simulated(gpu.arch)
         about = {"gpu": gpu.name, "arch": gpu.arch, "assembler": assembler(False)}
-        return cls(arch, partial(run_on_gpu, timeout=_GPU_SECONDS), about, arch)
+        return cls(arch, partial(run_on_gpu, timeout=_GPU_SECONDS), about, arch, _run_unoptimised)
 
     @classmethod
     def with_simulator(cls, arch: str, other: str) -> Sides:
@@ -69,6 +73,19 @@ class Sides:
         twin = launch.copy()
         simulate(twin, self.arch.name, workers=1)
         return twin
+
+
+def unoptimised_cubin(launch: Launch) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(launch.kernel.ptx)
+        options = ["-O0", "--fmad=false", f"--gpu-name={launch.kernel.module.target}", f"--output-file={cubin}"]
+        subprocess.run([find_ptxas(), *options, source], check=True, capture_output=True)
+        return cubin.read_bytes()
+
+
+def _run_unoptimised(launch: Launch) -> None:
+    run_cubin(launch, unoptimised_cubin(launch), _GPU_SECONDS)
 
 
 def _simulated(name: str) -> Architecture:

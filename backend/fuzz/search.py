@@ -6,14 +6,16 @@ import itertools
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
+from subprocess import CalledProcessError
 
 import hypothesis
 from hypothesis.errors import Flaky
 
 from ...ptx.launch import Launch
-from ..compare import compare
+from ...specs.errors import LanewiseError
+from ..compare import Difference, compare
 from ..conform.sides import Sides, in_parallel
 from .builder import build
 from .programs import Program, programs, size
@@ -26,12 +28,14 @@ _LEAST_STATEMENTS = 10
 class Mismatch:
     launch: Launch  # with the reference's answers, if it gave any
     message: str
+    is_the_optimisers: bool = False  # the card agrees with the simulator when ptxas does not optimise
 
 
 @dataclass
 class Batch:
     programs: int = 0  # not counting those tried while shrinking
     mismatch: Mismatch | None = None
+    miscompiled: list[Mismatch] = field(default_factory=list)  # by the optimiser; these do not end the batch
 
 
 class _Differs(Exception):
@@ -67,10 +71,24 @@ def find_mismatch(launch: Launch, sides: Sides) -> Mismatch | None:
         sides.record(launch)
         difference = compare(sides.simulated(launch).buffers, launch.recorded or {}, sides.name)
     except Exception as error:
-        return Mismatch(
-            launch, f"the {'simulator' if launch.recorded else sides.name} failed with {type(error).__name__}: {error}"
-        )
-    return Mismatch(launch, str(difference)) if difference else None
+        side = "simulator" if launch.recorded else sides.name
+        return Mismatch(launch, f"the {side} failed with {type(error).__name__}: {error}")
+    return Mismatch(launch, str(difference), _is_the_optimisers(launch, difference, sides)) if difference else None
+
+
+def _is_the_optimisers(launch: Launch, difference: Difference, sides: Sides) -> bool:
+    """Whether every element that differs has the simulator's bits once ptxas stops optimising.
+
+    Other elements may then differ, since the simulator folds approximate instructions as the optimiser does.
+    """
+    if sides.unoptimised is None:
+        return False
+    twin = launch.copy()
+    try:
+        sides.unoptimised(twin)
+    except (LanewiseError, CalledProcessError):
+        return False
+    return all((twin.buffers[b.name] == b.actual)[b.mask].all() for b in difference.buffers)
 
 
 def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, job: tuple[int, int]) -> Batch:
@@ -83,17 +101,21 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
         # Hypothesis also offers nearly empty programs, and several slight variations of each.
         if size(program.body) < _LEAST_STATEMENTS or program.data in inputs_seen:
             return False
-        batch.mismatch = find_mismatch(build(program, sides.common), sides)
+        mismatch = find_mismatch(build(program, sides.common), sides)
         batch.programs += 1
         inputs_seen.add(program.data)
-        if batch.mismatch:
-            deadline = time.time() + shrink_seconds
+        if mismatch and mismatch.is_the_optimisers:
+            batch.miscompiled.append(mismatch)
+        elif mismatch:
+            batch.mismatch, deadline = mismatch, time.time() + shrink_seconds
         return batch.mismatch is not None
 
     def shrink(program: Program, best: Mismatch) -> bool:
-        if mismatch := mismatch_of(program):
-            batch.mismatch = min(mismatch, best, key=lambda found: len(found.launch.kernel.ptx))
-        return mismatch is not None
+        mismatch = mismatch_of(program)
+        if mismatch is None or mismatch.is_the_optimisers:
+            return False
+        batch.mismatch = min(mismatch, best, key=lambda found: len(found.launch.kernel.ptx))
+        return True
 
     @hypothesis.seed(seed << 32 | number)
     @hypothesis.settings(

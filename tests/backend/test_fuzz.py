@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import lanewise as lw
 from lanewise.backend.conform import suite
 from lanewise.backend.conform.report import Report
-from lanewise.backend.conform.sides import Sides
+from lanewise.backend.conform.sides import Sides, unoptimised_cubin
 from lanewise.backend.fuzz.builder import build
 from lanewise.backend.fuzz.programs import Branch, Loop, Program, Special
 from lanewise.backend.fuzz.search import search
@@ -21,6 +23,7 @@ from lanewise.specs.architectures import architecture
 from lanewise.specs.errors import RunError
 
 SAME = Sides.with_simulator("sm_90", "sm_90")
+PTXAS_FAULTS = Path(__file__).parent / "ptxas_faults"
 
 
 def rewriting(pattern, replacement):
@@ -78,6 +81,30 @@ def test_every_kind_of_statement_is_legal_and_clean_inside_divergent_code(arch):
     assert report.complete and not report.findings
     if shutil.which("ptxas"):
         assert assemble(launch.kernel.ptx, launch.kernel.module.target)
+
+
+def test_a_difference_that_only_the_optimiser_makes_is_set_apart(capsys, tmp_path, monkeypatch):
+    faulty = rewriting(r"(st\.global\.b32 .*), %index;", r"\1, %thread;")
+    for unoptimised, expected in [(SAME.reference, (0, "ptxas_0_1")), (faulty.reference, (1, "fuzz_0_1"))]:
+        monkeypatch.setattr(Sides, "with_gpu", partial(replace, faulty, unoptimised=unoptimised))
+        folder = tmp_path / expected[1]
+        code, _ = command(capsys, "fuzz", "--programs", 1, "--seed", 0, "--shrink", 0, "--workers", 1, "-o", folder)
+        assert (code, *(path.stem for path in folder.iterdir())) == expected
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+def test_the_second_opinion_is_assembled_without_the_optimiser():
+    launch = build(Program((Special(0, 0),), 0), SAME.arch)
+    assert len(unoptimised_cubin(launch)) > len(assemble(launch.kernel.ptx, "sm_90a"))
+
+
+@pytest.mark.parametrize("path", sorted(PTXAS_FAULTS.glob("*.zip")), ids=lambda path: path.stem)
+def test_the_known_faults_of_ptxas_account_for_every_difference_on_the_card(path):
+    case, recording = suite.make(path.stem, SAME.arch, 0, 128), lw.Launch.load(path)
+    if any(not np.array_equal(array, recording.buffers[name]) for name, array in case.launch.buffers.items()):
+        pytest.skip("the suite's operands have changed since the recording")
+    report = suite.judge(replace(case, launch=recording), SAME)
+    assert report.passed and len(report.totals()["explained"]) == 1
 
 
 def test_an_error_on_one_side_is_a_mismatch():
