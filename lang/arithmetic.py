@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ..ptx import ir
 from ..specs.errors import InputError, InputTypeError
 from . import integers
-from .casts import adopt, as_scalar, bitcast, cast, constant, require_value, select
-from .dtypes import UNSIGNED, DType, bf16, bool_, common_type, f16, f32, f64, i32, is_integer, u32
+from .casts import adopt, as_scalar, cast, constant, require_value, select
+from .dtypes import DType, bf16, bool_, common_type, f16, f32, f64, i32, is_integer, u32
 from .scalar import Scalar, compute, known
 
 
@@ -219,19 +220,22 @@ def _relation(name: str) -> Callable[[Any, Any], Scalar]:
 less, less_equal, equal, not_equal = map(_relation, ("lt", "le", "eq", "ne"))
 
 
+def _with_sign(opcode: str, x: Scalar, mask: int) -> Scalar:
+    """By its bits: what neg and abs do to a NaN depends on the instruction that ptxas folds them into."""
+    if x.is_constant:
+        return Scalar(x.dtype, constant=getattr(operator, f"__{opcode}__")(x.constant, mask))
+    return compute(f"{opcode}.{x.dtype.holder}", x.dtype, x, ir.Immediate(mask))
+
+
 def negative(x: Any) -> Scalar:
     (x,) = promoted(x, at_least=i32)
-    if not x.dtype.is_float:
-        return subtract(0, x)
-    if x.is_constant:
-        return bitcast(bitcast(x, UNSIGNED[x.dtype.bits]) ^ 1 << x.dtype.bits - 1, x.dtype)
-    return compute(f"neg.{x.dtype.element}", x.dtype, x)
+    return _with_sign("xor", x, 1 << x.dtype.bits - 1) if x.dtype.is_float else subtract(0, x)
 
 
 def absolute(x: Any) -> Scalar:
     (x,) = promoted(x)
     if x.dtype.is_float:
-        return compute(f"abs.{x.dtype.element}", x.dtype, x)
+        return _with_sign("and", x, (1 << x.dtype.bits - 1) - 1)
     return x if x.facts.low >= 0 else maximum(x, -x)
 
 

@@ -263,8 +263,15 @@ class Buffer:
     @property
     def is_dense(self) -> bool:
         """Whether the elements follow each other in storage, in row-major order."""
+        if not self.is_bounded and self.is_whole:
+            return True
         if not self.is_static or self.is_distributed:
-            return self.ndim == 1 and self.steps == (1,) and known(self.layout.shard[self.dims[0]].stride == 1) is True
+            flat = self.steps == (1,) and not self.is_distributed and not self.layout.swizzle
+            return (
+                flat
+                and len(self.layout.shard) == len(self.whole)
+                and known(self.layout.shard[self.dims[0]].stride == 1) is True
+            )
         if any(isinstance(value, Scalar) for value in (*self.origin, *self.layout.amounts)):
             first = self.offset()
             corners = [[n - 1 if i == j else 0 for j, n in enumerate(self.shape)] for i in range(self.ndim)]

@@ -27,10 +27,9 @@ class TooLarge(InputError):
 
 @dataclass(eq=False)
 class Loop:
-    """A run-time loop. The fields after `preheader` let the tile level prefetch its loads."""
+    """A run-time loop. The other fields let the tile level prefetch its loads."""
 
     preheader: Block  # the last block before it, into which code is hoisted
-    prologue: Block  # the one before that
     index: Any = None  # with start, stop and step: a `range`; None for a `while`
     start: Any = None
     stop: Any = None

@@ -14,7 +14,7 @@ from . import integers
 from .builder import current
 from .dtypes import UNSIGNED, DType, bf16, bool_, dtype_of, e4m3, e5m2, f16, f32, f64, i32, is_literal, tf32, u32
 from .facts import Facts
-from .scalar import Scalar, compute, is_value
+from .scalar import Operators, Scalar, compute, is_value
 
 FP8_TARGET = "sm_89"
 _TF32_DROPPED = 13  # of f32's fraction bits
@@ -24,6 +24,7 @@ def require_value(*values: Any) -> None:
     for value in values:
         if not is_value(value):
             hint = "; index it to get one element" if hasattr(value, "shape") else ""
+            hint = "; for tiles, use the functions of lanewise.tile" if isinstance(value, Operators) else hint
             raise InputTypeError(f"expected a number, and got {value!r}{hint}")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partialmethod
 from importlib import import_module
 from typing import Any
 
@@ -166,6 +166,15 @@ class Scalar(Operators):
 
     def __float__(self) -> float:
         return float(self.value)
+
+    def _whole(self, mode: str) -> Scalar:
+        return self if self.dtype.is_integer else _module("arithmetic").rounded(self, mode).astype(int)
+
+    __round__, __floor__, __ceil__ = (
+        partialmethod(_whole, "rni"),
+        partialmethod(_whole, "rmi"),
+        partialmethod(_whole, "rpi"),
+    )
 
     @cached_property
     def exact(self) -> Facts:

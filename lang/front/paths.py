@@ -223,8 +223,7 @@ class Paths:
 
     def _open(self, over: Range | range | None) -> tuple[Loop, Block, list[ir.Register]]:
         builder = self.builder
-        prologue = builder.reserve()
-        loop = Loop(builder.block, prologue)
+        loop = Loop(builder.advance())
         header = builder.after(builder.block, loops=(*self.loops, loop))
         if over is None:
             return loop, header, []

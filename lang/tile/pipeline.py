@@ -99,7 +99,7 @@ class Pipeline:
         current().finishers.append(self._write)
 
     def add(self, window: Window, name: str) -> Staged:
-        with current().at(self.loop.prologue):
+        with current().at(self.loop.preheader):
             ring = _allocate(window, name, self.stages)
         ring.storage.uses = list(self.loop.exits)
         self.loads.append((window, ring, current().location))
@@ -125,7 +125,7 @@ class Pipeline:
         assert loop.top is not None
         if not loop.top.placed:
             return
-        with builder.at(loop.prologue, location):
+        with builder.at(loop.preheader, location):
             barrier()
             for stage in range(ahead):
                 self._prefetch(loop.start + stage * loop.step, stage)

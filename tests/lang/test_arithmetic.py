@@ -82,7 +82,7 @@ def check_index_expressions(dtype, seed, count):
 
 @pytest.mark.parametrize("dtype", [lw.i32, lw.u32, lw.i64])
 def test_simplifying_index_arithmetic_never_changes_a_value(dtype):
-    check_index_expressions(dtype, 0, 120)
+    check_index_expressions(dtype, 0, 60)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

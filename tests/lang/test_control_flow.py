@@ -1,6 +1,7 @@
 """A function of one number is run by Python and as a kernel, both from its source and from its bytecode."""
 
 import dataclasses
+import math
 import subprocess
 import sys
 import types
@@ -63,6 +64,11 @@ def nested_loops(x):
         else:
             total += 1
     return total
+
+
+@program
+def roundings(x):
+    return round(x / 4) + 10 * math.floor(x / 8) + 100 * math.ceil(x / 8) + int(x / -2) + divmod(x, 5)[1]
 
 
 @program

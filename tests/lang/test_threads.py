@@ -72,6 +72,18 @@ def test_a_view_of_registers_says_which_element_each_slot_holds():
     assert out.ravel().tolist() == list(range(64)) + [-1] * 64
 
 
+def test_an_assumption_about_a_run_time_pitch_lets_a_copy_use_vectors():
+    @lw.kernel(threads=64)
+    def window(x: lw.f16["m", "n"], out: lw.f16[16, 32], m: lw.i32, n: lw.i32, promise: lw.const):  # noqa: F821
+        lw.copy(out, x.view((m, lw.assume(n, promise)))[2:18, 8:40])
+
+    x = np.random.default_rng(0).standard_normal((20, 48)).astype(np.float16)
+    for promise in (1, 8):
+        out = np.zeros((16, 32), np.float16)
+        assert ("ld.global.v4" in run(window, 1, x, out, 20, 48, promise, clean=True).kernel.ptx) == (promise == 8)
+        assert (out == x[2:18, 8:40]).all()
+
+
 def test_swapped_buffers_are_carried_round_a_run_time_loop():
     @lw.kernel
     def smooth(x: lw.i32[32], rounds: lw.i32):

@@ -192,6 +192,20 @@ def test_a_loop_of_products_is_right_for_any_edge_alignment_and_depth_of_pipelin
     lw.assert_same_bits(c, lw.mma(a[:, 32 * first : 160], b[32 * first : 160], np.zeros_like(c), arch="sm_90"))
 
 
+def test_a_persistent_kernel_restarts_its_pipeline_for_each_tile():
+    @lt.kernel
+    def persistent(a, b, c):
+        for t in range(lt.bid(0), 4, lt.num_blocks(0)):
+            acc = lt.zeros((32, 32))
+            for k in range(lt.num_tiles(a, 1, (32, 16))):
+                acc = lt.mma(lt.load(a, (t // 2, k), (32, 16)), lt.load(b, (k, t % 2), (16, 32)), acc)
+            lt.store(c, (t // 2, t % 2), acc.astype(lw.f16))
+
+    a, b, c = data((64, 48), lw.f16, 0), data((48, 64), lw.f16, 1), np.zeros((64, 64), np.float16)
+    run(persistent, 3, a, b, c, clean=True, twin=False)
+    lw.assert_same_bits(c, lw.mma(a, b, np.zeros((64, 64), np.float32), arch="sm_90").astype(np.float16))
+
+
 def test_a_loop_that_stores_what_it_loads_next_is_not_prefetched():
     @lt.kernel
     def powers(chain, factor):
