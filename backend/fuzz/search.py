@@ -115,6 +115,8 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
         if mismatch is None or mismatch.is_the_optimisers:
             return False
         batch.mismatch = min(mismatch, best, key=lambda found: len(found.launch.kernel.ptx))
+        if size(program.body) == 1:  # hypothesis would go on to try every smaller byte
+            raise _Finished
         return True
 
     @hypothesis.seed(seed << 32 | number)
