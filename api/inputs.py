@@ -40,6 +40,10 @@ class Given:
     shared_bytes: Annotated[int, typer.Option(help="Its dynamic shared memory.")] = 0
     cluster: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="Its CTAs in a cluster.")] = None
     fmad: Annotated[bool, typer.Option("--fmad", help="Let ptxas fuse its multiplies with adds.")] = False
+    define: Annotated[list[str] | None, typer.Option("-D", metavar="NAME[=VALUE]", help="A macro for a .cu file.")] = (
+        None
+    )
+    include: Annotated[list[str] | None, typer.Option("-I", metavar="FOLDER", help="Headers for a .cu file.")] = None
 
     def launch(self, path: Path, arch: str | None = None) -> Launch:
         from .ptx.kernel import load_ptx
@@ -48,12 +52,13 @@ class Given:
         suffix = path.suffix.lower()
         if suffix not in (".ptx", ".cu"):
             if self != Given():
-                raise InputError(f"--grid, --arg and the like are for a .ptx or .cu file; {path} has its own")
+                raise InputError(f"--grid, --arg and the like are for a .ptx or .cu file, and {path} is neither")
             return Launch.load(path)
         if suffix == ".cu":
             from .backend.nvrtc import compile_cuda
 
-            kernel = compile_cuda(path, self.entry, arch or "sm_90")
+            options = [f"-D{macro}" for macro in self.define or ()] + [f"-I{folder}" for folder in self.include or ()]
+            kernel = compile_cuda(path, self.entry, arch or "sm_90", options=options)
         else:
             kernel = load_ptx(path, self.entry)
         block = integers("--block", self.block) if self.block else kernel.directive("reqntid")

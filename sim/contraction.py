@@ -12,6 +12,7 @@ from ..specs.types import TYPES, ElementType
 from .dataflow import Dataflow, derived, is_plain
 from .folding import Constants, flushing, fold, is_division, is_reciprocal, literal
 from .numerics.approx import HUGE, TINY
+from .selections import merge_signs
 from .table import forms
 
 Fused = list[tuple[Instruction, Instruction]]
@@ -40,7 +41,7 @@ class Product:
 
 def as_assembled(function: Function, fmad: bool) -> tuple[Function, Fused]:
     """The function with every change by ptxas that shows in the bits, and the (mul, add) pairs that it fused."""
-    function = fold(function)
+    function = merge_signs(fold(function))
     return contract(function) if fmad else (function, [])
 
 

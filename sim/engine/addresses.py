@@ -137,3 +137,14 @@ def _reachable(module: Module, entry: Function) -> tuple[list[Function], set[tup
             elif name in defined and not defined[name].is_entry:
                 functions.append(defined[name])
     return functions, used
+
+
+def plain_name(name: str) -> str:
+    """`tile` for `_ZZ6kernelE4tile`, which is how C++ spells a variable inside a function."""
+    if name.startswith("_Z") and "_param_" in name:
+        return f"param_{name.rpartition('_')[2]}"
+    if name.startswith("_Z"):
+        for length in range(1, len(name)):
+            if name[:-length].endswith((f"E{length}", f"_ZL{length}")) and not name[-length].isdigit():
+                return name[-length:]
+    return name

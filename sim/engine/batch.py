@@ -9,7 +9,7 @@ import numpy as np
 
 from ...specs.architectures import WARP_SIZE
 from ...specs.errors import RunError
-from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up
+from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up, plain_name
 from .barriers import ClusterBarrier, CtaBarriers
 from .device import coordinates
 from .faults import Thread
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .machine import Machine
 
 MAX_LOCAL_BYTES = 512 << 10  # for one thread, as on a GPU
+MAX_BATCH_LOCAL_BYTES = 8 << 30
 
 
 class Batch:
@@ -72,6 +73,8 @@ class Batch:
         if frame.top > MAX_LOCAL_BYTES:
             raise RunError(f"{frame.routine.function.name} needs over {MAX_LOCAL_BYTES} bytes of local memory a thread")
         size = align_up(max(frame.top, min(2 * old.size, MAX_LOCAL_BYTES)), 16)
+        if self.live.size * size > MAX_BATCH_LOCAL_BYTES:
+            raise RunError(f"the threads' calls take over {MAX_BATCH_LOCAL_BYTES >> 30} GiB of local memory together")
         data = np.zeros((self.live.size, size), np.uint8)
         data[:, : old.size] = old.bytes.reshape(self.live.size, old.size)
         self.local = Region(old.name, old.space, data.reshape(-1), old.start, size)
@@ -103,12 +106,3 @@ class Batch:
             frame = frame.caller
         start, name = max((entry for entry in names if entry[0] <= offset), default=min(names or [(0, region.name)]))
         return f"{plain_name(name)}{offset - start:+d}"
-
-
-def plain_name(name: str) -> str:
-    """`tile` for `_ZZ6kernelE4tile`, which is how C++ spells a variable inside a function."""
-    if name.startswith("_Z"):
-        for length in range(1, len(name)):
-            if name[:-length].endswith((f"E{length}", f"_ZL{length}")) and not name[-length].isdigit():
-                return name[-length:]
-    return name

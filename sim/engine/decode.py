@@ -27,6 +27,7 @@ from .library import LIBRARY
 from .matching import matches
 from .operands import Binding, Mismatch, Reader, Writer
 from .specials import UNREPEATABLE
+from .spins import idle_steps
 
 if TYPE_CHECKING:
     from .lanes import Lanes
@@ -73,10 +74,25 @@ class Step:
     targets: list[int] = field(default_factory=list)
     passed: list[Reader] = field(default_factory=list)  # the addresses of a call's results, then of its arguments
     poll: Step | None = None  # of a latch: the step in its loop that looks for another thread's write
+    ignored: frozenset[int] = frozenset()  # of a latch: the slots that its loop's idle steps write
+    idle: bool = False  # see spins.py
     written: bool = True  # False for a step that the PTX does not have
 
     def source(self, name: str) -> Reader:
         return self.readers[[role.name for role in self.form.sources].index(name)]
+
+    @property
+    def used(self) -> list[int]:
+        """The slots read, the guard among them."""
+        return [slot for slots in self.reads.values() for slot in slots] + ([] if self.guard is None else [self.guard])
+
+    @property
+    def successors(self) -> list[int]:
+        return self.targets if self.next == self.pc else [self.next, *self.targets]
+
+    @property
+    def only_computes(self) -> bool:
+        return not self.form.is_effect or self.control is Control.JUMP
 
     @property
     def is_strong(self) -> bool:
@@ -296,12 +312,9 @@ class Program:
         def bits(slots: Iterable[int]) -> int:
             return sum(1 << slot for slot in set(slots))
 
-        successors = [[*step.targets, *([step.next] if step.next != step.pc else [])] for step in self.steps]
-        used = [[*(s for slots in step.reads.values() for s in slots)] for step in self.steps]
-        for step, slots in zip(self.steps, used, strict=True):
-            slots += [] if step.guard is None else [step.guard]
+        used = [step.used for step in self.steps]
         kills = [bits(step.writes) if step.guard is None else 0 for step in self.steps]
-        live = flow.liveness(successors, [bits(slots) for slots in used], kills)
+        live = flow.liveness([step.successors for step in self.steps], [bits(slots) for slots in used], kills)
         for step, slots in zip(self.steps, used, strict=True):
             if step.control is Control.NONE:
                 step.dead = [slot for slot in {*slots, *step.writes} if not live[step.next] >> slot & 1]
@@ -313,5 +326,10 @@ class Program:
         for step in self.steps:
             while step.control is Control.LATCH and unclaimed and unclaimed[-1].pc >= step.next:
                 step.poll = unclaimed.pop()
+            if step.poll:
+                idle = idle_steps(self.steps[step.next : step.pc + 1])
+                step.ignored = frozenset(slot for other in idle for slot in other.writes)
+                for other in idle:
+                    other.idle = True
             if step.polls:
                 unclaimed.append(step)

@@ -144,7 +144,7 @@ class Group:
         for (registers, _), call in zip(reversed(self.suspended), reversed(self.frame.path), strict=True):
             yield registers, program.live(program.steps[call].next)
 
-    def repeats(self, lap: Lap) -> bool:
+    def repeats(self, lap: Lap, ignored: frozenset[int]) -> bool:
         """Whether the same lanes hold the same values as on that lap."""
         if lap.registers is None or not (np.array_equal(lap.ctas, self.ctas) and np.array_equal(lap.warps, self.warps)):
             return False
@@ -156,7 +156,7 @@ class Group:
             self.registers[slot] is not lap.registers[slot]
             and ((self.registers[slot] != lap.registers[slot]) & mask).any()
             for slot in self.batch.machine.program.live(self.pc)
-            if slot < count
+            if slot < count and slot not in ignored
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -136,8 +136,11 @@ class Binding:
         base, offset, space = operand.base, (operand.offset + 2**63) % 2**64 - 2**63, None
         if isinstance(base, ir.Symbol):
             space, read = self.routine.symbol(base)
-            if any(word.startswith("shared") for word in self.op.modifiers) and space == "shared":
-                space = None  # the instruction says whether it means the CTA or the cluster
+            named = {word.partition("::")[0] for word in self.op.modifiers} & set(get_args(ir.Space))
+            if space is None or (named and space not in named and (space, named) != ("local", {"param"})):
+                raise Mismatch(f"{base.name} is not a variable in the state space that the instruction names")
+            if named and named != {"param"}:
+                space = None  # the instruction says which space it means
         elif base is None:
             read = self._value(role.name, ir.Immediate(0), TYPES["u64"])
         elif base.type.kind == "float" or base.type.bits not in (16, 32, 64):

@@ -222,7 +222,7 @@ class Scheduler:
         group.shrink()
         lap = group.laps.get(latch.pc)
         quiet = lap is not None and lap.writes == writes
-        if lap and quiet and group.repeats(lap):
+        if lap and quiet and group.repeats(lap, latch.ignored):
             group.blocked_at, group.polls = self.machine.events, 0
             group.spins = latch
             return

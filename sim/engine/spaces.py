@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS
+from .addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, plain_name
 from .faults import Kind
 from .memory import ABSENT, Region, Span, locate
 
@@ -143,7 +143,7 @@ def resolve_plainly(
         elif region.space == "local":
             rows, limit = lanes.threads * region.size, lanes.group.frame.top
         beyond = here & ~outside & ((offsets < 0) | (offsets > limit - size))
-        owner = region.name if region.space == "global" else f"{region.space} memory"
+        owner = plain_name(region.name) if region.space == "global" else f"{region.space} memory"
         refuse(Kind.OUT_OF_BOUNDS, beyond, region, offsets, f"outside the {limit} bytes of {owner}")
         here = here & ~outside & ~beyond
         askew = here & (generic % alignment != 0)

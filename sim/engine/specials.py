@@ -27,7 +27,8 @@ def _uniform(value: Callable[[Lanes], int]) -> Special:
 
 def _clock(lanes: Lanes) -> int:
     """Time moves on at each look, so that a loop which waits for it ends."""
-    lanes.machine.changed()
+    if not lanes.step.idle:
+        lanes.machine.changed()
     return 1000 * lanes.machine.writes
 
 

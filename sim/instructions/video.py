@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from ...ptx.ir import Operand, Part
+from ...specs.errors import InputError
 from ...specs.types import ElementType
 from ..table import Op, pure
 from .known import defined
@@ -82,6 +83,9 @@ def simd(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
     bits, digits = 32 // count, "76543210"[-2 * count :]
     defaults = (digits[count:], digits[count:], digits[:count])
     kept, from_a, from_b = (_selector(operand)[1:] or usual for operand, usual in zip(written, defaults, strict=False))
+
+    if {len(from_a), len(from_b)} != {count} or max(from_a + from_b) > digits[0] or max(kept) > digits[count]:
+        raise InputError(f"{op.opcode} has {count} elements in an operand, and a selector here does not fit that")
 
     def pick(digit: str, type: ElementType) -> Array:
         return _extract(a if int(digit) < count else b, int(digit) % count * bits, bits, type)

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
-from numpy import float32, float64, int32, uint16, uint32
-from numpy import ndarray as Array
+from numpy import float32, float64, int32, ndarray as Array, uint16, uint32
 
 from .compiled import compiled
 

@@ -20,6 +20,7 @@ from .history import (
     ITEM,
     LANES,
     NEXT,
+    OBSERVES,
     READS,
     SCOPE,
     SITE,
@@ -164,9 +165,13 @@ def record(
         which: int, granule: int, item: int, offset: int, thread: int, me: int, cluster: int, twinned: bool
     ) -> bool:
         """A plain write replaces every entry, except those that are unordered with it and a twin. Returns `twinned`."""
-        entry, previous = heads[granule, which], 0
+        entry, previous, observed = heads[granule, which], 0, False
         while entry:
             following, other = entries[entry, NEXT], rival(entry, thread, me, cluster)
+            if observed and sites[entries[entry, SITE], IS_WRITE]:
+                other = NOBODY  # a later entry read what this one wrote, and this thread comes after that
+            elif which == STRONG and strength == _PLAIN and sites[entries[entry, SITE], OBSERVES]:
+                observed |= find(entry, thread, me, cluster, False, False) == NOBODY
             if other != NOBODY and which != READS and sites[entries[entry, SITE], IS_WRITE]:
                 twinned = is_twin(entry, item, offset, granule)
                 if twinned and entries[entry, DEPTH] > _MANY_TWINS:

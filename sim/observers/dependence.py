@@ -39,10 +39,10 @@ class Dependence:
         return [step for step, role in self.uses(load) if role == "guard" and step.control is not Control.NONE]
 
     def is_spin(self, load: Step) -> bool:
-        """Whether a loop that holds this load goes on or ends by what it reads."""
+        """Whether a loop that holds this load ends, or goes straight round again, by what it reads."""
         loops = [range(s.next, s.pc + 1) for s in self.program.steps if s.control is Control.LATCH]
         return any(
-            load.pc in loop and branch.pc in loop and not all(pc in loop for pc in (branch.next, *branch.targets))
+            load.pc in loop and branch.pc in loop and any(pc not in loop[:-1] for pc in branch.successors)
             for branch in self.branches_on(load)
             for loop in loops
         )
@@ -51,7 +51,7 @@ class Dependence:
         steps, seen = [start.pc], {start.pc}
         for pc in steps:
             step = self.program.steps[pc]
-            onward = {step.next, *step.targets} - seen
+            onward = set(step.successors) - seen
             steps += onward
             seen |= onward
         return goal.pc in seen or start.routine is not goal.routine

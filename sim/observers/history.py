@@ -20,7 +20,7 @@ WRITES, READS, STRONG = range(3)
 # The fields of an entry. Entry 0 ends a list, and holds the free list and the number of entries ever used.
 NEXT, SITE, CLUSTER_NUMBER, THREAD, LANES, STAMP, COLUMN, ITEM, DEPTH = range(9)
 # The fields of a site.
-IS_WRITE, STRENGTH, SCOPE, AGENT, IS_ASYNC_PROXY = range(5)
+IS_WRITE, STRENGTH, SCOPE, AGENT, IS_ASYNC_PROXY, OBSERVES = range(6)
 
 
 class History:
@@ -96,8 +96,8 @@ def prune(heads: Array, entries: Array, sites: Array, granule: int, which: int, 
     entry, previous, depth = heads[granule, which], 0, 0
     while entry:
         following, site = entries[entry, NEXT], entries[entry, SITE]
-        kind = sites[site, IS_WRITE] + 2 * sites[site, STRENGTH] + 8 * sites[site, SCOPE]
-        key = (np.int64(entries[entry, CLUSTER_NUMBER]) << 20 | entries[entry, COLUMN]) << 5 | kind
+        kind = sites[site, IS_WRITE] + 2 * sites[site, STRENGTH] + 8 * sites[site, SCOPE] + 32 * sites[site, OBSERVES]
+        key = (np.int64(entries[entry, CLUSTER_NUMBER]) << 20 | entries[entry, COLUMN]) << 6 | kind
         slot = (entries[entry, THREAD] // WARP_SIZE + 7 * entries[entry, CLUSTER_NUMBER] + 13 * kind) % len(seen)
         if seen[slot, 0] != key:
             seen[slot, 0], seen[slot, 1] = key, 0

@@ -40,12 +40,13 @@ class Knowledge:
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
         self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
         self.observed: dict[int, Array] = defaultdict(self._zeros)
+        self.vouched: dict[int, Array] = defaultdict(self._zeros)  # what others had fenced before a common barrier
 
     def _zeros(self) -> Array:
         return np.zeros(self.count, np.int32)
 
     def roots(self) -> Iterator[Array]:
-        yield from (self.clock, *self.fenced.values(), *self.observed.values())
+        yield from (self.clock, *self.fenced.values(), *self.observed.values(), *self.vouched.values())
         yield np.fromiter(self.held.values(), np.int32)
 
     def column(self, agent: Agent, threads: Array) -> Array:
@@ -69,11 +70,19 @@ class Knowledge:
     def published_at_fence(self, scope: int, threads: Array, groups: Array, count: int) -> Array:
         """What a relaxed operation publishes: the same, as it stood at the last fence."""
         times = self.fenced_at[scope][threads]
-        fenced = times > 0
+        fenced, vouched = times > 0, self.clocks.join_groups(groups, self.vouched[scope][threads], count)
         if not fenced.any():
-            return np.zeros(count, np.int32)
+            return vouched
         threads = threads[fenced]
-        return self.published(threads, groups[fenced], count, times[fenced], self.fenced[scope][threads])
+        own = self.published(threads, groups[fenced], count, times[fenced], self.fenced[scope][threads])
+        return self.clocks.join(vouched, own)
+
+    def share_fences(self, threads: Array, groups: Array, count: int) -> None:
+        """At a barrier. After "all fence, barrier, one signals", the signal covers all; and likewise in reverse."""
+        for scope in list(self.fenced_at):
+            self.vouched[scope][threads] = self.published_at_fence(scope, threads, groups, count)[groups]
+        for observed in self.observed.values():
+            observed[threads] = self.clocks.join_groups(groups, observed[threads], count)[groups]
 
     def learn(self, threads: Array, clocks: Array) -> None:
         self.clock[threads] = self.clocks.join(self.clock[threads], clocks)
@@ -83,6 +92,7 @@ class Knowledge:
         firsts, run = runs(keys)
         unique, group = np.unique(keys[firsts], return_inverse=True)
         self.clock[threads] = self.published(threads, group[run], unique.size, now)[group][run]
+        self.share_fences(threads, group[run], unique.size)
 
     def deposit(self, keys: list[Hashable], clocks: Array) -> None:
         self.held.update(zip(keys, self.clocks.join(self.holding(keys), clocks).tolist(), strict=True))

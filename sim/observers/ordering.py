@@ -92,7 +92,9 @@ class Ordering(Observer):
         left = knowledge.holding([("warp", cta * batch.warp_count + warp, barrier) for warp in warps], take=True)
         # Those that wait have done nothing since they left their clocks, so the join has all that they know.
         joined = self.clocks.join_groups(np.zeros(len(warps), np.int64), left, 1)
-        knowledge.clock[cta * knowledge.per_cta + np.flatnonzero(waiting)] = joined[0]
+        threads = cta * knowledge.per_cta + np.flatnonzero(waiting)
+        knowledge.clock[threads] = joined[0]
+        knowledge.share_fences(threads, np.zeros_like(threads), 1)
 
     def cluster_release(self, batch: Batch, clusters: Array) -> None:
         knowledge = self.batches[batch]

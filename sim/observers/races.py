@@ -25,6 +25,9 @@ from .report import Finding, Log, Note
 from .sites import Site, Strength
 
 _NO_VALUES = np.zeros((0, 0), np.uint8)
+_SIGNAL_FIX = (
+    "if a lock or a flag is meant to order them, fence (or release) to set it and fence (or acquire) to see it"
+)
 _WAITS = {
     Agent.COPY: "commit the copy and wait for it (cp.async.commit_group, then cp.async.wait_group or wait_all)",
     Agent.WGMMA: "commit the wgmma and wait for it (wgmma.commit_group, then wgmma.wait_group)",
@@ -58,7 +61,7 @@ class Races(Observer):
         self.histories: dict[Region, History] = {}
         self.sites: list[Site] = []
         self._numbers: dict[tuple[Step, bool, str | None, str], int] = {}
-        self._table = np.zeros((0, 5), np.int32)
+        self._table = np.zeros((0, 6), np.int32)
         self._unrecorded: set[int] = set()
         self._unsignalled: list[Access] = []  # made by a copy that has yet to name its mbarrier
 
@@ -128,7 +131,7 @@ class Races(Observer):
             self._numbers[key] = len(self.sites)
             site = self.model.site(*key)
             self.sites.append(site)
-            row = (site.writes, site.strength, site.scope, site.agent, site.is_async_proxy)
+            row = (site.writes, site.strength, site.scope, site.agent, site.is_async_proxy, site.observes)
             self._table = np.vstack([self._table, np.array(row, np.int32)])
         return self._numbers[key]
 
@@ -188,17 +191,26 @@ class Races(Observer):
             )
             thread, offset = batch.thread_at(index), int(found[conflicts.OFFSET])
             name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
+            is_async = unfenced or earlier.agent is not Agent.THREAD or later.agent is not Agent.THREAD
+            kind = Kind.ASYNC_HAZARD if is_async else Kind.RACE
             headline, fix = _explain(earlier, later, other, thread, region.space, unfenced)
+            if (
+                kind is Kind.RACE
+                and log.cause(one) == log.cause(two)
+                and earlier.writes != later.writes
+                and not (earlier.strength or later.strength)
+            ):
+                fix += ". If several threads update this one element, use an atomic instead"
+            if kind is Kind.RACE and self.model.waits_on_memory:
+                fix = f"{_SIGNAL_FIX}. Otherwise, {fix}"
             message = (
                 f"{headline.format(name)}{log.at(f'{earlier.noun} at', one, other)}"
                 f"{log.at(f'{later.noun} at', two, thread)}\n  fix: {fix}"
             )
-            is_async = unfenced or earlier.agent is not Agent.THREAD or later.agent is not Agent.THREAD
-            kind = Kind.ASYNC_HAZARD if is_async else Kind.RACE
             return Finding(kind, message, (log.place(one, other), log.place(two, thread)))
 
         key = ("race", frozenset((log.cause(one), log.cause(two))), region.name)
-        log.add(key, int(found[conflicts.COUNT]), describe)
+        log.add(key, int(found[conflicts.COUNT]), describe, int(found[conflicts.DISTANCE]))
 
 
 def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfenced: bool) -> tuple[str, str]:
@@ -225,7 +237,10 @@ def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfen
     elif a.warp != b.warp:
         who, fix = "warps", "put a barrier (__syncthreads, bar.sync) between them"
     else:
-        who, fix = "lanes", "put a warp barrier (__syncwarp, bar.warp.sync) between them"
+        who, fix = (
+            "lanes",
+            "put a warp barrier (__syncwarp, bar.warp.sync) between them, or a CTA barrier if other warps join in",
+        )
     if earlier.step is later.step and a.cta == b.cta:
         fix = "give each thread its own element, or use an atomic; in a loop, put a barrier between the rounds"
     both = f"two {later.noun}s" if earlier.noun == later.noun else f"the {earlier.noun} and the {later.noun}"

@@ -23,7 +23,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause of faults. `count` is how often it struck; the message describes the first time."""
+    """One cause of faults. `count` is how often it struck; the message describes one of those times."""
 
     kind: Kind
     message: str
@@ -72,6 +72,10 @@ class Report:
     def clean(self) -> bool:
         return self.complete and not self.findings
 
+    def __bool__(self) -> bool:
+        """So that `assert check(launch)` means what it says."""
+        return self.clean
+
     def to_json(self) -> str:
         return json.dumps({"complete": self.complete, **asdict(self)})
 
@@ -88,6 +92,7 @@ class Log:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.findings: dict[Hashable, Finding] = {}
+        self._ranks: dict[Hashable, int] = {}
         self.notes: dict[Hashable, Note] = {}
         self.unchecked: list[str] = []
 
@@ -101,9 +106,12 @@ class Log:
         location = self.kernel.user_location(instruction)
         return (location.file, location.line) if location else instruction.spelling
 
-    def add(self, key: Hashable, count: int, describe: Callable[[], Finding]) -> None:
+    def add(self, key: Hashable, count: int, describe: Callable[[], Finding], rank: int = 0) -> None:
+        """The first example of the highest rank describes a cause."""
         known = self.findings.get(key)
-        self.findings[key] = replace(known or describe(), count=count + (known.count if known else 0))
+        if known is None or rank > self._ranks[key]:
+            self.findings[key], self._ranks[key] = describe(), rank
+        self.findings[key] = replace(self.findings[key], count=count + (known.count if known else 0))
 
     def at(self, label: str, instruction: Instruction, thread: Thread | None = None) -> str:
         """The lines of a message that name one instruction."""

@@ -17,7 +17,7 @@ class Strength(IntEnum):
     """Two accesses race unless they are ordered, or their strengths add up to `SAFE`."""
 
     PLAIN = 0
-    VOLATILE_DATA = 1  # a volatile load on which nothing waits
+    VOLATILE_PEEK = 1  # a volatile load that steers a branch, though nothing waits on it
     VOLATILE = 2
     ATOMIC = 3
 
@@ -35,6 +35,11 @@ class Site:
     scope: int
     agent: Agent  # who must be known to have got past it
     is_async_proxy: bool
+
+    @property
+    def observes(self) -> bool:
+        """Whether its thread learns the value there, and so comes after the atomics that made that value."""
+        return self.strength >= Strength.VOLATILE and any(slot not in self.step.dead for slot in self.step.writes)
 
     @property
     def noun(self) -> str:
@@ -72,6 +77,7 @@ class Model:
         }
         self.agents = [agent for agent in Agent if wanted.get(agent, True)]
         self.signals = any(step.is_strong for step in steps)
+        self.waits_on_memory = any(step.is_strong and dependence.is_spin(step) for step in steps)
         self.has_narrow_scopes = any(step.is_strong and scope_of(step) < GPU for step in steps)
         self.fences_global_proxy = bool(spellings & {"fence.proxy.async", "fence.proxy.async.global"})
         waits = [step for step in steps if "wait_group" in step.op.modifiers]
@@ -99,7 +105,8 @@ class Model:
 
     def _strength(self, step: Step, writes: bool) -> Strength:
         if step in self._volatile_data:
-            return Strength.VOLATILE_DATA
+            steers = any(role == "guard" for _, role in self.dependence.uses(step))
+            return Strength.VOLATILE_PEEK if steers else Strength.PLAIN
         if step.op.order == "volatile":
             return Strength.VOLATILE
         if step.is_strong or (writes and step.op.operation):

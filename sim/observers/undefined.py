@@ -194,7 +194,8 @@ class Undefined(Observer):
                 word, *place = np.argwhere(fresh)[0]
                 index = lanes.first(fresh[word].any(2, keepdims=True) if listed else fresh[word]) or lanes.first()
                 stride = lanes.batch.shared_stride if span.region.space == "shared" else span.region.size
-                offset = (span.offsets[tuple(place)] + word * size // count) % stride
+                start = span.offsets[tuple(place)] + word * size // count
+                offset = (start + (memory[start : start + size] == NEVER_WRITTEN).argmax()) % stride
                 what = f"{lanes.batch.name_place(span.region, offset, lanes.group.frame)}, which nothing has written"
                 fix = "write it first, or keep the threads that have no data from reading it"
                 return Source(Kind.UNINITIALIZED, what, step.instruction, index and lanes.thread(index), fix)

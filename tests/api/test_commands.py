@@ -119,8 +119,8 @@ def test_check_prints_json(command):
 
 def test_a_cuda_file_is_compiled_and_checked(command):
     pytest.importorskip("cuda.bindings.nvrtc")
-    Path("k.cu").write_text("__global__ void k(float* y) { y[threadIdx.x / 2] = threadIdx.x; }")
-    code, text = command("check k.cu --grid 1 --block 32 -a y=zeros:f32:32")
+    Path("k.cu").write_text("__global__ void k(float* y) { y[threadIdx.x / N] = threadIdx.x; }")
+    code, text = command("check k.cu -D N=2 --grid 1 --block 32 -a y=zeros:f32:32")
     assert code == 1 and "k.cu:1" in text
 
 

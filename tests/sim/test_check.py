@@ -4,8 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import lanewise as lw
 from lanewise.sim import plan
@@ -58,6 +57,24 @@ CASES = {
         ld.volatile.global.u32 %r1, [%a1+8]; st.global.u32 [%a1+4000], %r1;""",
         {"grid": 8, "block": 1},
         "race: by different CTAs",
+    ),
+    "a counter reset by a CTA that is not the last": (
+        "atom.global.add.u32 %r0, [%a1], 1; setp.eq.u32 %p0, %r0, «7¦0»; @%p0 st.global.u32 [%a1], 0;",
+        {"grid": 8, "block": 1},
+        "race: the atomic and the write",
+    ),
+    "a signal for threads that did not fence": (
+        message("st.volatile.global.u32 [%a1+4092], 1;", SPIN.format(load="ld.acquire.gpu.global")).replace(
+            "%g; bar.sync", "%g; «membar.gl;» bar.sync"
+        ),
+        {"grid": 3, "block": 64},
+        "race: if a lock or a flag is meant",
+    ),
+    "a volatile read of a counter that is still rising": (
+        """st.shared.u32 [s], 0; bar.sync 0; red.shared.add.u32 [s], 1; «bar.sync 0;»
+        ld.volatile.shared.u32 %r0, [s]; st.global.u32 [%w1], %r0;""",
+        {"block": 64},
+        "race: the atomic and the read",
     ),
     "a lock that is left without a release": (
         """L: atom.acquire.gpu.global.cas.b32 %r0, [%a1], 0, 1; setp.ne.u32 %p0, %r0, 0; @%p0 bra L;
@@ -248,7 +265,7 @@ def test_a_check_that_does_not_finish_is_not_clean():
         lw.check(snippet("", grid=2), ctas=[0]),
         lw.check(snippet("trap;")),
     ):
-        assert not report.findings and not report.complete and not report.clean
+        assert not report.findings and not report.complete and not report
         assert json.loads(report.to_json())["complete"] is False
 
 

@@ -122,6 +122,9 @@ def test_warps_at_different_barriers_are_a_deadlock_that_names_both():
     [
         "SPIN: bra SPIN;",
         "SPIN: ld.volatile.global.u32 %r0, [%a0]; setp.eq.u32 %p0, %r0, 0; @%p0 bra SPIN;",
+        """mov.u32 %r1, 0; SPIN: ld.volatile.global.u32 %r0, [%a0]; setp.ne.u32 %p0, %r0, 0; @%p0 ret;
+        add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 16; @%p1 bra ON; mov.u32 %r2, %clock; nanosleep.u32 %r2;
+        ON: bra SPIN;""",
         "SPIN: atom.global.exch.b32 %r0, [%a0], 1; bra SPIN;",
         """SPIN: setp.eq.u32 %p1, %t, 0; mov.u32 %r0, 0; @!%p1 bra SKIP; ld.volatile.global.u32 %r0, [%a0];
         SKIP: setp.eq.u32 %p0, %r0, 0; bar.red.and.pred %p0, 0, %p0; @%p0 bra SPIN;""",
@@ -138,6 +141,14 @@ def test_an_inner_loop_that_repeats_itself_is_not_a_deadlock():
         add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 9; @%p0 bra OUTER; {STORE}"""
     )
     assert set(out) == {9}
+
+
+def test_a_wait_that_gives_up_is_not_a_deadlock():
+    out = words(
+        f"""mov.u32 %r0, 0; SPIN: ld.volatile.global.u32 %r1, [%a0]; setp.ne.u32 %p0, %r1, 0; @%p0 ret;
+        add.u32 %r0, %r0, 1; setp.lt.u32 %p1, %r0, 300; @%p1 bra SPIN; {STORE}"""
+    )
+    assert set(out) == {300}
 
 
 def test_waiting_for_the_clock_ends():
