@@ -4,32 +4,22 @@ import pytest
 
 from support.kernels import ARCHITECTURES, example
 
-
-def conflicts(report):
-    return [note.message for note in report.notes if note.kind == "bank-conflict"]
+PIPELINED = ("gemm", "tile_matmul", "tile_attention")
+NAMES = ("mma_tile", "sparse_mma", "block_reduce", "tile_softmax", "tile_layer_norm", *PIPELINED)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("name", ["mma_tile", "sparse_mma", "block_reduce", "gemm"])
-def test_a_thread_level_example_is_right_and_has_no_bank_conflicts(name, arch, monkeypatch):
+@pytest.mark.parametrize("name", NAMES)
+def test_an_example_is_right_and_has_no_bank_conflicts(name, arch, monkeypatch):
     module = example(name, monkeypatch)
     module.main(arch)
-    ((_, report),) = module.launches
-    assert not conflicts(report)
+    ((launch, report),) = module.launches
+    assert not [note.message for note in report.notes if note.kind == "bank-conflict"]
+    if name in PIPELINED:
+        assert all(opcode in launch.kernel.ptx for opcode in ("mma.sync", "ldmatrix", "cp.async"))
 
 
 def test_every_copy_of_the_gemm_is_proved_free_of_conflicts(monkeypatch):
     copies = [attempt for _, attempt in example("gemm", monkeypatch).gemm.build("sm_80").copies]
     assert [attempt.variant for attempt in copies].count("warp_ldmatrix") == 2
     assert all(attempt.proof and attempt.conflicts() for attempt in copies)
-
-
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("name", ["tile_matmul", "tile_softmax", "tile_layer_norm", "tile_attention"])
-def test_a_tile_example_is_right_and_has_no_bank_conflicts(name, arch, monkeypatch):
-    module = example(name, monkeypatch)
-    module.main(arch)
-    ((launch, report),) = module.launches
-    assert not conflicts(report)
-    if name in ("tile_matmul", "tile_attention"):
-        assert all(opcode in launch.kernel.ptx for opcode in ("mma.sync", "ldmatrix", "cp.async"))
