@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
-import signal
-import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +20,7 @@ from ..specs.errors import RunError
 from .engine.machine import Machine
 from .footprint import Footprint, Overlay, Use, move_runs, overlap
 from .plan import Plan
+from .processes import FORKS, processes
 
 TASKS_PER_WORKER = 4
 MAX_TASK_BATCHES = 32  # bounds what a task holds
@@ -101,8 +99,6 @@ def _result(future: Future[Outcome], tick: Callable[[int], None]) -> Outcome:
             return future.result(timeout=0.2)
         except TimeoutError:
             tick(0)
-        except BrokenExecutor:
-            raise RunError("a worker process died, perhaps for lack of memory; try fewer workers") from None
 
 
 @contextmanager
@@ -113,23 +109,9 @@ def _submitter(plan: Plan, workers: int, executor: Executor | None) -> Iterator[
     key = id(plan)
     _SHARED[key] = plan
     # Threads share the interpreter's lock, so they serve only where forking is unsafe or not allowed.
-    forks = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    pool: Executor = ThreadPoolExecutor(workers)
-    if forks:
-        pool = ProcessPoolExecutor(
-            workers, multiprocessing.get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
-        )
-
-    def submit(first: int, count: int) -> Future[Outcome]:
-        with warnings.catch_warnings():
-            # The other threads are numpy's idle BLAS pool, which the workers never use.
-            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
-            return pool.submit(run_task, key, first, count)
-
-    try:
-        yield submit
-    finally:
-        del _SHARED[key]
-        for process in list(getattr(pool, "_processes", {}).values()):
-            process.kill()
-        pool.shutdown(cancel_futures=True)
+    forks = FORKS and not multiprocessing.current_process().daemon
+    with ExitStack() as stack:
+        stack.callback(_SHARED.pop, key, None)
+        pool = stack.enter_context(processes(workers) if forks else ThreadPoolExecutor(workers))
+        stack.callback(_SHARED.pop, key, None)  # first of all, which tells threads to stop
+        yield lambda first, count: pool.submit(run_task, key, first, count)

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
-import signal
 import subprocess
-import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, ProcessPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import FIRST_COMPLETED, Executor, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ...ptx.launch import Launch
+from ...sim.processes import processes
 from ...sim.run import available_cores, simulate
 from ...specs.architectures import Architecture, architecture
-from ...specs.errors import RunError, UnsupportedError
+from ...specs.errors import UnsupportedError
 from ..gpu import card, run_cubin, run_on_gpu
 from ..ptxas import assembler, find_ptxas
 
@@ -103,30 +100,13 @@ def in_parallel(
     if workers == 1 and executor is None:
         yield from map(function, items)
         return
-    with nullcontext(executor) if executor else _processes(workers) as pool:
+    with nullcontext(executor) if executor else processes(workers) as pool:
         running = {pool.submit(function, item) for item in itertools.islice(items, workers)}
         try:
             while running:
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 yield from (future.result() for future in done)
                 running |= {pool.submit(function, item) for item in itertools.islice(items, len(done))}
-        except BrokenExecutor:
-            raise RunError("a worker process died, perhaps for lack of memory; try fewer workers") from None
         finally:
             for future in running:
                 future.cancel()
-
-
-@contextmanager
-def _processes(workers: int) -> Iterator[Executor]:
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # numpy's idle threads
-            pool.submit(int).result()  # the workers start here
-        yield pool
-    finally:
-        for process in list(getattr(pool, "_processes", {}).values()):
-            process.kill()
-        pool.shutdown(cancel_futures=True)

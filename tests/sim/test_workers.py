@@ -39,12 +39,14 @@ def result(body, **options):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_the_bits_do_not_depend_on_the_workers(name):
+def test_the_bits_do_not_depend_on_the_workers(name, monkeypatch):
     alone = result(KERNELS[name], workers=1)
     assert not np.array_equal(alone, np.arange(alone.size))
     assert np.array_equal(result(KERNELS[name], workers=3), alone)
     with ThreadPoolExecutor(2) as executor:
         assert np.array_equal(result(KERNELS[name], executor=executor), alone)
+    monkeypatch.setattr(parallel, "FORKS", False)
+    assert np.array_equal(result(KERNELS[name], workers=2), alone)
 
 
 @pytest.mark.parametrize(("name", "apart"), [("in place", True), ("a race with the CTAs before", False)])
