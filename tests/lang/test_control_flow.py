@@ -11,6 +11,7 @@ import pytest
 
 import lanewise as lw
 from support.kernels import run
+from support.random_programs import check_random_program
 
 PROGRAMS = []
 
@@ -194,6 +195,11 @@ def test_a_kernel_computes_what_python_does(function, form):
     x, out = np.arange(-6, 26, dtype=np.int32), np.zeros(32, np.int32)
     run(apply, 1, x, out)
     assert out.tolist() == [function(value) for value in x.tolist()]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_computes_what_python_does(seed):
+    check_random_program(seed)
 
 
 TYPED = """\
