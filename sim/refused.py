@@ -1,15 +1,9 @@
 """The parts of the ISA that are not modelled, and why."""
 
-_SCALAR_VIDEO = ("vadd", "vsub", "vabsdiff", "vmin", "vmax", "vshl", "vshr", "vset")
-
 REFUSED: dict[str, list[str]] = {
     "a launch has no textures": ["tex", "tld4", "txq", "istypep"],
     "a launch has no surfaces": ["suld", "sust", "sured", "suq"],
     "it needs a tensor map in im2col mode, and a launch has tiled ones": ["cp.im2col", "cp.im2col_no_offs"],
-    "in a scalar video instruction, ptxas gives this modifier another meaning than the ISA does": [
-        *(f"{name}.{word}" for name in _SCALAR_VIDEO for word in ("sat", "min", "max")),
-        *(f"vmad.{word}" for word in ("sat", "shr7", "shr15")),
-    ],
     "it spans several GPUs": ["multimem", "fabric"],
     "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol", "st.bulk"],
 }

@@ -1,4 +1,8 @@
-"""Video instructions: integer arithmetic on chosen bytes and halves of words, one at a time or in SIMD."""
+"""Video instructions: integer arithmetic on chosen bytes and halves of words, one at a time or in SIMD.
+
+ptxas expands the scalar ones into code that departs from the ISA in saturation, in merging into .h1, and in the
+width of intermediate results. The rules here are those of that code, as recorded.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
+_SECOND = {"add": np.add, "min": np.minimum, "max": np.maximum}
 _OPERANDS = "d:b32 = a:b32, b:b32, c:b32?, @d, @a, @b, @c?"
 
 
@@ -69,13 +74,28 @@ def _operate(op: Op, a: Array, b: Array) -> Array:
     return a >> count if op.opcode == "vshr" else a << count
 
 
+def _as_signed(value: Array, bits: int = 32) -> Array:
+    return value << 64 - bits >> 64 - bits
+
+
 def scalar(op: Op, a: Array, b: Array, c: Array | None, *written: Operand) -> Array:
     (start, bits), a_field, b_field = (_field(_selector(operand)) for operand in written[:3])
     d = _operate(op, _extract(a, *a_field, op.atype), _extract(b, *b_field, op.btype))
-    if c is not None:
-        # For .h1, ptxas merges the result's high half, where the ISA says the low one.
-        d = d + c if op.add else _merge(c, d >> 16 if (start, bits) == (16, 16) else d, start, bits)
-    return d.astype(np.uint32)
+    type, shifts = op.dtype or op.atype, bool(op.mode)
+    signed = type.kind == "signed"
+    if op.sat and shifts:
+        d = _as_signed(_saturate(_as_signed(d, 34), 32, signed))
+    elif op.sat and bits < 32:
+        d = _saturate(np.where(d < 0, 1 << 32, d), bits, signed)
+    elif op.sat:
+        d = _saturate(d, 32, True) if signed else np.maximum(d, 0)
+    if c is None:
+        return d.astype(np.uint32)
+    if not op.second:
+        return _merge(c, d >> 16 if (start, bits) == (16, 16) else d, start, bits).astype(np.uint32)
+    wide = np.int64 if signed else np.uint64
+    d = _as_signed(d) if op.opcode in ("vadd", "vsub") else d
+    return _SECOND[op.second](d.view(wide), _extract(c, 0, 32, type).view(wide)).astype(np.uint32)
 
 
 def simd(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
@@ -99,11 +119,14 @@ def simd(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
     return d.astype(np.uint32)
 
 
+_SCALAR = _WORDS | {"second": " ".join(_SECOND)}
 for _name in ("vadd", "vsub", "vabsdiff", "vmin", "vmax"):
-    pure(f"{_name}.dtype.atype.btype{{.add}}", _OPERANDS, **_WORDS)(scalar)
+    pure(f"{_name}.dtype.atype.btype{{.sat}}{{.second}}", _OPERANDS, **_SCALAR)(scalar)
 for _name in ("vshl", "vshr"):
-    pure(f"{_name}.dtype.atype.btype.mode{{.add}}", _OPERANDS, mode="clamp wrap", **_WORDS | {"btype": "u32"})(scalar)
-pure("vset.atype.btype.comparison{.add}", _OPERANDS, comparison=" ".join(_COMPARISONS), **_WORDS)(scalar)
+    pure(
+        f"{_name}.dtype.atype.btype{{.sat}}.mode{{.second}}", _OPERANDS, mode="clamp wrap", **_SCALAR | {"btype": "u32"}
+    )(scalar)
+pure("vset.atype.btype.comparison{.second}", _OPERANDS, comparison=" ".join(_COMPARISONS), **_SCALAR)(scalar)
 for _count in (2, 4):
     _all = _OPERANDS.replace("?", "")
     for _name in ("vadd", "vsub", "vavrg", "vabsdiff", "vmin", "vmax"):
@@ -117,9 +140,13 @@ for _count in (2, 4):
     )(simd)
 
 
-@pure("vmad.dtype.atype.btype{.po}", _OPERANDS.replace("?", ""), **_WORDS)
+@pure("vmad.dtype.atype.btype{.po}{.sat}{.scale}", _OPERANDS.replace("?", ""), scale="shr7 shr15", **_WORDS)
 def vmad(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
-    signs = [-1 if isinstance(operand, Part) and operand.negated else 1 for operand in written[1:]]
-    x = _extract(a, *_field(_selector(written[1])), op.atype)
-    y = _extract(b, *_field(_selector(written[2])), op.btype)
-    return (signs[0] * signs[1] * x * y + signs[2] * c.astype(np.int64) + op.po).astype(np.uint32)
+    minus_a, minus_b, minus_c = (isinstance(operand, Part) and operand.negated for operand in written[1:])
+    x = _as_signed(_extract(a, *_field(_selector(written[1])), op.atype))
+    y = _as_signed(_extract(b, *_field(_selector(written[2])), op.btype))
+    z = _as_signed(c.astype(np.int64))
+    d = (-x * y if minus_a != minus_b else x * y) + (-z if minus_c else z) + op.po
+    signed = "signed" in (op.atype.kind, op.btype.kind) or minus_a != minus_b or minus_c
+    d = d.view(np.int64 if signed else np.uint64) >> int((op.scale or "shr0")[3:])
+    return (_saturate(d.view(np.int64), 32, signed) if op.sat else d).astype(np.uint32)
