@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,44 +36,44 @@ class DType:
                 raise InputTypeError(f"an array's extent is a positive integer or a name in quotes, not {extent!r}")
         return ArrayType(self, tuple(extent if isinstance(extent, str) else int(extent) for extent in extents))
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         """The host's dtype. numpy reads this attribute, so a DType serves wherever numpy takes a dtype."""
         assert self.element.dtype is not None
         return self.element.dtype
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.dtype.itemsize
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 8 * self.size
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.element.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.element.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         return self.element.kind == "signed"
 
-    @property
+    @cached_property
     def is_restricted(self) -> bool:
         """A type that only conversions, memory and tensor cores take."""
         return self in (tf32, e4m3, e5m2)
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         if self is bool_:
             return 0, 1
         return (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_signed else (0, (1 << self.bits) - 1)
 
-    @property
+    @cached_property
     def holder(self) -> ElementType:
         """The register of one value. Narrow integers are kept extended to 32 bits."""
         if self is bool_:

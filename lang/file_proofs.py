@@ -170,6 +170,14 @@ def _copies(program: Program, banks: bool) -> Iterator[Proof]:
         if banks:
             worst = min((attempt.conflicts() for attempt in attempts), key=bool)
             yield replace(worst, claim=f"{worst.claim} at {where}")
+    copied = {place.line for place, _ in program.copies}
+    for statement in (program.kernel.function.body or ()) if banks else ():
+        if not isinstance(statement, Instruction) or (statement.location and statement.location.line in copied):
+            continue
+        if "shared" in statement.modifiers:
+            why = "only copies are counted here; `lanewise check --traffic` counts every access of a launch"
+            yield Proof(f"no bank conflicts at {program.kernel.describe(statement)}", "unknown", why)
+            break
 
 
 def _shared_accesses(

@@ -144,6 +144,10 @@ def remainder(a: Scalar, b: Scalar) -> Scalar:
 
 def _split(x: Scalar, mask: int) -> tuple[Scalar, Scalar]:
     """(outside, inside) with x = outside + inside, where outside shares no bit with `mask` or with inside."""
+    if x.is_constant:
+        return number(x.constant & ~mask, x.dtype), number(x.constant & mask, x.dtype)
+    if len(x.terms) == 1 and not x.constant:
+        return (number(0, x.dtype), x) if x.facts.ones & mask else (x, number(0, x.dtype))
     constants = [1 << n for n in range(x.constant.bit_length()) if x.constant >> n & 1]
     parts = [Scalar(x.dtype, (term,)) for term in x.terms]
     parts += [number(value, x.dtype) for value in (constants if x.constant >= 0 else [x.constant])]

@@ -73,6 +73,8 @@ class _Side:
             return bit is not None and bit[0] == "k" and bit not in self.places
 
         zero = Scalar(self.tile.dtype)
+        if not any(map(beyond, (*self.inner, *self.threads))):
+            return [values[slot] for slot in self.slots(chosen)]
         real = Spread((), tuple(0 if beyond(bit) else None for bit in self.threads)).coordinate([0]) == 0
         pairs = zip(self.slots(chosen), _subsets(self.inner), strict=True)
         return [zero if any(map(beyond, inner)) else select(real, values[slot], zero) for slot, inner in pairs]

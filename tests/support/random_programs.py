@@ -33,10 +33,8 @@ def _block(generator, names, depth, in_loop):
         kind = generator.choice(["set", "set", "swap", "leave"] + ["if", "if", "for", "while"] * (depth > 0))
         counter = f"i{depth}"
         if kind == "set":
-            value = _value(generator, names)
-            lines.append(
-                f"{generator.choice(VARIABLES)} = ({value}) % {generator.choice([2, 4, 64, 97])} - {generator.choice([0, 0, 9])}"
-            )
+            value, target = _value(generator, names), generator.choice(VARIABLES)
+            lines.append(f"{target} = ({value}) % {generator.choice([2, 4, 64, 97])} - {generator.choice([0, 0, 9])}")
         elif kind == "swap":
             lines.append("{0}, {1} = {1}, {0}".format(*generator.sample(VARIABLES, 2)))
         elif kind == "leave":
