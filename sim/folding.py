@@ -2,15 +2,17 @@
 
 It evaluates an approximate instruction on a constant with correct rounding, so it also divides by a constant
 with the correctly rounded reciprocal. And it takes the reciprocal of a reciprocal to be the number itself.
+It also keeps only 16 bits of the constant count of a 16-bit shift, where the ISA clamps the count.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from ..ptx.ir import Function, Immediate, Instruction, Not, Operand, Register
+from ..ptx.ir import Function, Immediate, Instruction, Not, Operand, Register, Statement
 from ..specs.architectures import architecture
 from ..specs.errors import UnsupportedError
 from ..specs.types import TYPES, ElementType
@@ -174,8 +176,16 @@ def _quotient(division: Instruction, a: np.ndarray, b: np.ndarray) -> np.ndarray
     return a
 
 
+def _with_count_cut(statement: Statement) -> Statement:
+    match statement:
+        case Instruction("shl" | "shr", ("b16" | "u16" | "s16",), (result, Register() as value, Immediate(count))):
+            return replace(statement, operands=(result, value, Immediate(count & 0xFFFF)))
+    return statement
+
+
 def fold(function: Function) -> Function:
-    """The function with each approximate instruction that ptxas does not leave to the GPU replaced."""
+    """The function with each instruction whose bits ptxas changes replaced."""
+    function = replace(function, body=tuple(map(_with_count_cut, function.body or ())))
     if not any(isinstance(s, Instruction) and (_is_foldable(s) or is_division(s)) for s in function.body or ()):
         return function
     values = Dataflow(function)

@@ -105,6 +105,14 @@ def test_a_file_with_nothing_to_prove_is_never_proved(verify, tmp_path, text, co
     assert found == code and says in printed, printed
 
 
+def test_bank_conflicts_outside_copies_are_unknown_and_not_proved(verify, tmp_path):
+    body = "    tile = lw.shared((32, 32), lw.f32)\n    tile[lw.lane_id(), 0] = x[0]\n"
+    (tmp_path / "k.py").write_text(f"import lanewise as lw\n@lw.kernel(threads=32)\ndef k(x: lw.f32[1]):\n{body}")
+    assert verify(tmp_path / "k.py")[0] == 0
+    code, printed = verify(tmp_path / "k.py", "--banks")
+    assert code == 3 and "only copies are counted" in printed, printed
+
+
 def test_run_proves_what_a_script_launches(verify, tmp_path):
     script = KERNELS.replace(" = 24", "").replace(
         'raise SystemExit("this part does not run")',
