@@ -24,7 +24,11 @@ def require_value(*values: Any) -> None:
     for value in values:
         if not is_value(value):
             hint = "; index it to get one element" if hasattr(value, "shape") else ""
-            hint = "; for tiles, use the functions of lanewise.tile" if isinstance(value, Operators) else hint
+            hint = (
+                "; for tiles, use the function of that name in lanewise.tile, as in lt.exp(t)"
+                if isinstance(value, Operators)
+                else hint
+            )
             raise InputTypeError(f"expected a number, and got {value!r}{hint}")
 
 

@@ -155,6 +155,9 @@ class Decorated:
             "A helper that kernels call needs no decorator"
         )
 
+    def __getitem__(self, grid: Any) -> NoReturn:
+        self()
+
     def refuse(self, message: str) -> NoReturn:
         code = self.function.__code__
         raise InputTypeError(f"{message}\n  in {code.co_name}, at {code.co_filename}:{code.co_firstlineno}")

@@ -114,6 +114,7 @@ class Scalar(Operators):
         self.dtype = dtype
         self.terms = terms
         self.constant = constant
+        self.is_python = False  # it stands for a Python number in a constant loop that is not unrolled
         self.packed: tuple[ir.Register, int] | None = None  # the word that it was unpacked from, and its place there
         # Of a bool: the bools, and the integers that are not negative, that follow from its being false, and true.
         self.implies: tuple[tuple[Scalar, ...], tuple[Scalar, ...]] = (), ()
@@ -134,6 +135,9 @@ class Scalar(Operators):
         if facts.low == facts.high and not dtype.is_float:
             return cls(dtype, constant=facts.low)
         return cls(dtype, ((Atom(register, facts, lanes, sources), 1),))
+
+    def astype(self, dtype: Any) -> Scalar:
+        return Operators.astype(Scalar(self.dtype, self.terms, self.constant) if self.is_python else self, dtype)
 
     def __repr__(self) -> str:
         return f"{self.dtype}({self.value})" if self.is_constant else f"<run-time {self.dtype}>"

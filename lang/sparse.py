@@ -9,6 +9,7 @@ import numpy as np
 from ..ptx.arrays import as_array
 from ..specs.errors import InputError, InputTypeError
 from ..specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, mma_form
+from .dtypes import as_dtype
 
 _GROUP, _KEPT = 4, 2
 _TILE_ROWS = 16
@@ -58,16 +59,18 @@ def sparse_compress(dense: Any) -> tuple[np.ndarray, np.ndarray]:
     return values, _packed(positions[..., 0] | positions[..., 1] << 2, np.uint16)
 
 
-def sparse_metadata(metadata: Any, selector: int = 0, ordered: bool = False, bits: int = 16) -> np.ndarray:
-    """The 32 lanes' words for one instruction, from the 16 rows of its metadata. `bits` is the width of A's elements.
+def sparse_metadata(metadata: Any, dtype: Any, selector: int = 0, ordered: bool = False) -> np.ndarray:
+    """The 32 lanes' words for one instruction, from the 16 rows of its metadata. They depend on A's `dtype`.
 
     Lanes that the selector does not read get a valid word too.
     """
-    words = as_array(metadata, "the metadata")
-    if words.dtype != np.uint16 or words.ndim != 2 or len(words) != _TILE_ROWS or bits not in (8, 16):
+    words, operand = as_array(metadata, "the metadata"), as_dtype(dtype)
+    if operand.bits > 16:
+        raise InputTypeError(f"2:4 metadata is for 8- and 16-bit elements, not {operand}")
+    if words.dtype != np.uint16 or words.ndim != 2 or len(words) != _TILE_ROWS:
         raise InputTypeError(f"one instruction's metadata is 16 rows of uint16, not {words.dtype}{list(words.shape)}")
     check_nibbles(words, ordered)
-    form = mma_form(f"m16n8k{16 * words.shape[1]}", "f16" if bits == 16 else "s8", sparse=True)
+    form = mma_form(f"m16n8k{16 * words.shape[1]}", operand.element, sparse=True)
     threads, slots = form.metadata(selector).layout.holders()
     lanes = np.full((32, 8), min(ORDERED_NIBBLES))
     lanes[threads[:, 0], slots[:, 0]] = _nibbles(words).ravel()

@@ -17,6 +17,7 @@ from ...specs.errors import InputError, InputTypeError, UnsupportedError
 from ..buffers import Buffer
 from ..builder import Builder
 from ..scalar import Operators, Scalar, known
+from .exactness import exact
 from .frames import Frame, Function, assigned_names, signature_of
 from .operations import BUILTINS, COMPARISONS, binary, truth, unary
 from .paths import Edge, Paths
@@ -175,8 +176,8 @@ class Expressions:
         left, result = self.evaluate(node.left), None
         for op, comparator in zip(node.ops, node.comparators, strict=True):
             right = self.evaluate(comparator)
-            outcome = COMPARISONS[type(op)](left, right)
-            left, result = right, outcome if result is None else result & outcome
+            outcome = exact(COMPARISONS[type(op)](left, right), left, right)
+            left, result = right, outcome if result is None else exact(result & outcome, result, outcome)
             if known(result) is False:
                 break
         return result
@@ -274,6 +275,8 @@ class Expressions:
         around = self.builder.location
         self.locate(node)
         result = self.inlined(callee)(*args, **keywords)
+        if any(callee is builtin for builtin in (min, max, abs, int, float, bool, round)):
+            result = exact(result, *args)
         self.builder.location = around
         return result
 

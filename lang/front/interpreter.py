@@ -6,14 +6,15 @@ import ast
 import importlib
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from itertools import count
 from typing import Any
 
 from ...ptx.locations import base_name, frames
 from ...specs.errors import InputError, InputTypeError, LanewiseError
 from ..builder import Loop, TooLarge
-from ..scalar import Scalar
 from .bytecode import Goto, Label, Raw
+from .exactness import marked
 from .expressions import Expressions
 from .frames import RESULT, Frame, Function, assigned_names
 from .operations import binary
@@ -29,6 +30,10 @@ LoopNode = ast.For | ast.While
 
 class _StayRolled(Exception):
     """Unrolling has turned out to be the wrong choice for a loop."""
+
+
+class _TooLong(_StayRolled):
+    """It would have worked, and only the loop's size is against it."""
 
 
 class Interpreter(Expressions):
@@ -62,7 +67,10 @@ class Interpreter(Expressions):
             located.args = ("\n".join([str(error), *lines]),)
             return located
         kind = InputTypeError if isinstance(error, TypeError | AttributeError) else InputError
-        return kind("\n".join([f"{type(error).__name__}: {error}", *lines]))
+        hint = "; numpy works on compile-time values only, so use lanewise's functions, such as lw.exp" * (
+            "ufunc" in str(error)
+        )
+        return kind("\n".join([f"{type(error).__name__}: {error}{hint}", *lines]))
 
     def run(self, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Inline a call."""
@@ -220,16 +228,26 @@ class Interpreter(Expressions):
     def _For(self, node: ast.For) -> None:
         items = self.evaluate(node.iter)
         if isinstance(items, Range):
-            self._loop(node, None, lambda: self._rolled(node, items))
+            self._loop(node, None, lambda constant: self._rolled(node, items, constant))
         elif isinstance(items, range):
-            self._loop(node, lambda budget: self._unrolled(node, items, budget), lambda: self._rolled(node, items))
+            self._loop(
+                node,
+                lambda budget: self._unrolled(node, items, budget),
+                lambda constant: self._rolled(node, items, constant),
+            )
         else:
             self._loop(node, lambda budget: self._unrolled(node, items, budget), None)
 
     def _While(self, node: ast.While) -> None:
-        self._loop(node, lambda budget: self._unrolled(node, count(), budget), lambda: self._rolled(node, None))
+        self._loop(
+            node,
+            lambda budget: self._unrolled(node, count(), budget),
+            lambda constant: self._rolled(node, None, constant),
+        )
 
-    def _loop(self, node: LoopNode, unrolled: Callable[[bool], None] | None, rolled: Callable[[], None] | None) -> None:
+    def _loop(
+        self, node: LoopNode, unrolled: Callable[[bool], None] | None, rolled: Callable[[bool], None] | None
+    ) -> None:
         """A short loop is unrolled. A long one runs at run time, unless it needs its variables at compile time."""
         target = object()
         self.targets.append(target)
@@ -239,21 +257,22 @@ class Interpreter(Expressions):
             elif unrolled:
                 unrolled(False)
             elif rolled:
-                rolled()
+                rolled(False)
         finally:
             self.targets.pop()
         self.execute(node.orelse)
         self.locate(node)
         self.paths.land((target, "break"))
 
-    def _either_way(self, unrolled: Callable[[bool], None], rolled: Callable[[], None]) -> None:
+    def _either_way(self, unrolled: Callable[[bool], None], rolled: Callable[[bool], None]) -> None:
         saved = self.paths.save()
         try:
             return unrolled(True)
-        except _StayRolled:
+        except _StayRolled as reason:
+            constant = isinstance(reason, _TooLong)
             self.paths.go_back(saved)
         try:
-            return rolled()
+            return rolled(constant)
         except TooLarge:
             raise
         except Exception as error:
@@ -274,10 +293,15 @@ class Interpreter(Expressions):
         cost, waiting, exited = self.builder.cost, len(self.paths.pending), self.builder.exited
         consumed = self.consumed
         total = len(items) if isinstance(items, range) and abs(items.stop - items.start) < 1 << 62 else 0
+
+        def left() -> bool:
+            """Whether some path has left the loop at run time."""
+            return len(self.paths.pending) > waiting or self.builder.exited is not exited
+
         for done, item in enumerate(items):
             spent, budget = self.builder.cost - cost, budget and self.consumed == consumed
             if budget and done and (spent * max(total, done) > UNROLL_BUDGET * done or max(total, done) > MAX_UNROLLED):
-                raise _StayRolled
+                raise _StayRolled if isinstance(node, ast.While) and left() else _TooLong
             if done > MAX_UNROLLED:
                 raise TooLarge(f"this loop is unrolled, and has not ended after {MAX_UNROLLED} iterations")
             self.locate(node)
@@ -285,8 +309,7 @@ class Interpreter(Expressions):
                 self.assign(node.target, item)
             else:
                 outcome = self.branch(node.test)
-                left = len(self.paths.pending) > waiting or self.builder.exited is not exited
-                if not isinstance(outcome, bool) or (outcome and left and budget):
+                if not isinstance(outcome, bool) or (outcome and budget and left()):
                     raise _StayRolled
                 if not outcome:
                     return
@@ -294,12 +317,12 @@ class Interpreter(Expressions):
             if not self.paths.alive:
                 return
 
-    def _rolled(self, node: LoopNode, over: Range | range | None) -> None:
+    def _rolled(self, node: LoopNode, over: Range | range | None, constant: bool) -> None:
         def body(loop: Loop) -> list[Edge]:
             leaving: list[Edge] = []
             self.locate(node)
             if isinstance(node, ast.For):
-                self.assign(node.target, Scalar(loop.index.dtype, loop.index.terms, loop.index.constant))
+                self.assign(node.target, marked(loop.index) if constant else copy(loop.index))
             elif (outcome := self.branch(node.test)) is False:
                 return self.paths.suspend()
             elif outcome is not True:
@@ -309,4 +332,4 @@ class Interpreter(Expressions):
             return leaving
 
         self.locate(node)
-        self.paths.join(self.paths.loop(body, over))
+        self.paths.join(self.paths.loop(body, over, constant))

@@ -14,6 +14,7 @@ from ..buffers import Buffer
 from ..casts import cast
 from ..dtypes import bool_, f32, i32
 from ..scalar import Operators, Scalar, known
+from .exactness import exact
 from .paths import Range
 
 _BINARY = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"}
@@ -41,7 +42,7 @@ def is_run_time(value: Any) -> bool:
 def truth(value: Any) -> Scalar | bool:
     if not is_run_time(value):
         return bool(value)
-    return cast(value if isinstance(value, Scalar) else value.item(), bool_)
+    return exact(cast(value if isinstance(value, Scalar) else value.item(), bool_), value)
 
 
 def _negated(value: Any) -> Scalar | bool:
@@ -108,8 +109,9 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
 
 
 def binary(op: ast.operator, in_place: bool = False) -> Callable[[Any, Any], Any]:
-    return getattr(operator, f"__{'i' * in_place}{_BINARY[type(op)]}__")
+    function = getattr(operator, f"__{'i' * in_place}{_BINARY[type(op)]}__")
+    return lambda left, right: exact(function(left, right), left, right)
 
 
 def unary(op: ast.unaryop) -> Callable[[Any], Any]:
-    return _UNARY.get(type(op), _negated)
+    return lambda operand: exact(_UNARY.get(type(op), _negated)(operand), operand)

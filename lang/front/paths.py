@@ -55,6 +55,7 @@ class Paths:
         self.alive = True
         self.loops: tuple[Loop, ...] = ()
         self.pending: list[tuple[Any, Edge]] = []  # with where each is going
+        self.dynamic = 0  # the blocks behind branches that no unrolling would remove, as bits
         self.outside: Snapshot = {}  # the global lists and dicts that the kernel has named, as it first saw them
 
     def adopt(self, container: Any) -> None:
@@ -97,6 +98,8 @@ class Paths:
         true, false = (self._where(condition, outcome) for outcome in (True, False))
         if not (true.active.any() and false.active.any()):
             return ([here], []) if true.active.any() else ([], [here])
+        if not condition.is_python:
+            self.dynamic |= 1 << true.number | 1 << false.number
         builder.leave("bra", false.label, guard=ir.Not(condition.register))
         builder.enter(true)
         return [Edge(true, here.state)], [Edge(false, here.state)]
@@ -125,10 +128,11 @@ class Paths:
             restore(state)
         for edge in edges:
             self.builder.enter(edge.block)
+        meeting = self.builder.meeting([edge.block for edge in edges], self.loops)
         carried = []
         if len(edges) > 1:
-            carried = [(container, key, seen, carrier(seen)) for container, key, seen in places(states)]
-        meeting = self.builder.meeting([edge.block for edge in edges], self.loops)
+            constant = not any(edge.block.dominators & ~meeting.dominators & self.dynamic for edge in edges)
+            carried = [(box, key, seen, carrier(seen, None, constant)) for box, key, seen in places(states)]
         registers = self._create(meeting, [(container, key, how) for container, key, _, how in carried])
         for number, edge in enumerate(edges):
             self.builder.enter(edge.block)
@@ -176,12 +180,13 @@ class Paths:
         del self.pending[saved.pending :]
         self.alive, self.loops = True, saved.checkpoint.block.loops
 
-    def loop(self, body: Callable[[Loop], list[Edge]], over: Range | range | None = None) -> list[Edge]:
+    def loop(self, body: Callable[[Loop], list[Edge]], over: Range | range | None, constant: bool) -> list[Edge]:
         """Write a run-time loop, and return the paths that leave it at its top.
 
         `body` runs one iteration, and returns those paths for a `while`. It is run again until it is known which
-        variables the loop changes, and their types and ranges.
+        variables the loop changes, and their types and ranges. A `constant` loop could have been unrolled.
         """
+        trips = len(over) if isinstance(over, range) else 0
         saved = self.save()
         carriers: dict[tuple[int, Any], Carrier] = {}
         for _ in range(_MAX_PASSES):
@@ -200,7 +205,7 @@ class Paths:
             self.loops = self.loops[:-1]
             both = list(places([self._completed(entry), *(edge.state for edge in ends)]))
             carriers = {(id(box), key): carrier(seen[:1]) for box, key, seen in both} | carriers
-            wider = {(id(box), key): carrier(seen, carriers[id(box), key]) for box, key, seen in both}
+            wider = {(id(box), key): carrier(seen, carriers[id(box), key], constant, trips) for box, key, seen in both}
             if all(carriers[place] == how for place, how in wider.items()):
                 break
             carriers |= wider

@@ -19,7 +19,8 @@ from ..builder import current
 from ..casts import adopt, as_scalar
 from ..dtypes import DType, common_type, dtype_of, is_literal
 from ..facts import Facts
-from ..scalar import Scalar, is_value
+from ..scalar import Scalar, is_value, known
+from .exactness import Inexact, is_python
 
 Snapshot = dict[int, tuple[Any, Any]]  # each list and dict by its id, with a copy of its contents
 Seen = tuple[Any, Snapshot]  # a value, and the state in which to read the containers in it
@@ -139,10 +140,15 @@ class Number(Carrier):
     facts: Facts | None
     inputs: tuple[Scalar, ...] = field(compare=False, default=())
     widenings: int = field(compare=False, default=0)
+    is_python: bool = False
+    made: list[Scalar] = field(compare=False, default_factory=list)
 
     def create(self) -> tuple[Any, list[ir.Register]]:
         register = current().register(self.dtype.holder)
-        return Scalar.of(register, self.dtype, self.facts, sources=self.inputs), [register]
+        value = Scalar.of(register, self.dtype, self.facts, sources=self.inputs)
+        value.is_python = self.is_python
+        self.made.append(value)
+        return value, [register]
 
     def sources(self, seen: Seen) -> list[ir.Operand]:
         return [source_operand(adopt(seen[0], self.dtype))]
@@ -200,8 +206,11 @@ def _unusable(reason: str) -> Fixed:
     return Fixed(Unbound(reason), is_usable=False)
 
 
-def carrier(seen: Sequence[Seen], previous: Carrier | None = None) -> Carrier:
-    """The carrier for a variable with these values. `previous` is what a loop's last pass used, and is only widened."""
+def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: bool = False, trips: int = 0) -> Carrier:
+    """The carrier for a variable with these values. `previous` is what a loop's last pass used, and is only widened.
+
+    `constant` says that these paths would not exist if a loop were unrolled, and `trips` how often it goes round.
+    """
     values = [value for value, _ in seen]
     if isinstance(previous, Fixed) and not previous.is_usable:
         return previous
@@ -216,7 +225,12 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None) -> Carrier:
             if hasattr(type(value), "carrier_for"):
                 return value.carrier_for(values, previous)
         if all(map(is_value, values)):
-            return _number(values, previous if isinstance(previous, Number) else None)
+            before = previous if isinstance(previous, Number) else None
+            if constant and all(map(is_python, values)):
+                return _python_number(values, before, trips)
+            return _number(values, before)
+    except Inexact:
+        raise
     except InputTypeError as error:
         return _unusable(str(error))
     signatures, children, rebuilds = zip(*(_taken_apart(*each) for each in seen), strict=True)
@@ -231,7 +245,7 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None) -> Carrier:
         earlier = previous.parts
     states = [state for _, state in seen]
     parts = tuple(
-        carrier(list(zip(group, states, strict=True)), before)
+        carrier(list(zip(group, states, strict=True)), before, constant, trips)
         for group, before in zip(zip(*children, strict=True), earlier, strict=True)
     )
     broken = [part for part in parts if isinstance(part, Fixed) and not part.is_usable]
@@ -254,6 +268,18 @@ def one_type(values: Sequence[Any]) -> DType:
     return dtype
 
 
+def _python_number(values: list[Any], previous: Number | None, trips: int) -> Number:
+    number = _number(values, previous)
+    if number.dtype.is_float:
+        raise Inexact
+    if trips and previous and previous.made and previous.dtype is number.dtype and number.dtype.is_integer:
+        first, step = adopt(values[0], number.dtype).facts, known(values[-1] - previous.made[-1])
+        if isinstance(step, int) and previous.made[-1].terms:  # a counter: its range follows from the trips
+            facts = first.plus(Facts.of(0, trips).times(step))
+            number = replace(number, facts=facts.wrapped(number.dtype.limits))
+    return replace(number, is_python=True)
+
+
 def _number(values: list[Any], previous: Number | None) -> Number:
     dtype = one_type(values)
     inputs = tuple(value for value in values if isinstance(value, Scalar))
@@ -266,7 +292,7 @@ def _number(values: list[Any], previous: Number | None) -> Number:
         return Number(dtype, facts, inputs)
     facts = facts.either(previous.facts)
     if facts == previous.facts:
-        return previous
+        return replace(previous, is_python=False)
     # It grew again, so give up on its range. A small cycle, such as a stage number, gets one more chance.
     if previous.widenings or not 0 <= facts.low <= facts.high < 4:
         low = facts.low if facts.low == previous.facts.low else dtype.limits[0]

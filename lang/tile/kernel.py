@@ -14,7 +14,7 @@ from ...specs.architectures import WARP_SIZE
 from ...specs.errors import InputError, InputTypeError, UnsupportedError
 from ..builder import current
 from ..casts import constant
-from ..dtypes import ArrayType, DType, as_dtype, dtype_of, i32, i64, is_integer, is_number
+from ..dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
 from ..facts import Facts
 from ..program import Decorated, Parameters, Program, alignment_of, const, make_launch, scalar_argument
 from .arrays import Allocation, Array
@@ -58,7 +58,7 @@ class TileKernel(Decorated):
                 if name in arrays:
                     seen[name] = self._array(name, arrays[name], allocations[name], parameters, arguments)
                 elif value is not None:
-                    dtype = self._scalar_type(name, value)
+                    dtype = self._scalar_type(name, value, any(a.dtype == np.float64 for a in arrays.values()))
                     arguments.append(scalar_argument(value, dtype, name))
                     seen[name] = parameters.scalar(name, dtype)
             return seen
@@ -72,11 +72,13 @@ class TileKernel(Decorated):
         except UnsupportedError as error:
             raise TileUnsupportedFeatureError(str(error)) from error.__cause__
 
-    def _scalar_type(self, name: str, value: Any) -> DType:
+    def _scalar_type(self, name: str, value: Any, doubles: bool) -> DType:
         annotation = self.annotations.get(name)
         if not is_number(value) or isinstance(annotation, ArrayType):
             raise TileTypeError(f"{name} cannot be {value!r}: pass an array or a number, or annotate it as const")
-        return as_dtype(annotation) if isinstance(annotation, DType) or annotation is float else dtype_of(value)
+        if isinstance(annotation, DType):
+            return annotation
+        return (f64 if doubles else f32) if annotation is float or isinstance(value, float) else dtype_of(value)
 
     def _array(
         self, name: str, array: np.ndarray, allocation: Allocation, parameters: Parameters, arguments: list[Any]

@@ -40,6 +40,8 @@ def ones(shape: Any, dtype: Any = f32) -> Tile:
 
 def arange(size: int, dtype: Any = i32) -> Tile:
     """0, 1, ... size - 1."""
+    if is_value(dtype):
+        raise TileTypeError("arange takes a size and starts at 0; for another start, write start + lt.arange(size)")
     kind = as_dtype(dtype)
     return Generated(checked_shape((size,)), kind, lambda index: cast(index, kind))
 

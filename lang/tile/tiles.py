@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NoReturn
 
 from ...ptx import ir
 from ...specs.layout import Layout
@@ -187,6 +187,14 @@ class Tile(Operators):
             raise TileTypeError("a tile's index takes only : and None, to add axes; for a part of it, use extract")
         extents = iter(self.shape)
         return self.reshape((*(1 if item is None else next(extents) for item in keys), *extents))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = (
+            "convert it with .astype(dtype)"
+            if name in ("to", "cast")
+            else f"functions are called as in lt.{name}(tile)"
+        )
+        raise AttributeError(f"a tile has no .{name}; {hint}")
 
     def __iter__(self) -> Any:
         raise TileTypeError("a tile cannot be iterated over; use extract, or a reduction")

@@ -116,6 +116,15 @@ def a_long_loop_that_has_to_unroll(x):
 
 
 @program
+def a_counter_after_its_long_loop(x):
+    position = 0
+    for _ in range(128):
+        x = (x * 3 + position) % 101
+        position += 4
+    return x + position // 512
+
+
+@program
 def compile_time_loops(x):
     width, bits = 1000, 0
     while width > 1:
@@ -260,6 +269,54 @@ def test_a_long_constant_loop_stays_a_loop_and_a_short_one_unrolls():
 
     assert total.compile(n=4).ptx.count("ld.global") == 4
     assert total.compile(n=4000).ptx.count("ld.global") == 1
+
+
+def rounding(i, state, x):
+    state[0] += 0.1
+    return state[0]
+
+
+def wrapping(i, state, x):
+    state[1] += 1_000_000_000
+    return state[1]
+
+
+def wrapping_in_odd_iterations(i, state, x):
+    if i % 2:
+        state[1] += 1_000_000_000
+    return state[1]
+
+
+def counting(i, state, x):
+    state[1] += 4
+    return state[1] * 3 + i // 2
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        rounding,
+        wrapping,
+        wrapping_in_odd_iterations,
+        counting,
+        lambda i, state, x: i / 3 + (i << 30),
+        lambda i, state, x: x + i % 100,
+    ],
+)
+def test_the_length_of_a_constant_loop_does_not_change_its_numbers(step):
+    @lw.kernel(threads=1)
+    def fill(out: lw.f64[:], x: lw.i8, n: lw.const):
+        state = [0.0, 0]
+        for i in range(n):
+            out[i] = step(i, state, x)
+
+    for n in (3, 300):
+        out, state = np.zeros(n), [0.0, 0]
+        launch = fill.launch(1, out, 100, n)
+        lw.simulate(launch)
+        with np.errstate(over="ignore"):
+            assert out.tolist() == [step(i, state, np.int8(100)) for i in range(n)]
+    assert (launch.kernel.ptx.count("st.global") == 1) == (step is counting)
 
 
 def test_a_false_assertion_at_run_time_traps_on_its_line():

@@ -113,7 +113,33 @@ def test_random_metadata_picks_the_columns_that_it_names(selector, ordered):
     np.testing.assert_allclose(d, dense.astype(np.float64) @ b, rtol=2**-11, atol=1e-5)
     lanes = np.array([lane for lane in range(32) if lane % 4 // 2 == selector])
     expected = words[lanes // 4, lanes % 2] + (words[lanes // 4 + 8, lanes % 2].astype(np.uint32) << 16)
-    assert (lw.sparse_metadata(words, selector, ordered)[lanes] == expected).all()
+    assert (lw.sparse_metadata(words, lw.f16, selector, ordered)[lanes] == expected).all()
+
+
+@pytest.mark.parametrize(("dtype", "k", "total"), [(lw.i8, 64, lw.i32), (lw.i8, 32, lw.i32), (lw.bf16, 16, lw.f32)])
+def test_the_metadata_of_the_lanes_follows_the_type_of_a(dtype, k, total):
+    @lw.kernel
+    def narrow(a: dtype[16, k // 2], metadata: lw.u32[32], b: dtype[k, 8], d: total[16, 8]):
+        left, right, out = (
+            lw.fragment("a", a.shape, dtype),
+            lw.fragment("b", b.shape, dtype),
+            lw.fragment("c", d.shape, total),
+        )
+        lw.copy(left, a)
+        lw.copy(right, b)
+        lw.mma_sparse(out, left, right, None, metadata[lw.lane_id()])
+        lw.copy(d, out)
+
+    generator = np.random.default_rng(0)
+    keep = generator.permuted(np.tile([1, 1, 0, 0], (16, k // 4, 1)), axis=2).reshape(16, k)
+    dense, b, d = (
+        generator.integers(-99, 99, (16, k)) * keep,
+        generator.integers(-99, 99, (k, 8)),
+        np.zeros((16, 8), total),
+    )
+    values, words = lw.sparse_compress(dense.astype(dtype))
+    run(narrow, 1, values, lw.sparse_metadata(words, dtype), b.astype(dtype), d)
+    assert (d == dense @ b).all()
 
 
 def test_bad_selectors_nibbles_and_matrices_are_refused():
@@ -127,10 +153,10 @@ def test_bad_selectors_nibbles_and_matrices_are_refused():
     for ordered, allowed in ((False, set(range(16)) - {0, 5, 10, 15}), (True, {4, 8, 9, 12, 13, 14})):
         for nibble in range(16):
             if nibble in allowed:
-                assert lw.sparse_metadata(words(nibble), ordered=ordered)[0] & 15 == nibble
+                assert lw.sparse_metadata(words(nibble), lw.f16, ordered=ordered)[0] & 15 == nibble
             else:
                 with pytest.raises(ValueError, match=f"is {nibble};"):
-                    lw.sparse_metadata(words(nibble), ordered=ordered)
+                    lw.sparse_metadata(words(nibble), lw.f16, ordered=ordered)
     with pytest.raises(ValueError, match="row 0 has more than two non-zeros in columns 0 to 3"):
         lw.sparse_compress(np.ones((16, 32), np.float16))
     a, b, d = (np.ones(shape, np.float16) for shape in ((16, 16), (32, 8), (16, 8)))

@@ -175,6 +175,16 @@ def test_astype_breaks_ties_to_even_in_tf32_too(arch):
     np.testing.assert_array_equal(x, [1, 1 + 2**-9, -1 - 2**-10, math.nan])
 
 
+def test_a_float_argument_keeps_its_bits_beside_float64_arrays():
+    @lt.kernel
+    def shift(x, by):
+        lt.store(x, 0, lt.load(x, 0, 2) + by)
+
+    x = np.zeros(2)
+    lw.simulate(shift.launch(1, x, 0.1))
+    assert (x == 0.1).all()
+
+
 def result_type(left, right):
     found = []
 
@@ -214,6 +224,10 @@ def test_promotion_goes_by_class_and_then_by_width():
         (lambda x: lt.zeros(4) + lt.zeros(8), "Incompatible shapes"),
         (lambda x: 1 if lt.zeros(4) > 0 else 2, "reduce it, or use where"),
         (lambda x: lt.sum(lt.zeros(4), 1), "axis 1"),
+        (lambda x: lt.zeros(4).max(), r"lt.max\(tile\)"),
+        (lambda x: lt.zeros(4).to(lw.f16), "astype"),
+        (lambda x: lt.arange(0, 256), "starts at 0"),
+        (lambda x: np.exp(lt.zeros(4)), "numpy works on compile-time values only"),
         (lambda x: x[0, 0], "with load or gather"),
         (lambda x: lt.cat([lt.zeros(4)] * 3), "not a power of two"),
         (lambda x: lt.zeros(4, lw.u8) + 300, "300 does not fit in uint8"),
