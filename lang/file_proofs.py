@@ -170,7 +170,7 @@ def _copies(program: Program, banks: bool) -> Iterator[Proof]:
         if banks:
             worst = min((attempt.conflicts() for attempt in attempts), key=bool)
             yield replace(worst, claim=f"{worst.claim} at {where}")
-    copied = {place.line for place, _ in program.copies}
+    copied = {place.line for place, _ in program.copies if place}
     for statement in (program.kernel.function.body or ()) if banks else ():
         if not isinstance(statement, Instruction) or (statement.location and statement.location.line in copied):
             continue

@@ -22,6 +22,9 @@ MAX_CONSTANT_BYTES = 1 << 16
 
 
 class Device:
+    shared_bytes: int  # for each CTA
+    explicit_cluster: bool
+
     def __init__(self, launch: Launch, program: Program) -> None:
         self.launch, self.program = launch, program
         addresses, arch = program.addresses, program.arch
