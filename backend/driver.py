@@ -68,7 +68,7 @@ class Driver:
         try:
             from cuda.bindings import driver
         except ImportError:
-            raise NoGpuError("cuda-python is not installed; install it with: pip install 'lanewise[gpu]'") from None
+            raise NoGpuError("cuda-python is not installed; install lanewise with its `gpu` extra") from None
         self.api = driver
         try:
             (status,) = driver.cuInit(0)

@@ -15,7 +15,7 @@ from ..specs.errors import InputError, InputTypeError
 from .errors import CompileError, MissingToolError
 from .ptxas import toolkit_folders
 
-_INSTALL = "install it with: pip install 'lanewise[cuda]'"
+_INSTALL = "install lanewise with its `cuda` extra"
 _LINES_QUOTED = 30
 # NVRTC refuses host functions, such as those that cuda.h declares, unless it may take them for device functions.
 _FLAGS = ("--generate-line-info", "--device-as-default-execution-space")

@@ -36,7 +36,7 @@ def find_ptxas() -> str:
     for folder in (*toolkit_folders(), *(Path(entry, "triton/backends/nvidia") for entry in sys.path)):
         if found := shutil.which("ptxas", path=folder / "bin"):
             return found
-    raise MissingToolError("ptxas was not found; install it with: pip install 'lanewise[gpu]'")
+    raise MissingToolError("ptxas was not found; install lanewise with its `gpu` extra")
 
 
 def assembler(fmad: bool) -> str:

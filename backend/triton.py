@@ -39,7 +39,7 @@ def triton_launch(
     try:
         import triton
     except ImportError:
-        raise MissingToolError("Triton is not installed; install it with: pip install 'lanewise[triton]'") from None
+        raise MissingToolError("Triton is not installed; install lanewise with its `triton` extra") from None
     number = target_number(arch)
     with _lock, _targeting(number):
         function, constants = _unwrapped(fn, args, constants)
