@@ -235,6 +235,6 @@ def forms() -> dict[str, list[Form]]:
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f".{module.name}", package.__name__)
     by_opcode: dict[str, list[Form]] = {}
-    for form in _FORMS:
+    for form in sorted(_FORMS, key=lambda form: form.meaning.__module__):  # whichever module was imported first
         by_opcode.setdefault(form.opcode, []).append(form)
     return by_opcode

@@ -47,7 +47,7 @@ def _near_misses(rng, op):
 
     ptxas also takes a testp that names no test, which we refuse.
     """
-    fixed = {*TYPES, "and", "or", "xor", "wide", "v2", "v4"}
+    fixed = {*TYPES, "and", "or", "xor", "wide", "pack", "v2", "v4"}
     known = sorted({word for form in forms()[op.opcode] for word in form.words} - fixed - set(op.modifiers))
     if op.opcode != "testp" and (loose := [word for word in op.modifiers if word not in fixed]):
         dropped = rng.choice(loose)
