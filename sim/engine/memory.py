@@ -155,7 +155,7 @@ def _scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, count: in
             offset = offsets[lane]
             if offset != ABSENT:
                 for i in range(count):
-                    changed |= peek(data, offset + i * size, words) != words[i, lane]
+                    changed = changed or peek(data, offset + i * size, words) != words[i, lane]
                     poke(data, offset + i * size, words[i, lane])
     return changed
 
@@ -185,7 +185,7 @@ def copy_chunks(source: np.ndarray, origins: np.ndarray, data: np.ndarray, offse
                 low = high = 0
                 if origin != ABSENT:
                     low, high = peek(source, origin, offsets), peek(source, origin + 8, offsets)
-                changed |= (peek(data, offset, offsets) != low) | (peek(data, offset + 8, offsets) != high)
+                changed = changed or peek(data, offset, offsets) != low or peek(data, offset + 8, offsets) != high
                 poke(data, offset, low)
                 poke(data, offset + 8, high)
     return changed

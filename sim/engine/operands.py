@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -100,7 +101,15 @@ class Binding:
             return lambda lanes: operand.value
         items, is_vector = self._items(role, operand)
         readers = [self._value(role.name, item, self._type(role), role.loose) for item in items]
+        if len(items) > 1 and self._are_plain(items, self._type(role)):
+            pick = itemgetter(*self._read[-len(items) :])
+            return lambda lanes: pick(lanes.group.registers)
         return (lambda lanes: [read(lanes) for read in readers]) if is_vector else readers[0]
+
+    def _are_plain(self, items: tuple[ir.Operand, ...], element: ElementType) -> bool:
+        """Whether a vector is of registers that need no conversion, as a matrix instruction's many are."""
+        whole = all(isinstance(item, ir.Register) and item.type.bits == element.bits for item in items)
+        return whole and element.carrier == element.raw
 
     def _value(self, name: str, operand: ir.Operand, element: ElementType, loose: bool = False) -> Reader:
         carrier = element.carrier
@@ -167,7 +176,15 @@ class Binding:
         writers = [self._target(role.name, item, self._type(role), role.loose) for item in items]
         beside = [self._target(role.name, pair.second, TYPES["pred"])] if role.paired else []
 
+        slots, raw = self.writes[: len(items)], self._type(role).raw
+        is_plain = self._are_plain(items, self._type(role)) and len(self.writes) == len(items)
+
         def write_all(lanes: Lanes, values: Any) -> None:
+            if is_plain and isinstance(values, np.ndarray) and values.dtype == raw:
+                registers = lanes.group.registers
+                for row, slot in enumerate(slots):
+                    registers[slot] = values[row]
+                return
             for write, value in zip(writers, values, strict=True):
                 write(lanes, value)
 

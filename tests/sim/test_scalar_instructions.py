@@ -53,7 +53,8 @@ def _near_misses(rng, op):
         dropped = rng.choice(loose)
         yield ".".join([op.opcode, *(word for word in op.modifiers if word != dropped)])
     if known and "wide" not in op.modifiers:
-        yield ".".join([op.opcode, rng.choice(known), *op.modifiers])
+        named = op.modifiers[0] in ("lo", "hi")  # ptxas reads these as part of the opcode, and we take any order
+        yield ".".join([op.opcode, *op.modifiers[:named], rng.choice(known), *op.modifiers[named:]])
 
 
 def _we_accept(line, arch):
