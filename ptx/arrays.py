@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ..specs.errors import InputError, InputTypeError
+from ..specs.types import scalar_type
 
 
 def is_array(value: object) -> bool:
@@ -53,7 +53,7 @@ def _from_torch(tensor: Any, what: str) -> np.ndarray:
 def named_dtype(name: object, what: str) -> np.dtype:
     """The numeric dtype of numpy or ml_dtypes with this name."""
     if isinstance(name, str):
-        found = np.sctypeDict.get(name) or getattr(ml_dtypes, name, None)
+        found = scalar_type(name)
         if isinstance(found, type) and issubclass(found, np.generic):
             dtype = np.dtype(found)
             if dtype.kind in "biufc" or is_extension(dtype):

@@ -18,8 +18,8 @@ from .limits import MAX_SHARED_BYTES
 TENSOR_MAP_BYTES = 128
 SWIZZLES = (0, 32, 64, 128)
 _MAX_RANK, _MAX_BOX, _MAX_ELEMENT_STRIDE, _ALIGNMENT = 5, 256, 8, 16
-_ELEMENTS = {t.dtype: t for t in TYPES.values() if t.dtype is not None and t.name not in ("pred", "tf32")}
-_ELEMENTS[np.dtype(bool)] = TYPES["u8"]
+_ELEMENTS = {t.dtype_name: t for t in TYPES.values() if t.dtype_name and t.name not in ("pred", "tf32")}
+_ELEMENTS["bool"] = TYPES["u8"]
 
 
 class TensorMap:
@@ -123,6 +123,6 @@ def _element(dtype: Any) -> ElementType:
     if isinstance(dtype, str) and dtype in ("tf32", "tfloat32"):
         return TYPES["tf32"]
     try:
-        return _ELEMENTS[named_dtype(dtype, "a tensor map") if isinstance(dtype, str) else np.dtype(dtype)]
+        return _ELEMENTS[(named_dtype(dtype, "a tensor map") if isinstance(dtype, str) else np.dtype(dtype)).name]
     except (KeyError, TypeError):
         raise InputTypeError(f"a tensor map cannot hold {dtype}") from None

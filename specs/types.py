@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 B128 = np.dtype([("low", np.uint64), ("high", np.uint64)])
+
+
+def scalar_type(name: str) -> Any:
+    """What numpy or ml_dtypes has by this name, or None. ml_dtypes can take a second to load, so it waits for need."""
+    return np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name, None)
 
 
 def unsigned(bits: int) -> np.dtype:
@@ -26,7 +31,7 @@ class ElementType:
     bits: int  # storage, of all the packed elements together
     exponent_bits: int = 0
     fraction_bits: int = 0
-    dtype: np.dtype | None = None  # an array of such values on the host, where numpy has one
+    dtype_name: str | None = None  # in numpy or ml_dtypes, where either has such a type
     count: int = 1  # 2 for f16x2
 
     def __repr__(self) -> str:
@@ -49,6 +54,11 @@ class ElementType:
         return TYPES[self.name.rpartition("x")[0]] if self.count > 1 else self
 
     @cached_property
+    def dtype(self) -> np.dtype | None:
+        """Of an array of such values on the host."""
+        return None if self.dtype_name is None else np.dtype(scalar_type(self.dtype_name))
+
+    @cached_property
     def raw(self) -> np.dtype:
         """How a register of this type is stored."""
         return np.dtype(bool) if self.kind == "pred" else unsigned(self.bits)
@@ -66,19 +76,19 @@ def _named(name: str) -> ElementType:
 
 _WIDTHS = (8, 16, 32, 64)
 _SCALARS = (
-    ElementType("pred", "pred", 1, dtype=np.dtype(bool)),
+    ElementType("pred", "pred", 1, dtype_name="bool"),
     *(ElementType(f"b{n}", "bits", n) for n in (1, *_WIDTHS, 128)),
-    *(ElementType(f"u{n}", "unsigned", n, dtype=np.dtype(f"uint{n}")) for n in _WIDTHS),
-    *(ElementType(f"s{n}", "signed", n, dtype=np.dtype(f"int{n}")) for n in _WIDTHS),
+    *(ElementType(f"u{n}", "unsigned", n, dtype_name=f"uint{n}") for n in _WIDTHS),
+    *(ElementType(f"s{n}", "signed", n, dtype_name=f"int{n}") for n in _WIDTHS),
     *(ElementType(f"u{n}", "unsigned", n) for n in (2, 4)),
     *(ElementType(f"s{n}", "signed", n) for n in (2, 4)),
-    ElementType("e4m3", "float", 8, 4, 3, np.dtype(ml_dtypes.float8_e4m3fn)),
-    ElementType("e5m2", "float", 8, 5, 2, np.dtype(ml_dtypes.float8_e5m2)),
-    ElementType("f16", "float", 16, 5, 10, np.dtype(np.float16)),
-    ElementType("bf16", "float", 16, 8, 7, np.dtype(ml_dtypes.bfloat16)),
-    ElementType("tf32", "float", 32, 8, 10, np.dtype(np.float32)),
-    ElementType("f32", "float", 32, 8, 23, np.dtype(np.float32)),
-    ElementType("f64", "float", 64, 11, 52, np.dtype(np.float64)),
+    ElementType("e4m3", "float", 8, 4, 3, "float8_e4m3fn"),
+    ElementType("e5m2", "float", 8, 5, 2, "float8_e5m2"),
+    ElementType("f16", "float", 16, 5, 10, "float16"),
+    ElementType("bf16", "float", 16, 8, 7, "bfloat16"),
+    ElementType("tf32", "float", 32, 8, 10, "float32"),
+    ElementType("f32", "float", 32, 8, 23, "float32"),
+    ElementType("f64", "float", 64, 11, 52, "float64"),
 )
 _PAIRS = tuple(
     ElementType(f"{t.name}x2", t.kind, 2 * t.bits, t.exponent_bits, t.fraction_bits, count=2)
