@@ -28,5 +28,5 @@ for arch in ("sm_80", "sm_90"):
         a, b = (rng.standard_normal((2, SIZE, SIZE)) * (rng.random((2, SIZE, SIZE)) >= zeros)).astype(dtype)
         c = np.zeros((SIZE, SIZE), np.float16)
         launch = lw.triton_launch(matmul, (8, 8), a, b, c, SIZE, SIZE, SIZE, arch=arch, BM=128, BN=128, BK=64)
-        times[name] = seconds(partial(lw.simulate, launch, workers=1))
+        times[name] = seconds(partial(lw.simulate, launch, workers=1), 8)
         print(f"code for {arch}, {name:15} {times[name]:.2f} s, {times[name] / times['f16']:.1f} times f16", flush=True)

@@ -59,7 +59,8 @@ class Plan:
         plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
         program = plan.program()
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
-        needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes)
+        # Every step goes through the registers, and only some through part of the shared memory.
+        needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes) // 2
         most = max(min(batch_bytes // needs, BATCH_THREADS // threads), 1)
         count = max(-(-len(clusters) // most), 1)
         count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly

@@ -11,7 +11,7 @@ import numpy as np
 from ...specs.architectures import WARP_SIZE
 from ...specs.types import B128
 from .faults import Fault, Kind, Thread
-from .memory import ABSENT, Span, copy_chunks, gather, scatter
+from .memory import ABSENT, Span, copy_across, gather, scatter
 from .spaces import Address, Index, resolve
 
 if TYPE_CHECKING:
@@ -209,7 +209,7 @@ class Lanes:
 
     def copy(self, space: str, to: Address, source: Address, size: int, where: np.ndarray | None, queue: Queue) -> None:
         """From global memory, with zeros for the lanes outside `where`."""
-        if size == 16 and not self.observer:
+        if not self.observer:
             origins, (places,) = (
                 self.reach("global", source, size, where=where, queue=queue),
                 self.reach(space, to, size, "write"),
@@ -221,7 +221,7 @@ class Lanes:
                     places.region.for_writing(),
                     places.offsets.ravel(),
                 )
-                if copy_chunks(*ends):
+                if copy_across(*ends, size):
                     self.machine.changed()
                 return
         words = self.load("global", source, np.dtype(np.uint32), size // 4, where=where, queue=queue)

@@ -173,19 +173,30 @@ def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
     return _scatter(data, offsets, words, len(words), words.itemsize)
 
 
-@compiled
-def copy_chunks(source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray) -> bool:
-    """`gather` and then `scatter` of 16 bytes, in one pass."""
-    changed = False
-    for first in range(0, offsets.size, 8):
-        for back in range(8):
-            lane = np.uint64(first + 7 - back)
+@compiled(forceinline=True)
+def _copy(
+    source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray, like: Any, count: int
+) -> bool:
+    phase, changed = 128 // (count * like.itemsize), False
+    for first in range(0, offsets.size, phase):
+        for back in range(phase):
+            lane = np.uint64(first + phase - 1 - back)
             origin, offset = origins[lane], offsets[lane]
-            if offset != ABSENT:
-                low = high = 0
-                if origin != ABSENT:
-                    low, high = peek(source, origin, offsets), peek(source, origin + 8, offsets)
-                changed = changed or peek(data, offset, offsets) != low or peek(data, offset + 8, offsets) != high
-                poke(data, offset, low)
-                poke(data, offset + 8, high)
+            for i in range(0, count * like.itemsize if offset != ABSENT else 0, like.itemsize):
+                word = like[0] if origin == ABSENT else peek(source, origin + i, like)
+                changed = changed or peek(data, offset + i, like) != word
+                poke(data, offset + i, word)
     return changed
+
+
+_ZERO_WORD, _ZERO_LONG = np.zeros(1, np.uint32), np.zeros(1, np.uint64)
+
+
+@compiled
+def copy_across(source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray, size: int) -> bool:
+    """`gather` and then `scatter` of 4, 8 or 16 bytes for each lane of whole warps, in one pass."""
+    if size == 4:
+        return _copy(source, origins, data, offsets, _ZERO_WORD, 1)
+    if size == 8:
+        return _copy(source, origins, data, offsets, _ZERO_LONG, 1)
+    return _copy(source, origins, data, offsets, _ZERO_LONG, 2)
