@@ -96,6 +96,7 @@ class Group:
         mask = self.mask | other.mask
         self.mask, self.blocked_at = None if mask.all() else mask, None
         self.polls, self.why = max(self.polls, other.polls), self.why or other.why
+        other.why = None
 
     def shrink(self) -> None:
         """Drops CTAs and warps with no lane here, once the work wasted on them outweighs the copying."""

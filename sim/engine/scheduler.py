@@ -243,6 +243,9 @@ class Scheduler:
         self.resident.remove(batch)
         if lanes.observer:
             lanes.observer.finish(batch)
+        # Without these cycles the batch's memory is freed now, and not whenever Python next collects.
+        del batch.barriers, batch.cluster_barrier
+        lanes.group.why = None
         self.tick(batch.cta_count)
 
     def _dispatch(self, lanes: Lanes, step: Step) -> None:
