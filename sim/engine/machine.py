@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...ptx.launch import Launch
 from .device import Device
 
 if TYPE_CHECKING:
     from .observer import Observer
+
+# glibc hands freed memory back to the system, to be faulted in again for the next register, until it has once seen
+# a block this large freed. The block is never touched.
+np.empty(30 << 20, np.uint8)
 
 
 class Machine:
