@@ -22,6 +22,10 @@ Chosen = Annotated[list[str] | None, typer.Option(metavar="X[,Y[,Z]]", help="Run
 Limit = Annotated[int | None, typer.Option(min=1, help="Stop a kernel that runs longer than this.")]
 
 
+def option(help: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(help=help, metavar=metavar, show_default=False)
+
+
 def integers(name: str, text: str) -> tuple[int, ...]:
     try:
         return tuple(int(part) for part in text.strip("()[] ").split(","))

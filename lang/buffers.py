@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..ptx import ir
+from ..ptx.tensor_map import SWIZZLES
 from ..specs.architectures import WARP_SIZE
+from ..specs.banks import BANK_ROW_BYTES
 from ..specs.errors import InputError, InputTypeError
 from ..specs.layout import Layout, unflatten
 from . import ids
@@ -20,9 +22,6 @@ from .dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integ
 from .layouts import described, rescaled, span
 from .scalar import Scalar, known
 from .storage import VECTOR_BYTES, Storage, load, new_registers, new_shared, store, word_type, words_of
-
-SWIZZLE_BYTES = (0, 32, 64, 128)
-_BANK_ROW_BYTES = 128
 
 Index = Any  # an int, or a run-time integer
 
@@ -362,17 +361,17 @@ def global_buffer(storage: Storage, dtype: DType, base: Scalar, shape: Sequence[
 def shared(shape: Any, dtype: Any, layout: Layout | str | None = None, swizzle: int = 0) -> Buffer:
     """A buffer in the CTA's shared memory: row-major, in `layout`, or in the swizzle of 32, 64 or 128 bytes."""
     dtype = as_dtype(dtype)
-    if swizzle not in SWIZZLE_BYTES or (swizzle and layout is not None):
+    if swizzle not in SWIZZLES or (swizzle and layout is not None):
         raise InputError(f"give either a layout, or a swizzle of 32, 64 or 128 bytes; the swizzle here is {swizzle!r}")
     shape, layout = described(shape, layout, "shared")
     if swizzle:
-        layout = Layout.swizzled(shape, SWIZZLE_BYTES.index(swizzle), dtype.size)
+        layout = Layout.swizzled(shape, SWIZZLES.index(swizzle), dtype.size)
     if not layout.is_static:
         raise InputTypeError(
             f"the size of a buffer in {layout} is not known; allocate a flat one and take a .view of it"
         )
     nbytes = span(layout) * dtype.size
-    storage, base = new_shared(nbytes, _BANK_ROW_BYTES if nbytes >= _BANK_ROW_BYTES else VECTOR_BYTES)
+    storage, base = new_shared(nbytes, BANK_ROW_BYTES if nbytes >= BANK_ROW_BYTES else VECTOR_BYTES)
     return Buffer.over(storage, dtype, base, shape, layout)
 
 

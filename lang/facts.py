@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..specs.types import is_power_of_two
+
 
 class Facts(NamedTuple):
     low: int
@@ -60,10 +62,6 @@ class Facts(NamedTuple):
         if self.fits(limits):
             return self
         return Facts.of(*limits, math.gcd(self.divisor, limits[1] - limits[0] + 1))
-
-
-def is_power_of_two(number: int) -> bool:
-    return number > 0 and number & number - 1 == 0
 
 
 def log2(number: int) -> int:

@@ -11,14 +11,13 @@ from ..ptx import ir
 from ..ptx.limits import MAX_GRID
 from ..specs.architectures import WARP_SIZE
 from ..specs.errors import InputError, InputTypeError
+from ..specs.fragments import WARPGROUP_WARPS
 from . import integers
 from .builder import current
 from .casts import as_scalar
 from .dtypes import i32
 from .facts import Facts
 from .scalar import Scalar, compute, known
-
-WARPGROUP_WARPS = 4
 
 
 def _special(name: str, axis: Any, facts: Facts | None = None, lanes: np.ndarray | None = None) -> Scalar:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..ptx import ir
+from ..specs.types import is_power_of_two
 from .builder import current
 from .dtypes import DType, bool_, i32, i64, u32
-from .facts import Facts, is_power_of_two, log2
+from .facts import Facts, log2
 from .scalar import Atom, Scalar, compute, wrap
 
 MAX_TERMS = 8  # a longer sum goes into a register, so that a long chain of additions stays cheap to compile

@@ -12,9 +12,10 @@ import numpy as np
 
 from ..ptx import ir
 from ..specs.errors import InputTypeError
+from ..specs.types import is_power_of_two
 from .builder import current
 from .dtypes import DType, as_dtype, bool_, f32, f64, is_number, tf32
-from .facts import Facts, is_power_of_two, log2
+from .facts import Facts, log2
 
 
 @dataclass(frozen=True, eq=False)

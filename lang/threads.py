@@ -9,6 +9,7 @@ import numpy as np
 from ..ptx import ir
 from ..specs.architectures import WARP_SIZE
 from ..specs.errors import InputError, InputTypeError
+from ..specs.fragments import WARPGROUP_WARPS
 from . import ids
 from .buffers import Buffer
 from .builder import current
@@ -24,7 +25,7 @@ _CP_ASYNC_BYTES = (4, 8, 16)
 
 
 def scope_threads(scope: str) -> int:
-    sizes = {"thread": 1, "warp": WARP_SIZE, "warpgroup": ids.WARPGROUP_WARPS * WARP_SIZE, "cta": current().threads}
+    sizes = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": current().threads}
     if scope not in sizes:
         raise InputError(f"a scope is one of {', '.join(sizes)}, not {scope!r}")
     return sizes[scope]

@@ -13,12 +13,13 @@ from .architectures import WARP_SIZE
 
 BANKS = 32
 WORD_BYTES = 4
+BANK_ROW_BYTES = BANKS * WORD_BYTES
 ROW_BYTES = 16  # of an ldmatrix or stmatrix row
 
 
 def phase_lanes(size: int) -> int:
     """How many consecutive lanes share a phase when each moves `size` bytes."""
-    return BANKS * WORD_BYTES // max(size, WORD_BYTES)
+    return BANK_ROW_BYTES // max(size, WORD_BYTES)
 
 
 def phase_degrees(addresses: np.ndarray, size: int, active: np.ndarray | bool = True) -> np.ndarray:

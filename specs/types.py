@@ -96,3 +96,7 @@ _PAIRS = tuple(
     if t.name in ("u16", "s16", "e4m3", "e5m2", "f16", "bf16")
 )
 TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PAIRS)}
+
+
+def is_power_of_two(number: int) -> bool:
+    return number > 0 and number & (number - 1) == 0

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..specs.architectures import WARP_SIZE
-from ..specs.banks import BANKS, WORD_BYTES, phase_degrees, phase_lanes
+from ..specs.banks import BANK_ROW_BYTES, BANKS, WORD_BYTES, phase_degrees, phase_lanes
 from ..specs.layout import Layout, Swizzle
 from .dataflow import Flow
 from .deliveries import Touched
@@ -21,7 +21,6 @@ from .terms import unknowns, walk
 
 MAX_POINTS = 1024
 CLAIM = "no bank conflicts"
-_CYCLE = BANKS * WORD_BYTES
 
 
 def prove_conflict_free(claim: CopyClaim, touched: Sequence[Touched]) -> Proof:
@@ -45,7 +44,7 @@ def _points(claim: CopyClaim, region: Region) -> tuple[list[Point], bool]:
     strides = unknowns(*(triple.stride for triple in region.layout.shard))
     terms = unknowns(*region.origin, *region.layout.amounts)
     # An unknown that only scales and shifts addresses puts them in the same banks again one period on.
-    period = max(_CYCLE // region.element.size, region.layout.swizzle.period if region.layout.swizzle else 1)
+    period = max(BANK_ROW_BYTES // region.element.size, region.layout.swizzle.period if region.layout.swizzle else 1)
     periodic = set(unknowns(*region.layout.amounts)) - set(unknowns(*region.origin)) if _is_linear(region) else set()
     ranges = []
     for term in terms:
@@ -136,7 +135,7 @@ def _swizzles(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
     """Swizzles that keep the widest access whole and the buffer's elements inside it, the simplest first."""
     if not region.layout.is_static:
         return
-    cycle = (_CYCLE // region.element.size).bit_length() - 1
+    cycle = (BANK_ROW_BYTES // region.element.size).bit_length() - 1
     lowest = max(_vector(accesses), WORD_BYTES // region.element.size).bit_length() - 1
     span = region.layout.span("m")
     for bits in range(1, cycle - lowest + 1):
@@ -155,7 +154,7 @@ def _paddings(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
     distance = [abs(plain.at(region.shape, unit.tolist())["m"] - plain(0)["m"]) or math.inf for unit in units]
     fastest, *others = sorted(range(len(region.shape)), key=distance.__getitem__)
     step = _vector(accesses)
-    for padding in range(0, _CYCLE // region.element.size + 1, step):
+    for padding in range(0, BANK_ROW_BYTES // region.element.size + 1, step):
         strides, stride = {fastest: 1}, -(-region.shape[fastest] // step) * step + padding
         if distance[others[0]] != math.inf:
             stride = max(stride, -(-int(distance[others[0]]) // step) * step + padding)

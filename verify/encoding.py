@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .terms import Term, Value, bounds, is_power_of_two, walk
+from ..specs.types import is_power_of_two
+from .terms import Term, Value, bounds, walk
 
 _CONDITIONS = ("negative", "zero", "not", "all")
 _BIT_OPERATORS = {"product": "bvmul", "and": "bvand", "or": "bvor", "xor": "bvxor"}

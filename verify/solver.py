@@ -12,9 +12,10 @@ from functools import lru_cache
 import numpy as np
 
 from ..specs.errors import InputError
+from ..specs.types import is_power_of_two
 from .encoding import BitVectors, Integers, Script, width
 from .evaluation import Point, evaluate, smallest, substitute
-from .terms import Term, Value, all_of, children, is_power_of_two, less, unknowns, walk
+from .terms import Term, Value, all_of, children, less, unknowns, walk
 
 DEFAULT_TIMEOUT = 10.0  # seconds for one question
 MAX_ENUMERATION = 1 << 16

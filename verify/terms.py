@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
+from ..specs.types import is_power_of_two
+
 Value: TypeAlias = "int | Term"
 
 MAX_EXPANSION = 64  # a product with more monomials than this stays in brackets
@@ -173,10 +175,6 @@ def within(value: Value, low: int, high: int) -> bool:
 
 def is_(value: Value, number: int) -> bool:
     return not isinstance(value, Term) and value == number
-
-
-def is_power_of_two(number: int) -> bool:
-    return number > 0 and number & (number - 1) == 0
 
 
 def parts(value: Value) -> tuple[int, tuple[tuple[int, Term], ...]]:

@@ -7,12 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..options import integers
+from ..options import integers, option
 from ..specs.errors import InputError
-
-
-def _option(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, show_default=False)
 
 
 def show(
@@ -20,18 +16,18 @@ def show(
         str,
         typer.Argument(help="An instruction such as mma.m16n8k16.f16, a layout, a Swizzle<B,M,S> or a launch file."),
     ],
-    out: Annotated[Path | None, _option("Write an image, in place of the table.", "FILE.svg|png")] = None,
-    shape: Annotated[str | None, _option("The shape of a layout, or of a swizzle's tile.", "ROWS,COLUMNS")] = None,
+    out: Annotated[Path | None, option("Write an image, in place of the table.", "FILE.svg|png")] = None,
+    shape: Annotated[str | None, option("The shape of a layout, or of a swizzle's tile.", "ROWS,COLUMNS")] = None,
     banks: Annotated[bool, typer.Option("--banks", help="Draw the bank conflicts of a layout or a launch.")] = False,
-    dtype: Annotated[str | None, _option("The element type, for banks or a copy. By default, f16.", "TYPE")] = None,
-    vector: Annotated[int | None, _option("What a lane reads of its row. By default, the most.", "BYTES")] = None,
-    load: Annotated[str | None, _option("Draw a copy from the layout to these registers.", "LAYOUT")] = None,
-    store: Annotated[str | None, _option("Draw a copy from these registers to the layout.", "LAYOUT")] = None,
-    rows: Annotated[str | None, _option("Your own ldmatrix or stmatrix offsets, in terms of `lane`.", "TEXT")] = None,
+    dtype: Annotated[str | None, option("The element type, for banks or a copy. By default, f16.", "TYPE")] = None,
+    vector: Annotated[int | None, option("What a lane reads of its row. By default, the most.", "BYTES")] = None,
+    load: Annotated[str | None, option("Draw a copy from the layout to these registers.", "LAYOUT")] = None,
+    store: Annotated[str | None, option("Draw a copy from these registers to the layout.", "LAYOUT")] = None,
+    rows: Annotated[str | None, option("Your own ldmatrix or stmatrix offsets, in terms of `lane`.", "TEXT")] = None,
     trans: Annotated[bool, typer.Option("--trans", help="The copy's matrix instruction has .trans.")] = False,
-    warp: Annotated[int | None, _option("Which warp of a copy to draw.", "N")] = None,
-    against: Annotated[str | None, _option("Compare a launch with this, not its recording.", "gpu|ARCH")] = None,
-    arch: Annotated[str | None, _option("The card to model, for a launch or a copy.", "ARCH")] = None,
+    warp: Annotated[int | None, option("Which warp of a copy to draw.", "N")] = None,
+    against: Annotated[str | None, option("Compare a launch with this, not its recording.", "gpu|ARCH")] = None,
+    arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "ARCH")] = None,
 ) -> None:
     """Draw fragments, a layout, a swizzle's banks, a copy, or where a launch differs from its recording."""
     from rich.console import Console

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..inputs import FORMS, Given
-from ..options import Arch, integers
+from ..options import Arch, integers, option
 from ..specs.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,41 +17,38 @@ if TYPE_CHECKING:
 EXIT_CODES = {"proved": 0, "refuted": 1, "unknown": 3}
 
 
-def _text(help: str, metavar: str = "TEXT") -> Any:
-    return typer.Option(help=help, metavar=metavar, show_default=False)
-
-
 def verify(
     file: Annotated[Path | None, typer.Argument(help="A launch file, or a .py, .ptx or .cu file.")] = None,
-    layout: Annotated[str | None, _text("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None,
-    shape: Annotated[str | None, _text("The layout's logical shape.", "ROWS,COLUMNS")] = None,
+    layout: Annotated[str | None, option("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None,
+    shape: Annotated[str | None, option("The layout's logical shape.", "ROWS,COLUMNS")] = None,
     one_to_one: Annotated[bool, typer.Option("--one-to-one", help="Ask this beside the other questions.")] = False,
-    within: Annotated[str | None, _text("Are all its offsets below this size?", "SIZE")] = None,
-    covers: Annotated[str | None, _text("Does every offset below this size have an element?", "SIZE")] = None,
-    equals: Annotated[str | None, _text("Is it the same map as this one?", "LAYOUT")] = None,
+    within: Annotated[str | None, option("Are all its offsets below this size?", "SIZE")] = None,
+    covers: Annotated[str | None, option("Does every offset below this size have an element?", "SIZE")] = None,
+    equals: Annotated[str | None, option("Is it the same map as this one?", "LAYOUT")] = None,
     load: Annotated[
-        str | None, _text("Prove a copy from --layout in shared memory to these registers.", "LAYOUT")
+        str | None, option("Prove a copy from --layout in shared memory to these registers.", "LAYOUT")
     ] = None,
-    store: Annotated[str | None, _text("Prove a copy from these registers to --layout.", "LAYOUT")] = None,
-    dtype: Annotated[str | None, _text("The copy's element type. By default, f16.")] = None,
-    variant: Annotated[str | None, _text("Force this variant of the copy.")] = None,
-    rows: Annotated[str | None, _text("Prove your own ldmatrix or stmatrix offsets, in terms of `lane`.")] = None,
+    store: Annotated[str | None, option("Prove a copy from these registers to --layout.", "LAYOUT")] = None,
+    dtype: Annotated[str | None, option("The copy's element type. By default, f16.")] = None,
+    variant: Annotated[str | None, option("Force this variant of the copy.")] = None,
+    rows: Annotated[str | None, option("Prove your own ldmatrix or stmatrix offsets, in terms of `lane`.")] = None,
     trans: Annotated[bool, typer.Option("--trans", help="The matrix instruction has .trans.")] = False,
     banks: Annotated[bool, typer.Option("--banks", help="Also require copies to have no bank conflicts.")] = False,
-    constant: Annotated[list[str] | None, _text("A constant of the file's kernels. Repeatable.", "NAME=VALUE")] = None,
+    constant: Annotated[list[str] | None, option("A constant of the file's kernels. Repeatable.", "NAME=VALUE")] = None,
     run: Annotated[bool, typer.Option("--run", help="Run the file as a script, and prove what it launches.")] = False,
     symbolic: Annotated[
-        list[str] | None, _text("Leave the parameter with this position or name unknown. Repeatable.", "NAME=PARAMETER")
+        list[str] | None,
+        option("Leave the parameter with this position or name unknown. Repeatable.", "NAME=PARAMETER"),
     ] = None,
-    grid: Annotated[str | None, _text("The grid, as expressions in the unknowns.", "X[,Y[,Z]]")] = None,
-    size: Annotated[list[str] | None, _text("Buffers' size in bytes. Repeatable.", "NAME[,NAME...]=BYTES")] = None,
-    shared_bytes: Annotated[str | None, _text("Dynamic shared memory, as an expression.", "BYTES")] = None,
-    block: Annotated[str | None, _text("A bare kernel's threads. By default, .reqntid.", "X[,Y[,Z]]")] = None,
+    grid: Annotated[str | None, option("The grid, as expressions in the unknowns.", "X[,Y[,Z]]")] = None,
+    size: Annotated[list[str] | None, option("Buffers' size in bytes. Repeatable.", "NAME[,NAME...]=BYTES")] = None,
+    shared_bytes: Annotated[str | None, option("Dynamic shared memory, as an expression.", "BYTES")] = None,
+    block: Annotated[str | None, option("A bare kernel's threads. By default, .reqntid.", "X[,Y[,Z]]")] = None,
     arg: Annotated[list[str] | None, typer.Option("--arg", "-a", help=f"Its next argument: {FORMS}.")] = None,
-    entry: Annotated[str | None, _text("Its name, if the file has several.")] = None,
-    cluster: Annotated[str | None, _text("Its CTAs in a cluster.", "X[,Y[,Z]]")] = None,
-    save: Annotated[Path | None, _text("Save a launch that shows the fault, if there is one.", "FAULT.zip")] = None,
-    assume: Annotated[list[str] | None, _text("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None,
+    entry: Annotated[str | None, option("Its name, if the file has several.")] = None,
+    cluster: Annotated[str | None, option("Its CTAs in a cluster.", "X[,Y[,Z]]")] = None,
+    save: Annotated[Path | None, option("Save a launch that shows the fault, if there is one.", "FAULT.zip")] = None,
+    assume: Annotated[list[str] | None, option("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None,
     arch: Arch = "sm_90",
     timeout: Annotated[float, typer.Option(help="Seconds that z3 may take on each question.")] = 10.0,
 ) -> None:
@@ -127,10 +124,10 @@ def _only(options: dict[str, object], subject: str, allowed: str) -> None:
         raise InputError(f"--{strays[0].replace('_', '-')} does not apply to {subject}")
 
 
-def _pair(option: str, text: str) -> tuple[str, str]:
+def _pair(flag: str, text: str) -> tuple[str, str]:
     name, sign, value = text.partition("=")
     if not sign:
-        raise InputError(f"{option} takes NAME=VALUE, not {text!r}")
+        raise InputError(f"{flag} takes NAME=VALUE, not {text!r}")
     return name.strip(), value.strip()
 
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 
 from ...ptx.ir import Immediate, Instruction, Not, Operand, Register, Special, Symbol
 from ...specs.architectures import WARP_SIZE
-from ...specs.types import TYPES
+from ...specs.types import TYPES, is_power_of_two
 from ...verify.regions import CopyClaim
-from ...verify.terms import Term, Value, bounds, factors, is_power_of_two, parts, signed, total, unknowns, within
+from ...verify.terms import Term, Value, bounds, factors, parts, signed, total, unknowns, within
 
 Pairs = list[tuple[int, Term]]
 

@@ -12,12 +12,13 @@ import numpy as np
 from ...ptx.ir import Operand, Register, Symbol
 from ...specs.architectures import WARP_SIZE
 from ...specs.errors import InputError
+from ...specs.fragments import WARPGROUP_WARPS
 from ...specs.layout import AXES
 from ...specs.types import TYPES
 from ...verify.regions import ADDRESS_BITS, CopyClaim, Region
 from ...verify.terms import Value, multiple
 
-SCOPE_THREADS = {"thread": 1, "warp": WARP_SIZE, "warpgroup": 4 * WARP_SIZE, "cta": None}
+SCOPE_THREADS = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": None}
 
 Block = tuple[int, int, int]
 Narrowing = tuple[tuple[str, int, int], ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...specs.banks import BANK_ROW_BYTES
 from ...specs.layout import Layout, Swizzle
 from ..buffers import Buffer
 from ..builder import current
@@ -16,8 +17,7 @@ from ..storage import VECTOR_BYTES, Storage, new_registers, new_shared, values_o
 from ..threads import barrier
 from .spread import Spread, gathered
 
-_BANK_ROW_BYTES = 128
-_CHUNK_BITS = log2(_BANK_ROW_BYTES // VECTOR_BYTES)
+_CHUNK_BITS = log2(BANK_ROW_BYTES // VECTOR_BYTES)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Staged:
         across = max(row_bits - chunk, 0)
         shift = max(across, _CHUNK_BITS)
         bits = max(min(across, _CHUNK_BITS, len(order) - chunk - shift), 0)
-        storage, base = new_shared(max(copies * dtype.size << len(order), VECTOR_BYTES), _BANK_ROW_BYTES)
+        storage, base = new_shared(max(copies * dtype.size << len(order), VECTOR_BYTES), BANK_ROW_BYTES)
         storage.name, storage.uses = name, []
         return cls(storage, base, dtype, tuple(order), Swizzle(bits, chunk, shift))
 

@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 
 from ...ptx import ir
 from ...specs.layout import Layout
+from ...specs.types import is_power_of_two
 from ..builder import Block, current
 from ..casts import adopt, as_scalar
 from ..dtypes import DType, is_integer
-from ..facts import is_power_of_two, log2
+from ..facts import log2
 from ..front.state import Carrier, Seen, one_type, source_operand
 from ..scalar import Operators, Scalar, is_value, known
 from ..storage import VECTOR_BYTES

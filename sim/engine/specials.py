@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
 from .addresses import SHARED_START, align_up
-
-if TYPE_CHECKING:
-    from .lanes import Lanes
+from .lanes import LANE, Lanes
 
 Special = Callable[["Lanes"], np.ndarray]
 
-_LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
-_OWN_BIT = np.uint32(1) << _LANE
+_OWN_BIT = np.uint32(1) << LANE
 _BELOW = _OWN_BIT - np.uint32(1)
 MULTIPROCESSORS = 132  # an H100 SXM
 
@@ -86,7 +81,7 @@ UNREPEATABLE: dict[str, Special] = {
 SPECIALS: dict[str, Special] = {
     **{f"{name}.{letter}": read for axis, letter in enumerate("xyz") for name, read in _along(axis).items()},
     **{f"{name}.w": _uniform(lambda lanes: 0) for name in _along(0)},
-    "%laneid": lambda lanes: _LANE,
+    "%laneid": lambda lanes: LANE,
     "%lanemask_eq": lambda lanes: _OWN_BIT,
     "%lanemask_lt": lambda lanes: _BELOW,
     "%lanemask_le": lambda lanes: _BELOW | _OWN_BIT,

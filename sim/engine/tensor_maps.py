@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ptx.tensor_map import TensorMap
+from ...ptx.tensor_map import SWIZZLES, TensorMap
 
 # The fields that tensormap.replace names, with its codes. Dimensions are innermost first, and strides are in bytes.
 DESCRIPTOR = np.dtype(
@@ -28,7 +28,6 @@ DESCRIPTOR = np.dtype(
 )
 ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16", "tf32", "tf32")
 FLUSHING_ELEMENTS = (8, 12)
-SWIZZLE_BYTES = (0, 32, 64, 128)
 
 
 def encode(tensor_map: TensorMap, address: int) -> bytes:
@@ -40,6 +39,6 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
     fields["box_dim"][:rank] = tensor_map.box[::-1]
     fields["element_stride"][:rank] = tensor_map.element_strides[::-1]
     fields["elemtype"] = ELEMENTS.index(element.name if element.name in ELEMENTS else f"u{element.bits}")
-    fields["swizzle_mode"] = SWIZZLE_BYTES.index(tensor_map.swizzle)
+    fields["swizzle_mode"] = SWIZZLES.index(tensor_map.swizzle)
     fields["fill_mode"] = tensor_map.nan_fill
     return fields.tobytes()

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...specs.architectures import WARP_SIZE
+from ...specs.banks import ROW_BYTES
 from ...specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, fragment_evidence, matrix_fragment, matrix_suppliers
 from ..engine.addresses import WINDOW_BITS, WINDOWS
 from ..engine.lanes import LANE, Lanes
 from ..engine.spaces import Address
 from ..table import Op, effect, pure
 from .matrices import Registers, common_shape, pack, read_atoms, unpack
-
-ROW_BYTES = 16
 
 
 def _legal(op: Op) -> None:

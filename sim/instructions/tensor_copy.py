@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from ...ptx.tensor_map import SWIZZLES
 from ...specs.errors import UnsupportedError
 from ...specs.layout import Swizzle
 from ...specs.types import TYPES, ElementType
 from ..engine.faults import Kind
 from ..engine.lanes import EVERY_LANE, LANE, Lanes
 from ..engine.spaces import Address
-from ..engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS, SWIZZLE_BYTES
+from ..engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
 from ..numerics.formats import F32, encode, flush
 from ..table import Illegal, Op, effect, pure
 from . import atomic
@@ -89,7 +90,7 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
     first, rank = maps[0], len(corner)
     code, mode = int(first["elemtype"]), int(first["swizzle_mode"])
     extents, steps = (tuple(first[field][:rank].tolist()) for field in ("box_dim", "element_stride"))
-    known = code < len(ELEMENTS) and mode < len(SWIZZLE_BYTES) and 0 < min(extents + steps) <= max(extents) <= 256
+    known = code < len(ELEMENTS) and mode < len(SWIZZLES) and 0 < min(extents + steps) <= max(extents) <= 256
     lanes.fault(Kind.INVALID_OPERAND, not known or first["rank"] + 1 != rank, f"this is no tensor map of rank {rank}")
     if first["interleave_layout"]:
         raise UnsupportedError(f"interleaved tensor maps are not modelled\n  at {lanes.place}")
@@ -103,7 +104,7 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
     limits = maps["global_dim"].astype(np.int64).T[..., None, None]
     strides = (size, *maps["global_stride"].T[..., None, None])
     piece = size if (limits[0] * size % CHUNK).any() else CHUNK
-    places, offsets = _box(extents, steps, size, piece, SWIZZLE_BYTES[mode])
+    places, offsets = _box(extents, steps, size, piece, SWIZZLES[mode])
     address, inside = maps["global_address"][:, None, None], np.ones((1, 1, 1), bool)
     for origin, place, limit, stride in zip(corner, places, limits, strides, strict=False):
         address = address + (origin + place) * stride
@@ -114,8 +115,8 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
         tail = reduce(np.logical_and, rows, (corner[0] + places[0]) * size // CHUNK * CHUNK < limits[0] * size)
         inside = inside | tail & lanes.machine.device.holds(address)
     word = element.carrier if op.operation or piece < CHUNK or element.name == "tf32" else _LONG
-    if lanes.observer and mode and (skew := int((start % (8 * SWIZZLE_BYTES[mode])).max())):
-        text = f"the box starts {skew} bytes past a multiple of {8 * SWIZZLE_BYTES[mode]}, and the swizzle acts on"
+    if lanes.observer and mode and (skew := int((start % (8 * SWIZZLES[mode])).max())):
+        text = f"the box starts {skew} bytes past a multiple of {8 * SWIZZLES[mode]}, and the swizzle acts on"
         lanes.observer.advise(
             lanes, "swizzle-base", f"{text} the address, not on the offset in the tile: align the tile"
         )
