@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx.arrays import as_array, is_extension, raw_bytes
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx.arrays import as_array, is_extension, raw_bytes
+from lanewise.specs.errors import InputError, InputTypeError
 
 _ELEMENTS_SHOWN = 5
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from ..ptx.launch import Launch
-from ..sim.run import simulate
-from ..specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.ptx.launch import Launch
+from lanewise.sim.run import simulate
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+
 from .compare import Difference, compare
 from .errors import NoGpuError
 from .gpu import DEFAULT_TIMEOUT, card, run_on_gpu

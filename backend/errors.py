@@ -1,6 +1,6 @@
 """What can go wrong outside lanewise."""
 
-from ..specs.errors import InputError, LanewiseError
+from lanewise.specs.errors import InputError, LanewiseError
 
 
 class GpuError(LanewiseError):

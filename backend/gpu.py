@@ -10,11 +10,12 @@ from functools import partial
 
 import numpy as np
 
-from ..ptx.arguments import Allocation, allocations, pack_parameters
-from ..ptx.launch import Launch
-from ..ptx.tensor_map import TensorMap
-from ..specs.architectures import target_number
-from ..specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.ptx.arguments import Allocation, allocations, pack_parameters
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.tensor_map import TensorMap
+from lanewise.specs.architectures import target_number
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+
 from .driver import Card, Job, TiledMap
 from .errors import GpuError, NoGpuError
 from .pipeline import ahead

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..ptx import flow
-from ..ptx.ir import (
+from lanewise.ptx import flow
+from lanewise.ptx.ir import (
     Address,
     Function,
     Immediate,
@@ -24,10 +24,11 @@ from ..ptx.ir import (
     Variable,
     Vector,
 )
-from ..ptx.kernel import Kernel
-from ..ptx.launch import Launch
-from ..sim.contraction import as_assembled
-from ..specs.types import TYPES
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launch import Launch
+from lanewise.sim.contraction import as_assembled
+from lanewise.specs.types import TYPES
+
 from .sites import Depends, dependence, instructions, waiting_instructions
 
 WORD_BYTES = 8

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..ptx.kernel import Kernel, decode, read_text
-from ..ptx.parser import normalised
-from ..specs.architectures import target_number
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx.kernel import Kernel, decode, read_text
+from lanewise.ptx.parser import normalised
+from lanewise.specs.architectures import target_number
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .errors import CompileError, MissingToolError
 from .ptxas import toolkit_folders
 

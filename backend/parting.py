@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ptx.ir import Instruction
-from ..sim.engine.faults import Thread
-from ..specs.types import TYPES
+from lanewise.ptx.ir import Instruction
+from lanewise.sim.engine.faults import Thread
+from lanewise.specs.types import TYPES
+
 from .compare import contrast, show
 from .instrument import Value
 from .sites import Depends

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ..ptx.launch import Launch
-from ..specs.errors import InputError, LanewiseError
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import InputError, LanewiseError
+
 from .compare import compare
 from .gpu import DEFAULT_TIMEOUT, card, check_timeout, cubin_for, run_cubin
 from .pipeline import ahead

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ptx.arguments import allocations
-from ..ptx.launch import Launch
-from ..sim.engine.faults import Thread
-from ..sim.engine.lanes import Lanes
-from ..sim.engine.memory import ABSENT, Span
-from ..sim.engine.observer import Observer
-from ..sim.run import observe
-from ..specs.architectures import WARP_SIZE
+from lanewise.ptx.arguments import allocations
+from lanewise.ptx.launch import Launch
+from lanewise.sim.engine.faults import Thread
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.run import observe
+from lanewise.specs.architectures import WARP_SIZE
+
 from .compare import Difference, compare
 from .instrument import WORD_BYTES, Instrumented, instrument
 from .parting import Parting, parting_at

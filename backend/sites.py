@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from ..ptx import flow
-from ..ptx.ir import Function, Instruction, Module, Special, Symbol
-from ..sim.engine.specials import UNREPEATABLE
+from lanewise.ptx import flow
+from lanewise.ptx.ir import Function, Instruction, Module, Special, Symbol
+from lanewise.sim.engine.specials import UNREPEATABLE
 
 
 class Depends(Enum):

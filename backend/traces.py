@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ptx.ir import Immediate, Not
-from ..specs.architectures import WARP_SIZE
+from lanewise.ptx.ir import Immediate, Not
+from lanewise.specs.architectures import WARP_SIZE
+
 from .instrument import Site, Value
 from .sites import Depends
 

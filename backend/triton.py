@@ -14,13 +14,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..ptx.arrays import address, as_array, is_array, root_address
-from ..ptx.kernel import Kernel
-from ..ptx.launch import Launch
-from ..ptx.tensor_map import SWIZZLES, TensorMap
-from ..ptx.values import Scratch
-from ..specs.architectures import WARP_SIZE, target_number
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.ptx.arrays import address, as_array, is_array, root_address
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.tensor_map import SWIZZLES, TensorMap
+from lanewise.ptx.values import Scratch
+from lanewise.specs.architectures import WARP_SIZE, target_number
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+
 from .errors import CompileError, MissingToolError
 
 _FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp64": np.float64}

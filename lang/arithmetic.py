@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..ptx import ir
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError
+
 from . import integers
 from .casts import adopt, as_scalar, cast, constant, require_value, select
 from .dtypes import DType, bf16, bool_, common_type, f16, f32, f64, i32, is_integer, u32

@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..ptx import ir
-from ..ptx.flow import reads, writes
-from ..specs.errors import UnsupportedError
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.ptx.flow import reads, writes
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.types import TYPES
+
 from .builder import Block, Builder
 from .storage import Storage
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..ptx.tensor_map import SWIZZLES
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import BANK_ROW_BYTES
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout, unflatten
+from lanewise.ptx import ir
+from lanewise.ptx.tensor_map import SWIZZLES
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import BANK_ROW_BYTES
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout, unflatten
+
 from . import ids
 from .builder import current
 from .casts import adopt, as_scalar, cast, require_value

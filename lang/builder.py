@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..ptx.flow import leaves
-from ..specs.architectures import Architecture
-from ..specs.errors import InputError
-from ..specs.types import ElementType
+from lanewise.ptx import ir
+from lanewise.ptx.flow import leaves
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import InputError
+from lanewise.specs.types import ElementType
 
 MAX_INSTRUCTIONS = 200_000
 _CURRENT: ContextVar[Builder] = ContextVar("builder")

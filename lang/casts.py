@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.types import TYPES
+
 from . import integers
 from .builder import current
 from .dtypes import UNSIGNED, DType, bf16, bool_, dtype_of, e4m3, e5m2, f16, f32, f64, i32, is_literal, tf32, u32

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import AXES
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import AXES
+from lanewise.specs.types import TYPES
+
 from . import dispatch
 from .buffers import Buffer
 from .builder import current

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.errors import InputTypeError
-from ..specs.types import TYPES, ElementType
+from lanewise.specs.errors import InputTypeError
+from lanewise.specs.types import TYPES, ElementType
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..specs.types import is_power_of_two
+from lanewise.specs.types import is_power_of_two
 
 
 class Facts(NamedTuple):

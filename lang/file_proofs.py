@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx.ir import Instruction
-from ..ptx.launch import Launch
-from ..specs.errors import InputError, LanewiseError
-from ..specs.symbolic import names_in, parse_condition
-from ..verify.launches import prove_launch, prove_world
-from ..verify.proof import Proof, conjunction
-from ..verify.solver import check_timeout
-from ..verify.world import World
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import InputError, LanewiseError
+from lanewise.specs.symbolic import names_in, parse_condition
+from lanewise.verify.launches import prove_launch, prove_world
+from lanewise.verify.proof import Proof, conjunction
+from lanewise.verify.solver import check_timeout
+from lanewise.verify.world import World
+
 from . import dtypes
 from .dispatch import DispatchError
 from .dispatch.standalone import proofs_of

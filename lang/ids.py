@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..ptx.limits import MAX_GRID
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError, InputTypeError
-from ..specs.fragments import WARPGROUP_WARPS
+from lanewise.ptx import ir
+from lanewise.ptx.limits import MAX_GRID
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.fragments import WARPGROUP_WARPS
+
 from . import integers
 from .builder import current
 from .casts import as_scalar

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..ptx import ir
-from ..specs.types import is_power_of_two
+from lanewise.ptx import ir
+from lanewise.specs.types import is_power_of_two
+
 from .builder import current
 from .dtypes import DType, bool_, i32, i64, u32
 from .facts import Facts, log2

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx.arrays import as_array
-from ..ptx.kernel import Kernel
-from ..ptx.launch import Launch
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx.arrays import as_array
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .buffers import global_buffer
 from .dtypes import ArrayType, DType, as_dtype, i32, is_integer
 from .facts import Facts

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout, Swizzle, Triple
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout, Swizzle, Triple
+
 from .dtypes import is_integer
 from .facts import log2
 from .scalar import is_value, known

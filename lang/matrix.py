@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
-from ..specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, MMAS, Fragment, Mma
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, MMAS, Fragment, Mma
+from lanewise.specs.types import TYPES
+
 from .buffers import Buffer, registers
 from .builder import current
 from .casts import as_scalar, cast

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..ptx import ir
-from ..specs.errors import InputError, InputTypeError
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import TYPES
+
 from .builder import current
 from .casts import as_scalar, cast
 from .dtypes import f32, f64, i32, u32

@@ -13,14 +13,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..ptx import ir
-from ..ptx.arrays import address, root_address
-from ..ptx.kernel import Kernel
-from ..ptx.launch import Launch
-from ..ptx.limits import MAX_BLOCK
-from ..specs.architectures import MAX_CTA_THREADS, Architecture, architecture
-from ..specs.errors import InputError, InputTypeError, LanewiseError
-from ..specs.types import TYPES
+from lanewise.ptx import ir
+from lanewise.ptx.arrays import address, root_address
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.limits import MAX_BLOCK
+from lanewise.specs.architectures import MAX_CTA_THREADS, Architecture, architecture
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.specs.types import TYPES
+
 from .assembly import assemble, identifier
 from .builder import Builder, current
 from .dtypes import DType, bool_, is_integer, is_number, u64

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..ptx import ir
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx import ir
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError
+
 from . import arithmetic, ids
 from .buffers import Buffer, shared
 from .builder import current

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..specs.errors import InputTypeError
-from ..specs.types import is_power_of_two
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputTypeError
+from lanewise.specs.types import is_power_of_two
+
 from .builder import current
 from .dtypes import DType, as_dtype, bool_, f32, f64, is_number, tf32
 from .facts import Facts, log2

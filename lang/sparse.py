@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx.arrays import as_array
-from ..specs.errors import InputError, InputTypeError
-from ..specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, mma_form
+from lanewise.ptx.arrays import as_array
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, mma_form
+
 from .dtypes import as_dtype
 
 _GROUP, _KEPT = 4, 2

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..ptx import ir
-from ..specs.errors import InputError
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError
+from lanewise.specs.types import TYPES, ElementType
+
 from .builder import Block, current
 from .casts import bitcast, cast, pack, unpack
 from .dtypes import UNSIGNED, DType, bool_, u32

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx import ir
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError, InputTypeError
-from ..specs.fragments import WARPGROUP_WARPS
+from lanewise.ptx import ir
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.fragments import WARPGROUP_WARPS
+
 from . import ids
 from .buffers import Buffer
 from .builder import current

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ..specs.errors import InputError, InputTypeError
-from ..specs.types import scalar_type
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import scalar_type
 
 
 def is_array(value: object) -> bool:

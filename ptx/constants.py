@@ -9,7 +9,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..specs.architectures import WARP_SIZE
+from lanewise.specs.architectures import WARP_SIZE
+
 from .ir import Immediate
 from .scanner import Scanner, shown
 

@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import cast
 
-from ..specs.types import TYPES, ElementType
+from lanewise.specs.types import TYPES, ElementType
+
 from .constants import constant, count, integer
 from .ir import Immediate, Register, Space, Symbol, Variable
 from .limits import MAX_INITIALISER_ELEMENTS, MAX_NESTING, MAX_VARIABLE_BYTES

@@ -14,7 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError, LanewiseError, UnsupportedError
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError, UnsupportedError
+
 from .arrays import named_dtype, raw_bytes
 from .file_writer import FORMAT_VERSION, KEYS
 from .kernel import Kernel, decode

@@ -15,7 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .arguments import allocations
 from .arrays import is_extension, raw_bytes
 from .launch import Launch

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..specs.errors import InputError
+from lanewise.specs.errors import InputError
+
 from .ir import (
     Address,
     Arguments,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..specs.types import ElementType
+from lanewise.specs.types import ElementType
 
 Space = Literal["global", "shared", "local", "const", "param"]
 

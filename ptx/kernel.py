@@ -10,7 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from ..specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .ir import Function, Instruction, Location, Module, Variable
 from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
 from .locations import base_name, frames

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.architectures import MAX_CTA_THREADS
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.architectures import MAX_CTA_THREADS
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+
 from .arguments import allocations
 from .arrays import as_array, identity, is_array, raw_bytes
 from .kernel import Kernel

@@ -1,6 +1,6 @@
 """What lanewise refuses to read, so that careless or hostile input fails fast."""
 
-from ..specs.architectures import ARCHITECTURES
+from lanewise.specs.architectures import ARCHITECTURES
 
 MAX_PTX_BYTES = 64 << 20
 MAX_NESTING = 64  # of scopes, of brackets in an operand, and of inlined calls in a location

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ..specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .body import BodyReader, read_pragma
 from .constants import count
 from .declarations import LINKAGES, SPACES, DeclarationReader

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from ..specs.errors import InputError, UnsupportedError
+from lanewise.specs.errors import InputError, UnsupportedError
+
 from .limits import MAX_NESTING
 
 Item = TypeVar("Item")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from ..specs.types import ElementType
+from lanewise.specs.types import ElementType
+
 from .ir import Register, Special, Symbol, Variable, Vector
 from .limits import MAX_REGISTERS
 from .scanner import Scanner

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError
-from ..specs.types import TYPES, ElementType
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import TYPES, ElementType
+
 from .arrays import address, as_array, named_dtype, root_address
 from .limits import MAX_SHARED_BYTES
 

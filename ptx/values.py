@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .arrays import as_array, is_array, is_extension
 from .ir import Variable
 from .limits import MAX_SCRATCH_BYTES

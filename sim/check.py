@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from ..ptx.launch import Launch
-from ..specs.errors import RunError
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import RunError
+
 from .engine.decode import Program
 from .engine.faults import Fault, Kind
 from .engine.observer import Observer

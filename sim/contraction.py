@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..ptx import flow
-from ..ptx.ir import Address, Function, Immediate, Instruction, Operand, Register, Symbol
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx import flow
+from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Operand, Register, Symbol
+from lanewise.specs.types import TYPES, ElementType
+
 from .dataflow import Dataflow, derived, is_plain
 from .folding import Constants, flushing, fold, is_division, is_reciprocal, literal
 from .numerics.approx import HUGE, TINY

@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ..ptx import flow
-from ..ptx.ir import Function, Immediate, Instruction, Operand, Register, Statement, Vector
-from ..specs.types import TYPES
+from lanewise.ptx import flow
+from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register, Statement, Vector
+from lanewise.specs.types import TYPES
 
 ONES = {Immediate(0x3F800000, 32): False, Immediate(0xBF800000, 32): True}  # whether each is negative
 ONES |= {Immediate(0x3FF << 52, 64): False, Immediate(0xBFF << 52, 64): True}

@@ -12,10 +12,11 @@ from functools import cache
 
 import numpy as np
 
-from ..ptx.ir import Function, Immediate, Instruction, Not, Operand, Register, Statement
-from ..specs.architectures import architecture
-from ..specs.errors import UnsupportedError
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx.ir import Function, Immediate, Instruction, Not, Operand, Register, Statement
+from lanewise.specs.architectures import architecture
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.types import TYPES, ElementType
+
 from .dataflow import Dataflow, derived, is_plain
 from .engine.matching import matches
 from .engine.operands import Mismatch, constant

@@ -9,8 +9,8 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..ptx.launch import Launch
-from ..specs.errors import LanewiseError
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import LanewiseError
 
 Result = TypeVar("Result")
 Loader = Callable[[Path], Launch]

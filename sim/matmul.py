@@ -9,12 +9,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..ptx.arrays import as_array
-from ..specs.architectures import Architecture, architecture
-from ..specs.arithmetic import INSTRUCTION_REQUIRES, arithmetic
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
-from ..specs.fragments import MMAS
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx.arrays import as_array
+from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, arithmetic
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.fragments import MMAS
+from lanewise.specs.types import TYPES, ElementType
+
 from .numerics.products import Product, double_product, float_product, integer_product, padded
 
 _OPERANDS = {TYPES[name].dtype: TYPES[name] for name in ("f16", "bf16", "tf32", "e4m3", "e5m2", "f64", "s8", "u8")}

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..specs.errors import RunError
+from lanewise.specs.errors import RunError
+
 from .engine.machine import Machine
 from .footprint import Footprint, Overlay, Use, move_runs, overlap
 from .plan import Plan

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ptx.launch import Launch
-from ..specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
-from ..specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.ptx.launch import Launch
+from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+
 from .engine.decode import Program
 from .engine.device import Device
 from .engine.machine import Machine

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
-from ..specs.errors import RunError
+from lanewise.specs.errors import RunError
 
 FORKS = sys.platform == "linux"  # elsewhere, forking is not safe
 

@@ -7,7 +7,8 @@ import time
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from ..ptx.launch import Launch
+from lanewise.ptx.launch import Launch
+
 from .engine.device import Device
 from .engine.machine import Machine
 from .engine.observer import Observer

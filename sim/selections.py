@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..ptx.ir import Function, Immediate, Instruction, Operand, Register
+from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register
+
 from .dataflow import Dataflow, derived, is_plain
 
 _ON_BITS = {"abs.f32": ("and.b32", Immediate(0x7FFFFFFF)), "neg.f32": ("xor.b32", Immediate(0x80000000))}

@@ -42,9 +42,9 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
-from ..specs.architectures import Architecture
-from ..specs.evidence import Evidence
-from ..specs.types import TYPES
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.evidence import Evidence
+from lanewise.specs.types import TYPES
 
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
 

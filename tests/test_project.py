@@ -1,7 +1,6 @@
 """The shape of the project: its packages, and which part may import which."""
 
 import ast
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,11 @@ import pytest
 import lanewise as lw
 
 ROOT = Path(__file__).parent.parent
-PARTS = ["specs", "ptx", "sim", "verify", "lang", "backend", "api"]
+PARTS = ["specs", "ptx", "sim", "verify", "lang", "backend"]
 
 
 def dotted(folder):
-    parts = folder.relative_to(ROOT).parts
-    return ("lanewise", *(parts[1:] if parts[0] == "api" else parts))
+    return ("lanewise", *folder.relative_to(ROOT).parts)
 
 
 def imported(path):
@@ -27,13 +25,7 @@ def imported(path):
             yield from ((*base, *(node.module or "").split("."), alias.name) for alias in node.names)
 
 
-def test_every_folder_of_source_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {".".join(dotted(path.parent)) for part in PARTS for path in (ROOT / part).rglob("*.py")}
-    assert folders == set(listed)
-
-
-@pytest.mark.parametrize("part", PARTS[:-1])
+@pytest.mark.parametrize("part", PARTS)
 def test_a_part_imports_only_from_the_parts_before_it(part):
     allowed = PARTS[: PARTS.index(part) + 1]
     for path in (ROOT / part).rglob("*.py"):

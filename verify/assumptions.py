@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..specs import symbolic
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout
-from ..specs.symbolic import Expression
+from lanewise.specs import symbolic
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout
+from lanewise.specs.symbolic import Expression
+
 from . import terms
 from .solver import DEFAULT_TIMEOUT, find
 from .terms import Term, Value

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import BANK_ROW_BYTES, BANKS, WORD_BYTES, phase_degrees, phase_lanes
-from ..specs.layout import Layout, Swizzle
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import BANK_ROW_BYTES, BANKS, WORD_BYTES, phase_degrees, phase_lanes
+from lanewise.specs.layout import Layout, Swizzle
+
 from .dataflow import Flow
 from .deliveries import Touched
 from .evaluation import Point, evaluate

@@ -13,7 +13,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..ptx.ir import Instruction
+from lanewise.ptx.ir import Instruction
+
 from .addresses import address_fault, misplaced
 from .dataflow import Flow, Unfollowable, follow
 from .deliveries import Fault, Touched, deliveries

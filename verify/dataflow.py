@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Vector
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import ROW_BYTES
-from ..specs.fragments import matrix_fragment, matrix_suppliers
-from ..specs.types import TYPES
+from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Vector
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.fragments import matrix_fragment, matrix_suppliers
+from lanewise.specs.types import TYPES
+
 from . import semantics
 from .evaluation import evaluate
 from .regions import CopyClaim

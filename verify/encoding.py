@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..specs.types import is_power_of_two
+from lanewise.specs.types import is_power_of_two
+
 from .terms import Term, Value, bounds, walk
 
 _CONDITIONS = ("negative", "zero", "not", "all")

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..ptx.ir import Address, Instruction, Not, Operand, Register, Vector
-from ..sim.engine.addresses import window_start
-from ..sim.instructions.descriptors import row_addresses
-from ..specs.banks import ROW_BYTES
-from ..specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wmma_fragment
-from ..specs.swizzle import CHUNK_BYTES, Swizzle
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx.ir import Address, Instruction, Not, Operand, Register, Vector
+from lanewise.sim.engine.addresses import window_start
+from lanewise.sim.instructions.descriptors import row_addresses
+from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wmma_fragment
+from lanewise.specs.swizzle import CHUNK_BYTES, Swizzle
+from lanewise.specs.types import TYPES, ElementType
+
 from .evaluation import evaluate
 from .tables import lookup
 from .terms import Value, choose, equal, less, negate, signed, unknown, unsigned

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..ptx.ir import Instruction
-from ..ptx.launch import Launch
-from ..sim.engine.addresses import RANK_SHIFT, window_start
-from ..specs.errors import InputError, InputTypeError
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launch import Launch
+from lanewise.sim.engine.addresses import RANK_SHIFT, window_start
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .dataflow import Unfollowable
 from .evaluation import Point, evaluate, smallest, substitute
 from .footprints import spaces
@@ -61,7 +62,8 @@ def prove_world(world: World, arch: str, timeout: float, only: str = "") -> Proo
 class _Prover:
     def __init__(self, world: World, arch: str, timeout: float, only: str) -> None:
         # These load every instruction, which proofs of layouts and copies can do without.
-        from ..sim.plan import Plan
+        from lanewise.sim.plan import Plan
+
         from .witness import Witnesses
 
         Plan.of(world.launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout
-from ..specs.notation import parse_layout
-from ..specs.symbolic import Expression, names_in, parse_expression
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout
+from lanewise.specs.notation import parse_layout
+from lanewise.specs.symbolic import Expression, names_in, parse_expression
+
 from .assumptions import Assumptions
 from .layouts import LayoutProver
 from .proof import Proof, conjunction

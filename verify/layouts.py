@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.layout import AXES, MAX_TABLE, Layout, flatten, unflatten
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.layout import AXES, MAX_TABLE, Layout, flatten, unflatten
+
 from .assumptions import Assumptions
 from .evaluation import Point, evaluate, evaluate_all, smallest
 from .proof import LayoutCase, Proof, given, named

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..ptx.flow import leaves, reads, writes
-from ..ptx.ir import Address, Function, Instruction, Operand, Register, Symbol, Vector
-from ..specs.types import TYPES
+from lanewise.ptx.flow import leaves, reads, writes
+from lanewise.ptx.ir import Address, Function, Instruction, Operand, Register, Symbol, Vector
+from lanewise.specs.types import TYPES
+
 from .footprints import access_bytes, spaces, touches_memory
 from .terms import Value, all_of, any_of, choose, conjuncts, is_
 from .world import Place

@@ -11,8 +11,9 @@ from .evaluation import Point
 from .terms import Term
 
 if TYPE_CHECKING:
-    from ..ptx.launch import Launch
-    from ..specs.layout import Layout
+    from lanewise.ptx.launch import Launch
+    from lanewise.specs.layout import Layout
+
     from .dataflow import Flow
     from .regions import CopyClaim
 

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..ptx.ir import Operand, Register
-from ..specs.architectures import WARP_SIZE
-from ..specs.layout import Layout, unflatten
-from ..specs.types import ElementType
+from lanewise.ptx.ir import Operand, Register
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.layout import Layout, unflatten
+from lanewise.specs.types import ElementType
+
 from .evaluation import Point, evaluate, evaluate_all, smallest
 from .solver import find_smallest
 from .terms import Term, Value, unknown, unknowns

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..ptx.ir import Immediate, Instruction, Not, Operand, Pair, Register, Vector
-from ..specs.types import TYPES, ElementType
+from lanewise.ptx.ir import Immediate, Instruction, Not, Operand, Pair, Register, Vector
+from lanewise.specs.types import TYPES, ElementType
+
 from .terms import Value, all_of, any_of, choose, equal, less, negate, power_of_two, signed, unsigned, within
 
 Read = Callable[[Operand], Value]  # the term of a register, a special register or a symbol

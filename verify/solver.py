@@ -11,8 +11,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..specs.errors import InputError
-from ..specs.types import is_power_of_two
+from lanewise.specs.errors import InputError
+from lanewise.specs.types import is_power_of_two
+
 from .encoding import BitVectors, Integers, Script, width
 from .evaluation import Point, evaluate, smallest, substitute
 from .terms import Term, Value, all_of, children, less, unknowns, walk

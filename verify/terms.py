@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
-from ..specs.types import is_power_of_two
+from lanewise.specs.types import is_power_of_two
 
 Value: TypeAlias = "int | Term"
 

@@ -7,22 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..ptx.flow import Block, Loop, blocks, leaves, nest, writes
-from ..ptx.ir import (
-    Address,
-    Function,
-    Immediate,
-    Instruction,
-    Not,
-    Operand,
-    Register,
-    Special,
-    Symbol,
-    Variable,
-)
-from ..sim.engine.addresses import RANK_SHIFT, WINDOWS, window_start
-from ..sim.engine.calls import Call
-from ..specs.architectures import WARP_SIZE
+from lanewise.ptx.flow import Block, Loop, blocks, leaves, nest, writes
+from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
+from lanewise.sim.engine.addresses import RANK_SHIFT, WINDOWS, window_start
+from lanewise.sim.engine.calls import Call
+from lanewise.specs.architectures import WARP_SIZE
+
 from . import induction, semantics
 from .dataflow import Unfollowable
 from .evaluation import substitute

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ptx.ir import Instruction
-from ..ptx.launch import Launch
-from ..ptx.values import with_arrays
-from ..sim.engine.faults import Fault, Kind
-from ..sim.observers.bounds import Bounds
-from ..sim.observers.dependence import Dependence
-from ..sim.observers.report import Log
-from ..sim.plan import Plan
-from ..specs.errors import LanewiseError
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.values import with_arrays
+from lanewise.sim.engine.faults import Fault, Kind
+from lanewise.sim.observers.bounds import Bounds
+from lanewise.sim.observers.dependence import Dependence
+from lanewise.sim.observers.report import Log
+from lanewise.sim.plan import Plan
+from lanewise.specs.errors import LanewiseError
+
 from .evaluation import Point, evaluate, evaluate_all
 from .world import World
 

@@ -11,17 +11,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ptx import arrays
-from ..ptx.arguments import allocations, pack_parameters
-from ..ptx.ir import Function, Symbol
-from ..ptx.launch import Launch
-from ..ptx.limits import MAX_GRID
-from ..ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
-from ..ptx.values import Scratch, Struct
-from ..sim.engine.addresses import LOCAL_START, RANK_SHIFT, AddressMap, global_start, pack
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError, InputTypeError
-from ..specs.symbolic import Expression, names_in
+from lanewise.ptx import arrays
+from lanewise.ptx.arguments import allocations, pack_parameters
+from lanewise.ptx.ir import Function, Symbol
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.limits import MAX_GRID
+from lanewise.ptx.tensor_map import TENSOR_MAP_BYTES, TensorMap
+from lanewise.ptx.values import Scratch, Struct
+from lanewise.sim.engine.addresses import LOCAL_START, RANK_SHIFT, AddressMap, global_start, pack
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.symbolic import Expression, names_in
+
 from .assumptions import Assumptions
 from .layout_claims import read_size
 from .terms import Value, all_of, bounds, less, unknown, unsigned

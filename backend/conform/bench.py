@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray as Array
 
-from ...ptx.kernel import Kernel
-from ...ptx.launch import Launch
-from ...sim.table import Form, Op
-from ...specs.architectures import Architecture
-from ...specs.types import TYPES, ElementType
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launch import Launch
+from lanewise.sim.table import Form, Op
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.types import TYPES, ElementType
+
 from .spelling import PRED, module
 
 THREADS = 128

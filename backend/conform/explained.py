@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy import ndarray as Array
 
-from ...sim.numerics.formats import is_nan
-from ...sim.numerics.integers import elements
-from ...sim.table import Op
+from lanewise.sim.numerics.formats import is_nan
+from lanewise.sim.numerics.integers import elements
+from lanewise.sim.table import Op
+
 from .bench import Probe
 from .spelling import type_of
 

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...specs.evidence import Evidence
+from lanewise.specs.evidence import Evidence
+
 from .sides import Sides
 
 

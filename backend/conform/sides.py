@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ...ptx.launch import Launch
-from ...sim.processes import processes
-from ...sim.run import available_cores, simulate
-from ...specs.architectures import Architecture, architecture
-from ...specs.errors import UnsupportedError
-from ..gpu import card, run_cubin, run_on_gpu
-from ..ptxas import assembler, find_ptxas
+from lanewise.backend.gpu import card, run_cubin, run_on_gpu
+from lanewise.backend.ptxas import assembler, find_ptxas
+from lanewise.ptx.launch import Launch
+from lanewise.sim.processes import processes
+from lanewise.sim.run import available_cores, simulate
+from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.errors import UnsupportedError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

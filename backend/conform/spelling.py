@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
-from ...sim.table import Form, Op, Role, forms
-from ...specs.architectures import Architecture
-from ...specs.types import TYPES, ElementType
+from lanewise.sim.table import Form, Op, Role, forms
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.types import TYPES, ElementType
 
 PRED = TYPES["pred"]
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from ...specs.architectures import Architecture
-from ...specs.errors import InputError, LanewiseError
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import InputError, LanewiseError
+
 from . import matrices, scalars
 from .bench import THREADS, Case, Probe
 from .explained import explain

@@ -10,10 +10,10 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.random import Generator
 
-from ...sim.numerics.conversions import from_f32
-from ...sim.numerics.formats import decode, encode, patterns
-from ...sim.numerics.integers import packed, raw
-from ...specs.types import ElementType
+from lanewise.sim.numerics.conversions import from_f32
+from lanewise.sim.numerics.formats import decode, encode, patterns
+from lanewise.sim.numerics.integers import packed, raw
+from lanewise.specs.types import ElementType
 
 # Powers of two at which some integer or floating-point format ends.
 _LIMITS = (-149, -133, -126, -24, -16, -14, -9, -6, 0, 7, 8, 9, 11, 15, 16, 23, 24, 31, 32, 52, 63, 64, 127, 128)

@@ -9,14 +9,24 @@ from functools import cache
 import numpy as np
 from numpy.random import Generator
 
-from ...ptx.launch import Launch
-from ...sim.table import Form, Op, Role
-from ...specs.architectures import Architecture
-from ..conform.bench import THREADS, Bench
-from ..conform.explained import loses_its_guard
-from ..conform.scalars import constant
-from ..conform.spelling import PRED, has_pair, in_range, instruction, register_type, scalar_spellings, sources, type_of
-from ..conform.values import random_values
+from lanewise.backend.conform.bench import THREADS, Bench
+from lanewise.backend.conform.explained import loses_its_guard
+from lanewise.backend.conform.scalars import constant
+from lanewise.backend.conform.spelling import (
+    PRED,
+    has_pair,
+    in_range,
+    instruction,
+    register_type,
+    scalar_spellings,
+    sources,
+    type_of,
+)
+from lanewise.backend.conform.values import random_values
+from lanewise.ptx.launch import Launch
+from lanewise.sim.table import Form, Op, Role
+from lanewise.specs.architectures import Architecture
+
 from .programs import MAX_TRIPS, Block, Branch, Loop, Program, Scalar, Special
 from .registers import B32, Registers, kind_of
 from .specials import ALL_LANES, SHARED_BYTES, Place, specials

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from numpy.random import Generator
 
-from ...lang import dispatch
-from ...ptx import ir
-from ...ptx.printer import print_instruction
-from ...specs.layout import Layout
-from ...specs.types import TYPES, ElementType
-from ..conform.bench import THREADS, Bench
+from lanewise.backend.conform.bench import THREADS, Bench
+from lanewise.lang import dispatch
+from lanewise.ptx import ir
+from lanewise.ptx.printer import print_instruction
+from lanewise.specs.layout import Layout
+from lanewise.specs.types import TYPES, ElementType
 
 
 class _Target:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.random import Generator
 
-from ...specs.types import TYPES, ElementType
-from ..conform.bench import Bench
-from ..conform.spelling import PRED, register_type
-from ..conform.values import from_numbers, random_values
+from lanewise.backend.conform.bench import Bench
+from lanewise.backend.conform.spelling import PRED, register_type
+from lanewise.backend.conform.values import from_numbers, random_values
+from lanewise.specs.types import TYPES, ElementType
 
 _PER_KIND = 4
 B16, B32, B64 = TYPES["b16"], TYPES["b32"], TYPES["b64"]

@@ -13,10 +13,11 @@ from subprocess import CalledProcessError
 import hypothesis
 from hypothesis.errors import Flaky
 
-from ...ptx.launch import Launch
-from ...specs.errors import LanewiseError
-from ..compare import Difference, compare
-from ..conform.sides import Sides, in_parallel
+from lanewise.backend.compare import Difference, compare
+from lanewise.backend.conform.sides import Sides, in_parallel
+from lanewise.ptx.launch import Launch
+from lanewise.specs.errors import LanewiseError
+
 from .builder import build
 from .programs import Program, programs, size
 

@@ -8,12 +8,13 @@ from functools import cache
 
 from numpy.random import Generator
 
-from ...sim.table import Form, Op, forms
-from ...specs.architectures import Architecture
-from ...specs.types import TYPES, ElementType
-from ..conform.bench import THREADS
-from ..conform.matrices import spellings, valid_metadata
-from ..conform.spelling import PRED, count_of, instruction, sources, type_of, vector
+from lanewise.backend.conform.bench import THREADS
+from lanewise.backend.conform.matrices import spellings, valid_metadata
+from lanewise.backend.conform.spelling import PRED, count_of, instruction, sources, type_of, vector
+from lanewise.sim.table import Form, Op, forms
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.types import TYPES, ElementType
+
 from .copies import copy
 from .registers import B16, B32, B64, Registers
 

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ...ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
-from ...specs.architectures import Architecture, architecture
-from ...specs.types import ElementType
-from ...verify.regions import Region
-from . import matrix, vector  # noqa: F401 (they register their variants)
+from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
+from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.types import ElementType
+from lanewise.verify.regions import Region
+
+from . import matrix, vector
 from .call import CopyCall
 from .operands import Block, Canonical, RunTime, narrowing, scope_threads
 from .registry import Attempt, DispatchError, Explanation, candidates, choose, copy_variant, weigh

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from ...ptx.ir import Immediate, Instruction, Not, Operand, Register, Special, Symbol
-from ...specs.architectures import WARP_SIZE
-from ...specs.types import TYPES, is_power_of_two
-from ...verify.regions import CopyClaim
-from ...verify.terms import Term, Value, bounds, factors, parts, signed, total, unknowns, within
+from lanewise.ptx.ir import Immediate, Instruction, Not, Operand, Register, Special, Symbol
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.types import TYPES, is_power_of_two
+from lanewise.verify.regions import CopyClaim
+from lanewise.verify.terms import Term, Value, bounds, factors, parts, signed, total, unknowns, within
 
 Pairs = list[tuple[int, Term]]
 

@@ -10,11 +10,11 @@ from typing import Literal, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...specs.architectures import WARP_SIZE, Architecture
-from ...specs.fragments import MATRIX_COUNTS
-from ...verify.evaluation import evaluate
-from ...verify.regions import CopyClaim, Region
-from ...verify.terms import Value
+from lanewise.specs.architectures import WARP_SIZE, Architecture
+from lanewise.specs.fragments import MATRIX_COUNTS
+from lanewise.verify.evaluation import evaluate
+from lanewise.verify.regions import CopyClaim, Region
+from lanewise.verify.terms import Value
 
 VECTOR_BYTES = (16, 8, 4, 2, 1)
 

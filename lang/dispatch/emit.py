@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Vector
-from ...specs.architectures import WARP_SIZE
-from ...specs.layout import Swizzle
-from ...verify.regions import ADDRESS_BITS, Region
-from ...verify.tables import lookup, member
-from ...verify.terms import Value, bounds, ones, parts, total, unknowns
+from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Vector
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.layout import Swizzle
+from lanewise.verify.regions import ADDRESS_BITS, Region
+from lanewise.verify.tables import lookup, member
+from lanewise.verify.terms import Value, bounds, ones, parts, total, unknowns
+
 from .arithmetic import Arithmetic, fits
 from .call import CopyCall, Step
 

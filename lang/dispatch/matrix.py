@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.banks import ROW_BYTES
-from ...specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, matrix_fragment, matrix_suppliers
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, matrix_fragment, matrix_suppliers
+
 from .call import CopyCall, Declined, Step
 from .registry import Predicate, copy_variant
 from .requirements import describe_narrowing

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...ptx.ir import Operand, Register, Symbol
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import InputError
-from ...specs.fragments import WARPGROUP_WARPS
-from ...specs.layout import AXES
-from ...specs.types import TYPES
-from ...verify.regions import ADDRESS_BITS, CopyClaim, Region
-from ...verify.terms import Value, multiple
+from lanewise.ptx.ir import Operand, Register, Symbol
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError
+from lanewise.specs.fragments import WARPGROUP_WARPS
+from lanewise.specs.layout import AXES
+from lanewise.specs.types import TYPES
+from lanewise.verify.regions import ADDRESS_BITS, CopyClaim, Region
+from lanewise.verify.terms import Value, multiple
 
 SCOPE_THREADS = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": None}
 

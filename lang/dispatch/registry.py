@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from ...ptx.ir import Instruction
-from ...specs.architectures import ARCHITECTURES, architecture
-from ...specs.errors import InputError, InputTypeError, UnsupportedError
-from ...specs.fragments import MATRIX_REQUIRES
-from ...verify.banks import prove_conflict_free
-from ...verify.copies import CopyProof, prove_copy
-from ...verify.proof import Proof
-from ...verify.solver import DEFAULT_TIMEOUT
+from lanewise.ptx.ir import Instruction
+from lanewise.specs.architectures import ARCHITECTURES, architecture
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.fragments import MATRIX_REQUIRES
+from lanewise.verify.banks import prove_conflict_free
+from lanewise.verify.copies import CopyProof, prove_copy
+from lanewise.verify.proof import Proof
+from lanewise.verify.solver import DEFAULT_TIMEOUT
+
 from .call import CopyCall, Declined, Step
 from .emit import emit
 from .requirements import objections

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...specs.layout import AXES
-from ...verify.regions import Region
+from lanewise.specs.layout import AXES
+from lanewise.verify.regions import Region
+
 from .call import CopyCall
 
 MAX_ELEMENTS = 1 << 18

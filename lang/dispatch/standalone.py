@@ -7,19 +7,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ptx.ir import Operand, Register, Symbol
-from ...specs.architectures import MAX_CTA_THREADS, WARP_SIZE, architecture
-from ...specs.errors import InputError
-from ...specs.fragments import MATRIX_COUNTS
-from ...specs.layout import Layout
-from ...specs.symbolic import names_in, parse_expression
-from ...specs.types import TYPES, ElementType
-from ...verify.assumptions import Assumptions
-from ...verify.layout_claims import read_layout
-from ...verify.proof import Proof, conjunction
-from ...verify.regions import CopyClaim, Region
-from ...verify.solver import DEFAULT_TIMEOUT, check_timeout
-from ...verify.terms import Value, unknown
+from lanewise.ptx.ir import Operand, Register, Symbol
+from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE, architecture
+from lanewise.specs.errors import InputError
+from lanewise.specs.fragments import MATRIX_COUNTS
+from lanewise.specs.layout import Layout
+from lanewise.specs.symbolic import names_in, parse_expression
+from lanewise.specs.types import TYPES, ElementType
+from lanewise.verify.assumptions import Assumptions
+from lanewise.verify.layout_claims import read_layout
+from lanewise.verify.proof import Proof, conjunction
+from lanewise.verify.regions import CopyClaim, Region
+from lanewise.verify.solver import DEFAULT_TIMEOUT, check_timeout
+from lanewise.verify.terms import Value, unknown
+
 from .call import CopyCall, Step
 from .operands import base_address
 from .registry import Explanation, Variant, candidates, weigh

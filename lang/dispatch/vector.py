@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...specs.layout import flatten, unflatten
-from ...verify.regions import Region
+from lanewise.specs.layout import flatten, unflatten
+from lanewise.verify.regions import Region
+
 from .call import VECTOR_BYTES, CopyCall, Step
 from .registry import OPERATIONS, Predicate, copy_variant
 

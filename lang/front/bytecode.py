@@ -15,7 +15,7 @@ from inspect import CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NoReturn
 
-from ...specs.errors import UnsupportedError
+from lanewise.specs.errors import UnsupportedError
 
 
 @dataclass(eq=False)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from ...specs.errors import InputTypeError
-from ..dtypes import bool_, dtype_of, is_literal
-from ..integers import facts_here
-from ..scalar import Operators, Scalar, is_value
+from lanewise.lang.dtypes import bool_, dtype_of, is_literal
+from lanewise.lang.integers import facts_here
+from lanewise.lang.scalar import Operators, Scalar, is_value
+from lanewise.specs.errors import InputTypeError
 
 
 class Inexact(InputTypeError):

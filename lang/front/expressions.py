@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ...ptx.ir import Location
-from ...specs.errors import InputError, InputTypeError, UnsupportedError
-from ..buffers import Buffer
-from ..builder import Builder
-from ..scalar import Operators, Scalar, known
+from lanewise.lang.buffers import Buffer
+from lanewise.lang.builder import Builder
+from lanewise.lang.scalar import Operators, Scalar, known
+from lanewise.ptx.ir import Location
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+
 from .exactness import exact
 from .frames import Frame, Function, assigned_names, signature_of
 from .operations import BUILTINS, COMPARISONS, binary, truth, unary

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from typing import Any
 
-from ...ptx.ir import Location
-from ...specs.errors import InputError, InputTypeError
+from lanewise.ptx.ir import Location
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .source import Definition, Source
 from .state import Unbound
 

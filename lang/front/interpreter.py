@@ -10,9 +10,10 @@ from copy import copy
 from itertools import count
 from typing import Any
 
-from ...ptx.locations import base_name, frames
-from ...specs.errors import InputError, InputTypeError, LanewiseError
-from ..builder import Loop, TooLarge
+from lanewise.lang.builder import Loop, TooLarge
+from lanewise.ptx.locations import base_name, frames
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+
 from .bytecode import Goto, Label, Raw
 from .exactness import marked
 from .expressions import Expressions

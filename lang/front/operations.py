@@ -8,12 +8,13 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from ...specs.errors import InputError
-from .. import arithmetic
-from ..buffers import Buffer
-from ..casts import cast
-from ..dtypes import bool_, f32, i32
-from ..scalar import Operators, Scalar, known
+from lanewise.lang import arithmetic
+from lanewise.lang.buffers import Buffer
+from lanewise.lang.casts import cast
+from lanewise.lang.dtypes import bool_, f32, i32
+from lanewise.lang.scalar import Operators, Scalar, known
+from lanewise.specs.errors import InputError
+
 from .exactness import exact
 from .paths import Range
 

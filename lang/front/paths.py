@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...ptx import ir
-from ...specs.errors import InputError, InputTypeError
-from .. import arithmetic, integers
-from ..builder import Block, Builder, Checkpoint, Loop
-from ..casts import adopt
-from ..dtypes import bool_, common_type, i32
-from ..facts import Facts
-from ..scalar import Scalar, known
+from lanewise.lang import arithmetic, integers
+from lanewise.lang.builder import Block, Builder, Checkpoint, Loop
+from lanewise.lang.casts import adopt
+from lanewise.lang.dtypes import bool_, common_type, i32
+from lanewise.lang.facts import Facts
+from lanewise.lang.scalar import Scalar, known
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError
+
 from .state import Carrier, Fixed, Seen, Snapshot, carrier, places, restore, snapshot, source_operand
 
 _MAX_PASSES = 12

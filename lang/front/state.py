@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ...ptx import ir
-from ...specs.errors import InputTypeError
-from ...specs.layout import Layout
-from ..buffers import Buffer
-from ..builder import current
-from ..casts import adopt, as_scalar
-from ..dtypes import DType, common_type, dtype_of, is_literal
-from ..facts import Facts
-from ..scalar import Scalar, is_value, known
+from lanewise.lang.buffers import Buffer
+from lanewise.lang.builder import current
+from lanewise.lang.casts import adopt, as_scalar
+from lanewise.lang.dtypes import DType, common_type, dtype_of, is_literal
+from lanewise.lang.facts import Facts
+from lanewise.lang.scalar import Scalar, is_value, known
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputTypeError
+from lanewise.specs.layout import Layout
+
 from .exactness import Inexact, is_python
 
 Snapshot = dict[int, tuple[Any, Any]]  # each list and dict by its id, with a copy of its contents

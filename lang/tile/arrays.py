@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from ...specs.errors import InputError
-from ..builder import Block, current
-from ..casts import cast, constant
-from ..dtypes import DType, bool_, i64, u64
-from ..facts import log2
-from ..scalar import Scalar, known
-from ..storage import VECTOR_BYTES
-from ..threads import barrier
+from lanewise.lang.builder import Block, current
+from lanewise.lang.casts import cast, constant
+from lanewise.lang.dtypes import DType, bool_, i64, u64
+from lanewise.lang.facts import log2
+from lanewise.lang.scalar import Scalar, known
+from lanewise.lang.storage import VECTOR_BYTES
+from lanewise.lang.threads import barrier
+from lanewise.specs.errors import InputError
+
 from .errors import TileTypeError
 from .spread import LANE_BITS, Shape, Spread, axis_bits, gathered
 

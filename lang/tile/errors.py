@@ -1,6 +1,6 @@
 """The errors of tile kernels."""
 
-from ...specs.errors import InputTypeError, UnsupportedError
+from lanewise.specs.errors import InputTypeError, UnsupportedError
 
 
 class TileTypeError(InputTypeError):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import arithmetic, elementary
-from ..scalar import Scalar
+from lanewise.lang import arithmetic, elementary
+from lanewise.lang.scalar import Scalar
+
 from .tiles import elementwise
 
 

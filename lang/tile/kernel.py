@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ...ptx.arrays import as_array, is_array
-from ...ptx.launch import Launch
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import InputError, InputTypeError, UnsupportedError
-from ..builder import current
-from ..casts import constant
-from ..dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
-from ..facts import Facts
-from ..program import Decorated, Parameters, Program, alignment_of, const, make_launch, scalar_argument
+from lanewise.lang.builder import current
+from lanewise.lang.casts import constant
+from lanewise.lang.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
+from lanewise.lang.facts import Facts
+from lanewise.lang.program import Decorated, Parameters, Program, alignment_of, const, make_launch, scalar_argument
+from lanewise.ptx.arrays import as_array, is_array
+from lanewise.ptx.launch import Launch
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+
 from .arrays import Allocation, Array
 from .errors import TileTypeError, TileUnsupportedFeatureError
 

@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import storage
-from ..arithmetic import cdiv
-from ..buffers import widens
-from ..builder import current
-from ..casts import adopt, cast, constant
-from ..dtypes import DType, bool_, common_type, e4m3, i64, is_literal, is_number
-from ..scalar import Scalar, is_value
-from ..threads import update
+from lanewise.lang import storage
+from lanewise.lang.arithmetic import cdiv
+from lanewise.lang.buffers import widens
+from lanewise.lang.builder import current
+from lanewise.lang.casts import adopt, cast, constant
+from lanewise.lang.dtypes import DType, bool_, common_type, e4m3, i64, is_literal, is_number
+from lanewise.lang.scalar import Scalar, is_value
+from lanewise.lang.threads import update
+
 from .arrays import Array, Window, all_of, checked_array
 from .errors import TileTypeError
 from .pipeline import can_fetch, fetch, report

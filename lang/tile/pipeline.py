@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ...ptx.ir import Location
-from .. import integers
-from ..arithmetic import minimum, where
-from ..builder import Loop, current
-from ..dtypes import i32
-from ..facts import log2
-from ..scalar import Scalar
-from ..threads import barrier, cp_async_commit, cp_async_wait, start_copy
+from lanewise.lang import integers
+from lanewise.lang.arithmetic import minimum, where
+from lanewise.lang.builder import Loop, current
+from lanewise.lang.dtypes import i32
+from lanewise.lang.facts import log2
+from lanewise.lang.scalar import Scalar
+from lanewise.lang.threads import barrier, cp_async_commit, cp_async_wait, start_copy
+from lanewise.ptx.ir import Location
+
 from .arrays import Window
 from .staging import Staged
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import ids
-from ..printing import print_where
+from lanewise.lang import ids
+from lanewise.lang.printing import print_where
+
 from .errors import TileTypeError
 from .spread import axis_bits, gathered
 from .tiles import Tile

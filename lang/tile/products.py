@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from itertools import compress, product
 from typing import Any
 
-from ...specs.fragments import Fragment, Mma
-from ..arithmetic import fma
-from ..builder import current
-from ..casts import select
-from ..dtypes import DType, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, promote, tf32, u8
-from ..facts import log2
-from ..matrix import emit_mma, widest_form
-from ..scalar import Scalar
-from ..storage import values_of, word_type, words_of
+from lanewise.lang.arithmetic import fma
+from lanewise.lang.builder import current
+from lanewise.lang.casts import select
+from lanewise.lang.dtypes import DType, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, promote, tf32, u8
+from lanewise.lang.facts import log2
+from lanewise.lang.matrix import emit_mma, widest_form
+from lanewise.lang.scalar import Scalar
+from lanewise.lang.storage import values_of, word_type, words_of
+from lanewise.specs.fragments import Fragment, Mma
+
 from .errors import TileTypeError, TileUnsupportedFeatureError
 from .shapes import zeros
 from .spread import LANE_BITS, Spread, axis_bits, thread_bits

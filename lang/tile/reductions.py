@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import arithmetic
-from ..casts import cast, select
-from ..dtypes import DType, bool_, f32, i32
-from ..scalar import Scalar
-from ..threads import shuffle_xor
+from lanewise.lang import arithmetic
+from lanewise.lang.casts import cast, select
+from lanewise.lang.dtypes import DType, bool_, f32, i32
+from lanewise.lang.scalar import Scalar
+from lanewise.lang.threads import shuffle_xor
+
 from .errors import TileTypeError
 from .spread import LANE_BITS, Spread, axis_bits, gathered
 from .staging import exchanged

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.layout import Layout
-from .. import ids
-from ..builder import current
-from ..casts import constant
-from ..dtypes import i32
-from ..facts import log2
-from ..scalar import Scalar
+from lanewise.lang import ids
+from lanewise.lang.builder import current
+from lanewise.lang.casts import constant
+from lanewise.lang.dtypes import i32
+from lanewise.lang.facts import log2
+from lanewise.lang.scalar import Scalar
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.layout import Layout
 
 LANE_BITS = log2(WARP_SIZE)
 

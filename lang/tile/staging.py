@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...specs.banks import BANK_ROW_BYTES
-from ...specs.layout import Layout, Swizzle
-from ..buffers import Buffer
-from ..builder import current
-from ..copying import copy
-from ..dtypes import DType
-from ..facts import log2
-from ..scalar import Scalar
-from ..storage import VECTOR_BYTES, Storage, new_registers, new_shared, values_of, words_of
-from ..threads import barrier
+from lanewise.lang.buffers import Buffer
+from lanewise.lang.builder import current
+from lanewise.lang.copying import copy
+from lanewise.lang.dtypes import DType
+from lanewise.lang.facts import log2
+from lanewise.lang.scalar import Scalar
+from lanewise.lang.storage import VECTOR_BYTES, Storage, new_registers, new_shared, values_of, words_of
+from lanewise.lang.threads import barrier
+from lanewise.specs.banks import BANK_ROW_BYTES
+from lanewise.specs.layout import Layout, Swizzle
+
 from .spread import Spread, gathered
 
 _CHUNK_BITS = log2(BANK_ROW_BYTES // VECTOR_BYTES)

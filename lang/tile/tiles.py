@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from ...ptx import ir
-from ...specs.layout import Layout
-from ...specs.types import is_power_of_two
-from ..builder import Block, current
-from ..casts import adopt, as_scalar
-from ..dtypes import DType, is_integer
-from ..facts import log2
-from ..front.state import Carrier, Seen, one_type, source_operand
-from ..scalar import Operators, Scalar, is_value, known
-from ..storage import VECTOR_BYTES
-from ..threads import require_everyone
+from lanewise.lang.builder import Block, current
+from lanewise.lang.casts import adopt, as_scalar
+from lanewise.lang.dtypes import DType, is_integer
+from lanewise.lang.facts import log2
+from lanewise.lang.front.state import Carrier, Seen, one_type, source_operand
+from lanewise.lang.scalar import Operators, Scalar, is_value, known
+from lanewise.lang.storage import VECTOR_BYTES
+from lanewise.lang.threads import require_everyone
+from lanewise.ptx import ir
+from lanewise.specs.layout import Layout
+from lanewise.specs.types import is_power_of_two
+
 from .errors import TileTypeError
 from .spread import Shape, Spread, axis_bits
 from .staging import Staged

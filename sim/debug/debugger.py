@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ...ptx.ir import Instruction
-from ...ptx.launch import Launch
-from ...ptx.printer import print_instruction
-from ...specs.errors import InputError, InputTypeError
-from ...specs.layout import Layout
-from ..engine.faults import Fault
-from ..plan import MAX_INSTRUCTIONS, Plan, positive
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.printer import print_instruction
+from lanewise.sim.engine.faults import Fault
+from lanewise.sim.plan import MAX_INSTRUCTIONS, Plan, positive
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout
+
 from . import operands
 from .explanation import Explanation
 from .memory import global_buffers, shared_array

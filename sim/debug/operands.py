@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import InputError, UnsupportedError
-from ...specs.fragments import WARPGROUP_WARPS, Fragment, m8n8k4_fragment, wgmma_accumulator, wgmma_b
-from ...specs.swizzle import CHUNK_BYTES
-from ...specs.types import TYPES, ElementType
-from ..engine.lanes import Lanes
-from ..engine.memory import Region, Span
-from ..instructions.descriptors import row_addresses
-from ..instructions.matrices import Registers, kept_columns, read_atoms, unpack
-from ..numerics.products import with_zeros
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Region, Span
+from lanewise.sim.instructions.descriptors import row_addresses
+from lanewise.sim.instructions.matrices import Registers, kept_columns, read_atoms, unpack
+from lanewise.sim.numerics.products import with_zeros
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, UnsupportedError
+from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment, m8n8k4_fragment, wgmma_accumulator, wgmma_b
+from lanewise.specs.swizzle import CHUNK_BYTES
+from lanewise.specs.types import TYPES, ElementType
+
 from .session import Arrival
 from .state import ClusterState
 from .values import dtype_of, masked

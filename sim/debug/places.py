@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...ptx.ir import Instruction
-from ...ptx.locations import base_name, frames
-from ...specs.errors import InputError, InputTypeError
-from ..engine.decode import Program, Step
-from ..plan import positive
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.locations import base_name, frames
+from lanewise.sim.engine.decode import Program, Step
+from lanewise.sim.plan import positive
+from lanewise.specs.errors import InputError, InputTypeError
 
 
 @dataclass(frozen=True)

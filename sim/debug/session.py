@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..engine.batch import Batch
-from ..engine.decode import Control, Step
-from ..engine.execute import guard_of
-from ..engine.group import Group
-from ..engine.lanes import Lanes
-from ..engine.memory import Span
-from ..engine.observer import Observer
-from ..plan import Plan
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import Control, Step
+from lanewise.sim.engine.execute import guard_of
+from lanewise.sim.engine.group import Group
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.plan import Plan
+
 from .state import ClusterState
 
 

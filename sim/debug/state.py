@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.batch import Batch
-from ..engine.decode import Routine, Step
-from ..engine.group import Frame
-from ..engine.lanes import Lanes
-from ..engine.memory import Span
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import Routine, Step
+from lanewise.sim.engine.group import Frame
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Span
 
 
 @dataclass

@@ -12,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.architectures import ARCHITECTURES, Architecture, architecture
-from ...specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
-from ...specs.errors import InputError, InputTypeError, UnsupportedError
-from ...specs.evidence import Evidence
-from ...specs.types import TYPES, ElementType
-from .. import matmul
-from ..instructions.matrices import is_fused, product_of
-from ..numerics import tensor_reference as reference
-from ..numerics.conversions import from_f32, to_f32
-from ..numerics.formats import decode
-from ..numerics.products import Product as Multiply
-from ..table import Op
+from lanewise.sim import matmul
+from lanewise.sim.instructions.matrices import is_fused, product_of
+from lanewise.sim.numerics import tensor_reference as reference
+from lanewise.sim.numerics.conversions import from_f32, to_f32
+from lanewise.sim.numerics.formats import decode
+from lanewise.sim.numerics.products import Product as Multiply
+from lanewise.sim.table import Op
+from lanewise.specs.architectures import ARCHITECTURES, Architecture, architecture
+from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.evidence import Evidence
+from lanewise.specs.types import TYPES, ElementType
+
 from .explanation import Addition, Explanation, Term
 from .operands import Product
 from .threads import ranges

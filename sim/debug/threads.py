@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ptx.launch import Launch
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import InputError
-from ..plan import Plan
+from lanewise.ptx.launch import Launch
+from lanewise.sim.plan import Plan
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError
 
 Cta = int | tuple[int, ...]
 

@@ -9,18 +9,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...ptx.launch import Launch
-from ...ptx.locations import base_name
-from ...ptx.printer import print_instruction
-from ...specs.architectures import WARP_SIZE
-from ...specs.types import TYPES, ElementType
-from ..engine.batch import Batch
-from ..engine.decode import Step
-from ..engine.execute import guard_of
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT, Region, Span
-from ..engine.observer import Observer
-from ..plan import MAX_INSTRUCTIONS
+from lanewise.ptx.launch import Launch
+from lanewise.ptx.locations import base_name
+from lanewise.ptx.printer import print_instruction
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.execute import guard_of
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.plan import MAX_INSTRUCTIONS
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.types import TYPES, ElementType
+
 from .places import find_place
 from .threads import Cta, checked_lane, checked_warp, locate_cta, plan_for, ranges
 from .values import dtype_of, split, stored_type, written_types

@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ...ptx import flow, ir
-from ...specs.errors import InputTypeError
-from ...specs.types import TYPES, ElementType
-from ..engine.decode import Routine, Step
+from lanewise.ptx import flow, ir
+from lanewise.sim.engine.decode import Routine, Step
+from lanewise.specs.errors import InputTypeError
+from lanewise.specs.types import TYPES, ElementType
 
 _NARROW = {"s4": np.dtype(ml_dtypes.int4), "u4": np.dtype(ml_dtypes.uint4)}
 _MATRIX_ROLES = {"a": "atype", "b": "btype", "c": "ctype", "d": "dtype"}

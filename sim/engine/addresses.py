@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...ptx.flow import leaves
-from ...ptx.ir import Function, Instruction, Module, Symbol, Variable
-from ...specs.errors import UnsupportedError
+from lanewise.ptx.flow import leaves
+from lanewise.ptx.ir import Function, Instruction, Module, Symbol, Variable
+from lanewise.specs.errors import UnsupportedError
 
 WINDOW_BITS = 40
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": 5}

@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import ElementType
-from ..numerics import floats
-from ..numerics.compiled import compiled
+from lanewise.sim.numerics import floats
+from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.types import ElementType
+
 from .memory import ABSENT, peek, poke
 
 # Who does the arithmetic. For shared memory, ptxas puts an ordinary add in a loop. An atomic in global memory

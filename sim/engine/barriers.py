@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
+from lanewise.specs.architectures import WARP_SIZE
 
 if TYPE_CHECKING:
     from .batch import Batch

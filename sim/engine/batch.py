@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import RunError
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import RunError
+
 from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up, plain_name
 from .barriers import ClusterBarrier, CtaBarriers
 from .device import coordinates

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ...ptx import ir
-from ...ptx.flow import has_result
-from ...specs.types import TYPES, ElementType
+from lanewise.ptx import ir
+from lanewise.ptx.flow import has_result
+from lanewise.specs.types import TYPES, ElementType
 
 ALLOCA_AREA = ir.Variable("<alloca>", "local", TYPES["b8"], (4096,), align=1024)
 

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...ptx import flow, ir
-from ...ptx.kernel import Kernel
-from ...specs.architectures import Architecture
-from ...specs.errors import InputError, UnsupportedError
-from ...specs.evidence import Evidence
-from ..contraction import as_assembled
-from ..table import Form, Op
+from lanewise.ptx import flow, ir
+from lanewise.ptx.kernel import Kernel
+from lanewise.sim.contraction import as_assembled
+from lanewise.sim.table import Form, Op
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import InputError, UnsupportedError
+from lanewise.specs.evidence import Evidence
+
 from .addresses import LOCAL_START, RANK_SHIFT, AddressMap, pack
 from .calls import Call, through_memory
 from .library import LIBRARY

@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from ...ptx import ir
-from ...ptx.arguments import allocations, pack_parameters
-from ...ptx.launch import Launch
-from ...specs.architectures import WARP_SIZE
-from ...specs.errors import InputError
+from lanewise.ptx import ir
+from lanewise.ptx.arguments import allocations, pack_parameters
+from lanewise.ptx.launch import Launch
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError
+
 from . import tensor_maps
 from .addresses import FIRST_GLOBAL_WINDOW, SHARED_START, WINDOWS, Placed, global_start, window_start
 from .decode import Program

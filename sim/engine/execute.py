@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
+from lanewise.specs.architectures import WARP_SIZE
+
 from .decode import Step
 from .faults import Kind
 from .group import Group, blend, lane_bits, share_rectangle

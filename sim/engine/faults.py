@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ...specs.errors import RunError
+from lanewise.specs.errors import RunError
 
 
 class Kind(StrEnum):

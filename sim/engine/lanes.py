@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.types import B128
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.types import B128
+
 from .faults import Fault, Kind, Thread
 from .memory import ABSENT, Span, copy_across, gather, scatter
 from .spaces import Address, Index, resolve

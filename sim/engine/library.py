@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...specs.errors import RunError
+from lanewise.specs.errors import RunError
+
 from .memory import ABSENT
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...ptx.launch import Launch
+from lanewise.ptx.launch import Launch
+
 from .device import Device
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from ...specs.architectures import Architecture
-from ...specs.errors import UnsupportedError
-from ..refused import reason_refused
-from ..table import Form, Illegal, Op, forms
+from lanewise.sim.refused import reason_refused
+from lanewise.sim.table import Form, Illegal, Op, forms
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import UnsupportedError
 
 
 @lru_cache(maxsize=1 << 14)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray as Array
 
-from ..numerics.compiled import compiled
+from lanewise.sim.numerics.compiled import compiled
+
 from .faults import Kind
 from .lanes import Lanes
 from .memory import ABSENT, gather, peek, poke

@@ -10,8 +10,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ...specs.architectures import WARP_SIZE
-from ..numerics.compiled import compiled
+from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.architectures import WARP_SIZE
 
 ABSENT = -1  # the offset of a lane that takes no part
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from ...ptx import ir
-from ...specs.types import B128, TYPES, ElementType
-from ..table import Form, Op, Role
+from lanewise.ptx import ir
+from lanewise.sim.table import Form, Op, Role
+from lanewise.specs.types import B128, TYPES, ElementType
+
 from .spaces import Address
 from .specials import SPECIALS
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...specs.errors import RunError
+from lanewise.specs.errors import RunError
+
 from .addresses import align_up, window_start
 from .batch import Batch
 from .deadlock import deadlock

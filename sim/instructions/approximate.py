@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from numpy import ndarray as Array
 
-from ..numerics import approx, approx_compiled
-from ..numerics.elementwise import are_many
-from ..numerics.floats import each_element
-from ..table import Op, pure
+from lanewise.sim.numerics import approx, approx_compiled
+from lanewise.sim.numerics.elementwise import are_many
+from lanewise.sim.numerics.floats import each_element
+from lanewise.sim.table import Op, pure
+
 from .known import left_open
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.evidence import Evidence
-from ..engine import atomics
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT
-from ..engine.spaces import Address
-from ..table import Illegal, Op, effect
+from lanewise.sim.engine import atomics
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.table import Illegal, Op, effect
+from lanewise.specs.evidence import Evidence
+
 from .known import defined, left_open
 from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
 

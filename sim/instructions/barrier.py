@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import MAX_CTA_THREADS, WARP_SIZE
-from ..engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes, Wait
-from ..table import Op, effect
+from lanewise.sim.engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes, Wait
+from lanewise.sim.table import Op, effect
+from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
+
 from .known import defined
 
 _EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ..numerics.elementwise import select
-from ..numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
-from ..table import Op, pure
+from lanewise.sim.numerics.elementwise import select
+from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
+from lanewise.sim.table import Op, pure
+
 from .integer import INTEGERS
 from .known import defined, left_open
 

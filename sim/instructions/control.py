@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.errors import RunError
-from ..engine.addresses import LOCAL_START
-from ..engine.calls import ALLOCA_AREA
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..table import Op, effect, pure
+from lanewise.sim.engine.addresses import LOCAL_START
+from lanewise.sim.engine.calls import ALLOCA_AREA
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.table import Op, effect, pure
+from lanewise.specs.errors import RunError
+
 from .known import defined
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import TYPES, ElementType
-from ..numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
-from ..numerics.formats import (
+from lanewise.sim.numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
+from lanewise.sim.numerics.formats import (
     BF16,
     F16,
     F32,
@@ -21,8 +20,10 @@ from ..numerics.formats import (
     replace,
     saturate,
 )
-from ..numerics.integers import clamp, elements, limits, packed, raw
-from ..table import Illegal, Op, pure
+from lanewise.sim.numerics.integers import clamp, elements, limits, packed, raw
+from lanewise.sim.table import Illegal, Op, pure
+from lanewise.specs.types import TYPES, ElementType
+
 from .floating import ROUNDINGS
 from .known import defined, left_open
 

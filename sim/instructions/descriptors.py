@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...specs.swizzle import CHUNK_BYTES, Swizzle
+from lanewise.specs.swizzle import CHUNK_BYTES, Swizzle
 
 _MODES = (0, 3, 2, 1)  # the swizzle mode that each value of the top two bits stands for
 _FIELD = 0x3FFF

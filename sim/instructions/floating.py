@@ -8,13 +8,26 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import ElementType
-from ..numerics import doubles, floats
-from ..numerics.conversions import from_f32, to_f32
-from ..numerics.floats import each_element
-from ..numerics.formats import F16, F32, F64, canonical, flush, is_nan, magnitude, patterns, relu, replace, saturate
-from ..numerics.integers import raw
-from ..table import Illegal, Op, pure
+from lanewise.sim.numerics import doubles, floats
+from lanewise.sim.numerics.conversions import from_f32, to_f32
+from lanewise.sim.numerics.floats import each_element
+from lanewise.sim.numerics.formats import (
+    F16,
+    F32,
+    F64,
+    canonical,
+    flush,
+    is_nan,
+    magnitude,
+    patterns,
+    relu,
+    replace,
+    saturate,
+)
+from lanewise.sim.numerics.integers import raw
+from lanewise.sim.table import Illegal, Op, pure
+from lanewise.specs.types import ElementType
+
 from .known import defined, left_open
 
 ROUNDINGS = "rn rz rm rp"

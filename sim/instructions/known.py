@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...specs.evidence import Evidence
-from ..table import Op
+from lanewise.sim.table import Op
+from lanewise.specs.evidence import Evidence
 
 
 def defined(op: Op) -> Evidence:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ..engine.lanes import Lanes
-from ..engine.spaces import Address
-from ..table import Illegal, Op, effect, pure
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.table import Illegal, Op, effect, pure
+
 from .known import defined
 
 SHARED = "shared shared::cta shared::cluster"

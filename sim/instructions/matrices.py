@@ -8,15 +8,10 @@ from functools import cache, partial
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.arithmetic import Arithmetic, arithmetic, exact_evidence
-from ...specs.evidence import Evidence
-from ...specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, Fragment, Mma
-from ...specs.types import unsigned
-from ..engine.lanes import Lanes
-from ..engine.memory import Span
-from ..numerics.atom_kernel import gather_atoms
-from ..numerics.products import (
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Span
+from lanewise.sim.numerics.atom_kernel import gather_atoms
+from lanewise.sim.numerics.products import (
     Product,
     double_product,
     float_product,
@@ -24,8 +19,13 @@ from ..numerics.products import (
     sparse_float_product,
     with_zeros,
 )
-from ..numerics.tensor_core import TensorCore, tensor_core
-from ..table import Op
+from lanewise.sim.numerics.tensor_core import TensorCore, tensor_core
+from lanewise.sim.table import Op
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.arithmetic import Arithmetic, arithmetic, exact_evidence
+from lanewise.specs.evidence import Evidence
+from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, Fragment, Mma
+from lanewise.specs.types import unsigned
 
 Registers = Sequence[Array] | Array
 Shape = tuple[int, ...]

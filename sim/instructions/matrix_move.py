@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.banks import ROW_BYTES
-from ...specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, fragment_evidence, matrix_fragment, matrix_suppliers
-from ..engine.addresses import WINDOW_BITS, WINDOWS
-from ..engine.lanes import LANE, Lanes
-from ..engine.spaces import Address
-from ..table import Op, effect, pure
+from lanewise.sim.engine.addresses import WINDOW_BITS, WINDOWS
+from lanewise.sim.engine.lanes import LANE, Lanes
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.table import Op, effect, pure
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.fragments import (
+    MATRIX_COUNTS,
+    MATRIX_REQUIRES,
+    fragment_evidence,
+    matrix_fragment,
+    matrix_suppliers,
+)
+
 from .matrices import Registers, common_shape, pack, read_atoms, unpack
 
 

@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import TYPES
-from ..engine import mbarriers
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..engine.mbarriers import MAX_COUNT, Found
-from ..engine.memory import ABSENT, scatter
-from ..engine.spaces import Address
-from ..table import Op, effect, pure
+from lanewise.sim.engine import mbarriers
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.mbarriers import MAX_COUNT, Found
+from lanewise.sim.engine.memory import ABSENT, scatter
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.table import Op, effect, pure
+from lanewise.specs.types import TYPES
+
 from .known import defined
 from .load_store import SHARED
 

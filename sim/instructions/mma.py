@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.errors import UnsupportedError
-from ...specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_form
-from ...specs.types import TYPES
-from ..engine.lanes import Lanes
-from ..numerics.formats import encode
-from ..table import Illegal, Op, effect, pure
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.numerics.formats import encode
+from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_form
+from lanewise.specs.types import TYPES
+
 from .matrices import (
     Registers,
     common_shape,

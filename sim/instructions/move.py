@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import B128, TYPES
-from ..engine.addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
-from ..engine.lanes import Lanes
-from ..table import Illegal, Op, effect, pure
+from lanewise.sim.engine.addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.specs.types import B128, TYPES
+
 from .known import defined
 
 WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...ptx.tensor_map import SWIZZLES
-from ...specs.errors import UnsupportedError
-from ...specs.layout import Swizzle
-from ...specs.types import TYPES, ElementType
-from ..engine.faults import Kind
-from ..engine.lanes import EVERY_LANE, LANE, Lanes
-from ..engine.spaces import Address
-from ..engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
-from ..numerics.formats import F32, encode, flush
-from ..table import Illegal, Op, effect, pure
+from lanewise.ptx.tensor_map import SWIZZLES
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import EVERY_LANE, LANE, Lanes
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
+from lanewise.sim.numerics.formats import F32, encode, flush
+from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.layout import Swizzle
+from lanewise.specs.types import TYPES, ElementType
+
 from . import atomic
 from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
 from .known import defined

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...ptx.ir import Operand, Part
-from ...specs.errors import InputError
-from ...specs.types import ElementType
-from ..table import Op, pure
+from lanewise.ptx.ir import Operand, Part
+from lanewise.sim.table import Op, pure
+from lanewise.specs.errors import InputError
+from lanewise.specs.types import ElementType
+
 from .known import defined
 
 _WORDS: dict[str, Any] = {"dtype": "u32 s32", "atype": "u32 s32", "btype": "u32 s32", "evidence": defined}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ..engine.group import lane_bits
-from ..engine.lanes import LANE, Lanes
-from ..table import Illegal, Op, effect
+from lanewise.sim.engine.group import lane_bits
+from lanewise.sim.engine.lanes import LANE, Lanes
+from lanewise.sim.table import Illegal, Op, effect
+from lanewise.specs.architectures import WARP_SIZE
+
 from .known import defined
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.arithmetic import INSTRUCTION_REQUIRES
-from ...specs.evidence import Evidence
-from ...specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_accumulator, wgmma_b, wgmma_shapes
-from ...specs.swizzle import CHUNK_BYTES
-from ..engine.lanes import Lanes
-from ..engine.memory import Span
-from ..table import Illegal, Op, effect
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Span
+from lanewise.sim.table import Illegal, Op, effect
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES
+from lanewise.specs.evidence import Evidence
+from lanewise.specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_accumulator, wgmma_b, wgmma_shapes
+from lanewise.specs.swizzle import CHUNK_BYTES
+
 from .descriptors import row_addresses
 from .matrices import (
     Registers,

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
-from ...specs.types import TYPES, ElementType, unsigned
-from ..engine.lanes import Lanes
-from ..engine.spaces import Address
-from ..numerics.conversions import from_f32, to_f32
-from ..table import Illegal, Op, effect, pure
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.numerics.conversions import from_f32, to_f32
+from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
+from lanewise.specs.types import TYPES, ElementType, unsigned
+
 from .matrices import Registers, common_shape, pack, product_evidence, product_of, unpack
 
 SHAPES = " ".join(dict.fromkeys(shape for shape, _ in WMMAS))

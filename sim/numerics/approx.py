@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from ...specs.interpolator import (
+from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
     TANH_FIRST_EXPONENT,
@@ -20,7 +20,8 @@ from ...specs.interpolator import (
     TANH_INDEX_BITS,
     interpolators,
 )
-from ...specs.types import ElementType
+from lanewise.specs.types import ElementType
+
 from . import floats
 from .formats import F64, decode, encode, flush
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.interpolator import (
+from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
     TANH_FIRST_EXPONENT,
@@ -19,6 +19,7 @@ from ...specs.interpolator import (
     interpolators,
     squares,
 )
+
 from .approx import FRACTION, HUGE, LG2_LOST_BITS, NAN, REVOLUTIONS_PER_RADIAN, TINY
 from .compiled import compiled
 

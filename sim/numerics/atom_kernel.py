@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numba import types
 
-from ...specs.fragments import matrix_fragment
+from lanewise.specs.fragments import matrix_fragment
+
 from .compiled import compiled
 from .vectors import BYTES, as_halves, load_rows, permutation, store
 

@@ -7,7 +7,8 @@ from functools import cache
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import ElementType
+from lanewise.specs.types import ElementType
+
 from . import doubles
 from .elementwise import are_many, run
 from .formats import (

@@ -12,7 +12,8 @@ from functools import cache
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import ElementType
+from lanewise.specs.types import ElementType
+
 from . import doubles
 from .conversions import from_f32, to_f32
 from .elementwise import are_many, run, spread

@@ -12,7 +12,8 @@ from functools import cache
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.types import TYPES, ElementType
+from lanewise.specs.types import TYPES, ElementType
+
 from .integers import raw
 
 F16, BF16, F32, F64 = (TYPES[name] for name in ("f16", "bf16", "f32", "f64"))

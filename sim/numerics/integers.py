@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...specs.types import ElementType, unsigned
+from lanewise.specs.types import ElementType, unsigned
 
 
 def raw(a: np.ndarray) -> np.ndarray:

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.arithmetic import Arithmetic
-from ...specs.types import B128, TYPES, ElementType
+from lanewise.specs.arithmetic import Arithmetic
+from lanewise.specs.types import B128, TYPES, ElementType
+
 from . import floats
 from .formats import magnitude, patterns
 from .tensor_core import ATOM_WORDS, tensor_core

@@ -12,8 +12,9 @@ from functools import cache
 
 import numpy as np
 
-from ...specs.arithmetic import Arithmetic
-from ...specs.types import ElementType
+from lanewise.specs.arithmetic import Arithmetic
+from lanewise.specs.types import ElementType
+
 from . import tensor_kernel as kernel
 from .atom_kernel import AT_ONCE, note_addresses, widen
 from .formats import decode

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...specs.fragments import mma_form
+from lanewise.specs.fragments import mma_form
+
 from .compiled import compiled
 from .vectors import (
     BYTES,

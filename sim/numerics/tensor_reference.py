@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...specs.arithmetic import Arithmetic
-from ...specs.types import ElementType
+from lanewise.specs.arithmetic import Arithmetic
+from lanewise.specs.types import ElementType
+
 from .formats import decode
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ..engine.decode import Step
-from ..engine.lanes import Lanes
-from ..engine.observer import Observer
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.observer import Observer
+
 from .dependence import Dependence
 from .report import Log, Note
 

@@ -8,13 +8,14 @@ from functools import cached_property
 import numpy as np
 from numpy import ndarray as Array
 
-from ...ptx import ir
-from ..engine.decode import Step
-from ..engine.device import Device
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT, Region, Span
-from ..engine.observer import Observer
+from lanewise.ptx import ir
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.device import Device
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+
 from .dependence import Dependence, Origin
 from .report import Finding, Log
 

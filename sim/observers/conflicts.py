@@ -6,9 +6,10 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ..engine.memory import ABSENT
-from ..numerics.compiled import compiled
+from lanewise.sim.engine.memory import ABSENT
+from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.architectures import WARP_SIZE
+
 from .clocks import Agent
 from .history import (
     AGENT,
@@ -32,7 +33,7 @@ from .history import (
     new_entry,
     prune,
     remove,
-)  # fmt: skip
+)
 from .knowledge import CLUSTER, CTA
 from .sites import SAFE, Strength
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from ...ptx import flow, ir
-from ..engine.decode import Control, Program, Routine, Step
+from lanewise.ptx import flow, ir
+from lanewise.sim.engine.decode import Control, Program, Routine, Step
 
 Slot = tuple[Routine, int]
 # Where a pointer comes from: a variable, or an offset in the kernel's parameters.

@@ -13,14 +13,15 @@ from dataclasses import replace
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.errors import RunError
-from ..engine.batch import Batch
-from ..engine.faults import Fault
-from ..engine.group import Group
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT, Region, Span
-from ..engine.observer import Observer
-from ..plan import Plan
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.faults import Fault
+from lanewise.sim.engine.group import Group
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.plan import Plan
+from lanewise.specs.errors import RunError
+
 from .report import Finding, Log, Note
 from .undefined import Source, Suspicion, absent_sources
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ..engine.memory import Region
-from ..numerics.compiled import compiled
+from lanewise.sim.engine.memory import Region
+from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.architectures import WARP_SIZE
+
 from .report import Incomplete
 
 MAX_BYTES = 6 << 30

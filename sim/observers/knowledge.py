@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from numpy import ndarray as Array
 
-from ..engine.batch import Batch
-from ..engine.lanes import Lanes
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.lanes import Lanes
+
 from .clocks import Agent, Clocks, runs
 
 # Scopes, from narrow to wide.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ..engine.batch import Batch
-from ..engine.lanes import Lanes
-from ..engine.observer import Observer
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.observer import Observer
+from lanewise.specs.architectures import WARP_SIZE
+
 from .clocks import Agent, Clocks
 from .knowledge import CLUSTER, Knowledge, active_threads
 from .signals import Signals

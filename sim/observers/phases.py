@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ..engine.batch import Batch
-from ..engine.decode import Step
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT
-from ..engine.observer import Observer
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT
+from lanewise.sim.engine.observer import Observer
+from lanewise.specs.architectures import WARP_SIZE
+
 from .clocks import Agent, runs
 from .knowledge import CLUSTER, CTA, Knowledge
 from .ordering import Ordering

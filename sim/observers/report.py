@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field, replace
 
-from ...ptx.ir import Instruction
-from ...ptx.kernel import Kernel
-from ..engine.faults import Kind, Thread
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.kernel import Kernel
+from lanewise.sim.engine.faults import Kind, Thread
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from ..engine.lanes import Lanes
-from ..engine.memory import Span
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import Span
+
 from .clocks import Clocks
 from .knowledge import CLUSTER, CTA, GPU, Knowledge
 from .sites import Model, scope_of

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ..engine.decode import Program, Step
+from lanewise.sim.engine.decode import Program, Step
+
 from .clocks import Agent
 from .dependence import Dependence
 from .knowledge import CLUSTER, CTA, GPU

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 import numpy as np
 from numpy import ndarray as Array
 
-from ...specs.architectures import WARP_SIZE
-from ...specs.banks import conflict_degree
-from ..engine.decode import Step
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT, Span
-from ..engine.observer import Observer
-from ..numerics.compiled import compiled
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import conflict_degree
+
 from .report import Log, Note, Traffic
 
 SECTOR_BYTES = 32

@@ -12,16 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray as Array
 
-from ...ptx.ir import Instruction
-from ..engine.batch import Batch
-from ..engine.decode import CLEAN, Control, Step
-from ..engine.faults import Kind, Thread
-from ..engine.group import Group, lane_bits
-from ..engine.lanes import Lanes
-from ..engine.memory import ABSENT, Region, Span
-from ..engine.observer import Observer
-from ..instructions.warp import from_lanes
-from ..numerics.compiled import compiled
+from lanewise.ptx.ir import Instruction
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import CLEAN, Control, Step
+from lanewise.sim.engine.faults import Kind, Thread
+from lanewise.sim.engine.group import Group, lane_bits
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.instructions.warp import from_lanes
+from lanewise.sim.numerics.compiled import compiled
+
 from .report import Log
 
 NEVER_WRITTEN = 255

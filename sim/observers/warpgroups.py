@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import ndarray as Array
 
-from ..engine.batch import Batch
-from ..engine.decode import Step
-from ..engine.faults import Kind
-from ..engine.lanes import Lanes
-from ..engine.observer import Observer
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.decode import Step
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.observer import Observer
+
 from .clocks import Agent
 from .ordering import Ordering
 from .report import Finding, Log

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError
-from ..specs.layout import MAX_TABLE, flatten
-from ..verify.proof import CopyCase, LayoutCase, Proof
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError
+from lanewise.specs.layout import MAX_TABLE, flatten
+from lanewise.verify.proof import CopyCase, LayoutCase, Proof
+
 from .copies import CopyView
 from .grids import Window, by, coordinates
 from .layouts import SHARED, Holders, check_drawable, has_threads, key

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import phase_degrees
-from ..specs.errors import InputError
-from ..verify.deliveries import Deliveries, Fault, byte_offsets, deliveries, elements_at
-from ..verify.proof import CopyCase, Proof, given, named
-from ..verify.regions import Region
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import phase_degrees
+from lanewise.specs.errors import InputError
+from lanewise.verify.deliveries import Deliveries, Fault, byte_offsets, deliveries, elements_at
+from lanewise.verify.proof import CopyCase, Proof, given, named
+from lanewise.verify.regions import Region
+
 from .banks import bank_group, passes_panel, verdict
 from .grids import WINDOW
 from .model import Cell, Panel

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..inputs import Case, Given, takes_bare_kernels
-from ..options import Arch, Limit, chosen_ctas, integers
+from lanewise.inputs import Case, Given, takes_bare_kernels
+from lanewise.options import Arch, Limit, chosen_ctas, integers
 
 
 def _filter(metavar: str, help: str) -> object:
@@ -34,8 +34,8 @@ def trace(
     max_instructions: Limit = None,
 ) -> None:
     """Print a line for each instruction that a warp executes, with the registers and memory that it wrote."""
-    from ..sim.debug.trace import trace as run
-    from ..sim.plan import MAX_INSTRUCTIONS
+    from lanewise.sim.debug.trace import trace as run
+    from lanewise.sim.plan import MAX_INSTRUCTIONS
 
     launch = given.launch(case, arch)
     try:

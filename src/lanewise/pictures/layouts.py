@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.errors import InputError
-from ..specs.layout import AXES, Layout
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError
+from lanewise.specs.layout import AXES, Layout
+
 from .grids import FOLDED_COLUMNS, Window, by, span, split
 from .model import SHADES, Cell, Picture
 

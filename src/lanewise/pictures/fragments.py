@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..sim.table import Op
-from ..specs.architectures import WARP_SIZE
-from ..specs.fragments import (
+from lanewise.sim.table import Op
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.fragments import (
     WARPGROUP_WARPS,
     Fragment,
     Mma,
@@ -15,7 +15,8 @@ from ..specs.fragments import (
     matrix_suppliers,
     wgmma_accumulator,
 )
-from ..specs.layout import Layout
+from lanewise.specs.layout import Layout
+
 from .grids import FOLDED_COLUMNS, by, span
 from .model import Cell, Panel, Picture
 from .spellings import find_instruction

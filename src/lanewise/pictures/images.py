@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..specs.errors import InputError
+from lanewise.specs.errors import InputError
+
 from .drawing import Drawing, Font
 from .model import PAPER
 

@@ -6,9 +6,10 @@ from importlib import import_module
 
 import typer
 
+from lanewise.specs.errors import LanewiseError, RunError
+
 from . import commands
 from .options import BAD_INPUT
-from .specs.errors import LanewiseError, RunError
 
 
 def build() -> typer.Typer:

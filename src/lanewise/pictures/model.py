@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError
 
 # Four hues, light and then deep. A shade only repeats what a cell's text says, and no pair is red against green.
 SHADES = ("#dcebfa", "#fde6c8", "#fcf7c4", "#e9e2f4", "#a9cff0", "#f8c485", "#ecdf7c", "#c8b9e4")
@@ -57,7 +57,7 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .svg or a .png file, whole or not at all."""
-        from ..ptx.file_writer import replacing
+        from lanewise.ptx.file_writer import replacing
 
         if not isinstance(path, str | os.PathLike):
             raise InputTypeError(f"a picture is saved to a path, not a {type(path).__name__}")

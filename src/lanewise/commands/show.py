@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..options import integers, option
-from ..specs.errors import InputError
+from lanewise.options import integers, option
+from lanewise.specs.errors import InputError
 
 
 def show(
@@ -32,7 +32,7 @@ def show(
     """Draw fragments, a layout, a swizzle's banks, a copy, or where a launch differs from its recording."""
     from rich.console import Console
 
-    from .. import pictures
+    from lanewise import pictures
 
     options: dict[str, Any] = {"vector": vector, "warp": warp, "against": against}
     extents = None if shape is None else integers("--shape", shape)
@@ -41,7 +41,7 @@ def show(
             raise InputError("--rows and --trans describe a copy; give --load or --store")
         picture = pictures.show(thing, shape=extents, banks=banks, dtype=dtype, arch=arch, **options)
     elif load is None or store is None:
-        from ..lang.dispatch.standalone import prove_copy
+        from lanewise.lang.dispatch.standalone import prove_copy
 
         ends = thing if load is None else load, thing if store is None else store
         proof = prove_copy(*ends, dtype or "f16", shape=extents, rows=rows, trans=trans or None, arch=arch or "sm_90")

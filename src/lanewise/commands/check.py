@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..inputs import Given, takes_bare_kernels
-from ..options import BAD_INPUT, Arch, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
+from lanewise.inputs import Given, takes_bare_kernels
+from lanewise.options import BAD_INPUT, Arch, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
 
 if TYPE_CHECKING:
-    from ..ptx.launch import Launch
-    from ..sim.observers.report import Report
+    from lanewise.ptx.launch import Launch
+    from lanewise.sim.observers.report import Report
 
 FINDINGS, INCOMPLETE = 1, 3
 
 
 def check_one(launch: Launch, arch: str, options: dict[str, Any]) -> tuple[int, Report]:
-    from ..sim.check import check
+    from lanewise.sim.check import check
 
     report = check(launch, arch, **options)
     return FINDINGS if report.findings else 0 if report.complete else INCOMPLETE, report

@@ -8,11 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..sim.table import Form, Illegal, Op, forms
-from ..specs.architectures import architecture
-from ..specs.errors import InputError
-from ..specs.fragments import MATRIX_COUNTS, MMAS, WMMAS, wgmma_shapes
-from ..specs.types import TYPES
+from lanewise.sim.table import Form, Illegal, Op, forms
+from lanewise.specs.architectures import architecture
+from lanewise.specs.errors import InputError
+from lanewise.specs.fragments import MATRIX_COUNTS, MMAS, WMMAS, wgmma_shapes
+from lanewise.specs.types import TYPES
 
 OPCODES = ("mma", "wgmma", "wmma", "ldmatrix", "stmatrix", "movmatrix")
 MAX_WORDS = 16

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..specs.layout import unflatten
+from lanewise.specs.layout import unflatten
+
 from .model import Cell, Panel
 
 MAX_SIDE, MAX_CELLS = 256, 128 * 128  # a larger grid is cut down to a window

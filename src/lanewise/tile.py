@@ -1,10 +1,10 @@
 """The tile level of the kernel language: `import lanewise.tile as lt`. Element types are lanewise's own."""
 
-from .lang.arithmetic import cdiv
-from .lang.ids import cta_count as num_blocks, cta_id as bid
-from .lang.program import const
-from .lang.tile.errors import TileTypeError, TileUnsupportedFeatureError
-from .lang.tile.functions import (
+from lanewise.lang.arithmetic import cdiv
+from lanewise.lang.ids import cta_count as num_blocks, cta_id as bid
+from lanewise.lang.program import const
+from lanewise.lang.tile.errors import TileTypeError, TileUnsupportedFeatureError
+from lanewise.lang.tile.functions import (
     absolute as abs,
     ceil,
     cos,
@@ -24,13 +24,25 @@ from .lang.tile.functions import (
     tanh,
     where,
 )
-from .lang.tile.kernel import kernel
-from .lang.tile.memory import atomic, gather, load, num_tiles, scatter, store
-from .lang.tile.printing import printf
-from .lang.tile.products import matmul, mma
-from .lang.tile.reductions import argmax, argmin, cumprod, cumsum, max_ as max, min_ as min, prod, sum_ as sum
-from .lang.tile.shapes import arange, bitcast, cat, expand_dims, extract, full, ones, permute, reshape, transpose, zeros
-from .lang.tile.tiles import broadcast_to
+from lanewise.lang.tile.kernel import kernel
+from lanewise.lang.tile.memory import atomic, gather, load, num_tiles, scatter, store
+from lanewise.lang.tile.printing import printf
+from lanewise.lang.tile.products import matmul, mma
+from lanewise.lang.tile.reductions import argmax, argmin, cumprod, cumsum, max_ as max, min_ as min, prod, sum_ as sum
+from lanewise.lang.tile.shapes import (
+    arange,
+    bitcast,
+    cat,
+    expand_dims,
+    extract,
+    full,
+    ones,
+    permute,
+    reshape,
+    transpose,
+    zeros,
+)
+from lanewise.lang.tile.tiles import broadcast_to
 
 __all__ = [
     "TileTypeError",

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lanewise.specs.errors import InputError
+
 from .options import integers
-from .specs.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from .ptx.launch import Launch
+    from lanewise.ptx.launch import Launch
 
 MAX_MADE_BYTES = 8 << 30
 FORMS = "FILE.npy[:TYPE], zeros:TYPE:SHAPE, random:TYPE:SHAPE[:SEED], a number, or null"
@@ -46,8 +47,8 @@ class Given:
     include: Annotated[list[str] | None, typer.Option("-I", metavar="FOLDER", help="Headers for a .cu file.")] = None
 
     def launch(self, path: Path, arch: str | None = None) -> Launch:
-        from .ptx.kernel import load_ptx
-        from .ptx.launch import Launch
+        from lanewise.ptx.kernel import load_ptx
+        from lanewise.ptx.launch import Launch
 
         suffix = path.suffix.lower()
         if suffix not in (".ptx", ".cu"):
@@ -55,7 +56,7 @@ class Given:
                 raise InputError(f"--grid, --arg and the like are for a .ptx or .cu file, and {path} is neither")
             return Launch.load(path)
         if suffix == ".cu":
-            from .backend.nvrtc import compile_cuda
+            from lanewise.backend.nvrtc import compile_cuda
 
             options = [f"-D{macro}" for macro in self.define or ()] + [f"-I{folder}" for folder in self.include or ()]
             kernel = compile_cuda(path, self.entry, arch or "sm_90", options=options)
@@ -118,8 +119,8 @@ def _value(text: str, position: int) -> Any:
 
 
 def _dtype(name: str) -> np.dtype:
-    from .ptx.arrays import named_dtype
-    from .specs.types import TYPES
+    from lanewise.ptx.arrays import named_dtype
+    from lanewise.specs.types import TYPES
 
     # PTX's names come first: to numpy, f16 and u8 count bytes.
     element = TYPES.get(re.sub(r"^i(?=\d)", "s", name))

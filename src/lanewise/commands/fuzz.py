@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..options import Scheduler, Workers, executor_at
-from ..specs.errors import InputError
+from lanewise.options import Scheduler, Workers, executor_at
+from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
-    from ..backend.conform.sides import Sides
-    from ..backend.fuzz.search import Mismatch
+    from lanewise.backend.conform.sides import Sides
+    from lanewise.backend.fuzz.search import Mismatch
 
 Against = Annotated[str | None, typer.Option(metavar="ARCH", help="Compare with this simulated card, not with a GPU.")]
 OwnArch = Annotated[str | None, typer.Option(help="With --against, the card to model. By default, sm_90.")]
@@ -29,7 +29,7 @@ _SPELLINGS_SHOWN = 20
 
 
 def _sides(arch: str | None, against: str | None, executor: Executor | None = None) -> Sides:
-    from ..backend.conform.sides import Sides
+    from lanewise.backend.conform.sides import Sides
 
     if against:
         return Sides.with_simulator(arch or "sm_90", against)
@@ -70,8 +70,8 @@ def fuzz(
         raise InputError("fuzz needs hypothesis: install lanewise with its `fuzz` extra")
     from hypothesis.configuration import set_hypothesis_home_dir
 
-    from ..backend.fuzz.search import search
-    from ..sim.progress import Progress
+    from lanewise.backend.fuzz.search import search
+    from lanewise.sim.progress import Progress
 
     _check_folder(output)
     seed = secrets.randbelow(2**32) if seed is None else seed
@@ -113,10 +113,10 @@ def conform(
     workers: Workers = None,
 ) -> None:
     """Run every instruction on the simulator and the GPU, and write a report. The exit code is 1 if any differs."""
-    from ..backend.conform import suite
-    from ..backend.conform.report import Report
-    from ..sim.progress import Progress
-    from ..specs.architectures import architecture
+    from lanewise.backend.conform import suite
+    from lanewise.backend.conform.report import Report
+    from lanewise.sim.progress import Progress
+    from lanewise.specs.architectures import architecture
 
     if list_only:
         print("\n".join(suite.chosen_kernels(architecture(arch or "sm_90"), kernels)))

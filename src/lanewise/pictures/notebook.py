@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..specs.errors import LanewiseError
+from lanewise.specs.errors import LanewiseError
+
 from .model import Picture
 
 # By name, so that registering imports nothing.

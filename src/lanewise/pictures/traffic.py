@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ptx.ir import Instruction
-from ..ptx.launch import Launch
-from ..sim.engine.lanes import Lanes
-from ..sim.engine.memory import ABSENT, Span
-from ..sim.engine.observer import Observer
-from ..sim.run import observe
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import phase_degrees
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launch import Launch
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.run import observe
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import phase_degrees
+
 from .banks import SIZES, passes_panel, verdict
 from .model import Cell, Panel, Picture
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..specs.architectures import WARP_SIZE
-from ..specs.banks import BANKS, ROW_BYTES, WORD_BYTES, phase_degrees, phase_lanes
-from ..specs.errors import InputError
-from ..specs.layout import Layout, Swizzle
-from ..specs.types import ElementType
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import BANKS, ROW_BYTES, WORD_BYTES, phase_degrees, phase_lanes
+from lanewise.specs.errors import InputError
+from lanewise.specs.layout import Layout, Swizzle
+from lanewise.specs.types import ElementType
+
 from .grids import MAX_SIDE, WINDOW, by, span
 from .layouts import check_drawable, has_threads
 from .model import Cell, Panel, Picture

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..specs.errors import InputError, InputTypeError
-from ..specs.layout import Layout, Swizzle
-from ..specs.notation import parse_layout
-from ..specs.types import ElementType
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layout import Layout, Swizzle
+from lanewise.specs.notation import parse_layout
+from lanewise.specs.types import ElementType
+
 from .banks import swizzled_tile, tile_picture
 from .layouts import as_matrix, layout_picture
 from .model import Picture
@@ -26,7 +27,7 @@ def draw(thing: Any, options: Options) -> Picture:
     if isinstance(thing, str):
         thing = thing.lstrip("\ufeff").strip()
     if isinstance(thing, os.PathLike) or (isinstance(thing, str) and thing.lower().endswith(".zip")):
-        from ..ptx.launch import Launch
+        from lanewise.ptx.launch import Launch
 
         return _launch(Launch.load(thing), options)
     if isinstance(thing, str) and _SWIZZLE.fullmatch(thing):
@@ -49,7 +50,7 @@ def _only(options: Options, subject: str, allowed: str) -> None:
 
 
 def _element(options: Options) -> ElementType:
-    from ..lang.dispatch.standalone import element_type
+    from lanewise.lang.dispatch.standalone import element_type
 
     element = element_type(options.get("dtype", "f16"))
     if not element.size:
@@ -68,7 +69,7 @@ def _swizzle(swizzle: Swizzle, options: Options) -> Picture:
 
 
 def _layout(thing: Layout | str, options: Options) -> Picture:
-    from ..verify.layout_claims import read_layout
+    from lanewise.verify.layout_claims import read_layout
 
     _only(options, "a layout", "shape banks dtype vector")
     layout, shape = read_layout(thing, options.get("shape"))
@@ -84,7 +85,8 @@ def _launch(launch: Any, options: Options) -> Picture:
 
         _only(options, "a launch's banks", "banks arch")
         return traffic_picture(launch, options.get("arch", "sm_90"))
-    from ..backend.diff import diff
+    from lanewise.backend.diff import diff
+
     from .diffs import diff_picture
 
     _only(options, "a launch", "against arch")
@@ -92,11 +94,12 @@ def _launch(launch: Any, options: Options) -> Picture:
 
 
 def _result(thing: Any, options: Options) -> Picture:
-    from ..backend.compare import Difference, compare
-    from ..lang.dispatch import Attempt, Explanation
-    from ..lang.dispatch.standalone import proofs_of
-    from ..ptx.launch import Launch
-    from ..verify.proof import Proof
+    from lanewise.backend.compare import Difference, compare
+    from lanewise.lang.dispatch import Attempt, Explanation
+    from lanewise.lang.dispatch.standalone import proofs_of
+    from lanewise.ptx.launch import Launch
+    from lanewise.verify.proof import Proof
+
     from .diffs import diff_picture
 
     if isinstance(thing, Launch):

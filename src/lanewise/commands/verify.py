@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..inputs import FORMS, Given
-from ..options import Arch, integers, option
-from ..specs.errors import InputError
+from lanewise.inputs import FORMS, Given
+from lanewise.options import Arch, integers, option
+from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
-    from ..verify.proof import Proof
+    from lanewise.verify.proof import Proof
 
 EXIT_CODES = {"proved": 0, "refuted": 1, "unknown": 3}
 
@@ -63,7 +63,7 @@ def verify(
         raise InputError("give either a file or --layout")
     extents = integers("--shape", shape) if shape is not None else None
 
-    from .. import prove_copy, prove_launch, prove_layout
+    from lanewise import prove_copy, prove_launch, prove_layout
 
     if layout is not None and load is None and store is None:
         _only(options, "a layout", "layout shape one_to_one within covers equals assume")
@@ -89,13 +89,13 @@ def verify(
             timeout=timeout,
         )
     elif file is not None and file.suffix == ".py":
-        from ..lang.file_proofs import prove_file
+        from lanewise.lang.file_proofs import prove_file
 
         _only(options, "a Python file", "constant banks assume run save")
         constants = dict(_pair("--constant", text) for text in constant or ())
         proof = prove_file(file, arch, constants, assume or (), banks, run, timeout)
     elif file is not None:
-        from ..specs.notation import split_outside_brackets
+        from lanewise.specs.notation import split_outside_brackets
 
         _only(options, "a launch", "symbolic grid size shared_bytes save assume block arg entry cluster")
         # The grid that is proved may be symbolic, so a bare kernel is first given the smallest one.

@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..inputs import Case, Given, takes_bare_kernels
-from ..options import Arch, Cases, Chosen, Limit, Scheduler, Workers, chosen_ctas, executor_at, launch_files, over_files
-from ..specs.errors import InputError
+from lanewise.inputs import Case, Given, takes_bare_kernels
+from lanewise.options import (
+    Arch,
+    Cases,
+    Chosen,
+    Limit,
+    Scheduler,
+    Workers,
+    chosen_ctas,
+    executor_at,
+    launch_files,
+    over_files,
+)
+from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
-    from ..ptx.launch import Launch
+    from lanewise.ptx.launch import Launch
 
 
 @takes_bare_kernels
@@ -32,8 +43,8 @@ def run(
     """Simulate a launch, and show the buffers that it changed."""
     import numpy as np
 
-    from ..sim.plan import MAX_INSTRUCTIONS
-    from ..sim.run import simulate
+    from lanewise.sim.plan import MAX_INSTRUCTIONS
+    from lanewise.sim.run import simulate
 
     launch = given.launch(case, arch)
     if save:
@@ -50,7 +61,7 @@ def run(
         if array.tobytes() != before[name]:
             print(f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=24)}")
     if out:
-        from ..ptx.file_writer import save_array
+        from lanewise.ptx.file_writer import save_array
 
         out.mkdir(parents=True, exist_ok=True)
         for name, array in launch.buffers.items():
@@ -59,8 +70,8 @@ def run(
 
 def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[int, str]:
     """The exit code and the line for one recording."""
-    from ..backend.compare import compare
-    from ..sim.run import simulate
+    from lanewise.backend.compare import compare
+    from lanewise.sim.run import simulate
 
     if launch.recorded is None:
         raise InputError("it holds no recorded outputs; `lanewise record` adds them")
@@ -91,9 +102,9 @@ def replay(
 
 def demo() -> None:
     """Simulate a Triton tensor-core matmul, and compare it bit for bit with an H100's recording."""
-    from ..backend.compare import compare
-    from ..ptx.launch import Launch
-    from ..sim.run import simulate
+    from lanewise.backend.compare import compare
+    from lanewise.ptx.launch import Launch
+    from lanewise.sim.run import simulate
 
     with as_file(files("lanewise") / "demo.zip") as path:
         launch = Launch.load(path)

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from ..backend.compare import BufferDifference, Difference, is_float, ulps
+from lanewise.backend.compare import BufferDifference, Difference, is_float, ulps
+
 from .grids import LINE, WINDOW, Window, by, coordinates, split
 from .model import Cell, Panel, Picture
 
