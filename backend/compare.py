@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.ptx.arrays import as_array, is_extension, raw_bytes
+from lanewise.ptx.launches.arrays import as_array, is_extension, raw_bytes
 from lanewise.specs.errors import InputError, InputTypeError
 
 _ELEMENTS_SHOWN = 5

@@ -8,7 +8,8 @@ import sys
 import time
 
 import lanewise as lw
-from lanewise.verify import copies, solver
+from lanewise.verify.copies import prove as copies
+from lanewise.verify.terms import solver
 
 LIMIT = 0.2
 A = "(2,8,2,4,2):(2,4L,4,1L,1)"

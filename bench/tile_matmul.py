@@ -40,7 +40,7 @@ def checked(status, *results):
 def launcher(record, tensors, target):
     from cuda.bindings import driver
 
-    from lanewise.backend.ptxas import assemble
+    from lanewise.backend.compilers.ptxas import assemble
 
     module = checked(*driver.cuModuleLoadData(assemble(record["ptx"], target, True)))
     function = checked(*driver.cuModuleGetFunction(module, b"matmul"))

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx import ir
-from lanewise.ptx.tensor_map import SWIZZLES
+from lanewise.ptx.launches.tensor_map import SWIZZLES
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import BANK_ROW_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.layout import Layout, unflatten
+from lanewise.specs.layouts.layout import Layout, unflatten
 
-from . import ids
-from .builder import current
-from .casts import adopt, as_scalar, cast, require_value
-from .dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integer, is_literal
+from .codegen.builder import current
 from .layouts import described, rescaled, span
-from .scalar import Scalar, known
 from .storage import VECTOR_BYTES, Storage, load, new_registers, new_shared, store, word_type, words_of
+from .thread import ids
+from .values.casts import adopt, as_scalar, cast, require_value
+from .values.dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integer, is_literal
+from .values.scalar import Scalar, known
 
 Index = Any  # an int, or a run-time integer
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.layout import Layout, Swizzle, Triple
+from lanewise.specs.layouts.layout import Layout, Swizzle, Triple
 
-from .dtypes import is_integer
-from .facts import log2
-from .scalar import is_value, known
+from .values.dtypes import is_integer
+from .values.facts import log2
+from .values.scalar import is_value, known
 
 
 def span(layout: Layout) -> int:

@@ -14,22 +14,22 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.ptx import ir
-from lanewise.ptx.arrays import address, root_address
 from lanewise.ptx.kernel import Kernel
-from lanewise.ptx.launch import Launch
+from lanewise.ptx.launches.arrays import address, root_address
+from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.limits import MAX_BLOCK
 from lanewise.specs.architectures import MAX_CTA_THREADS, Architecture, architecture
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from lanewise.specs.types import TYPES
 
-from .assembly import assemble, identifier
-from .builder import Builder, current
-from .dtypes import DType, bool_, is_integer, is_number, u64
-from .facts import Facts
+from .codegen.builder import Builder, current
+from .codegen.finish import assemble, identifier
 from .front.interpreter import Interpreter
 from .front.source import source_of
-from .scalar import Scalar
 from .storage import VECTOR_BYTES, load
+from .values.dtypes import DType, bool_, is_integer, is_number, u64
+from .values.facts import Facts
+from .values.scalar import Scalar
 
 LAUNCH_OPTIONS = ("arch", "grid")
 

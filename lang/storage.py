@@ -10,11 +10,11 @@ from lanewise.ptx import ir
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import TYPES, ElementType
 
-from .builder import Block, current
-from .casts import bitcast, cast, pack, unpack
-from .dtypes import UNSIGNED, DType, bool_, u32
-from .facts import Facts
-from .scalar import Scalar, compute
+from .codegen.builder import Block, current
+from .values.casts import bitcast, cast, pack, unpack
+from .values.dtypes import UNSIGNED, DType, bool_, u32
+from .values.facts import Facts
+from .values.scalar import Scalar, compute
 
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
 MAX_REGISTER_BYTES = 8192  # for each thread; far beyond the hardware's 255 registers

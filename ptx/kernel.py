@@ -14,9 +14,9 @@ from lanewise.specs.errors import InputError, InputTypeError
 
 from .ir import Function, Instruction, Location, Module, Variable
 from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
-from .locations import base_name, frames
-from .parser import normalised, parse
-from .printer import print_instruction, print_module
+from .text.locations import base_name, frames
+from .text.parser import normalised, parse
+from .text.printer import print_instruction, print_module
 
 _LIBRARY = re.compile(r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust)[/\\]")
 _LONGEST_QUOTE = 120

@@ -9,14 +9,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lanewise.ptx.arrays import as_array
+from lanewise.ptx.launches.arrays import as_array
 from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, arithmetic
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.fragments import MMAS
 from lanewise.specs.types import TYPES, ElementType
 
-from .numerics.products import Product, double_product, float_product, integer_product, padded
+from .numerics.tensor.products import Product, double_product, float_product, integer_product, padded
 
 _OPERANDS = {TYPES[name].dtype: TYPES[name] for name in ("f16", "bf16", "tf32", "e4m3", "e5m2", "f64", "s8", "u8")}
 _OPERANDS |= {np.dtype(ml_dtypes.int4): TYPES["s4"], np.dtype(ml_dtypes.uint4): TYPES["u4"]}

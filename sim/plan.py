@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.ptx.launch import Launch
+from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
-from .engine.decode import Program
-from .engine.device import Device
+from .engine.grid import Device
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.scheduler import Scheduler
+from .program.decode import Program
 
 MAX_INSTRUCTIONS = 10_000_000
 MAX_THREADS = 1 << 36

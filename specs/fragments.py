@@ -12,7 +12,7 @@ from .architectures import Architecture, target_number
 from .data import read_table
 from .errors import InputError, UnsupportedError
 from .evidence import Evidence
-from .layout import Layout
+from .layouts.layout import Layout
 from .types import TYPES, ElementType
 
 _TABLE = read_table("fragments")

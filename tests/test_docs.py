@@ -5,16 +5,15 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import lanewise as lw
-from lanewise.sim.refused import reason_refused
-from lanewise.sim.table import forms
+from lanewise.sim.isa.refused import reason_refused
+from lanewise.sim.isa.table import forms
 from lanewise.specs.data import read_table
+from support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"(?:<!-- needs: ([\w, ]+) -->\n)?```python\n(.*?)```(?:\s*<!-- prints -->\n```\w*\n(.*?)```)?", re.S
@@ -24,7 +23,7 @@ MODULES = {"triton": "triton", "torch": "torch", "nvrtc": "cuda", "dask": "distr
 
 def is_here(need):
     if need == "gpu":
-        from lanewise.backend.gpu import has_gpu
+        from lanewise.backend.gpu.run import has_gpu
 
         return has_gpu()
     return importlib.util.find_spec(MODULES[need]) is not None

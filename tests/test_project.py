@@ -1,13 +1,12 @@
 """The shape of the project: its packages, and which part may import which."""
 
 import ast
-from pathlib import Path
 
 import pytest
 
 import lanewise as lw
+from support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PARTS = ["specs", "ptx", "sim", "verify", "lang", "backend"]
 
 

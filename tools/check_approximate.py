@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 import lanewise as lw
-from lanewise.sim.engine.matching import matches
+from lanewise.sim.isa.matching import matches
 from lanewise.specs.architectures import architecture
 
 SINGLE = [

@@ -23,9 +23,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lanewise.ptx.ir import Instruction, Location, Module
-from lanewise.ptx.parser import parse
-from lanewise.ptx.printer import print_instruction, print_module
-from lanewise.sim.contraction import as_assembled
+from lanewise.ptx.text.parser import parse
+from lanewise.ptx.text.printer import print_instruction, print_module
+from lanewise.sim.ptxas.rewrite import as_assembled
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 FLOATS = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}

@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from lanewise.sim.refused import REFUSED
-from lanewise.sim.table import Form, forms
+from lanewise.sim.isa.refused import REFUSED
+from lanewise.sim.isa.table import Form, forms
 from lanewise.specs.architectures import architecture
 from lanewise.specs.data import read_table
 

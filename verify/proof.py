@@ -7,15 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from .evaluation import Point
-from .terms import Term
+from .terms.evaluation import Point
+from .terms.terms import Term
 
 if TYPE_CHECKING:
-    from lanewise.ptx.launch import Launch
-    from lanewise.specs.layout import Layout
+    from lanewise.ptx.launches.launch import Launch
+    from lanewise.specs.layouts.layout import Layout
 
-    from .dataflow import Flow
-    from .regions import CopyClaim
 
 Verdict = Literal["proved", "refuted", "unknown"]
 
@@ -27,14 +25,6 @@ class LayoutCase(NamedTuple):
     shape: tuple[int, ...]
     size: int | None = None  # that it had to stay within, or to cover
     other: Layout | None = None  # that it had to equal
-
-
-class CopyCase(NamedTuple):
-    """What a copy's code does, and the values of the unknowns at which to look at it."""
-
-    claim: CopyClaim
-    flow: Flow
-    point: Point
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +39,7 @@ class Proof:
     parts: tuple[Proof, ...] = ()
     notes: tuple[str, ...] = ()
     launch: Launch | None = None  # for a refuted kernel, a launch that shows the fault in the simulator
-    case: LayoutCase | CopyCase | None = field(default=None, compare=False)  # what a picture of it is drawn from
+    case: object = field(default=None, compare=False)  # the LayoutCase or CopyCase that a picture of it is drawn from
 
     def __bool__(self) -> bool:
         return self.verdict == "proved"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from lanewise.ptx.ir import Immediate, Instruction, Not, Operand, Pair, Register, Vector
 from lanewise.specs.types import TYPES, ElementType
 
-from .terms import Value, all_of, any_of, choose, equal, less, negate, power_of_two, signed, unsigned, within
+from .terms.terms import Value, all_of, any_of, choose, equal, less, negate, power_of_two, signed, unsigned, within
 
 Read = Callable[[Operand], Value]  # the term of a register, a special register or a symbol
 Arbitrary = Callable[[int, int], Value]  # a new unknown in a range, for a result that is not modelled exactly

@@ -9,12 +9,12 @@ from functools import cache
 import numpy as np
 from numpy.random import Generator
 
-from lanewise.sim.table import Form, Illegal, Op, forms
+from lanewise.sim.isa.table import Form, Illegal, Op, forms
 from lanewise.specs.architectures import WARP_SIZE, Architecture
 from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES
 from lanewise.specs.types import TYPES, ElementType
 
-from .bench import THREADS, Bench, Case, Probe
+from .kernel_builder import THREADS, Bench, Case, Probe
 from .spelling import PRED, count_of, instruction, type_of, vector
 from .values import matrix_values
 

@@ -7,9 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lanewise.backend.sides import Sides
 from lanewise.specs.evidence import Evidence
-
-from .sides import Sides
 
 
 @dataclass

@@ -10,11 +10,11 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.random import Generator
 
-from lanewise.sim.table import Form, Op, Role
+from lanewise.sim.isa.table import Form, Op, Role
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 
-from .bench import Bench, Case, Probe
+from .kernel_builder import Bench, Case, Probe
 from .spelling import PRED, has_pair, in_range, instruction, literal, register_type, scalar_spellings, sources, type_of
 from .values import edges, operand_values, random_bits, random_values
 

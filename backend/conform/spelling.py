@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
-from lanewise.sim.table import Form, Op, Role, forms
+from lanewise.sim.isa.table import Form, Op, Role, forms
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
+from lanewise.backend.sides import Sides, in_parallel
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, LanewiseError
 
 from . import matrices, scalars
-from .bench import THREADS, Case, Probe
-from .explained import explain
+from .kernel_builder import THREADS, Case, Probe
+from .known_differences import explain
 from .report import Report, Tally
-from .sides import Sides, in_parallel
 
 DEFAULT_LANES = 8192
 MAX_LANES = 1 << 18

@@ -9,8 +9,8 @@ from functools import cache
 import numpy as np
 from numpy.random import Generator
 
-from lanewise.backend.conform.bench import THREADS, Bench
-from lanewise.backend.conform.explained import loses_its_guard
+from lanewise.backend.conform.kernel_builder import THREADS, Bench
+from lanewise.backend.conform.known_differences import loses_its_guard
 from lanewise.backend.conform.scalars import constant
 from lanewise.backend.conform.spelling import (
     PRED,
@@ -23,13 +23,13 @@ from lanewise.backend.conform.spelling import (
     type_of,
 )
 from lanewise.backend.conform.values import random_values
-from lanewise.ptx.launch import Launch
-from lanewise.sim.table import Form, Op, Role
+from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.isa.table import Form, Op, Role
 from lanewise.specs.architectures import Architecture
 
 from .programs import MAX_TRIPS, Block, Branch, Loop, Program, Scalar, Special
 from .registers import B32, Registers, kind_of
-from .specials import ALL_LANES, SHARED_BYTES, Place, specials
+from .statements import ALL_LANES, SHARED_BYTES, Place, specials
 
 _CTAS = 2
 

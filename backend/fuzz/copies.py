@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from numpy.random import Generator
 
-from lanewise.backend.conform.bench import THREADS, Bench
+from lanewise.backend.conform.kernel_builder import THREADS, Bench
 from lanewise.lang import dispatch
 from lanewise.ptx import ir
-from lanewise.ptx.printer import print_instruction
-from lanewise.specs.layout import Layout
+from lanewise.ptx.text.printer import print_instruction
+from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.types import TYPES, ElementType
 
 

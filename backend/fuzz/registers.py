@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.random import Generator
 
-from lanewise.backend.conform.bench import Bench
+from lanewise.backend.conform.kernel_builder import Bench
 from lanewise.backend.conform.spelling import PRED, register_type
 from lanewise.backend.conform.values import from_numbers, random_values
 from lanewise.specs.types import TYPES, ElementType

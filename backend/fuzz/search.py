@@ -14,8 +14,8 @@ import hypothesis
 from hypothesis.errors import Flaky
 
 from lanewise.backend.compare import Difference, compare
-from lanewise.backend.conform.sides import Sides, in_parallel
-from lanewise.ptx.launch import Launch
+from lanewise.backend.sides import Sides, in_parallel
+from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import LanewiseError
 
 from .builder import build

@@ -9,11 +9,11 @@ from typing import Protocol
 from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
 from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.types import ElementType
-from lanewise.verify.regions import Region
+from lanewise.verify.copies.claim import Region
 
-from . import matrix, vector
+from . import matrix, vector  # noqa: F401  (they register their variants)
 from .call import CopyCall
-from .operands import Block, Canonical, RunTime, narrowing, scope_threads
+from .canonical import Block, Canonical, RunTime, narrowing, scope_threads
 from .registry import Attempt, DispatchError, Explanation, candidates, choose, copy_variant, weigh
 
 __all__ = ["Attempt", "DispatchError", "Explanation", "Region", "RunTime", "Target", "copy", "copy_variant", "explain"]

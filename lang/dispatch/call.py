@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from lanewise.specs.architectures import WARP_SIZE, Architecture
 from lanewise.specs.fragments import MATRIX_COUNTS
-from lanewise.verify.evaluation import evaluate
-from lanewise.verify.regions import CopyClaim, Region
-from lanewise.verify.terms import Value
+from lanewise.verify.copies.claim import CopyClaim, Region
+from lanewise.verify.terms.evaluation import evaluate
+from lanewise.verify.terms.terms import Value
 
 VECTOR_BYTES = (16, 8, 4, 2, 1)
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Vector
 from lanewise.specs.architectures import WARP_SIZE
-from lanewise.specs.layout import Swizzle
-from lanewise.verify.regions import ADDRESS_BITS, Region
-from lanewise.verify.tables import lookup, member
-from lanewise.verify.terms import Value, bounds, ones, parts, total, unknowns
+from lanewise.specs.layouts.layout import Swizzle
+from lanewise.verify.copies.claim import ADDRESS_BITS, Region
+from lanewise.verify.terms.lookup import lookup, member
+from lanewise.verify.terms.terms import Value, bounds, ones, parts, total, unknowns
 
-from .arithmetic import Arithmetic, fits
 from .call import CopyCall, Step
+from .lowering import Arithmetic, fits
 
 Byte = tuple[Register, int]
 Guard = Register | Not | None

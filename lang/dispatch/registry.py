@@ -11,10 +11,10 @@ from lanewise.ptx.ir import Instruction
 from lanewise.specs.architectures import ARCHITECTURES, architecture
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.fragments import MATRIX_REQUIRES
-from lanewise.verify.banks import prove_conflict_free
-from lanewise.verify.copies import CopyProof, prove_copy
+from lanewise.verify.copies.banks import prove_conflict_free
+from lanewise.verify.copies.prove import CopyProof, prove_copy
 from lanewise.verify.proof import Proof
-from lanewise.verify.solver import DEFAULT_TIMEOUT
+from lanewise.verify.terms.solver import DEFAULT_TIMEOUT
 
 from .call import CopyCall, Declined, Step
 from .emit import emit

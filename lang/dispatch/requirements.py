@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lanewise.specs.layout import AXES
-from lanewise.verify.regions import Region
+from lanewise.specs.layouts.layout import AXES
+from lanewise.verify.copies.claim import Region
 
 from .call import CopyCall
 

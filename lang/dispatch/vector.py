@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lanewise.specs.layout import flatten, unflatten
-from lanewise.verify.regions import Region
+from lanewise.specs.layouts.layout import flatten, unflatten
+from lanewise.verify.copies.claim import Region
 
 from .call import VECTOR_BYTES, CopyCall, Step
 from .registry import OPERATIONS, Predicate, copy_variant

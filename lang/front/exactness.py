@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from lanewise.lang.dtypes import bool_, dtype_of, is_literal
-from lanewise.lang.integers import facts_here
-from lanewise.lang.scalar import Operators, Scalar, is_value
+from lanewise.lang.values.dtypes import bool_, dtype_of, is_literal
+from lanewise.lang.values.integers import facts_here
+from lanewise.lang.values.scalar import Operators, Scalar, is_value
 from lanewise.specs.errors import InputTypeError
 
 

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.lang.buffers import Buffer
-from lanewise.lang.builder import Builder
-from lanewise.lang.scalar import Operators, Scalar, known
+from lanewise.lang.codegen.builder import Builder
+from lanewise.lang.values.scalar import Operators, Scalar, known
 from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 

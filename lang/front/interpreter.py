@@ -10,8 +10,8 @@ from copy import copy
 from itertools import count
 from typing import Any
 
-from lanewise.lang.builder import Loop, TooLarge
-from lanewise.ptx.locations import base_name, frames
+from lanewise.lang.codegen.builder import Loop, TooLarge
+from lanewise.ptx.text.locations import base_name, frames
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
 from .bytecode import Goto, Label, Raw

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from lanewise.lang import arithmetic
 from lanewise.lang.buffers import Buffer
-from lanewise.lang.casts import cast
-from lanewise.lang.dtypes import bool_, f32, i32
-from lanewise.lang.scalar import Operators, Scalar, known
+from lanewise.lang.values import arithmetic
+from lanewise.lang.values.casts import cast
+from lanewise.lang.values.dtypes import bool_, f32, i32
+from lanewise.lang.values.scalar import Operators, Scalar, known
 from lanewise.specs.errors import InputError
 
 from .exactness import exact

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.lang import arithmetic, integers
-from lanewise.lang.builder import Block, Builder, Checkpoint, Loop
-from lanewise.lang.casts import adopt
-from lanewise.lang.dtypes import bool_, common_type, i32
-from lanewise.lang.facts import Facts
-from lanewise.lang.scalar import Scalar, known
+from lanewise.lang.codegen.builder import Block, Builder, Checkpoint, Loop
+from lanewise.lang.values import arithmetic, integers
+from lanewise.lang.values.casts import adopt
+from lanewise.lang.values.dtypes import bool_, common_type, i32
+from lanewise.lang.values.facts import Facts
+from lanewise.lang.values.scalar import Scalar, known
 from lanewise.ptx import ir
 from lanewise.specs.errors import InputError, InputTypeError
 

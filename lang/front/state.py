@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from lanewise.lang.buffers import Buffer
-from lanewise.lang.builder import current
-from lanewise.lang.casts import adopt, as_scalar
-from lanewise.lang.dtypes import DType, common_type, dtype_of, is_literal
-from lanewise.lang.facts import Facts
-from lanewise.lang.scalar import Scalar, is_value, known
+from lanewise.lang.codegen.builder import current
+from lanewise.lang.values.casts import adopt, as_scalar
+from lanewise.lang.values.dtypes import DType, common_type, dtype_of, is_literal
+from lanewise.lang.values.facts import Facts
+from lanewise.lang.values.scalar import Scalar, is_value, known
 from lanewise.ptx import ir
 from lanewise.specs.errors import InputTypeError
-from lanewise.specs.layout import Layout
+from lanewise.specs.layouts.layout import Layout
 
 from .exactness import Inexact, is_python
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from lanewise.lang.builder import Block, current
-from lanewise.lang.casts import cast, constant
-from lanewise.lang.dtypes import DType, bool_, i64, u64
-from lanewise.lang.facts import log2
-from lanewise.lang.scalar import Scalar, known
+from lanewise.lang.codegen.builder import Block, current
 from lanewise.lang.storage import VECTOR_BYTES
-from lanewise.lang.threads import barrier
+from lanewise.lang.thread.sync import barrier
+from lanewise.lang.values.casts import cast, constant
+from lanewise.lang.values.dtypes import DType, bool_, i64, u64
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar, known
 from lanewise.specs.errors import InputError
 
 from .errors import TileTypeError

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lanewise.lang import arithmetic, elementary
-from lanewise.lang.scalar import Scalar
+from lanewise.lang.values import arithmetic, elementary
+from lanewise.lang.values.scalar import Scalar
 
 from .tiles import elementwise
 

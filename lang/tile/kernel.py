@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.lang.builder import current
-from lanewise.lang.casts import constant
-from lanewise.lang.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
-from lanewise.lang.facts import Facts
+from lanewise.lang.codegen.builder import current
 from lanewise.lang.program import Decorated, Parameters, Program, alignment_of, const, make_launch, scalar_argument
-from lanewise.ptx.arrays import as_array, is_array
-from lanewise.ptx.launch import Launch
+from lanewise.lang.values.casts import constant
+from lanewise.lang.values.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
+from lanewise.lang.values.facts import Facts
+from lanewise.ptx.launches.arrays import as_array, is_array
+from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lanewise.lang import storage
-from lanewise.lang.arithmetic import cdiv
 from lanewise.lang.buffers import widens
-from lanewise.lang.builder import current
-from lanewise.lang.casts import adopt, cast, constant
-from lanewise.lang.dtypes import DType, bool_, common_type, e4m3, i64, is_literal, is_number
-from lanewise.lang.scalar import Scalar, is_value
-from lanewise.lang.threads import update
+from lanewise.lang.codegen.builder import current
+from lanewise.lang.thread.sync import update
+from lanewise.lang.values.arithmetic import cdiv
+from lanewise.lang.values.casts import adopt, cast, constant
+from lanewise.lang.values.dtypes import DType, bool_, common_type, e4m3, i64, is_literal, is_number
+from lanewise.lang.values.scalar import Scalar, is_value
 
 from .arrays import Array, Window, all_of, checked_array
 from .errors import TileTypeError

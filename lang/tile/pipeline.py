@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from lanewise.lang import integers
-from lanewise.lang.arithmetic import minimum, where
-from lanewise.lang.builder import Loop, current
-from lanewise.lang.dtypes import i32
-from lanewise.lang.facts import log2
-from lanewise.lang.scalar import Scalar
-from lanewise.lang.threads import barrier, cp_async_commit, cp_async_wait, start_copy
+from lanewise.lang.codegen.builder import Loop, current
+from lanewise.lang.thread.sync import barrier, cp_async_commit, cp_async_wait, start_copy
+from lanewise.lang.values import integers
+from lanewise.lang.values.arithmetic import minimum, where
+from lanewise.lang.values.dtypes import i32
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar
 from lanewise.ptx.ir import Location
 
 from .arrays import Window

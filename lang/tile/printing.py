@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.lang import ids
-from lanewise.lang.printing import print_where
+from lanewise.lang.thread import ids
+from lanewise.lang.thread.printing import print_where
 
 from .errors import TileTypeError
 from .spread import axis_bits, gathered

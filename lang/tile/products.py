@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import compress, product
 from typing import Any
 
-from lanewise.lang.arithmetic import fma
-from lanewise.lang.builder import current
-from lanewise.lang.casts import select
-from lanewise.lang.dtypes import DType, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, promote, tf32, u8
-from lanewise.lang.facts import log2
-from lanewise.lang.matrix import emit_mma, widest_form
-from lanewise.lang.scalar import Scalar
+from lanewise.lang.codegen.builder import current
 from lanewise.lang.storage import values_of, word_type, words_of
+from lanewise.lang.thread.matrix import emit_mma, widest_form
+from lanewise.lang.values.arithmetic import fma
+from lanewise.lang.values.casts import select
+from lanewise.lang.values.dtypes import DType, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, promote, tf32, u8
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar
 from lanewise.specs.fragments import Fragment, Mma
 
 from .errors import TileTypeError, TileUnsupportedFeatureError

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lanewise.lang import arithmetic
-from lanewise.lang.casts import cast, select
-from lanewise.lang.dtypes import DType, bool_, f32, i32
-from lanewise.lang.scalar import Scalar
-from lanewise.lang.threads import shuffle_xor
+from lanewise.lang.thread.sync import shuffle_xor
+from lanewise.lang.values import arithmetic
+from lanewise.lang.values.casts import cast, select
+from lanewise.lang.values.dtypes import DType, bool_, f32, i32
+from lanewise.lang.values.scalar import Scalar
 
 from .errors import TileTypeError
 from .spread import LANE_BITS, Spread, axis_bits, gathered

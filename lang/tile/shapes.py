@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lanewise.lang.casts import adopt, cast, select
-from lanewise.lang.dtypes import as_dtype, dtype_of, f32, i32, is_integer, is_literal
-from lanewise.lang.facts import log2
-from lanewise.lang.scalar import Scalar, is_value, known
 from lanewise.lang.storage import load
+from lanewise.lang.values.casts import adopt, cast, select
+from lanewise.lang.values.dtypes import as_dtype, dtype_of, f32, i32, is_integer, is_literal
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar, is_value, known
 
 from .errors import TileTypeError
 from .spread import Shape, Spread, axis_bits, gathered

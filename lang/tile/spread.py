@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from lanewise.lang import ids
-from lanewise.lang.builder import current
-from lanewise.lang.casts import constant
-from lanewise.lang.dtypes import i32
-from lanewise.lang.facts import log2
-from lanewise.lang.scalar import Scalar
+from lanewise.lang.codegen.builder import current
+from lanewise.lang.thread import ids
+from lanewise.lang.values.casts import constant
+from lanewise.lang.values.dtypes import i32
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar
 from lanewise.specs.architectures import WARP_SIZE
-from lanewise.specs.layout import Layout
+from lanewise.specs.layouts.layout import Layout
 
 LANE_BITS = log2(WARP_SIZE)
 

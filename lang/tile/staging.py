@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lanewise.lang.buffers import Buffer
-from lanewise.lang.builder import current
-from lanewise.lang.copying import copy
-from lanewise.lang.dtypes import DType
-from lanewise.lang.facts import log2
-from lanewise.lang.scalar import Scalar
+from lanewise.lang.codegen.builder import current
 from lanewise.lang.storage import VECTOR_BYTES, Storage, new_registers, new_shared, values_of, words_of
-from lanewise.lang.threads import barrier
+from lanewise.lang.thread.copying import copy
+from lanewise.lang.thread.sync import barrier
+from lanewise.lang.values.dtypes import DType
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Scalar
 from lanewise.specs.banks import BANK_ROW_BYTES
-from lanewise.specs.layout import Layout, Swizzle
+from lanewise.specs.layouts.layout import Layout, Swizzle
 
 from .spread import Spread, gathered
 

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from lanewise.lang.builder import Block, current
-from lanewise.lang.casts import adopt, as_scalar
-from lanewise.lang.dtypes import DType, is_integer
-from lanewise.lang.facts import log2
+from lanewise.lang.codegen.builder import Block, current
 from lanewise.lang.front.state import Carrier, Seen, one_type, source_operand
-from lanewise.lang.scalar import Operators, Scalar, is_value, known
 from lanewise.lang.storage import VECTOR_BYTES
-from lanewise.lang.threads import require_everyone
+from lanewise.lang.thread.sync import require_everyone
+from lanewise.lang.values.casts import adopt, as_scalar
+from lanewise.lang.values.dtypes import DType, is_integer
+from lanewise.lang.values.facts import log2
+from lanewise.lang.values.scalar import Operators, Scalar, is_value, known
 from lanewise.ptx import ir
-from lanewise.specs.layout import Layout
+from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.types import is_power_of_two
 
 from .errors import TileTypeError

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx.ir import Instruction
-from lanewise.ptx.launch import Launch
-from lanewise.ptx.printer import print_instruction
+from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.text.printer import print_instruction
 from lanewise.sim.engine.faults import Fault
 from lanewise.sim.plan import MAX_INSTRUCTIONS, Plan, positive
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.layout import Layout
+from lanewise.specs.layouts.layout import Layout
 
 from . import operands
 from .explanation import Explanation

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.sim.engine.addresses import Placed
+from lanewise.sim.address_map import Placed
 from lanewise.sim.engine.batch import plain_name
-from lanewise.sim.engine.device import Device
+from lanewise.sim.engine.grid import Device
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.layout import Layout
-from lanewise.specs.notation import parse_layout
+from lanewise.specs.layouts.layout import Layout
+from lanewise.specs.layouts.notation import parse_layout
 
 from .state import ClusterState
 from .values import dtype_of, masked, named_dtype

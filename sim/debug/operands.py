@@ -9,13 +9,13 @@ import numpy as np
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Region, Span
-from lanewise.sim.instructions.descriptors import row_addresses
-from lanewise.sim.instructions.matrices import Registers, kept_columns, read_atoms, unpack
-from lanewise.sim.numerics.products import with_zeros
+from lanewise.sim.instructions.tensor.descriptors import row_addresses
+from lanewise.sim.instructions.tensor.matrices import Registers, kept_columns, read_atoms, unpack
+from lanewise.sim.numerics.tensor.products import with_zeros
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, UnsupportedError
 from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment, m8n8k4_fragment, wgmma_accumulator, wgmma_b
-from lanewise.specs.swizzle import CHUNK_BYTES
+from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import TYPES, ElementType
 
 from .session import Arrival

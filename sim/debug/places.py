@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lanewise.ptx.ir import Instruction
-from lanewise.ptx.locations import base_name, frames
-from lanewise.sim.engine.decode import Program, Step
+from lanewise.ptx.text.locations import base_name, frames
 from lanewise.sim.plan import positive
+from lanewise.sim.program.decode import Program, Step
 from lanewise.specs.errors import InputError, InputTypeError
 
 

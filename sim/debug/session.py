@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lanewise.sim.engine.batch import Batch
-from lanewise.sim.engine.decode import Control, Step
 from lanewise.sim.engine.execute import guard_of
 from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.plan import Plan
+from lanewise.sim.program.decode import Control, Step
 
 from .state import ClusterState
 

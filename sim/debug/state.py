@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim.engine.batch import Batch
-from lanewise.sim.engine.decode import Routine, Step
 from lanewise.sim.engine.group import Frame
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
+from lanewise.sim.program.decode import Routine, Step
 
 
 @dataclass

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim import matmul
-from lanewise.sim.instructions.matrices import is_fused, product_of
-from lanewise.sim.numerics import tensor_reference as reference
+from lanewise.sim.instructions.tensor.matrices import is_fused, product_of
+from lanewise.sim.isa.table import Op
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.sim.numerics.formats import decode
-from lanewise.sim.numerics.products import Product as Multiply
-from lanewise.sim.table import Op
+from lanewise.sim.numerics.tensor import reference
+from lanewise.sim.numerics.tensor.products import Product as Multiply
 from lanewise.specs.architectures import ARCHITECTURES, Architecture, architecture
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.ptx.launch import Launch
+from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.plan import Plan
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError

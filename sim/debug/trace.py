@@ -9,16 +9,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from lanewise.ptx.launch import Launch
-from lanewise.ptx.locations import base_name
-from lanewise.ptx.printer import print_instruction
+from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.text.locations import base_name
+from lanewise.ptx.text.printer import print_instruction
 from lanewise.sim.engine.batch import Batch
-from lanewise.sim.engine.decode import Step
 from lanewise.sim.engine.execute import guard_of
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.plan import MAX_INSTRUCTIONS
+from lanewise.sim.program.decode import Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import TYPES, ElementType
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from lanewise.ptx import flow, ir
-from lanewise.sim.engine.decode import Routine, Step
+from lanewise.sim.program.decode import Routine, Step
 from lanewise.specs.errors import InputTypeError
 from lanewise.specs.types import TYPES, ElementType
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lanewise.sim.address_map import LOCAL_START, SHARED_START, WINDOWS, align_up, plain_name
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import RunError
 
-from .addresses import LOCAL_START, SHARED_START, WINDOWS, align_up, plain_name
 from .barriers import ClusterBarrier, CtaBarriers
-from .device import coordinates
 from .faults import Thread
+from .grid import coordinates
 from .group import Frame
 from .memory import Region
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.sim.program.decode import Step
 from lanewise.specs.architectures import WARP_SIZE
 
-from .decode import Step
 from .faults import Kind
 from .group import Group, blend, lane_bits, share_rectangle
 from .lanes import EVERY_LANE, LANE, Lanes, Wait

@@ -12,8 +12,9 @@ import numpy as np
 from lanewise.specs.architectures import WARP_SIZE
 
 if TYPE_CHECKING:
+    from lanewise.sim.program.decode import Routine, Step
+
     from .batch import Batch
-    from .decode import Routine, Step
     from .lanes import Wait
 
 Registers = list[np.ndarray]

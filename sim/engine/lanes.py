@@ -16,8 +16,9 @@ from .memory import ABSENT, Span, copy_across, gather, scatter
 from .spaces import Address, Index, resolve
 
 if TYPE_CHECKING:
+    from lanewise.sim.program.decode import Step
+
     from .batch import Batch
-    from .decode import Step
     from .group import Group
     from .machine import Machine
 

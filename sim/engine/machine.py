@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.ptx.launch import Launch
+from lanewise.ptx.launches.launch import Launch
 
-from .device import Device
+from .grid import Device
 
 if TYPE_CHECKING:
     from .observer import Observer

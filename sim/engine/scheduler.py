@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from lanewise.sim.address_map import align_up, window_start
+from lanewise.sim.program.decode import Control, Routine, Step
 from lanewise.specs.errors import RunError
 
-from .addresses import align_up, window_start
 from .batch import Batch
 from .deadlock import deadlock
-from .decode import Control, Routine, Step
+from .device_calls import LIBRARY
 from .execute import absent, execute, guard_of, meet, members_of, write
 from .faults import Kind
 from .group import Frame, Group, Lap
 from .lanes import Lanes
-from .library import LIBRARY
 from .machine import Machine
 
 MAX_CALL_DEPTH = 1024

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, plain_name
+from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, plain_name
+
 from .faults import Kind
 from .memory import ABSENT, Region, Span, locate
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .addresses import SHARED_START, align_up
+from lanewise.sim.address_map import SHARED_START, align_up
+
 from .lanes import LANE, Lanes
 
 Special = Callable[["Lanes"], np.ndarray]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lanewise.ptx.tensor_map import SWIZZLES, TensorMap
+from lanewise.ptx.launches.tensor_map import SWIZZLES, TensorMap
 
 # The fields that tensormap.replace names, with its codes. Dimensions are innermost first, and strides are in bytes.
 DESCRIPTOR = np.dtype(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics import approx, approx_compiled
 from lanewise.sim.numerics.elementwise import are_many
 from lanewise.sim.numerics.floats import each_element
-from lanewise.sim.table import Op, pure
 
-from .known import left_open
+from .evidence import left_open
 
 
 def _function(op: Op, a: Array) -> approx.Single:

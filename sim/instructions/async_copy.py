@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.engine.addresses import RANK_SHIFT
+from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import Found
 from lanewise.sim.engine.spaces import Address
-from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.table import Illegal, Op, effect, pure
 
 from . import atomic
-from .known import defined
+from .evidence import defined
 from .load_store import HINT, PREFETCH, vector_count
 
 SIGNAL = "mbarrier::complete_tx::bytes"

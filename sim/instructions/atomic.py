@@ -13,10 +13,10 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT
 from lanewise.sim.engine.spaces import Address
-from lanewise.sim.table import Illegal, Op, effect
+from lanewise.sim.isa.table import Illegal, Op, effect
 from lanewise.specs.evidence import Evidence
 
-from .known import defined, left_open
+from .evidence import defined, left_open
 from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
 
 HALVES = "f16 f16x2 bf16 bf16x2"

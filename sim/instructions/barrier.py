@@ -8,10 +8,10 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes, Wait
-from lanewise.sim.table import Op, effect
+from lanewise.sim.isa.table import Op, effect
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 
-from .known import defined
+from .evidence import defined
 
 _EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)
 _NO_VOTE = np.zeros((1, 1, 1), bool)

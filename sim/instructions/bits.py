@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
-from lanewise.sim.table import Op, pure
 
+from .evidence import defined, left_open
 from .integer import INTEGERS
-from .known import defined, left_open
 
 BITS = "b16 b32 b64"
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import to_f32
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.formats import F32, flush, magnitude, patterns
 from lanewise.sim.numerics.integers import elements, packed
-from lanewise.sim.table import Illegal, Op, pure
 
 from .bits import BITS, LOGIC
+from .evidence import defined
 from .integer import INTEGERS
-from .known import defined
 
 _Relations = dict[str, Callable[[Array, Array], Array]]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.engine.addresses import LOCAL_START
-from lanewise.sim.engine.calls import ALLOCA_AREA
+from lanewise.sim.address_map import LOCAL_START
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.table import Op, effect, pure
+from lanewise.sim.isa.table import Op, effect, pure
+from lanewise.sim.program.calls import ALLOCA_AREA
 from lanewise.specs.errors import RunError
 
-from .known import defined
+from .evidence import defined
 
 
 @effect("bra{.uni}", "@target", evidence=defined)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
 from lanewise.sim.numerics.formats import (
     BF16,
@@ -21,11 +22,10 @@ from lanewise.sim.numerics.formats import (
     saturate,
 )
 from lanewise.sim.numerics.integers import clamp, elements, limits, packed, raw
-from lanewise.sim.table import Illegal, Op, pure
 from lanewise.specs.types import TYPES, ElementType
 
+from .evidence import defined, left_open
 from .floating import ROUNDINGS
-from .known import defined, left_open
 
 _INTEGERS = "u8 u16 u32 u64 s8 s16 s32 s64"
 _FLOATS = "f16 bf16 f32 f64"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics import doubles, floats
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.sim.numerics.floats import each_element
@@ -25,10 +26,9 @@ from lanewise.sim.numerics.formats import (
     saturate,
 )
 from lanewise.sim.numerics.integers import raw
-from lanewise.sim.table import Illegal, Op, pure
 from lanewise.specs.types import ElementType
 
-from .known import defined, left_open
+from .evidence import defined, left_open
 
 ROUNDINGS = "rn rz rm rp"
 _HALVES, _BRAINS = "f16 f16x2", "bf16 bf16x2"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.integers import clamp, divide, elements, multiply_high, multiply_wide, packed, raw
-from lanewise.sim.table import Illegal, Op, pure
 from lanewise.specs.types import TYPES
 
-from .known import defined, left_open
+from .evidence import defined, left_open
 
 INTEGERS = "u16 u32 u64 s16 s32 s64"
 _SIGNED = "s16 s32 s64"

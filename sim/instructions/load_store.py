@@ -7,9 +7,9 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Address
-from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.table import Illegal, Op, effect, pure
 
-from .known import defined
+from .evidence import defined
 
 SHARED = "shared shared::cta shared::cluster"
 SCOPES = "cta cluster gpu sys"

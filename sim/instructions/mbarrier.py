@@ -13,10 +13,10 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import MAX_COUNT, Found
 from lanewise.sim.engine.memory import ABSENT, scatter
 from lanewise.sim.engine.spaces import Address
-from lanewise.sim.table import Op, effect, pure
+from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.specs.types import TYPES
 
-from .known import defined
+from .evidence import defined
 from .load_store import SHARED
 
 OWN = "shared shared::cta"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.engine.addresses import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
+from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.table import Illegal, Op, effect, pure
 from lanewise.specs.types import B128, TYPES
 
-from .known import defined
+from .evidence import defined
 
 WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
 SPACES = "const global local shared shared::cta shared::cluster param param::entry"

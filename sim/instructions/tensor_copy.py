@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.ptx.tensor_map import SWIZZLES
+from lanewise.ptx.launches.tensor_map import SWIZZLES
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import EVERY_LANE, LANE, Lanes
 from lanewise.sim.engine.spaces import Address
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
+from lanewise.sim.isa.table import Illegal, Op, effect, pure
 from lanewise.sim.numerics.formats import F32, encode, flush
-from lanewise.sim.table import Illegal, Op, effect, pure
 from lanewise.specs.errors import UnsupportedError
-from lanewise.specs.layout import Swizzle
+from lanewise.specs.layouts.layout import Swizzle
 from lanewise.specs.types import TYPES, ElementType
 
 from . import atomic
 from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
-from .known import defined
+from .evidence import defined
 from .load_store import HINT, SCOPES
 from .warp import warp_sync
 

@@ -12,11 +12,11 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.ptx.ir import Operand, Part
-from lanewise.sim.table import Op, pure
+from lanewise.sim.isa.table import Op, pure
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 
-from .known import defined
+from .evidence import defined
 
 _WORDS: dict[str, Any] = {"dtype": "u32 s32", "atype": "u32 s32", "btype": "u32 s32", "evidence": defined}
 _COMPARISONS = {

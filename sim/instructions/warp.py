@@ -7,10 +7,10 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.group import lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
-from lanewise.sim.table import Illegal, Op, effect
+from lanewise.sim.isa.table import Illegal, Op, effect
 from lanewise.specs.architectures import WARP_SIZE
 
-from .known import defined
+from .evidence import defined
 
 
 def _per_lane(values: Array) -> Array:

@@ -2,17 +2,52 @@
 
 from . import tile as tile
 from .backend.compare import assert_same_bits as assert_same_bits
-from .backend.diff import diff as diff
-from .backend.gpu import run_on_gpu as run_on_gpu
-from .backend.nvrtc import compile_cuda as compile_cuda
-from .backend.record import record as record
-from .backend.triton import triton_launch as triton_launch
-from .lang.arithmetic import cdiv as cdiv, fma as fma, where as where
+from .backend.compilers.nvrtc import compile_cuda as compile_cuda
+from .backend.compilers.triton import triton_launch as triton_launch
+from .backend.diff.run import diff as diff
+from .backend.gpu.record import record as record
+from .backend.gpu.run import run_on_gpu as run_on_gpu
 from .lang.buffers import registers as registers, shared as shared
-from .lang.copying import copy as copy, explain_copy as explain_copy
 from .lang.dispatch import copy_variant as copy_variant
-from .lang.dispatch.standalone import prove_copy as prove_copy
-from .lang.dtypes import (
+from .lang.dispatch.prove import prove_copy as prove_copy
+from .lang.program import const as const
+from .lang.thread.copying import copy as copy, explain_copy as explain_copy
+from .lang.thread.ids import (
+    assume as assume,
+    cta_count as cta_count,
+    cta_id as cta_id,
+    lane_id as lane_id,
+    thread_count as thread_count,
+    thread_id as thread_id,
+    warp_id as warp_id,
+    warp_in_warpgroup as warp_in_warpgroup,
+    warpgroup_id as warpgroup_id,
+)
+from .lang.thread.kernel import kernel as kernel, unroll as unroll
+from .lang.thread.matrix import (
+    fragment as fragment,
+    ldmatrix as ldmatrix,
+    mma_sparse as mma_sparse,
+    mma_sync as mma_sync,
+    stmatrix as stmatrix,
+)
+from .lang.thread.printing import printf as printf
+from .lang.thread.reductions import cta_max as cta_max, cta_min as cta_min, cta_reduce as cta_reduce, cta_sum as cta_sum
+from .lang.thread.sparse import sparse_compress as sparse_compress, sparse_metadata as sparse_metadata
+from .lang.thread.sync import (
+    atomic as atomic,
+    ballot as ballot,
+    barrier as barrier,
+    cp_async as cp_async,
+    cp_async_commit as cp_async_commit,
+    cp_async_wait as cp_async_wait,
+    shuffle as shuffle,
+    shuffle_down as shuffle_down,
+    shuffle_up as shuffle_up,
+    shuffle_xor as shuffle_xor,
+)
+from .lang.values.arithmetic import cdiv as cdiv, fma as fma, where as where
+from .lang.values.dtypes import (
     bf16 as bf16,
     bool_ as bool_,
     e4m3 as e4m3,
@@ -30,7 +65,7 @@ from .lang.dtypes import (
     u32 as u32,
     u64 as u64,
 )
-from .lang.elementary import (
+from .lang.values.elementary import (
     ceil as ceil,
     cos as cos,
     exp as exp,
@@ -44,52 +79,17 @@ from .lang.elementary import (
     sqrt as sqrt,
     tanh as tanh,
 )
-from .lang.ids import (
-    assume as assume,
-    cta_count as cta_count,
-    cta_id as cta_id,
-    lane_id as lane_id,
-    thread_count as thread_count,
-    thread_id as thread_id,
-    warp_id as warp_id,
-    warp_in_warpgroup as warp_in_warpgroup,
-    warpgroup_id as warpgroup_id,
-)
-from .lang.kernel import kernel as kernel, unroll as unroll
-from .lang.matrix import (
-    fragment as fragment,
-    ldmatrix as ldmatrix,
-    mma_sparse as mma_sparse,
-    mma_sync as mma_sync,
-    stmatrix as stmatrix,
-)
-from .lang.printing import printf as printf
-from .lang.program import const as const
-from .lang.reductions import cta_max as cta_max, cta_min as cta_min, cta_reduce as cta_reduce, cta_sum as cta_sum
-from .lang.sparse import sparse_compress as sparse_compress, sparse_metadata as sparse_metadata
-from .lang.threads import (
-    atomic as atomic,
-    ballot as ballot,
-    barrier as barrier,
-    cp_async as cp_async,
-    cp_async_commit as cp_async_commit,
-    cp_async_wait as cp_async_wait,
-    shuffle as shuffle,
-    shuffle_down as shuffle_down,
-    shuffle_up as shuffle_up,
-    shuffle_xor as shuffle_xor,
-)
 from .pictures import show as show
 from .ptx.kernel import Kernel as Kernel, load_ptx as load_ptx
-from .ptx.launch import Launch as Launch
-from .ptx.tensor_map import TensorMap as TensorMap
-from .ptx.values import Scratch as Scratch, Struct as Struct
-from .sim.check import check as check
+from .ptx.launches.launch import Launch as Launch
+from .ptx.launches.tensor_map import TensorMap as TensorMap
+from .ptx.launches.values import Scratch as Scratch, Struct as Struct
+from .sim.check.checker import check as check
 from .sim.debug import debug as debug, explain_mma as explain_mma
 from .sim.matmul import mma as mma
-from .sim.run import simulate as simulate
+from .sim.simulate import simulate as simulate
 from .specs.errors import LanewiseError as LanewiseError
-from .specs.layout import Layout as Layout, Swizzle as Swizzle
-from .verify.launches import prove_launch as prove_launch
-from .verify.layout_claims import prove_layout as prove_layout
+from .specs.layouts.layout import Layout as Layout, Swizzle as Swizzle
+from .verify.launches.prove import prove_launch as prove_launch
+from .verify.layouts.prove import prove_layout as prove_layout
 from .verify.proof import Proof as Proof

@@ -20,7 +20,7 @@ from .options import integers
 if TYPE_CHECKING:
     import numpy as np
 
-    from lanewise.ptx.launch import Launch
+    from lanewise.ptx.launches.launch import Launch
 
 MAX_MADE_BYTES = 8 << 30
 FORMS = "FILE.npy[:TYPE], zeros:TYPE:SHAPE, random:TYPE:SHAPE[:SEED], a number, or null"
@@ -48,7 +48,7 @@ class Given:
 
     def launch(self, path: Path, arch: str | None = None) -> Launch:
         from lanewise.ptx.kernel import load_ptx
-        from lanewise.ptx.launch import Launch
+        from lanewise.ptx.launches.launch import Launch
 
         suffix = path.suffix.lower()
         if suffix not in (".ptx", ".cu"):
@@ -56,7 +56,7 @@ class Given:
                 raise InputError(f"--grid, --arg and the like are for a .ptx or .cu file, and {path} is neither")
             return Launch.load(path)
         if suffix == ".cu":
-            from lanewise.backend.nvrtc import compile_cuda
+            from lanewise.backend.compilers.nvrtc import compile_cuda
 
             options = [f"-D{macro}" for macro in self.define or ()] + [f"-I{folder}" for folder in self.include or ()]
             kernel = compile_cuda(path, self.entry, arch or "sm_90", options=options)
@@ -119,7 +119,7 @@ def _value(text: str, position: int) -> Any:
 
 
 def _dtype(name: str) -> np.dtype:
-    from lanewise.ptx.arrays import named_dtype
+    from lanewise.ptx.launches.arrays import named_dtype
     from lanewise.specs.types import TYPES
 
     # PTX's names come first: to numpy, f16 and u8 count bytes.

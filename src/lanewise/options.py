@@ -71,7 +71,7 @@ def over_files(
     job: Job, paths: list[Path], scheduler: str | None, *arguments: Any, **loading: Any
 ) -> Iterator[tuple[Path, int, Any]]:
     """The exit code and result of `job(launch, *arguments)` for each file, in order. One bad file stops no other."""
-    from lanewise.sim.many import each_launch
+    from lanewise.sim.workers.files import each_launch
 
     with executor_at(scheduler) as executor:
         for path, outcome in zip(paths, each_launch(job, paths, *arguments, executor=executor, **loading), strict=True):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from lanewise.ptx.launch import Launch
+    from lanewise.ptx.launches.launch import Launch
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Runner:
     def __call__(self, launch: Launch) -> None:
         __tracebackhide__ = True
         if self.is_gpu:
-            from lanewise.backend.gpu import run_on_gpu
+            from lanewise.backend.gpu.run import run_on_gpu
 
             run_on_gpu(launch)
         else:
-            from lanewise.sim.run import simulate
+            from lanewise.sim.simulate import simulate
 
             simulate(launch, self.arch)
 
@@ -52,7 +52,7 @@ def run_launch(request: pytest.FixtureRequest) -> Runner:
 def run_on_card(request: pytest.FixtureRequest) -> Runner:
     """A function that runs a launch on the GPU. The test is skipped where there is none."""
     from lanewise.backend.errors import NoGpuError
-    from lanewise.backend.gpu import card
+    from lanewise.backend.gpu.run import card
 
     try:
         return Runner(card().arch, is_gpu=True)

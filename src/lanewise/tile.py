@@ -1,8 +1,7 @@
 """The tile level of the kernel language: `import lanewise.tile as lt`. Element types are lanewise's own."""
 
-from lanewise.lang.arithmetic import cdiv
-from lanewise.lang.ids import cta_count as num_blocks, cta_id as bid
 from lanewise.lang.program import const
+from lanewise.lang.thread.ids import cta_count as num_blocks, cta_id as bid
 from lanewise.lang.tile.errors import TileTypeError, TileUnsupportedFeatureError
 from lanewise.lang.tile.functions import (
     absolute as abs,
@@ -43,6 +42,7 @@ from lanewise.lang.tile.shapes import (
     zeros,
 )
 from lanewise.lang.tile.tiles import broadcast_to
+from lanewise.lang.values.arithmetic import cdiv
 
 __all__ = [
     "TileTypeError",

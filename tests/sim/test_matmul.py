@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.sim.numerics.tensor_reference import dot
+from lanewise.sim.numerics.tensor.reference import dot
 from lanewise.specs.architectures import architecture
 from lanewise.specs.arithmetic import arithmetic
 from lanewise.specs.types import TYPES

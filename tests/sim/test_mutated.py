@@ -4,13 +4,12 @@ import contextlib
 import os
 import random
 import re
-from pathlib import Path
 
 import pytest
 
 import lanewise as lw
+from support.paths import RECORDINGS
 
-RECORDINGS = Path(__file__).parents[1] / "recordings"
 CASES = sorted(path for topic in ("engine", "fixed") for path in (RECORDINGS / topic).glob("*.zip"))
 COUNT = int(os.environ.get("LANEWISE_MUTANTS", 200))
 NUMBERS = ["0", "1", "3", "-1", "33", "255", "4096", "0x7fffffff", "0xffffffff", "0x8000000000000000", "-99999999999"]

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import lanewise as lw
+from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.errors import MissingToolError
-from lanewise.backend.ptxas import assemble
 from lanewise.lang import dispatch
 from lanewise.lang.dispatch import Region, RunTime
 from lanewise.ptx.ir import Instruction, Register, Symbol
-from lanewise.ptx.printer import print_instruction
-from lanewise.specs.layout import Layout, Swizzle, flatten
+from lanewise.ptx.text.printer import print_instruction
+from lanewise.specs.layouts.layout import Layout, Swizzle, flatten
 from lanewise.specs.types import TYPES
 
 # Every thread loads its registers and helps to fill shared memory; after the copy both are written back.

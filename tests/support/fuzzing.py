@@ -11,16 +11,16 @@ import zipfile
 from pathlib import Path
 
 import lanewise as lw
-from lanewise.ptx.arguments import allocations, pack_parameters
-from lanewise.ptx.file_reader import from_bytes
-from lanewise.ptx.file_writer import to_bytes
-from lanewise.ptx.parser import parse
-from lanewise.ptx.printer import print_module
+from lanewise.ptx.launches.memory_image import allocations, pack_parameters
+from lanewise.ptx.launches.reader import from_bytes
+from lanewise.ptx.launches.writer import to_bytes
+from lanewise.ptx.text.parser import parse
+from lanewise.ptx.text.printer import print_module
 from support.launch_files import every_form, members_of, zipped
 from support.ptx_text import HEADER
 
 _PIECE = re.compile(r"\s+|[\w$%]+|\.\w+|.", re.S)
-_EVERYTHING = (Path(__file__).parents[1] / "ptx/everything.ptx").read_text()
+_EVERYTHING = (Path(__file__).parents[1] / "ptx/text/everything.ptx").read_text()
 _ODD = ["0", "-1", "9" * 30, "9" * 5000, "1e999", "0x", "²", "٣", "é", "\0", '"', "\\", "/*", "//", "(" * 99, "{" * 99]
 _LAYOUTS = ["(8,4,2):(4L,1L,1)", "(8,32):(32,1) + R(4):(1W) + 8 + 2L", str(lw.Layout.swizzled((8, 64), 3, 2))]
 _JSON = [None, True, -1, 0, 1, 3, 256, 2**31, 2**70, 1.5, 1e300, "", "plain", "low", "int8", "bfloat16", [], [0], {}]

@@ -11,11 +11,12 @@ import re
 from pathlib import Path
 
 import lanewise as lw
+from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.errors import MissingToolError
-from lanewise.backend.ptxas import assemble
+from support.paths import ROOT
 
 ARCHITECTURES = ("sm_80", "sm_90")
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(kernel, grid, *args, arch="sm_90", clean=False, twin=True, **keywords):

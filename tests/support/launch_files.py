@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import lanewise as lw
-from lanewise.ptx.values import Scratch
+from lanewise.ptx.launches.values import Scratch
 from support.ptx_text import kernel_of
 
 

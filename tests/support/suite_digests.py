@@ -6,15 +6,15 @@ Run this file on a machine with a GPU to write them again.
 import hashlib
 import json
 import zlib
-from pathlib import Path
 
 import numpy as np
 
 import lanewise as lw
 from lanewise.backend.conform import scalars
 from lanewise.specs.architectures import architecture
+from support.paths import RECORDINGS
 
-PATH = Path(__file__).parents[1] / "recordings" / "scalar" / "digests.json"
+PATH = RECORDINGS / "scalar" / "digests.json"
 ARCH = architecture("sm_90")
 
 

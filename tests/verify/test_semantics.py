@@ -8,9 +8,9 @@ import pytest
 
 import lanewise as lw
 from lanewise.ptx.ir import Instruction
-from lanewise.verify.evaluation import evaluate
 from lanewise.verify.semantics import results
-from lanewise.verify.terms import unknown, unsigned
+from lanewise.verify.terms.evaluation import evaluate
+from lanewise.verify.terms.terms import unknown, unsigned
 from support.snippets import snippet
 
 EDGES = [0, 1, 5, 31, 32, 0x80, 0x1234_8765, 0x7FFF_FFFF, 0x8000_0000, 0xFFFF_FFF9, 0xFFFF_FFFF]

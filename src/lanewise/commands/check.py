@@ -12,14 +12,14 @@ from lanewise.inputs import Given, takes_bare_kernels
 from lanewise.options import BAD_INPUT, Arch, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
 
 if TYPE_CHECKING:
-    from lanewise.ptx.launch import Launch
-    from lanewise.sim.observers.report import Report
+    from lanewise.ptx.launches.launch import Launch
+    from lanewise.sim.check.report import Report
 
 FINDINGS, INCOMPLETE = 1, 3
 
 
 def check_one(launch: Launch, arch: str, options: dict[str, Any]) -> tuple[int, Report]:
-    from lanewise.sim.check import check
+    from lanewise.sim.check.checker import check
 
     report = check(launch, arch, **options)
     return FINDINGS if report.findings else 0 if report.complete else INCOMPLETE, report

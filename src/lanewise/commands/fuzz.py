@@ -19,8 +19,8 @@ from lanewise.options import Scheduler, Workers, executor_at
 from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
-    from lanewise.backend.conform.sides import Sides
     from lanewise.backend.fuzz.search import Mismatch
+    from lanewise.backend.sides import Sides
 
 Against = Annotated[str | None, typer.Option(metavar="ARCH", help="Compare with this simulated card, not with a GPU.")]
 OwnArch = Annotated[str | None, typer.Option(help="With --against, the card to model. By default, sm_90.")]
@@ -29,7 +29,7 @@ _SPELLINGS_SHOWN = 20
 
 
 def _sides(arch: str | None, against: str | None, executor: Executor | None = None) -> Sides:
-    from lanewise.backend.conform.sides import Sides
+    from lanewise.backend.sides import Sides
 
     if against:
         return Sides.with_simulator(arch or "sm_90", against)

@@ -23,7 +23,7 @@ def record(
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier recording.")] = False,
 ) -> None:
     """Run launches on the GPU, and save them with its answers, for replay anywhere."""
-    from lanewise.backend.record import record_files
+    from lanewise.backend.gpu.record import record_files
 
     targets = _targets(paths, out)
     failures = 0
@@ -62,7 +62,7 @@ def diff(
     timeout: Timeout = 60,
 ) -> None:
     """Compare the simulator with the GPU, a recording or another architecture. Exit code 1 on a difference."""
-    from lanewise.backend import diff as backend
+    from lanewise.backend.diff import run as backend
 
     launch = given.launch(case, _oldest(arch, against) if case.suffix.lower() == ".cu" else None)
     report = backend.diff(launch, arch, against, search=search, timeout=timeout)
@@ -72,7 +72,7 @@ def diff(
 
 def _oldest(arch: str | None, against: str | None) -> str:
     """The architecture to compile for, so that both sides can run the kernel."""
-    from lanewise.backend.gpu import card
+    from lanewise.backend.gpu.run import card
     from lanewise.specs.architectures import target_number
 
     names = [card().arch, arch] if against in (None, "gpu") else [against, arch or "sm_80"]

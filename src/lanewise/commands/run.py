@@ -25,7 +25,7 @@ from lanewise.options import (
 from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
-    from lanewise.ptx.launch import Launch
+    from lanewise.ptx.launches.launch import Launch
 
 
 @takes_bare_kernels
@@ -44,7 +44,7 @@ def run(
     import numpy as np
 
     from lanewise.sim.plan import MAX_INSTRUCTIONS
-    from lanewise.sim.run import simulate
+    from lanewise.sim.simulate import simulate
 
     launch = given.launch(case, arch)
     if save:
@@ -61,7 +61,7 @@ def run(
         if array.tobytes() != before[name]:
             print(f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=24)}")
     if out:
-        from lanewise.ptx.file_writer import save_array
+        from lanewise.ptx.launches.writer import save_array
 
         out.mkdir(parents=True, exist_ok=True)
         for name, array in launch.buffers.items():
@@ -71,7 +71,7 @@ def run(
 def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[int, str]:
     """The exit code and the line for one recording."""
     from lanewise.backend.compare import compare
-    from lanewise.sim.run import simulate
+    from lanewise.sim.simulate import simulate
 
     if launch.recorded is None:
         raise InputError("it holds no recorded outputs; `lanewise record` adds them")
@@ -103,8 +103,8 @@ def replay(
 def demo() -> None:
     """Simulate a Triton tensor-core matmul, and compare it bit for bit with an H100's recording."""
     from lanewise.backend.compare import compare
-    from lanewise.ptx.launch import Launch
-    from lanewise.sim.run import simulate
+    from lanewise.ptx.launches.launch import Launch
+    from lanewise.sim.simulate import simulate
 
     with as_file(files("lanewise") / "demo.zip") as path:
         launch = Launch.load(path)

@@ -41,7 +41,7 @@ def show(
             raise InputError("--rows and --trans describe a copy; give --load or --store")
         picture = pictures.show(thing, shape=extents, banks=banks, dtype=dtype, arch=arch, **options)
     elif load is None or store is None:
-        from lanewise.lang.dispatch.standalone import prove_copy
+        from lanewise.lang.dispatch.prove import prove_copy
 
         ends = thing if load is None else load, thing if store is None else store
         proof = prove_copy(*ends, dtype or "f16", shape=extents, rows=rows, trans=trans or None, arch=arch or "sm_90")

@@ -89,13 +89,13 @@ def verify(
             timeout=timeout,
         )
     elif file is not None and file.suffix == ".py":
-        from lanewise.lang.file_proofs import prove_file
+        from lanewise.lang.prove_file import prove_file
 
         _only(options, "a Python file", "constant banks assume run save")
         constants = dict(_pair("--constant", text) for text in constant or ())
         proof = prove_file(file, arch, constants, assume or (), banks, run, timeout)
     elif file is not None:
-        from lanewise.specs.notation import split_outside_brackets
+        from lanewise.specs.layouts.notation import split_outside_brackets
 
         _only(options, "a launch", "symbolic grid size shared_bytes save assume block arg entry cluster")
         # The grid that is proved may be symbolic, so a bare kernel is first given the smallest one.

@@ -9,7 +9,7 @@ import numpy as np
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import BANKS, ROW_BYTES, WORD_BYTES, phase_degrees, phase_lanes
 from lanewise.specs.errors import InputError
-from lanewise.specs.layout import Layout, Swizzle
+from lanewise.specs.layouts.layout import Layout, Swizzle
 from lanewise.specs.types import ElementType
 
 from .grids import MAX_SIDE, WINDOW, by, span

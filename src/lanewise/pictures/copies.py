@@ -9,9 +9,10 @@ import numpy as np
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import phase_degrees
 from lanewise.specs.errors import InputError
-from lanewise.verify.deliveries import Deliveries, Fault, byte_offsets, deliveries, elements_at
-from lanewise.verify.proof import CopyCase, Proof, given, named
-from lanewise.verify.regions import Region
+from lanewise.verify.copies.claim import Region
+from lanewise.verify.copies.deliveries import Deliveries, Fault, byte_offsets, deliveries, elements_at
+from lanewise.verify.copies.follow import CopyCase
+from lanewise.verify.proof import Proof, given, named
 
 from .banks import bank_group, passes_panel, verdict
 from .grids import WINDOW

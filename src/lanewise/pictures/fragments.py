@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lanewise.sim.table import Op
+from lanewise.sim.isa.table import Op
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.fragments import (
     WARPGROUP_WARPS,
@@ -15,7 +15,7 @@ from lanewise.specs.fragments import (
     matrix_suppliers,
     wgmma_accumulator,
 )
-from lanewise.specs.layout import Layout
+from lanewise.specs.layouts.layout import Layout
 
 from .grids import FOLDED_COLUMNS, by, span
 from .model import Cell, Panel, Picture

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lanewise.specs.layout import unflatten
+from lanewise.specs.layouts.layout import unflatten
 
 from .model import Cell, Panel
 

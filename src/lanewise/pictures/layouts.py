@@ -9,7 +9,7 @@ import numpy as np
 
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
-from lanewise.specs.layout import AXES, Layout
+from lanewise.specs.layouts.layout import AXES, Layout
 
 from .grids import FOLDED_COLUMNS, Window, by, span, split
 from .model import SHADES, Cell, Picture

@@ -57,7 +57,7 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .svg or a .png file, whole or not at all."""
-        from lanewise.ptx.file_writer import replacing
+        from lanewise.ptx.launches.writer import replacing
 
         if not isinstance(path, str | os.PathLike):
             raise InputTypeError(f"a picture is saved to a path, not a {type(path).__name__}")

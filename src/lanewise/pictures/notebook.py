@@ -12,8 +12,8 @@ from .model import Picture
 
 # By name, so that registering imports nothing.
 _TYPES = {
-    "specs.layout": "Layout",
-    "specs.swizzle": "Swizzle",
+    "specs.layouts.layout": "Layout",
+    "specs.layouts.swizzle": "Swizzle",
     "verify.proof": "Proof",
     "backend.compare": "Difference",
 }

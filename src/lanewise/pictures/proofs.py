@@ -10,8 +10,9 @@ import numpy as np
 
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
-from lanewise.specs.layout import MAX_TABLE, flatten
-from lanewise.verify.proof import CopyCase, LayoutCase, Proof
+from lanewise.specs.layouts.layout import MAX_TABLE, flatten
+from lanewise.verify.copies.follow import CopyCase
+from lanewise.verify.proof import LayoutCase, Proof
 
 from .copies import CopyView
 from .grids import Window, by, coordinates

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lanewise.sim.table import Form, Illegal, Op, forms
+from lanewise.sim.isa.table import Form, Illegal, Op, forms
 from lanewise.specs.architectures import architecture
 from lanewise.specs.errors import InputError
 from lanewise.specs.fragments import MATRIX_COUNTS, MMAS, WMMAS, wgmma_shapes

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.layout import Layout, Swizzle
-from lanewise.specs.notation import parse_layout
+from lanewise.specs.layouts.layout import Layout, Swizzle
+from lanewise.specs.layouts.notation import parse_layout
 from lanewise.specs.types import ElementType
 
 from .banks import swizzled_tile, tile_picture
@@ -27,7 +27,7 @@ def draw(thing: Any, options: Options) -> Picture:
     if isinstance(thing, str):
         thing = thing.lstrip("\ufeff").strip()
     if isinstance(thing, os.PathLike) or (isinstance(thing, str) and thing.lower().endswith(".zip")):
-        from lanewise.ptx.launch import Launch
+        from lanewise.ptx.launches.launch import Launch
 
         return _launch(Launch.load(thing), options)
     if isinstance(thing, str) and _SWIZZLE.fullmatch(thing):
@@ -50,7 +50,7 @@ def _only(options: Options, subject: str, allowed: str) -> None:
 
 
 def _element(options: Options) -> ElementType:
-    from lanewise.lang.dispatch.standalone import element_type
+    from lanewise.lang.dispatch.prove import element_type
 
     element = element_type(options.get("dtype", "f16"))
     if not element.size:
@@ -69,7 +69,7 @@ def _swizzle(swizzle: Swizzle, options: Options) -> Picture:
 
 
 def _layout(thing: Layout | str, options: Options) -> Picture:
-    from lanewise.verify.layout_claims import read_layout
+    from lanewise.verify.layouts.prove import read_layout
 
     _only(options, "a layout", "shape banks dtype vector")
     layout, shape = read_layout(thing, options.get("shape"))
@@ -85,7 +85,7 @@ def _launch(launch: Any, options: Options) -> Picture:
 
         _only(options, "a launch's banks", "banks arch")
         return traffic_picture(launch, options.get("arch", "sm_90"))
-    from lanewise.backend.diff import diff
+    from lanewise.backend.diff.run import diff
 
     from .diffs import diff_picture
 
@@ -96,8 +96,8 @@ def _launch(launch: Any, options: Options) -> Picture:
 def _result(thing: Any, options: Options) -> Picture:
     from lanewise.backend.compare import Difference, compare
     from lanewise.lang.dispatch import Attempt, Explanation
-    from lanewise.lang.dispatch.standalone import proofs_of
-    from lanewise.ptx.launch import Launch
+    from lanewise.lang.dispatch.prove import proofs_of
+    from lanewise.ptx.launches.launch import Launch
     from lanewise.verify.proof import Proof
 
     from .diffs import diff_picture

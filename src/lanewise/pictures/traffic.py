@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.ptx.ir import Instruction
-from lanewise.ptx.launch import Launch
+from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.run import observe
+from lanewise.sim.simulate import observe
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import phase_degrees
 

@@ -3,8 +3,8 @@ import pytest
 
 from lanewise.lang.dispatch import DispatchError
 from lanewise.specs.fragments import mma_form
-from lanewise.specs.layout import Layout
-from lanewise.verify.deliveries import byte_offsets
+from lanewise.specs.layouts.layout import Layout
+from lanewise.verify.copies.deliveries import byte_offsets
 from support.copies import Copy, registers, run_time, shared
 
 # Who holds the data, by name: the shape, the layout, and whether a row-major tile needs .trans.

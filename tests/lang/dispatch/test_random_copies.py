@@ -10,11 +10,12 @@ import numpy as np
 import lanewise as lw
 from lanewise.lang import dispatch
 from lanewise.ptx.ir import Address, Immediate
-from lanewise.verify.addresses import address_fault, misplaced
-from lanewise.verify.copies import prove_copy
-from lanewise.verify.dataflow import Unfollowable, follow
-from lanewise.verify.deliveries import Fault, deliveries
-from lanewise.verify.solver import find
+from lanewise.verify.copies.addresses import address_fault, misplaced
+from lanewise.verify.copies.deliveries import Fault, deliveries
+from lanewise.verify.copies.follow import follow
+from lanewise.verify.copies.prove import prove_copy
+from lanewise.verify.errors import Unfollowable
+from lanewise.verify.terms.solver import find
 from support.copies import Recorder, random_copy
 
 EXAMPLES = int(os.environ.get("LANEWISE_EXAMPLES", "60"))

@@ -1,0 +1,1 @@
+"""ptxas, NVRTC and Triton."""

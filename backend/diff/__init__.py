@@ -1,0 +1,1 @@
+"""`lw.diff`: whether two runs differ, and at which instruction."""

@@ -1,0 +1,105 @@
+"""The instruction at which two runs part, in the user's terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanewise.backend.compare import contrast, show
+from lanewise.ptx.ir import Instruction
+from lanewise.sim.engine.faults import Thread
+from lanewise.specs.types import TYPES
+
+from .instrument import Value
+from .traceable import Depends
+from .traces import Event
+
+_OPERANDS_SHOWN = 12
+_EXPLANATIONS = {
+    Depends.MEMORY: "no instruction gave different results from the same operands, but memory held different values "
+    "here; `lanewise check` finds races and uninitialised reads",
+    Depends.SCHEDULE: "no instruction gave different results from the same operands, but this result depends on the "
+    "order in which threads run",
+}
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The first instruction whose result differs. Values are raw bits."""
+
+    line: int  # in the PTX
+    cta: tuple[int, int, int]
+    warp: int
+    lane: int
+    occurrence: int  # how often this lane had executed the instruction before
+    operands: dict[str, int]  # its source registers, on the first side
+    register: str
+    values: tuple[int, int]  # of that register afterwards, on each side
+    is_origin: bool  # the operands were the same; otherwise the value came from memory or the schedule
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parting_at(event: Event, place: str, thread: Thread, names: tuple[str, str]) -> Parting:
+    site, (ours, theirs) = event.site, event.records
+    instruction = site.instruction
+    result = next(value for value in site.results if _bits(value, ours) != _bits(value, theirs))
+    a, b = _typed(instruction, result, ours), _typed(instruction, result, theirs)
+    element = next(i for i in range(len(a)) if a[i].tobytes() != b[i].tobytes())
+    register = result.register.name + (f"[{element}]" if len(a) > 1 else "")
+    again = f", on execution {event.occurrence + 1}" if event.occurrence else ""
+    lines = [
+        f"the first {'instruction that differs' if event.is_origin else 'different value'} is at {place}",
+        f"  in {thread}{again}",
+        f"  {register}: {names[0]} {contrast(a[element], b[element], names[1])}",
+    ]
+    # Of a wgmma's accumulators, only the one that differs took part.
+    sources = [value for value in site.sources if value.operand or value.register == result.register]
+    if event.is_origin:
+        lines += (_operand(instruction, value, ours) for value in sources[:_OPERANDS_SHOWN])
+        if len(sources) > _OPERANDS_SHOWN:
+            lines.append(f"  and {len(sources) - _OPERANDS_SHOWN} more operands")
+    if instruction.opcode == "wgmma":
+        lines.append(
+            "  its operands in registers were the same on both sides; those in shared memory were not compared"
+        )
+    elif site.depends is Depends.WARP:
+        lines.append("  every lane of the warp had the same operands on both sides")
+    elif site.depends in _EXPLANATIONS:
+        lines.append(f"  {_EXPLANATIONS[site.depends]}")
+    return Parting(
+        instruction.line,
+        thread.cta,
+        thread.warp,
+        thread.lane,
+        event.occurrence,
+        {value.register.name: _bits(value, ours) for value in sources},
+        result.register.name,
+        (_bits(result, ours), _bits(result, theirs)),
+        event.is_origin,
+        "\n".join(lines),
+    )
+
+
+def _bits(value: Value, record: np.ndarray) -> int:
+    return int.from_bytes(record[value.words].tobytes(), "little")
+
+
+def _operand(instruction: Instruction, value: Value, record: np.ndarray) -> str:
+    return f"  operand {value.register.name} = {', '.join(map(show, _typed(instruction, value, record)))}"
+
+
+def _typed(instruction: Instruction, value: Value, record: np.ndarray) -> np.ndarray:
+    """The elements in a register, of the type that the instruction takes them for."""
+    register = value.register.type
+    data = record[value.words].view(np.uint8)[: max(register.size, 1)]
+    written = [TYPES[word].element for word in instruction.modifiers if word in TYPES]
+    kind = written[min(value.operand, len(written) - 1)] if written else register
+    if register.kind != "pred" and kind.kind != "pred" and kind.dtype is not None and kind.size <= data.size:
+        is_packed = data.size <= 4 and (kind.kind == "float" or instruction.opcode in ("mma", "wmma", "wgmma"))
+        if kind.size == data.size or is_packed:
+            return data.view(kind.dtype)
+    return data.view(f"u{min(data.size, 8)}")

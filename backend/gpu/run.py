@@ -1,0 +1,156 @@
+"""Runs a launch on the GPU."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import threading
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from lanewise.backend.compilers.ptxas import assemble
+from lanewise.backend.errors import GpuError, NoGpuError
+from lanewise.backend.pipeline import ahead
+from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_parameters
+from lanewise.ptx.launches.tensor_map import TensorMap
+from lanewise.specs.architectures import target_number
+from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+
+from .driver import Card, Job, TiledMap
+from .worker import Worker
+
+DEFAULT_TIMEOUT = 60.0
+_MAX_TIMEOUT = 1e6
+# No simple fill pattern or small number looks like these bytes.
+_GUARD = hashlib.shake_128(b"guard").digest(4096)
+
+_lock = threading.RLock()
+_worker: Worker | None = None
+
+
+def card() -> Card:
+    """The GPU that launches run on. Raises NoGpuError, which says what is missing."""
+    return _current_worker().card
+
+
+def has_gpu() -> bool:
+    try:
+        card()
+    except NoGpuError:
+        return False
+    return True
+
+
+@atexit.register
+def release() -> None:
+    """Lets go of the GPU until it is next needed."""
+    if _worker:
+        _worker.close()
+
+
+def run_on_gpu(launch: Launch, timeout: float = DEFAULT_TIMEOUT) -> None:
+    """Runs the launch on the first visible GPU, and writes into its arrays. On any error they stay as they were."""
+    if not isinstance(launch, Launch):
+        raise InputTypeError(f"run_on_gpu takes a Launch, not a {type(launch).__name__}")
+    check_timeout(timeout)
+    run_cubin(launch, cubin_for(launch, card()), timeout)
+
+
+def run_many(launches: Iterable[Launch], timeout: float = DEFAULT_TIMEOUT) -> list[LanewiseError | None]:
+    """`run_on_gpu` for each, with the assembling done on every core. Returns each one's error, or None."""
+    check_timeout(timeout)
+    errors: list[LanewiseError | None] = []
+    for launch, cubin in ahead(partial(cubin_for, gpu=card()), launches):
+        try:
+            run_cubin(launch, cubin.result(), timeout)
+            errors.append(None)
+        except LanewiseError as error:
+            errors.append(error)
+    return errors
+
+
+def check_timeout(timeout: float) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= _MAX_TIMEOUT:
+        raise InputError(f"timeout is a number of seconds, above 0 and up to {_MAX_TIMEOUT:.0f}, not {timeout!r}")
+
+
+def cubin_for(launch: Launch, gpu: Card) -> bytes:
+    target = launch.kernel.module.target
+    needed, present = target_number(target), target_number(gpu.arch)
+    where = f"the {gpu.name} is {gpu.arch}"
+    if needed > present:
+        raise GpuError(f"the PTX is for {target}, but {where}, which is older")
+    if (target.endswith("a") and needed != present) or (target.endswith("f") and needed // 10 != present // 10):
+        raise GpuError(f"PTX for {target} runs on no other architecture, and {where}")
+    if launch.cluster != (1, 1, 1) and present < 90:
+        raise GpuError(f"clusters require sm_90, and {where}")
+    if launch.shared_bytes > gpu.shared_bytes:
+        raise GpuError(f"shared_bytes is {launch.shared_bytes}, but the {gpu.name} gives a CTA {gpu.shared_bytes}")
+    return assemble(launch.kernel.ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad)
+
+
+def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
+    kernel, memory = launch.kernel, allocations(launch)
+    with _lock:
+        worker = _current_worker()
+        starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
+        addresses = [start + len(_guard_before(a)) for start, a in zip(starts, memory, strict=True)]
+        packed = pack_parameters(launch, memory, addresses, lambda *given: worker.call("encode", _tiled(*given)))
+        parameters = [
+            packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)
+        ]
+        cluster = launch.cluster if launch.is_clustered else None
+        job = Job(cubin, kernel.name, launch.grid, launch.block, cluster, launch.shared_bytes, parameters, timeout)
+        worker.call("launch", job, seconds=timeout)
+        images = worker.call("download")
+    results = [_checked(allocation, image) for allocation, image in zip(memory, images, strict=True)]
+    for allocation, result in zip(memory, results, strict=True):
+        if allocation.writable:
+            allocation.data[:] = result
+
+
+def _current_worker() -> Worker:
+    global _worker
+    with _lock:
+        if _worker is None or not _worker.is_usable:
+            _worker = Worker()
+        return _worker
+
+
+def _guard_before(allocation: Allocation) -> bytes:
+    return _GUARD + _GUARD[: allocation.skew]
+
+
+def _tiled(tensor_map: TensorMap, address: int) -> TiledMap:
+    return TiledMap(
+        tensor_map.element.name,
+        address,
+        tensor_map.shape[::-1],
+        tuple(stride * tensor_map.element.size for stride in reversed(tensor_map.strides[:-1])),
+        tensor_map.box[::-1],
+        tensor_map.element_strides[::-1],
+        tensor_map.swizzle,
+        tensor_map.nan_fill,
+    )
+
+
+def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:
+    """The allocation's bytes after the run, if the kernel kept to them."""
+    before, size = _guard_before(allocation), allocation.data.size
+    found = np.frombuffer(image, np.uint8)
+    for start, guard in ((len(before) + size, _GUARD), (0, before)):
+        stray = (
+            np.flatnonzero(found[start : start + len(guard)] != np.frombuffer(guard, np.uint8)) + start - len(before)
+        )
+        if stray.size:
+            raise GpuError(
+                f"the kernel wrote outside {allocation.name}, which has {size} bytes: "
+                f"{stray.size} bytes changed, at offsets {stray[0]} to {stray[-1]}"
+            )
+    result = found[len(before) : len(before) + size]
+    if not allocation.writable and not np.array_equal(result, allocation.data):
+        raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
+    return result

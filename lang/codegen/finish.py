@@ -1,0 +1,253 @@
+"""From a builder's blocks to a tidy PTX function."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lanewise.ptx import ir
+from lanewise.ptx.flow import reads, writes
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.types import TYPES
+
+from .builder import Block, Builder
+
+if TYPE_CHECKING:
+    from lanewise.lang.storage import Storage
+
+STATIC_SHARED_BYTES = 48 * 1024  # more has to be asked for at launch
+_ARENA = "shared_memory"
+_PREFIXES = {1: "p", 8: "c", 16: "h", 32: "r", 64: "rd"}
+_EFFECTS = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix", "call"))  # they stay even if nothing uses them
+
+Code = list[ir.Instruction | ir.Label | ir.Comment]
+
+
+def assemble(builder: Builder, name: str, parameters: Sequence[ir.Variable]) -> tuple[ir.Module, int]:
+    """The module, and the dynamic shared memory that it needs."""
+    for finisher in builder.finishers:
+        finisher()
+    taken = {name, _ARENA, *(parameter.name for parameter in parameters)}
+    variables, symbols, dynamic = _place_shared(builder, taken)
+    code = _tidy_jumps(_without_dead_code(_forward_copies(list(_linear(builder.blocks)))))
+    body = _renamed(code, builder.names, symbols)
+    directives = (("reqntid", builder.shape),)
+    externals = [item for item in builder.declarations.values() if isinstance(item, ir.Function)]
+    declared = [item for item in builder.declarations.values() if isinstance(item, ir.Variable)]
+    variables += tuple(variable for variable in declared if variable.space != "local")
+    local = tuple(variable for variable in declared if variable.space == "local")
+    function = ir.Function(name, True, tuple(parameters), (), local, body, directives, linkage="visible")
+    version = (8, 7) if builder.arch.number > 90 or any(map(_is_recent, code)) else (8, 0)
+    return ir.Module(version, builder.arch.name, variables, (*externals, function)), dynamic
+
+
+def _is_recent(statement: ir.Statement) -> bool:
+    """Whether it may need more than PTX 8.0, which every CUDA 12 takes."""
+    return isinstance(statement, ir.Instruction) and bool(re.search("e4m3|e5m2|ordered", statement.spelling))
+
+
+def identifier(text: str, taken: set[str]) -> str:
+    """A PTX name like `text` that is not yet taken; it is now."""
+    name = re.sub(r"\W", "_", text, flags=re.ASCII)
+    name = name if re.match(r"[A-Za-z]|_\w", name) and name != "WARP_SZ" else f"v{name}"
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def _place_shared(builder: Builder, taken: set[str]) -> tuple[tuple[ir.Variable, ...], dict[str, ir.Symbol], int]:
+    """Each buffer is a variable of its own if they fit, so that the checker knows its bounds. Else they share one."""
+    buffers = [storage for storage in builder.shared if storage.home.placed]
+    if sum(storage.nbytes + storage.alignment - 1 for storage in buffers) <= STATIC_SHARED_BYTES:
+        names = {storage.symbol: identifier(storage.name, taken) for storage in buffers}
+        variables = [ir.Variable(names[s.symbol], "shared", TYPES["b8"], (s.nbytes,), s.alignment) for s in buffers]
+        return tuple(variables), {old: ir.Symbol(new) for old, new in names.items()}, 0
+    offsets = _pack(buffers, builder.blocks)
+    size = max(offsets[storage] + storage.nbytes for storage in buffers)
+    if size > builder.arch.shared_bytes:
+        raise UnsupportedError(
+            f"the kernel needs {size} bytes of shared memory, and {builder.arch} has {builder.arch.shared_bytes}; "
+            "use smaller buffers or tiles"
+        )
+    arena = ir.Variable(_ARENA, "shared", TYPES["b8"], (0,), max(s.alignment for s in buffers), "extern")
+    return (arena,), {storage.symbol: ir.Symbol(_ARENA, offsets[storage]) for storage in buffers}, size
+
+
+def _pack(buffers: list[Storage], blocks: list[Block]) -> dict[Storage, int]:
+    """First fit. Temporaries that are never needed at the same time get the same bytes."""
+    position = {block: index for index, block in enumerate(blocks)}
+    loop_ends = {loop: index for index, block in enumerate(blocks) for loop in block.loops}
+
+    def lifetime(storage: Storage) -> range:
+        if storage.uses is None:
+            return range(len(blocks))
+        uses = [block for block in (storage.home, *storage.uses) if block.placed]
+        ends = [loop_ends[loop] for block in uses for loop in block.loops if loop not in storage.home.loops]
+        return range(position[storage.home], max(*ends, *(position[block] for block in uses), 0) + 1)
+
+    lifetimes = {storage: lifetime(storage) for storage in buffers}
+    offsets: dict[Storage, int] = {}
+    for storage in sorted(buffers, key=lambda storage: -storage.nbytes):
+        mine, offset = lifetimes[storage], 0
+        for other in sorted(offsets, key=offsets.__getitem__):
+            together = mine.start < lifetimes[other].stop and lifetimes[other].start < mine.stop
+            if together and offset + storage.nbytes > offsets[other]:
+                offset = max(offset, offsets[other] + other.nbytes)
+                offset += -offset % storage.alignment
+        offsets[storage] = offset
+    return offsets
+
+
+def _linear(blocks: list[Block]) -> Iterator[ir.Instruction | ir.Label | ir.Comment]:
+    targets = {instruction.operands[0] for block in blocks for instruction in block.exit if instruction.opcode == "bra"}
+    for block in blocks:
+        if block.label in targets:
+            yield ir.Label(block.label.name)
+        yield from block.statements
+        yield from block.exit
+
+
+def _mapped(operand: ir.Operand, change: Callable[[ir.Operand], ir.Operand]) -> ir.Operand:
+    if isinstance(operand, ir.Vector | ir.Arguments):
+        return type(operand)(tuple(map(change, operand.items)))
+    if isinstance(operand, ir.Address) and operand.base:
+        base = change(operand.base)
+        if isinstance(base, ir.Symbol):
+            return ir.Address(ir.Symbol(base.name), operand.offset + base.offset)
+        return replace(operand, base=base)  # type: ignore[arg-type]
+    if isinstance(operand, ir.Not):
+        return ir.Not(change(operand.predicate))  # type: ignore[arg-type]
+    return change(operand)
+
+
+def _rewritten(
+    instruction: ir.Instruction, change: Callable[[ir.Operand], ir.Operand], keep: int = 0
+) -> ir.Instruction:
+    operands = instruction.operands[:keep] + tuple(_mapped(o, change) for o in instruction.operands[keep:])
+    guard = instruction.guard and _mapped(instruction.guard, change)
+    return replace(instruction, operands=operands, guard=guard)  # type: ignore[arg-type]
+
+
+def _forward_copies(code: Code) -> Code:
+    """After `mov a, b`, read b for a until either changes or paths meet. The move is then usually dead."""
+    original: dict[ir.Operand, ir.Operand] = {}
+    copies: dict[ir.Operand, list[ir.Operand]] = defaultdict(list)
+    result: Code = []
+    for statement in code:
+        if isinstance(statement, ir.Label):
+            original.clear()
+        if isinstance(statement, ir.Instruction):
+            written = writes(statement)
+            if original and any(register in original for register in reads(statement)):
+                statement = _rewritten(statement, lambda operand: original.get(operand, operand), keep=bool(written))
+            for register in written:
+                for stale in (register, *copies.pop(register, ())):
+                    original.pop(stale, None)
+            if statement.opcode == "mov" and not statement.guard:
+                target, source = statement.operands
+                if target == source:
+                    continue
+                if isinstance(target, ir.Register) and isinstance(source, ir.Register):
+                    original[target] = source
+                    copies[source].append(target)
+        result.append(statement)
+    return result
+
+
+def _without_dead_code(code: Code) -> Code:
+    writers: dict[str, list[int]] = defaultdict(list)
+    waiting = []
+    for index, statement in enumerate(code):
+        written = writes(statement) if isinstance(statement, ir.Instruction) else []
+        for register in written:
+            writers[register.name].append(index)
+        if not written or (statement.opcode in _EFFECTS and "param" not in statement.modifiers):  # type: ignore[union-attr]
+            waiting.append(index)
+    needed = set(waiting)
+    while waiting:
+        statement = code[waiting.pop()]
+        for register in reads(statement) if isinstance(statement, ir.Instruction) else ():
+            fresh = [index for index in writers.pop(register.name, ()) if index not in needed]
+            needed.update(fresh)
+            waiting += fresh
+    return [code[index] for index in sorted(needed)]
+
+
+def _target(statement: ir.Statement) -> str | None:
+    if isinstance(statement, ir.Instruction) and statement.opcode == "bra":
+        return statement.operands[0].name  # type: ignore[union-attr]
+    return None
+
+
+def _tidy_jumps(code: Code) -> Code:
+    """Follow jumps to jumps, and drop what that leaves unreachable, unused or pointless."""
+    while True:
+        places = {statement.name: index for index, statement in enumerate(code) if isinstance(statement, ir.Label)}
+        used = set(map(_target, code))
+        result: Code = []
+        reachable = True
+        for index, statement in enumerate(code):
+            if isinstance(statement, ir.Label):
+                if statement.name not in used:
+                    continue
+                reachable = True
+            elif not reachable:
+                continue
+            elif isinstance(statement, ir.Instruction):
+                if target := _target(statement):
+                    if _landing(code, places[target]) == _landing(code, index + 1):
+                        continue
+                    statement = replace(statement, operands=(ir.Symbol(_final(code, places, target)),))
+                reachable = statement.opcode not in ("bra", "ret") or statement.guard is not None
+            result.append(statement)
+        if result == code:
+            return result
+        code = result
+
+
+def _landing(code: Code, index: int) -> int:
+    while index < len(code) and isinstance(code[index], ir.Label):
+        index += 1
+    return index
+
+
+def _final(code: Code, places: dict[str, int], label: str) -> str:
+    seen = set()
+    while label not in seen:
+        seen.add(label)
+        index = _landing(code, places[label])
+        if index < len(code) and not getattr(code[index], "guard", None):
+            label = _target(code[index]) or label
+    return label
+
+
+def _renamed(code: Code, hints: dict[str, str], symbols: dict[str, ir.Symbol]) -> tuple[ir.Statement, ...]:
+    """Number the registers and labels from 0, and call registers what the user calls them."""
+    labels = [statement.name for statement in code if isinstance(statement, ir.Label)]
+    symbols = symbols | {label: ir.Symbol(f"$L{number}") for number, label in enumerate(labels)}
+    registers: dict[str, ir.Register] = {}
+    counts: Counter[str] = Counter()
+
+    def change(operand: ir.Operand) -> ir.Operand:
+        if isinstance(operand, ir.Symbol) and operand.name in symbols:
+            return replace(symbols[operand.name], offset=symbols[operand.name].offset + operand.offset)
+        if not isinstance(operand, ir.Register):
+            return operand
+        if operand.name not in registers:
+            kind = operand.type if operand.type.kind == "pred" else TYPES[f"b{operand.type.bits}"]
+            hint = hints.get(operand.name, "")
+            prefix = f"{hint}_" if re.fullmatch(r"[A-Za-z]\w*", hint, re.ASCII) else _PREFIXES[operand.type.bits]
+            registers[operand.name] = ir.Register(f"%{prefix}{counts[prefix]}", kind)
+            counts[prefix] += 1
+        return registers[operand.name]
+
+    def renamed(statement: ir.Statement) -> ir.Statement:
+        if isinstance(statement, ir.Label):
+            return ir.Label(symbols[statement.name].name)
+        return _rewritten(statement, change) if isinstance(statement, ir.Instruction) else statement
+
+    return tuple(map(renamed, code))

@@ -1,0 +1,1 @@
+"""The thread level: a Python function as the program of one thread."""

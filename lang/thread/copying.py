@@ -1,0 +1,152 @@
+"""`copy`: describes two views to dispatch, which chooses the instructions and proves them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lanewise.lang import dispatch
+from lanewise.lang.buffers import Buffer
+from lanewise.lang.codegen.builder import current
+from lanewise.lang.layouts import span
+from lanewise.lang.values.dtypes import bool_
+from lanewise.lang.values.integers import facts_here
+from lanewise.lang.values.scalar import Scalar, known
+from lanewise.ptx import ir
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layouts.layout import AXES
+from lanewise.specs.types import TYPES
+
+from .sync import scope_threads
+
+_SCOPES = {"tid": "cta", "warpid": "cta", "tid_in_wg": "warpgroup", "wid_in_wg": "warpgroup", "laneid": "warp"}
+_MAX_ALIGNMENT = 128
+
+
+def copy(
+    destination: Buffer,
+    source: Buffer,
+    scope: str | None = None,
+    variant: str | None = None,
+    trans: bool | None = None,
+    asynchronous: bool = False,
+) -> dispatch.Attempt:
+    """Copy between two views of one shape, with the best instructions that can be proved right.
+
+    Every thread of `scope` takes part. By default that is the scope that a register layout names, or the CTA for a
+    copy from memory to memory. An `asynchronous` copy is complete after cp_async_commit and cp_async_wait.
+    """
+    attempt = dispatch.copy(current(), *_arguments(destination, source, scope), variant, trans, asynchronous)
+    current().record(attempt)
+    return attempt
+
+
+def explain_copy(
+    destination: Buffer,
+    source: Buffer,
+    scope: str | None = None,
+    variant: str | None = None,
+    trans: bool | None = None,
+    asynchronous: bool = False,
+) -> dispatch.Explanation:
+    """Every variant's verdict on this copy, to print while the kernel compiles. It copies nothing."""
+    return dispatch.explain(*_arguments(destination, source, scope), variant, trans, asynchronous)
+
+
+def _arguments(destination: Buffer, source: Buffer, scope: str | None) -> tuple[Any, Any, str, Any, Any, Any]:
+    views = destination, source
+    for view in views:
+        if not isinstance(view, Buffer):
+            raise InputTypeError(f"copy takes two buffers or slices, not {view!r}; to move one element, assign it")
+        if not view.is_static:
+            raise InputTypeError(f"copy needs static extents, and {view} has others; slice it as [i : i + 16]")
+    if scope is None:
+        named = [_SCOPES[axis] for axis in _SCOPES for view in views if axis in view.layout.axes]
+        scope = named[0] if named else "thread" if any(view.space == "register" for view in views) else "cta"
+    builder, threads = current(), scope_threads(scope)
+    regions = [_region(view, scope, threads) for view in views]
+    return regions[0], regions[1], scope, builder.arch, builder.shape, _active_ranges(threads)
+
+
+def _region(view: Buffer, scope: str, threads: int) -> dispatch.Region:
+    def described(value: Any) -> Any:
+        value = known(value)
+        if not isinstance(value, Scalar):
+            return value
+        name = value.name
+        _require_uniform(value, f"{name or 'an index'}, in {view},", scope, threads)
+        low, high, divisor, _ = facts_here(value)
+        if low == high:
+            return low
+        # Dispatch reads the signedness from the register's type.
+        return dispatch.RunTime(ir.Register(value.register.name, value.dtype.element), name, divisor, low, high)
+
+    element = TYPES["u8"] if view.dtype is bool_ else view.dtype.element
+    base: ir.Operand | None = None
+    alignment = 0
+    if view.base is not None:
+        _require_uniform(view.base, f"the start of {view}", scope, threads)
+        alignment = int(np.gcd(view.base.facts.divisor, _MAX_ALIGNMENT))
+        base = ir.Register(view.base.register.name, view.base.dtype.element)
+    bounded = view.is_bounded
+    return dispatch.Region(
+        view.name,
+        view.storage.space,
+        element,
+        view.layout.mapped(described),
+        tuple(extent if isinstance(extent, int) else 1 for extent in view.whole),
+        tuple(map(described, view.origin)),
+        view.shape,
+        view.dims,
+        base,
+        alignment,
+        span(view.layout) if bounded and view.layout.is_static else None,
+        view.storage.words,
+        bounded,
+        view.steps,
+    )
+
+
+def _require_uniform(value: Scalar, what: str, scope: str, threads: int) -> None:
+    if threads > 1 and _varies(value, threads):
+        raise InputError(
+            f"{what} differs between the threads of one {scope}, which all have to name the same views; "
+            'slice out what the whole scope copies, or pass scope="thread"'
+        )
+
+
+def _varies(value: Scalar, threads: int) -> bool:
+    """Whether a value was computed from something that differs within a scope."""
+    active = current().block.active
+    scopes = np.flatnonzero(active) // threads
+    waiting, seen = [value], set()
+    while waiting:
+        terms = waiting.pop().terms
+        by_id = sum(atom.lanes * coefficient for atom, coefficient in terms if atom.lanes is not None)
+        if isinstance(by_id, np.ndarray) and len(set(zip(scopes, by_id[active], strict=True))) > len(set(scopes)):
+            return True
+        others = [atom for atom, _ in terms if atom.lanes is None and atom not in seen]
+        seen.update(others)
+        waiting += [source for atom in others for source in atom.sources]
+    return False
+
+
+def _active_ranges(threads: int) -> dict[str, tuple[int, int]]:
+    """The branches around the copy, as ranges of ids."""
+    builder = current()
+    active, everyone = builder.block.active, np.arange(builder.threads)
+    ranges, passed = {}, np.ones(builder.threads, bool)
+    for axis in ("laneid", "wid_in_wg", "tid_in_wg", "warpid", "tid"):
+        values = everyone // AXES[axis].threads % (AXES[axis].extent or 1)
+        start, stop = int(values[active].min()), int(values[active].max()) + 1
+        inside = (start <= values) & (values < stop)
+        if (passed & ~inside).any():
+            ranges[axis] = start, stop
+            passed &= inside
+    entered = np.isin(everyone // threads, everyone[active] // threads)
+    if (passed & entered & ~active).any():
+        raise InputError(
+            "the branches around this copy narrow its scope to threads that are no range of ids; move it out"
+        )
+    return ranges

@@ -1,0 +1,1 @@
+"""Run-time numbers: their types and their arithmetic."""

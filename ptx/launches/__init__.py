@@ -1,0 +1,1 @@
+"""A launch, its arguments and its file."""

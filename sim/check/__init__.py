@@ -1,0 +1,1 @@
+"""`lw.check` and the observers that it runs."""

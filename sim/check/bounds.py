@@ -1,0 +1,115 @@
+"""Accesses that stay in their allocation, but leave the variable or the view that their pointer came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.ptx import ir
+from lanewise.sim.engine.faults import Kind
+from lanewise.sim.engine.grid import Device
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.program.decode import Step
+
+from .dependence import Dependence, Origin
+from .report import Finding, Log
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The bytes of a variable or a view, as offsets in its region."""
+
+    name: str
+    start: int
+    end: int
+    holes: Array | None = None  # of a strided view: for each byte of the region, whether it lies between elements
+
+    def holds(self, offsets: Array, size: int) -> Array:
+        inside = (offsets >= self.start) & (offsets <= self.end - size)
+        if self.holes is None:
+            return inside
+        return inside & ~self.holes.take(offsets, mode="clip") & ~self.holes.take(offsets + size - 1, mode="clip")
+
+
+class Bounds(Observer):
+    def __init__(self, dependence: Dependence, log: Log) -> None:
+        self.dependence, self.log = dependence, log
+        self._extents: dict[tuple[Step, str, str, int], list[Extent]] = {}
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+        self.device = lanes.machine.device
+        for span in spans:
+            region, offsets = span.region, span.offsets
+            key = (lanes.step, region.space, mode, region.start)
+            if key not in self._extents:
+                self._extents[key] = self._find_extents(lanes, region, mode, queue)
+            extents = self._extents[key]
+            if not extents:
+                continue
+            within = offsets % lanes.batch.shared_stride if region.space == "shared" else offsets
+            outside = offsets != ABSENT
+            for extent in extents:
+                outside &= ~extent.holds(within, size)
+            if outside.any():
+                self._report(lanes, region, extents[0], within, outside, size, listed)
+
+    def _find_extents(self, lanes: Lanes, region: Region, mode: str, queue: str | None) -> list[Extent]:
+        """Where this access may go. Empty where nothing more is known than the engine checks."""
+        step = lanes.step
+        addresses = [operand for operand in step.instruction.operands if isinstance(operand, ir.Address)]
+        if region.space not in ("shared", "global") or not addresses or queue == "tensormap":
+            return []
+        # A copy names its destination, its source, and perhaps an mbarrier.
+        address = addresses[-1 if mode == "sync" else min(mode == "read", len(addresses) - 1)]
+        origins = self.dependence.origins(step, address) if not address.extra else frozenset()
+        extents = [self._extent(lanes, region, origin) for origin in sorted(origins, key=str)]
+        known = [extent for extent in extents if extent]
+        whole = any(e.start == 0 and e.end == region.size and e.holes is None for e in known)
+        return [] if whole or (region.space == "shared" and len(known) < len(extents)) else known
+
+    def _extent(self, lanes: Lanes, region: Region, origin: Origin) -> Extent | None:
+        if isinstance(origin, int):
+            return self._views.get((region.start, origin))
+        placed = lanes.machine.program.addresses.find(lanes.step.routine.function.name, origin)
+        if not placed or placed.variable.space != "shared" or region.space != "shared":
+            return None
+        start = placed.address - region.start
+        end = region.size if placed.is_dynamic else start + placed.variable.size
+        return Extent(lanes.batch.name_place(region, start).removesuffix("+0"), start, end)
+
+    @cached_property
+    def _views(self) -> dict[tuple[int, int], Extent]:
+        """Each array argument, by its region's start and its offset in the parameters."""
+        device: Device = self.device
+        launch, found = device.launch, {}
+        homes = {v.name: (v, a, r) for a, r in zip(device.allocations, device.staged, strict=True) for v in a.views}
+        for parameter, argument in zip(launch.kernel.parameter_offsets, launch.args, strict=True):
+            if isinstance(argument, np.ndarray) and launch.name_of(argument) in homes:
+                view, allocation, region = homes[launch.name_of(argument)]
+                holes = None
+                if argument.nbytes < view.nbytes:
+                    holes = np.ones(region.size, np.uint8)
+                    elements = allocation.view_of(argument, holes)
+                    elements[...] = np.zeros((), elements.dtype)
+                    holes = holes.view(bool)
+                found[region.start, parameter] = Extent(view.name, view.offset, view.offset + view.nbytes, holes)
+        return found
+
+    def _report(
+        self, lanes: Lanes, region: Region, extent: Extent, offsets: Array, outside: Array, size: int, listed: bool
+    ) -> None:
+        log, instruction = self.log, lanes.step.instruction
+        index = lanes.first(outside.any(2, keepdims=True) if listed else outside)
+        if index is None:
+            return
+        thread, offset = lanes.thread(index), int(np.broadcast_to(offsets, outside.shape)[outside][0]) - extent.start
+        between = 0 <= offset <= extent.end - extent.start - size
+        where = "between the elements" if between else f"outside the {extent.end - extent.start} bytes"
+        message = f"touches {size} bytes at {extent.name}{offset:+d}, {where} of {extent.name}"
+        finding = Finding(Kind.OUT_OF_BOUNDS, message + lanes.whereabouts(index), (log.place(instruction, thread),))
+        log.add((Kind.OUT_OF_BOUNDS, log.cause(instruction)), int(outside.sum()), lambda: finding)

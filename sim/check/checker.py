@@ -1,0 +1,124 @@
+"""`check`: runs a launch under every observer, and reports what they saw."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.engine.faults import Fault, Kind
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan
+from lanewise.sim.program.decode import Program
+from lanewise.sim.progress import Progress
+from lanewise.specs.errors import RunError
+
+from .advice import Advice
+from .bounds import Bounds
+from .confirm import confirmed
+from .convergence import Convergence
+from .dependence import Dependence
+from .races.clocks import Agent, Clocks
+from .races.detector import Races, StartAgain
+from .races.mbarriers import MAX_MBARRIERS, Phases
+from .races.memory_model import Model
+from .races.ordering import Ordering
+from .races.release_acquire import Signals
+from .remote import Remote
+from .report import Finding, Incomplete, Log, Report
+from .traffic import Costs
+from .uninitialized import Undefined
+from .wgmma import Warpgroups
+
+
+def check(
+    launch: Launch, arch: str = "sm_90", *, ctas: Ctas | None = None, max_instructions: int = MAX_INSTRUCTIONS
+) -> Report:
+    """Looks for races, hazards, bad addresses and undefined values in a launch. Its arrays are left alone."""
+    plan = Plan.of(launch, arch, ctas, max_instructions)
+    written: set[int] = set()
+    checker = _run(plan, written, follows_signals=False)
+    # Following order through atomics is costly, and can only take races away.
+    suspects = (finding.kind in (Kind.RACE, Kind.ASYNC_HAZARD) for finding in checker.log.findings.values())
+    if checker.model.signals and any(suspects):
+        checker = _run(plan, written, follows_signals=True)
+    log, traffic = checker.log, checker.costs.summarise()
+    undefined = confirmed(plan, log, checker.undefined.suspicions)
+    if plan.cta_count < math.prod(launch.grid):
+        log.unchecked.append(f"only {plan.cta_count} of the {math.prod(launch.grid)} CTAs ran")
+    return Report(
+        [*log.findings.values(), *undefined, *checker.fatal], list(log.notes.values()), traffic, log.unchecked
+    )
+
+
+@lru_cache(maxsize=8)
+def _analysed(program: Program) -> tuple[Dependence, Model]:
+    dependence = Dependence(program)
+    return dependence, Model(program, dependence)
+
+
+class Checker(Observer):
+    """Passes each event to the observers that want it."""
+
+    shadows = True
+
+    def __init__(self, plan: Plan, written: set[int], follows_signals: bool) -> None:
+        launch, program = plan.launch, plan.program(self)
+        dependence, self.model = _analysed(program)
+        log = self.log = Log(launch.kernel)
+        self.fatal: list[Finding] = []
+        self._lines = {step.instruction.line: step.instruction for step in program.steps}
+        size = math.prod(launch.cluster)
+        clusters = math.prod(launch.grid) // size if follows_signals and program.communicates else 0
+        threads = -(-math.prod(launch.block) // 32) * 32 * size
+        clocks = Clocks(threads, MAX_MBARRIERS * size, self.model.agents, clusters)
+        ordering = Ordering(clocks, self.model, Signals(clocks, self.model) if follows_signals else None)
+        phases = Phases(ordering, log)
+        self.undefined, self.costs = Undefined(log), Costs(log)
+        observers = [ordering, Bounds(dependence, log), Convergence(ordering, dependence, log)]
+        observers += [
+            Races(ordering, phases, log, written),
+            phases,
+            self.undefined,
+            self.costs,
+            Advice(dependence, log),
+        ]
+        observers += [Warpgroups(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
+        observers += [Remote(ordering, log)] if size > 1 else []
+        for name, idle in vars(Observer).items():
+            if callable(idle) and name != "survives":
+                order = reversed(observers) if name == "finish" else observers
+                setattr(self, name, _each([getattr(o, name) for o in order if getattr(type(o), name) is not idle]))
+
+    def finding(self, fault: Fault) -> Finding:
+        return Finding(fault.kind, fault.message, (self.log.place(self._lines[fault.line], fault.thread),))
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        self.log.add((fault.kind, self.log.cause(self._lines[fault.line])), count, lambda: self.finding(fault))
+        return True
+
+
+def _each(methods: list[Callable[..., None]]) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        for method in methods:
+            method(*arguments)
+
+    return methods[0] if len(methods) == 1 else call
+
+
+def _run(plan: Plan, written: set[int], follows_signals: bool) -> Checker:
+    while True:
+        checker = Checker(plan, written, follows_signals)
+        try:
+            with Progress(plan.cta_count, "CTAs checked") as progress:
+                plan.run(plan.machine(checker), progress)
+        except StartAgain:
+            continue
+        except Fault as fault:
+            checker.fatal.append(checker.finding(fault))
+            checker.log.unchecked.append(f"the run stopped at the {fault.kind} finding")
+        except (RunError, Incomplete) as error:
+            checker.log.unchecked.append(str(error))
+        return checker

@@ -1,0 +1,248 @@
+"""Races and asynchronous hazards: accesses to one place that nothing orders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.sim.check.report import Finding, Log, Note
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.faults import Kind, Thread
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Region, Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.program.decode import Step
+from lanewise.specs.architectures import WARP_SIZE
+
+from . import conflicts
+from .clocks import Agent
+from .history import History
+from .knowledge import active_threads
+from .mbarriers import Phases
+from .memory_model import Site, Strength
+from .ordering import Ordering
+
+_NO_VALUES = np.zeros((0, 0), np.uint8)
+_SIGNAL_FIX = (
+    "if a lock or a flag is meant to order them, fence (or release) to set it and fence (or acquire) to see it"
+)
+_WAITS = {
+    Agent.COPY: "commit the copy and wait for it (cp.async.commit_group, then cp.async.wait_group or wait_all)",
+    Agent.WGMMA: "commit the wgmma and wait for it (wgmma.commit_group, then wgmma.wait_group)",
+    Agent.BULK_READ: "commit the copy and wait for it (cp.async.bulk.commit_group, then cp.async.bulk.wait_group.read)",
+    Agent.BULK: "commit the copy and wait for it (cp.async.bulk.commit_group, then cp.async.bulk.wait_group)",
+    Agent.MBARRIER: "wait for the phase of the copy's mbarrier that counts its bytes",
+}
+
+
+class StartAgain(Exception):
+    """An allocation is written after its reads went unrecorded."""
+
+
+@dataclass(frozen=True)
+class Access:
+    lanes: Lanes
+    span: Span
+    size: int
+    writes: bool
+    queue: str | None
+    listed: bool
+    values: Array
+
+
+class Races(Observer):
+    """`written` names the global allocations known to be written. Reads of the others need no record."""
+
+    def __init__(self, ordering: Ordering, phases: Phases, log: Log, written: set[int]) -> None:
+        self.ordering, self.phases, self.log, self.written = ordering, phases, log, written
+        self.model, self.clocks = ordering.model, ordering.clocks
+        self.histories: dict[Region, History] = {}
+        self.sites: list[Site] = []
+        self._numbers: dict[tuple[Step, bool, str | None, str], int] = {}
+        self._table = np.zeros((0, 6), np.int32)
+        self._unrecorded: set[int] = set()
+        self._unsignalled: list[Access] = []  # made by a copy that has yet to name its mbarrier
+
+    def finish(self, batch: Batch) -> None:
+        """Shared memory ends with its CTA, which must therefore outlive the copies that read it."""
+        self.histories.pop(batch.shared, None)
+        knowledge, log = self.ordering.batches[batch], self.log
+        unfinished = np.flatnonzero(knowledge.issued.get("bulk", 0) > knowledge.own[Agent.BULK_READ])
+        if unfinished.size:
+            instruction = batch.machine.program.steps[knowledge.issued_by["bulk"][unfinished[0]]].instruction
+            thread = batch.thread_at(unfinished[0])
+            message = "a CTA may exit while a bulk copy still reads its shared memory"
+            message += log.at("copy at", instruction, thread)
+            finding = Finding(
+                Kind.ASYNC_HAZARD, f"{message}\n  fix: {_WAITS[Agent.BULK_READ]}", (log.place(instruction, thread),)
+            )
+            log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+        for span in spans:
+            if mode in ("read", "update"):
+                self._take(Access(lanes, span, size, mode == "update", queue, listed, _NO_VALUES), mode)
+
+    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, listed: bool) -> None:
+        self._take(Access(lanes, span, len(words) * words.itemsize, True, queue, listed, words), "write")
+
+    def before(self, lanes: Lanes) -> None:
+        op = lanes.step.op
+        queue = "wgmma" if op.opcode == "wgmma" and lanes.step.writes else None
+        if op.opcode == "cp":
+            queue = "cp.async" if op.cache else "bulk" if "bulk_group" in op.modifiers else None
+        if queue:
+            knowledge, threads = self.ordering.batches[lanes.batch], active_threads(lanes)
+            knowledge.issued[queue][threads] += 1
+            knowledge.issued_by[queue][threads] = lanes.step.pc
+
+    def mbarrier(self, lanes: Lanes, offsets: Array, event: str, detail: Any = None) -> None:
+        accesses, self._unsignalled = self._unsignalled, []
+        for access in accesses:
+            if np.array_equal(access.lanes.ctas, lanes.ctas):
+                named = offsets.max(2, keepdims=True) if access.listed else offsets
+                self._record(access, self.phases.columns(lanes.batch, np.where(named == ABSENT, named.max(), named)))
+
+    def _take(self, access: Access, mode: str) -> None:
+        lanes, region = access.lanes, access.span.region
+        if region.space not in ("global", "shared"):
+            return
+        if region.space == "global" and region.start not in self.written:
+            if not access.writes:
+                self._unrecorded.add(region.start)
+                return
+            self.written.add(region.start)
+            if region.start in self._unrecorded:
+                raise StartAgain
+        if access.queue == "mbarrier":
+            self._unsignalled.append(access)
+            return
+        self._record(access)
+        if self.ordering.signals and lanes.step.is_strong:
+            self.ordering.signals.access(
+                lanes, self.ordering.batches[lanes.batch], access.span, mode, self.ordering.now
+            )
+
+    def _site(self, access: Access) -> int:
+        key = (access.lanes.step, access.writes, access.queue, access.span.region.space)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.sites)
+            site = self.model.site(*key)
+            self.sites.append(site)
+            row = (site.writes, site.strength, site.scope, site.agent, site.is_async_proxy, site.observes)
+            self._table = np.vstack([self._table, np.array(row, np.int32)])
+        return self._numbers[key]
+
+    def _record(self, access: Access, columns: Array | None = None) -> None:
+        lanes, region, number = access.lanes, access.span.region, self._site(access)
+        site, knowledge = self.sites[number], self.ordering.batches[lanes.batch]
+        threads, active = lanes.threads, lanes.active
+        if access.listed:
+            threads, active = threads[..., :1] + active.argmax(2)[..., None], np.asarray(active.any(2, keepdims=True))
+        offsets, values = access.span.offsets, access.values if columns is None else _NO_VALUES
+        shape = (*lanes.shape[:2], offsets.shape[2] if access.listed else WARP_SIZE)
+        if offsets.shape != shape:
+            if values.size:
+                spread = np.broadcast_to(values.reshape(-1, *offsets.shape), (len(values), *shape))
+                values = spread.reshape(len(values), -1).copy()
+            offsets = np.where(active, offsets, np.full(shape, ABSENT))
+        threads = threads.reshape(shape[0] * shape[1], -1)
+        if site.agent in (Agent.THREAD, Agent.MBARRIER):
+            stamps = np.full((len(threads), 1), self.ordering.now, np.int32)
+        else:
+            stamps = knowledge.issued[access.queue or ""][threads]
+        columns = knowledge.column(site.agent, threads) if columns is None else columns.reshape(len(threads), -1)
+
+        past = self.histories.get(region) or self.histories.setdefault(region, History(region))
+        past.prepare(access.size, offsets.size)
+        tally = np.zeros((len(self.sites), 2, conflicts.FIELDS), np.int64)
+        geometry = (past.skew, past.shift, access.size, past.items, knowledge.per_cta, knowledge.per_cluster)
+        scans_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
+        offsets = offsets.reshape(len(threads), -1)
+        past.items = past.items + offsets.size & 0x7FFFFFFF
+        conflicts.record(
+            *(past.heads, past.entries, geometry, self._table, number, scans_strong),
+            *(offsets, threads, stamps, columns.astype(np.int32), region.bytes, values.view(np.uint8)),
+            *(lanes.batch.clusters, knowledge.clock, knowledge.own, self.clocks.rows, self.clocks.starts, tally),
+            np.empty((64, 2), np.int64),
+        )
+        for other, why in zip(*np.nonzero(tally[..., conflicts.COUNT]), strict=True):
+            found = tally[other, why]
+            thread = np.broadcast_to(threads, offsets.shape).flat[found[conflicts.EXAMPLE]]
+            self._report(lanes, region, self.sites[other], site, thread, found, why == conflicts.UNFENCED)
+
+    def _report(
+        self, lanes: Lanes, region: Region, earlier: Site, later: Site, index: int, found: Array, unfenced: bool
+    ) -> None:
+        log, batch = self.log, lanes.batch
+        one, two = earlier.step.instruction, later.step.instruction
+        if unfenced and earlier.agent is Agent.COPY:
+            if "proxy" not in log.notes:
+                message = f"a {later.noun} follows a cp.async with no fence.proxy.async. Triton relies on this, and the"
+                message += f" ISA does not promise it{log.at('cp.async at', one)}{log.at('read at', two)}"
+                log.notes["proxy"] = Note("proxy-fence", message, log.place(two))
+            return
+
+        def describe() -> Finding:
+            other = Batch(lanes.machine, 0, found[conflicts.OTHER_CLUSTER, None]).thread_at(
+                found[conflicts.OTHER_THREAD]
+            )
+            thread, offset = batch.thread_at(index), int(found[conflicts.OFFSET])
+            name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
+            is_async = unfenced or earlier.agent is not Agent.THREAD or later.agent is not Agent.THREAD
+            kind = Kind.ASYNC_HAZARD if is_async else Kind.RACE
+            headline, fix = _explain(earlier, later, other, thread, region.space, unfenced)
+            if (
+                kind is Kind.RACE
+                and log.cause(one) == log.cause(two)
+                and earlier.writes != later.writes
+                and not (earlier.strength or later.strength)
+            ):
+                fix += ". If several threads update this one element, use an atomic instead"
+            if kind is Kind.RACE and self.model.waits_on_memory:
+                fix = f"{_SIGNAL_FIX}. Otherwise, {fix}"
+            message = (
+                f"{headline.format(name)}{log.at(f'{earlier.noun} at', one, other)}"
+                f"{log.at(f'{later.noun} at', two, thread)}\n  fix: {fix}"
+            )
+            return Finding(kind, message, (log.place(one, other), log.place(two, thread)))
+
+        key = ("race", frozenset((log.cause(one), log.cause(two))), region.name)
+        log.add(key, int(found[conflicts.COUNT]), describe, int(found[conflicts.DISTANCE]))
+
+
+def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfenced: bool) -> tuple[str, str]:
+    """The first line of a finding, with a gap for the address, and what would order the two accesses."""
+    if unfenced:
+        return (
+            f"the {later.noun} of {{}} is in the async proxy, and no proxy fence lets it see an earlier write",
+            "put fence.proxy.async after the write, before the barrier that leads to the read",
+        )
+    if earlier.agent is not Agent.THREAD:
+        then = (
+            ""
+            if a == b or earlier.agent is Agent.MBARRIER
+            else ", before the barrier or arrival that lets the other thread on"
+        )
+        return f"the {later.noun} of {{}} does not wait for the {earlier.noun} before it", _WAITS[earlier.agent] + then
+    if a.cta != b.cta:
+        who = "CTAs"
+        fix = "put a cluster barrier between them" if space == "shared" else (
+            "give each CTA its own elements, use atomics, or signal with a release and an acquire (or fences)"
+        )  # fmt: skip
+        if min(earlier.strength, later.strength) is Strength.ATOMIC:
+            fix = "widen the scope of both to one that holds both CTAs"
+    elif a.warp != b.warp:
+        who, fix = "warps", "put a barrier (__syncthreads, bar.sync) between them"
+    else:
+        who, fix = (
+            "lanes",
+            "put a warp barrier (__syncwarp, bar.warp.sync) between them, or a CTA barrier if other warps join in",
+        )
+    if earlier.step is later.step and a.cta == b.cta:
+        fix = "give each thread its own element, or use an atomic; in a loop, put a barrier between the rounds"
+    both = f"two {later.noun}s" if earlier.noun == later.noun else f"the {earlier.noun} and the {later.noun}"
+    return f"{both} of {{}} by different {who} are not ordered", fix

@@ -1,0 +1,108 @@
+"""Happens-before: turns barriers, fences and waits into what each thread knows."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.observer import Observer
+from lanewise.specs.architectures import WARP_SIZE
+
+from .clocks import Agent, Clocks
+from .knowledge import CLUSTER, Knowledge, active_threads
+from .memory_model import Model, scope_of
+from .release_acquire import Signals
+
+_QUEUE_AGENTS = {"cp.async": (Agent.COPY,), "wgmma": (Agent.WGMMA,), "bulk": (Agent.BULK_READ, Agent.BULK)}
+
+
+class Ordering(Observer):
+    def __init__(self, clocks: Clocks, model: Model, signals: Signals | None) -> None:
+        self.clocks, self.model, self.signals = clocks, model, signals
+        self.batches: dict[Batch, Knowledge] = {}
+        self.now = 0
+
+    def start(self, batch: Batch) -> None:
+        self.batches[batch] = Knowledge(batch, self.clocks)
+
+    def finish(self, batch: Batch) -> None:
+        del self.batches[batch]
+
+    def before(self, lanes: Lanes) -> None:
+        self.now += 1
+        if lanes.step.form.sync:
+            converged = self.batches[lanes.batch].own[Agent.THREAD].reshape(lanes.batch.live.shape)
+            if lanes.mask is None and lanes.shape == converged.shape:
+                converged[...] = self.now
+            else:
+                whole = (lanes.active == lanes.take(lanes.batch.live)).all(2, keepdims=True)
+                converged.flat[lanes.threads[lanes.active & whole]] = self.now
+        if self.clocks.is_cluttered:
+            roots = [root for knowledge in self.batches.values() for root in knowledge.roots()]
+            self.clocks.collect([*roots, self.signals.roots()] if self.signals else roots)
+
+    def commit(self, lanes: Lanes, queue: str) -> None:
+        self.batches[lanes.batch].commit(queue, active_threads(lanes), self.model.commit_depth)
+
+    def wait(self, lanes: Lanes, queue: str, pending: int, reads_only: bool) -> None:
+        for agent in _QUEUE_AGENTS[queue][: 1 if reads_only else None]:
+            self.batches[lanes.batch].complete(queue, agent, active_threads(lanes), pending)
+
+    def fence(self, lanes: Lanes) -> None:
+        knowledge, threads, op = self.batches[lanes.batch], active_threads(lanes), lanes.step.op
+        if "proxy" in op.modifiers:
+            if self.model.uses_async_proxy and op.spelling.startswith("fence.proxy.async") and op.space != "global":
+                knowledge.fence_proxy(threads, self.now)
+            return
+        scopes = range((CLUSTER if "cluster" in op.modifiers else scope_of(lanes.step)) + 1)
+        if "release" not in op.modifiers:
+            for scope in set(scopes) & knowledge.observed.keys():
+                knowledge.learn(threads, knowledge.observed[scope][threads])
+        if "acquire" not in op.modifiers:
+            for scope in scopes:
+                knowledge.fenced[scope][threads], knowledge.fenced_at[scope][threads] = (
+                    knowledge.clock[threads],
+                    self.now,
+                )
+
+    def warp_sync(self, lanes: Lanes, members: Array) -> None:
+        threads = active_threads(lanes)
+        masks = np.broadcast_to(members, lanes.shape)[lanes.active]
+        self.batches[lanes.batch].meet(threads, threads // WARP_SIZE << 32 | masks, self.now)
+
+    def cta_sync(self, lanes: Lanes) -> None:
+        knowledge, threads = self.batches[lanes.batch], active_threads(lanes)
+        knowledge.meet(threads, threads // knowledge.per_cta, self.now)
+
+    def arrive(self, lanes: Lanes, barrier: Array | None) -> None:
+        knowledge, threads = self.batches[lanes.batch], active_threads(lanes)
+        # Which warps a CTA barrier joins is known only when it completes, so each warp leaves a clock of its own.
+        name, size = ("cluster", knowledge.per_cluster) if barrier is None else ("warp", WARP_SIZE)
+        numbers = 0 if barrier is None else np.broadcast_to(barrier, lanes.shape)[lanes.active]
+        keys, groups = np.unique(threads // size * 16 + numbers, return_inverse=True)
+        if "relaxed" in lanes.step.op.modifiers:
+            clocks = knowledge.published_at_fence(CLUSTER, threads, groups, keys.size)
+        else:
+            clocks = knowledge.published(threads, groups, keys.size, self.now)
+        knowledge.deposit([(name, *divmod(key, 16)) for key in keys.tolist()], clocks)
+
+    def release(self, batch: Batch, cta: int, barrier: int, warps: list[int], waiting: Array) -> None:
+        knowledge = self.batches[batch]
+        left = knowledge.holding([("warp", cta * batch.warp_count + warp, barrier) for warp in warps], take=True)
+        # Those that wait have done nothing since they left their clocks, so the join has all that they know.
+        joined = self.clocks.join_groups(np.zeros(len(warps), np.int64), left, 1)
+        threads = cta * knowledge.per_cta + np.flatnonzero(waiting)
+        knowledge.clock[threads] = joined[0]
+        knowledge.share_fences(threads, np.zeros_like(threads), 1)
+
+    def cluster_release(self, batch: Batch, clusters: Array) -> None:
+        knowledge = self.batches[batch]
+        arrived = knowledge.holding([("cluster", cluster, 0) for cluster in clusters.tolist()], take=True)
+        knowledge.deposit([("cluster done", cluster) for cluster in clusters.tolist()], arrived)
+
+    def cluster_wait(self, lanes: Lanes) -> None:
+        knowledge, threads = self.batches[lanes.batch], active_threads(lanes)
+        done = knowledge.holding([("cluster done", cluster) for cluster in range(len(lanes.batch.clusters))])
+        knowledge.learn(threads, done[threads // knowledge.per_cluster])

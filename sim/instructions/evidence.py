@@ -1,0 +1,16 @@
+"""How the scalar instructions are known: `lanewise conform` has run every spelling of them on an sm_90 card."""
+
+from __future__ import annotations
+
+from lanewise.sim.isa.table import Op
+from lanewise.specs.evidence import Evidence
+
+
+def defined(op: Op) -> Evidence:
+    """For an instruction whose every result the ISA defines."""
+    return Evidence.MEASURED if op.arch.name == "sm_90" else Evidence.PUBLISHED
+
+
+def left_open(op: Op) -> Evidence:
+    """For an instruction with results that the ISA leaves to the machine, such as the bits of a NaN."""
+    return Evidence.MEASURED if op.arch.name == "sm_90" else Evidence.INFERRED

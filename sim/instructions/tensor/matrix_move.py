@@ -1,0 +1,68 @@
+"""ldmatrix, stmatrix and movmatrix: 8 × 8 matrices of 16-bit elements, one to a register."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
+from lanewise.sim.engine.lanes import LANE, Lanes
+from lanewise.sim.engine.spaces import Address
+from lanewise.sim.isa.table import Op, effect, pure
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.fragments import (
+    MATRIX_COUNTS,
+    MATRIX_REQUIRES,
+    fragment_evidence,
+    matrix_fragment,
+    matrix_suppliers,
+)
+
+from .matrices import Registers, common_shape, pack, read_atoms, unpack
+
+
+def _legal(op: Op) -> None:
+    op.count = int(op.number[1:])
+    op.suppliers = None if op.count == 4 else np.isin(LANE, matrix_suppliers(op.count).holders()[0])
+
+
+def _common(opcode: str) -> dict[str, Any]:
+    return {"sync": "warp", "requires": MATRIX_REQUIRES[opcode], "evidence": lambda op: fragment_evidence(op.arch)}
+
+
+def _require_shared(lanes: Lanes, op: Op, address: Address) -> None:
+    if not (op.space or address.space):
+        outside = address.value >> WINDOW_BITS != WINDOWS["shared"]
+        outside = outside if op.suppliers is None else outside & op.suppliers
+        lanes.fault("invalid-operand", outside, f"{op.opcode} needs an address in shared memory")
+
+
+MEMORY: dict[str, Any] = {
+    "legal": _legal,
+    "number": " ".join(f"x{count}" for count in MATRIX_COUNTS),
+    "space": "shared shared::cta",
+}
+
+
+@effect("ldmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "d:b32*count = [row]", **MEMORY, **_common("ldmatrix"))
+def ldmatrix(lanes: Lanes, op: Op, row: Address) -> Registers:
+    _require_shared(lanes, op, row)
+    return read_atoms(lanes.reach(op.space, row, ROW_BYTES, where=op.suppliers), op.count, op.trans)
+
+
+@effect("stmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "[row], a:b32*count", **MEMORY, **_common("stmatrix"))
+def stmatrix(lanes: Lanes, op: Op, row: Address, a: Registers) -> None:
+    _require_shared(lanes, op, row)
+    shape = common_shape(a)
+    rows = unpack(a, matrix_fragment(op.count, op.trans), shape).view(np.uint64).reshape(*shape[:2], -1, 2)
+    words = np.zeros((2, *shape[:2], WARP_SIZE), np.uint64)
+    words[..., matrix_suppliers(op.count).holders()[0][:, 0]] = rows.transpose(3, 0, 1, 2)
+    lanes.store(op.space, row, words, where=op.suppliers)
+
+
+@pure("movmatrix.sync.aligned.m8n8.trans.b16", "d:b32 = a:b32", **_common("movmatrix"))
+def movmatrix(op: Op, a: np.ndarray) -> np.ndarray:
+    shape = common_shape([a])
+    return pack(unpack([a], matrix_fragment(), shape), matrix_fragment(trans=True), shape)[0]

@@ -1,0 +1,1 @@
+"""A kernel decoded into steps, as plain data."""

@@ -1,0 +1,1 @@
+"""The rewrites by ptxas that change bits."""

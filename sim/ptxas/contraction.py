@@ -1,0 +1,257 @@
+"""Predicts which multiplications ptxas fuses into additions when it may contract. docs/contraction.md has the rule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from lanewise.ptx import flow
+from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Operand, Register, Symbol
+from lanewise.sim.isa.table import forms
+from lanewise.sim.numerics.approx import HUGE, TINY
+from lanewise.specs.types import TYPES, ElementType
+
+from .definitions import Dataflow, derived, is_plain
+from .folding import Constants, flushing, is_division, is_reciprocal, literal
+
+Fused = list[tuple[Instruction, Instruction]]
+
+_TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
+# Instructions with a result that are kept even if nothing reads it.
+_KEPT = {"atom", "call", "mbarrier", "wgmma", "bar", "barrier", "alloca"}
+
+
+class Use(NamedTuple):
+    """An addition that reads a product."""
+
+    place: int
+    side: int  # 0 for the first operand, 1 for the second
+    negated: bool
+
+
+@dataclass
+class Product:
+    """A multiplication that may be fused."""
+
+    place: int
+    uses: list[Use] = field(default_factory=list)
+    is_needed: bool = False  # something reads it that cannot take it in
+
+
+def contract(function: Function) -> tuple[Function, Fused]:
+    """The function with an fma in place of each addition that ptxas fuses, and the (mul, add) pairs."""
+    if not any(isinstance(s, Instruction) and _is_product(s) for s in function.body or ()):
+        return function, []
+    values = Dataflow(function)
+    chosen = _choose(_products(values))
+    changes: dict[int, list[Instruction]] = {}
+    pairs = []
+    for product in chosen:
+        multiply = values.code[product.place]
+        before, factors = _factors(values, product)
+        changes[product.place] = [*before, multiply]
+        for use in product.uses:
+            changes[use.place] = _fma(values, use, factors)
+            pairs.append((use.place, multiply))
+    return values.rewritten(changes), [
+        (multiply, values.code[place]) for place, multiply in sorted(pairs, key=lambda pair: pair[0])
+    ]
+
+
+def _arithmetic_type(instruction: Instruction, *allowed: str) -> ElementType | None:
+    """The type of floating-point arithmetic that has two sources, and no modifiers but these."""
+    words = [word for word in instruction.modifiers if word not in allowed]
+    kind = TYPES[words[0]] if len(words) == 1 and words[0] in _TYPES else None
+    return kind if kind and is_plain(instruction, 2, kind.bits) else None
+
+
+def _is_product(instruction: Instruction) -> bool:
+    """div.approx, div.full and, without .ftz, rcp.approx end in a multiplication of their own."""
+    if instruction.opcode == "mul":
+        return _arithmetic_type(instruction, "ftz") is not None
+    return is_division(instruction) or (is_reciprocal(instruction) and not flushing(instruction))
+
+
+def _can_take_in(addition: Instruction, multiply: Instruction) -> bool:
+    kind = _arithmetic_type(addition, "ftz", "sat") if addition.opcode in ("add", "sub") else None
+    return kind is not None and kind.name in multiply.modifiers and flushing(addition) == flushing(multiply)
+
+
+def _has_effect(instruction: Instruction) -> bool:
+    is_ordered = not {"volatile", "relaxed", "acquire", "mmio", "cc"}.isdisjoint(instruction.modifiers)
+    return is_ordered or instruction.opcode in _KEPT or not flow.has_result(instruction)
+
+
+def _products(values: Dataflow) -> list[Product]:
+    """The products that the function's effects depend on, in order, each with what reads it."""
+    code, constants = values.code, Constants(values)
+    products = {
+        place: Product(place)
+        for place in values.places
+        if _is_product(code[place]) and code[place].guard is None and place not in constants.results
+    }
+    waiting = [place for place in values.places if _has_effect(code[place])]
+    waiting += [
+        p
+        for result in values.function.results
+        if isinstance(result, Register)
+        for p in values.writers.get(result.name, ())
+    ]
+    for place in set(waiting) & products.keys():
+        products[place].is_needed = True
+    live = set(waiting)
+    while waiting:
+        place = waiting.pop()
+        instruction = code[place]
+        for index, register in _sources(instruction):
+            origin = values.origin(place, register, negations=True)
+            sources = [origin.place] if origin else values.definitions(place, register)
+            for source in sources:
+                if product := products.get(source):
+                    if origin and index in (1, 2) and _can_take_in(instruction, code[source]):
+                        product.uses.append(Use(place, index - 1, origin.negated))
+                    else:
+                        product.is_needed = True
+                if source not in live and source < len(code):
+                    live.add(source)
+                    waiting.append(source)
+    stretch = _stretches(values, constants, live)
+    for product in products.values():
+        product.uses.sort()
+        if any(stretch[use.place] != stretch[product.place] for use in product.uses):
+            product.is_needed |= not _can_move(values, constants, product.place)
+    return [product for product in products.values() if product.uses]
+
+
+def _sources(instruction: Instruction) -> list[tuple[int, Register]]:
+    """The registers read, each with its place among the operands if it is an addition's, or else with 0."""
+    if instruction.opcode not in ("add", "sub"):
+        return [(0, register) for register in flow.reads(instruction)]
+    operands = enumerate((instruction.guard, *instruction.operands[1:]))
+    return [(index, leaf) for index, operand in operands for leaf in flow.leaves(operand) if isinstance(leaf, Register)]
+
+
+def _stretches(values: Dataflow, constants: Constants, live: set[int]) -> dict[int, int]:
+    """For each instruction, the first place of the stretch of code without a branch that ptxas has it in."""
+    stretch: dict[int, int] = {}
+    at_end: dict[int, int] = {}
+    for number in values.order:
+        before = values.predecessors[number]
+        current = -1 - number
+        if len(before) == 1 and len(set(values.blocks[before[0]].successors)) == 1:
+            current = at_end[before[0]]
+        for place in values.spans[number]:
+            stretch[place] = current
+            if place in live and _hides_branch(values.code[place], constants.bits(place, values.code[place].guard)):
+                current = place
+        at_end[number] = current
+    return stretch
+
+
+def _hides_branch(instruction: Instruction, known_guard: int | None) -> bool:
+    """Whether ptxas has a branch round this instruction, or inside it, at the time when it contracts."""
+    opcode, words = instruction.opcode, set(instruction.modifiers)
+    if instruction.guard and known_guard is None and (_has_effect(instruction) or not _is_arithmetic(opcode)):
+        return True
+    if opcode in ("div", "rem", "rcp", "sqrt"):
+        return words.isdisjoint({"approx", "full", "u32"})
+    return opcode in ("call", "membar") or (opcode == "rsqrt" and words == {"approx", "f64"})
+
+
+def _is_arithmetic(opcode: str) -> bool:
+    return opcode in ("mov", "cvta") or any(not (form.is_effect or form.sync) for form in forms().get(opcode, ()))
+
+
+def _can_move(values: Dataflow, constants: Constants, place: int) -> bool:
+    """Whether a factor needs no register, so that moving the product to another block costs none."""
+    multiply = values.code[place]
+
+    def is_in_constant_bank(operand: Operand) -> bool:
+        origin = values.origin(place, operand)
+        match origin and values.code[origin.place]:
+            case Instruction("ld", words, (_, Address(Symbol(name)))):
+                is_parameter = values.function.is_entry and any(p.name == name for p in values.function.parameters)
+                return is_parameter or "const" in words
+        return False
+
+    return multiply.opcode == "mul" and any(
+        isinstance(factor, Immediate) or constants.bits(place, factor) is not None or is_in_constant_bank(factor)
+        for factor in multiply.operands[1:]
+    )
+
+
+def _choose(products: list[Product]) -> list[Product]:
+    """The products that are fused, each with the additions that take it in.
+
+    The additions choose in order, first among the products with one use and then among the rest. One that has the
+    choice takes the product with fewer uses, or else its first operand. The other one is then read by an fma, so
+    no later addition takes it in.
+    """
+    offers: dict[int, list[tuple[int, Use, int]]] = {}
+    for product in products:
+        for use in product.uses:
+            offers.setdefault(use.place, []).append((len(product.uses), use, product.place))
+    needed = {p.place for p in products if p.is_needed or len({use.place for use in p.uses}) < len(p.uses)}
+    chosen = {product.place: Product(product.place) for product in products}
+    for most_uses in (1, math.inf):
+        for addition in sorted(offers):
+            if able := [offer for offer in offers[addition] if offer[0] <= most_uses and offer[2] not in needed]:
+                _, use, place = min(able)
+                chosen[place].uses.append(use)
+                needed |= {other for *_, other in offers.pop(addition) if other != place}
+    return [product for product in chosen.values() if product.uses]
+
+
+def _factors(values: Dataflow, product: Product) -> tuple[list[Instruction], list[Operand]]:
+    """The two factors, and the instructions that keep them until the additions."""
+    multiply = values.code[product.place]
+    if multiply.opcode != "mul":
+        return _quotient_factors(values, multiply)
+    copies: list[Instruction] = []
+    factors: list[Operand] = []
+    for factor in multiply.operands[1:]:
+        if isinstance(factor, Register) and any(
+            values.is_overwritten(factor, product.place, u.place) for u in product.uses
+        ):
+            factors.append(values.fresh(factor.type.bits))
+            copies.append(derived(multiply, f"mov.b{factor.type.bits}", factors[-1], factor))
+        else:
+            factors.append(factor)
+    return copies, factors
+
+
+def _quotient_factors(values: Dataflow, division: Instruction) -> tuple[list[Instruction], list[Operand]]:
+    """The scaled dividend, and the reciprocal of the scaled divisor."""
+    code: list[Instruction] = []
+
+    def emit(spelling: str, *sources: Operand) -> Operand:
+        result = values.fresh(1 if spelling.startswith("setp") else 32)
+        code.append(derived(division, spelling, result, *sources))
+        return result
+
+    divisor, ftz = division.operands[-1], flushing(division)
+    dividend = division.operands[1] if division.opcode == "div" else literal(1)
+    size = emit("abs.f32", divisor)
+    scale: Operand = literal(1)
+    if not ftz:
+        scale = emit("selp.f32", literal(2**24), scale, emit("setp.lt.f32", size, literal(TINY)))
+    if division.opcode == "rcp" or "full" in division.modifiers:
+        scale = emit("selp.f32", literal(0.25), scale, emit("setp.gt.f32", size, literal(HUGE)))
+    reciprocal = emit("rcp.approx.ftz.f32", emit(f"mul.rn{ftz}.f32", divisor, scale))
+    return code, [emit(f"mul.rn{ftz}.f32", dividend, scale), reciprocal]
+
+
+def _fma(values: Dataflow, use: Use, factors: list[Operand]) -> list[Instruction]:
+    addition = values.code[use.place]
+    kind = _arithmetic_type(addition, "ftz", "sat")
+    assert kind is not None
+    operands = [*factors, addition.operands[2 - use.side]]
+    subtracts = addition.opcode == "sub"
+    code = []
+    for index, negate in ((0, use.negated ^ (subtracts and use.side == 1)), (2, subtracts and use.side == 0)):
+        if negate:
+            negative = values.fresh(kind.bits)
+            code.append(replace(derived(addition, f"neg.{kind}", negative, operands[index]), guard=None))
+            operands[index] = negative
+    return [*code, derived(addition, ".".join(("fma", "rn", *addition.modifiers)), addition.operands[0], *operands)]

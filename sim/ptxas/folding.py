@@ -1,0 +1,223 @@
+"""Constant folding, where it changes bits. ptxas does this whether or not it may contract.
+
+It evaluates an approximate instruction on a constant with correct rounding, so it also divides by a constant
+with the correctly rounded reciprocal. And it takes the reciprocal of a reciprocal to be the number itself.
+It also keeps only 16 bits of the constant count of a 16-bit shift, where the ISA clamps the count.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from lanewise.ptx.ir import Function, Immediate, Instruction, Not, Operand, Register, Statement
+from lanewise.sim.isa.literals import Mismatch, constant
+from lanewise.sim.isa.matching import matches
+from lanewise.sim.numerics import approx, floats
+from lanewise.specs.architectures import architecture
+from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.types import TYPES, ElementType
+
+from . import approx_exact
+from .definitions import Dataflow, derived, is_plain
+
+F32 = TYPES["f32"]
+
+_ON_INTEGERS = {"add", "sub", "mul", "mad", "mul24", "neg", "abs", "min", "max", "setp", "set"}
+_ON_BITS = {"and", "or", "xor", "not", "cnot", "shl", "shr", "shf", "bfe", "bfi", "popc", "clz", "brev", "selp", "slct"}
+_NEVER_EVALUATED = {"rz", "rm", "rp", "relu", "satfinite", "NaN", "xorsign", "cc", "pack"}
+
+
+@cache
+def _is_evaluated(opcode: str, modifiers: tuple[str, ...]) -> bool:
+    """Whether ptxas works this out on constants. It leaves the rest to run, fma and f64 arithmetic among them."""
+    types = [TYPES[word] for word in modifiers if word in TYPES]
+    if not types or not _NEVER_EVALUATED.isdisjoint(modifiers):
+        return False
+    if opcode in _ON_BITS:
+        return True
+    if opcode == "cvt":
+        return _is_conversion_evaluated(types[0], types[-1], set(modifiers))
+    source = types[-1]
+    if "bf16" in modifiers:
+        return False
+    if source.kind != "float":
+        is_expanded = "hi" in modifiers and source.bits >= {"mul": 64, "mad": 32}.get(opcode, 128)
+        return opcode in _ON_INTEGERS and source.count == 1 and not is_expanded
+    if opcode in ("add", "sub", "mul"):
+        return source is F32 and "sat" not in modifiers
+    if opcode in ("neg", "abs") and source.element.name == "f16":
+        return "ftz" not in modifiers
+    return opcode in ("neg", "abs", "min", "max", "setp", "set") and source.name in ("f32", "f64")
+
+
+def _is_conversion_evaluated(target: ElementType, source: ElementType, words: set[str]) -> bool:
+    if source.kind != "float":
+        return target.kind != "float" or (target is F32 and source.bits <= 32)
+    if target.kind != "float":
+        return words.isdisjoint({"rmi", "rpi"}) and target.name not in ("u8", "s8", "s16")
+    return not words.isdisjoint({"f32", "f64"}) and target.name != "bf16x2" and not {"rn", "tf32"} <= words
+
+
+def is_division(instruction: Instruction) -> bool:
+    return instruction.opcode == "div" and _is_approximate(instruction, sources=2)
+
+
+def is_reciprocal(instruction: Instruction) -> bool:
+    return instruction.opcode == "rcp" and _is_approximate(instruction, sources=1)
+
+
+def _is_foldable(instruction: Instruction) -> bool:
+    return instruction.opcode in approx_exact.FOLDED and _is_approximate(instruction, sources=1)
+
+
+def _is_approximate(instruction: Instruction, sources: int) -> bool:
+    words = set(instruction.modifiers) - {"ftz"}
+    is_full = instruction.opcode == "div" and words == {"full", "f32"}
+    return (is_full or words == {"approx", "f32"}) and is_plain(instruction, sources, 32)
+
+
+def flushing(instruction: Instruction) -> str:
+    return ".ftz" if "ftz" in instruction.modifiers else ""
+
+
+def literal(value: np.ndarray | np.floating | float) -> Immediate:
+    return Immediate(np.asarray(value, np.float32).view(np.uint32).item(), 32)
+
+
+class Constants:
+    """The instructions whose results ptxas knows."""
+
+    def __init__(self, values: Dataflow) -> None:
+        self.values = values
+        self.results: dict[int, int] = {}  # bits, by place
+        self._names: set[str] = set()
+        with np.errstate(all="ignore"):
+            for place in values.places:
+                instruction = values.code[place]
+                match instruction.operands:
+                    case (Register(name), _, *_) if (bits := self._evaluate(place, instruction)) is not None:
+                        self.results[place] = bits
+                        self._names.add(name)
+
+    def bits(self, place: int, operand: Operand | None) -> int | None:
+        """What a register is known to hold just before `place`."""
+        if isinstance(operand, Not):
+            plain = self.bits(place, operand.predicate)
+            return None if plain is None else int(not plain)
+        if not isinstance(operand, Register) or operand.name not in self._names:
+            return None
+        found = {self.results.get(source) for source in self.values.definitions(place, operand)}
+        return found.pop() if len(found) == 1 else None
+
+    def value(self, place: int, operand: Operand, type: ElementType) -> np.ndarray | None:
+        if type.bits > 64:
+            return None
+        if isinstance(operand, Immediate):
+            try:
+                return constant(operand, type)
+            except Mismatch:
+                return None
+        bits = self.bits(place, operand)
+        if bits is None or not isinstance(operand, Register) or operand.type.bits < type.bits:
+            return None
+        return np.full((1, 1, 1), bits % (1 << type.bits), type.raw).view(type.carrier)
+
+    def _evaluate(self, place: int, instruction: Instruction) -> int | None:
+        opcode, sources = instruction.opcode, instruction.operands[1:]
+        if opcode == "shfl":  # every lane has the same constant to give
+            return self.bits(place, sources[0])
+        if not all(isinstance(s, Immediate) or self.bits(place, s) is not None for s in sources):
+            return None
+        result = None
+        if opcode == "mov" and instruction.modifiers and instruction.modifiers[-1] in TYPES:
+            result = self.value(place, sources[0], TYPES[instruction.modifiers[-1]])
+        elif _is_foldable(instruction) and (x := self.value(place, sources[0], F32)) is not None:
+            result = approx_exact.fold(opcode, x, bool(flushing(instruction)))
+        elif is_division(instruction):
+            a, b = (self.value(place, source, F32) for source in sources)
+            result = None if a is None or b is None else _quotient(instruction, a, b)
+        elif _is_evaluated(opcode, instruction.modifiers):
+            result = self._by_table(place, instruction)
+        return None if result is None else int.from_bytes(np.asarray(result).tobytes(), "little")
+
+    def _by_table(self, place: int, instruction: Instruction) -> np.ndarray | None:
+        try:
+            form, op = matches(instruction.opcode, instruction.modifiers, architecture("sm_90"))[0]
+        except UnsupportedError:
+            return None
+        roles = [role for role in form.sources if role.when is None or getattr(op, role.when)]
+        target, *sources = instruction.operands
+        if form.is_effect or len(roles) != len(sources) or any(role.mark or role.count for role in roles):
+            return None
+        arguments = [
+            self.value(place, s, TYPES.get(r.type) or getattr(op, r.type)) for r, s in zip(roles, sources, strict=True)
+        ]
+        if any(argument is None for argument in arguments):
+            return None
+        result = form.meaning(op, *arguments, *[None] * (len(form.sources) - len(roles)))
+        result = np.asarray(result[0] if isinstance(result, tuple) else result)
+        if not isinstance(target, Register) or result.itemsize == target.type.raw.itemsize:
+            return result
+        kind = TYPES.get(form.results[0].type) or getattr(op, form.results[0].type)
+        is_extended = form.results[0].loose and kind.kind != "float" and kind.bits < target.type.bits <= 64
+        return result.view(kind.carrier).astype(target.type.raw) if is_extended else None
+
+
+def _factors(division: Instruction, divisor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What a dividend is multiplied by, in turn."""
+    scale = approx.divisor_scale(divisor, bool(flushing(division)), "full" in division.modifiers)
+    return scale, approx_exact.fold("rcp", divisor * scale, True)
+
+
+def _quotient(division: Instruction, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    for factor in _factors(division, b):
+        a = floats.mul(a, factor, ftz=bool(flushing(division)))
+    return a
+
+
+def _with_count_cut(statement: Statement) -> Statement:
+    match statement:
+        case Instruction("shl" | "shr", ("b16" | "u16" | "s16",), (result, Register() as value, Immediate(count))):
+            return replace(statement, operands=(result, value, Immediate(count & 0xFFFF)))
+    return statement
+
+
+def fold(function: Function) -> Function:
+    """The function with each instruction whose bits ptxas changes replaced."""
+    function = replace(function, body=tuple(map(_with_count_cut, function.body or ())))
+    if not any(isinstance(s, Instruction) and (_is_foldable(s) or is_division(s)) for s in function.body or ()):
+        return function
+    values = Dataflow(function)
+    constants = Constants(values)
+    changes: dict[int, list[Instruction]] = {}
+    for place in values.places:
+        instruction = values.code[place]
+        if not (_is_foldable(instruction) or is_division(instruction)):
+            continue
+        result, *sources = instruction.operands
+        multiply = f"mul{flushing(instruction)}.f32"
+        if place in constants.results:
+            changes[place] = [derived(instruction, "mov.b32", result, Immediate(constants.results[place], 32))]
+        elif is_division(instruction) and (divisor := constants.value(place, sources[1], F32)) is not None:
+            with np.errstate(all="ignore"):
+                scale, reciprocal = _factors(instruction, divisor)
+            dividend = sources[0] if scale == 1 else values.fresh(32)
+            changes[place] = (
+                [] if scale == 1 else [derived(instruction, multiply, dividend, sources[0], literal(scale))]
+            )
+            changes[place].append(derived(instruction, multiply, result, dividend, literal(reciprocal)))
+        elif _takes_bare_reciprocal(instruction) and (inner := values.origin(place, sources[-1])):
+            first = values.code[inner.place]
+            if is_reciprocal(first) and flushing(first):
+                number = values.fresh(32)
+                changes.setdefault(inner.place, [first]).insert(0, derived(first, "mov.b32", number, first.operands[1]))
+                spelling = multiply if is_division(instruction) else "mov.b32"
+                changes[place] = [derived(instruction, spelling, result, *sources[:-1], number)]
+    return values.rewritten(changes)
+
+
+def _takes_bare_reciprocal(instruction: Instruction) -> bool:
+    return instruction.opcode in ("rcp", "div") and {"approx", "ftz"}.issubset(instruction.modifiers)

@@ -1,0 +1,46 @@
+"""ptxas merges abs.f32 and neg.f32 into a selp.f32 that reads them. They then change only the sign of a NaN."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register
+
+from .definitions import Dataflow, derived, is_plain
+
+_ON_BITS = {"abs.f32": ("and.b32", Immediate(0x7FFFFFFF)), "neg.f32": ("xor.b32", Immediate(0x80000000))}
+
+
+def merge_signs(function: Function) -> Function:
+    """The function with each such selection reading a twin of its operand, made by logic on the bits."""
+    opcodes = {s.opcode for s in function.body or () if isinstance(s, Instruction) and s.modifiers == ("f32",)}
+    if "selp" not in opcodes or opcodes.isdisjoint(("abs", "neg")):
+        return function
+    values = Dataflow(function)
+    changes: dict[int, list[Instruction]] = {}
+    twins: dict[int, Register] = {}
+
+    def on_bits(place: int, operand: Operand) -> Operand:
+        source = values.definition(place, operand)
+        if source is None:
+            return operand
+        change = values.code[source]
+        if change.spelling not in _ON_BITS or not is_plain(change, 1, 32):
+            return operand
+        if not isinstance(change.operands[1], Register) or change.operands[0] != operand:
+            return operand
+        if source not in twins:
+            twins[source] = values.fresh(32)
+            spelling, mask = _ON_BITS[change.spelling]
+            changes[source] = [
+                derived(change, spelling, twins[source], on_bits(source, change.operands[1]), mask),
+                change,
+            ]
+        return twins[source]
+
+    for place in values.places:
+        selection = values.code[place]
+        if selection.spelling == "selp.f32" and len(selection.operands) == 4:
+            d, a, b, condition = selection.operands
+            changes[place] = [replace(selection, operands=(d, on_bits(place, a), on_bits(place, b), condition))]
+    return values.rewritten(changes) if twins else function

@@ -1,0 +1,105 @@
+"""`simulate`."""
+
+from __future__ import annotations
+
+import os
+import time
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from lanewise.ptx.launches.launch import Launch
+
+from .engine.grid import Device
+from .engine.machine import Machine
+from .engine.observer import Observer
+from .plan import MAX_INSTRUCTIONS, Ctas, Plan, positive
+from .progress import Progress
+
+# Starting workers costs about this much, so they start only once a launch has shown itself to be longer.
+TRIAL_SECONDS = 0.1
+WORTHWHILE_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the bits of a run rest on, beyond measured and published rules."""
+
+    inferred: tuple[str, ...]  # instructions and special registers whose results on this architecture are inferred
+    fused: tuple[tuple[int, int], ...]  # the PTX lines of each multiply and add that ptxas is predicted to fuse
+
+    def __str__(self) -> str:
+        notes = [f"predicted that ptxas fuses {len(self.fused)} multiply-add pairs"] if self.fused else []
+        if self.inferred:
+            notes.append(f"used inferred rules for {', '.join(self.inferred)}")
+        return "; ".join(notes)
+
+
+class _WorthSharing(Exception):
+    pass
+
+
+def simulate(
+    launch: Launch,
+    arch: str = "sm_90",
+    workers: int | None = None,
+    *,
+    ctas: Ctas | None = None,
+    executor: Executor | None = None,
+    max_instructions: int = MAX_INSTRUCTIONS,
+) -> Run:
+    """Runs a launch as the card `arch` would, and writes into its arrays. After an error they are as they were.
+
+    `workers` is how many cores to use, by default all; the bits do not depend on it. `ctas` runs only those CTAs
+    (with the rest of their clusters). `executor` takes the work instead of local processes. A kernel that is still
+    running after `max_instructions` is stopped.
+    """
+    plan = Plan.of(launch, arch, ctas, max_instructions)
+    workers = available_cores() if workers is None else positive("workers", workers)
+    machine = plan.machine()
+    divisible = plan.batch_count > 1 and not machine.program.communicates
+    with Progress(plan.cta_count, "CTAs") as progress:
+        try:
+            if not (divisible and (executor or workers > 1)):
+                plan.run(machine, progress)
+            elif executor or not _finishes_soon(plan, machine, progress):
+                from .workers.parallel import run_apart
+
+                machine, progress.done = plan.machine(), 0
+                if not run_apart(plan, machine, workers, executor, progress):
+                    machine, progress.done = plan.machine(), 0
+                    plan.run(machine, progress)
+        finally:
+            print(end="".join(machine.printed))
+    machine.device.commit()
+    program = machine.program
+    return Run(tuple(program.inferred), tuple((mul.line, add.line) for mul, add in program.fused))
+
+
+def _finishes_soon(plan: Plan, machine: Machine, progress: Progress) -> bool:
+    """Runs in this process, and gives up once that looks slow. Workers then inherit the code that it loaded."""
+    started = time.monotonic()
+
+    def tick(finished: int) -> None:
+        progress(finished)
+        spent = time.monotonic() - started
+        share = progress.done / progress.total or 1 / plan.batch_count
+        if spent > TRIAL_SECONDS and share < 0.5 and spent / share > WORTHWHILE_SECONDS:
+            raise _WorthSharing
+
+    try:
+        plan.run(machine, tick)
+    except _WorthSharing:
+        return False
+    return True
+
+
+def observe(launch: Launch, arch: str, observer: Observer, ctas: Ctas | None = None) -> Device:
+    """Runs a launch in order under an observer. The launch's arrays change only if the device is then committed."""
+    plan = Plan.of(launch, arch, ctas)
+    machine = plan.machine(observer)
+    plan.run(machine)
+    return machine.device
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,118 @@
+"""Runs the batches of a launch side by side, with the result that they give one after another.
+
+Each task starts from the launch's first memory and returns what it read and wrote. Writes are applied in the
+batches' order. If a task read what an earlier one wrote, the kernel has a race, and it is run again in order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanewise.sim.engine.machine import Machine
+from lanewise.sim.plan import Plan
+from lanewise.specs.errors import RunError
+
+from .overlay import Footprint, Overlay, Use, move_runs, overlap
+from .pool import FORKS, processes
+
+TASKS_PER_WORKER = 4
+MAX_TASK_BATCHES = 32  # bounds what a task holds
+
+# Plans that local workers reach without a copy: forked ones inherit this.
+_SHARED: dict[int, Plan] = {}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    uses: dict[int, Use]  # by window
+    printed: list[str]
+    error: RunError | None
+
+
+class Abandoned(Exception):
+    """Nobody waits for this task any more."""
+
+
+def run_task(source: Plan | int, first: int, count: int) -> Outcome:
+    plan = (source if isinstance(source, Plan) else _SHARED[source]).part(first, count)
+    machine = plan.machine(Footprint())
+    regions = machine.device.regions
+    overlays = {window: Overlay(region) for window, region in regions.items() if region.space == "global"}
+    regions.update(overlays)
+
+    def tick(finished: int) -> None:
+        if isinstance(source, int) and source not in _SHARED:
+            raise Abandoned
+
+    error = None
+    try:
+        plan.run(machine, tick)
+    except RunError as stopped:
+        error = stopped
+    return Outcome({window: overlay.use() for window, overlay in overlays.items()}, machine.printed, error)
+
+
+def run_apart(
+    plan: Plan, machine: Machine, workers: int, executor: Executor | None, tick: Callable[[int], None]
+) -> bool:
+    """Leaves the result in `machine`. Returns False, with that result void, if the batches must run in order."""
+    size = min(max(plan.batch_count // (workers * TASKS_PER_WORKER), 1), MAX_TASK_BATCHES)
+    firsts = iter(range(0, plan.batch_count, size))
+    written: dict[int, list[np.ndarray]] = {}
+    with _submitter(plan, min(workers, plan.batch_count), executor) as submit:
+        running = deque((first, submit(first, size)) for first in itertools.islice(firsts, 2 * workers))
+        try:
+            while running:
+                first, future = running.popleft()
+                outcome = _result(future, tick)
+                running.extend((later, submit(later, size)) for later in itertools.islice(firsts, 1))
+                for window, use in outcome.uses.items():
+                    if any(overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
+                        return False
+                    if use.data.size:
+                        move_runs(machine.device.regions[window].for_writing(), use.written, use.data, True)
+                        written.setdefault(window, []).append(use.written)
+                machine.printed += outcome.printed
+                if outcome.error:
+                    raise outcome.error
+                tick(plan.part(first, size).cta_count)
+        finally:
+            for _, future in running:
+                future.cancel()
+    return True
+
+
+def _near(runs: np.ndarray, others: list[np.ndarray]) -> Iterator[np.ndarray]:
+    return (other for other in others if len(runs) and other[0, 0] < runs[-1, 1] and runs[0, 0] < other[-1, 1])
+
+
+def _result(future: Future[Outcome], tick: Callable[[int], None]) -> Outcome:
+    while True:
+        try:
+            return future.result(timeout=0.2)
+        except TimeoutError:
+            tick(0)
+
+
+@contextmanager
+def _submitter(plan: Plan, workers: int, executor: Executor | None) -> Iterator[Callable[[int, int], Future[Outcome]]]:
+    if executor is not None:
+        yield lambda first, count: executor.submit(run_task, plan, first, count)
+        return
+    key = id(plan)
+    _SHARED[key] = plan
+    # Threads share the interpreter's lock, so they serve only where forking is unsafe or not allowed.
+    forks = FORKS and not multiprocessing.current_process().daemon
+    with ExitStack() as stack:
+        stack.callback(_SHARED.pop, key, None)
+        pool = stack.enter_context(processes(workers) if forks else ThreadPoolExecutor(workers))
+        stack.callback(_SHARED.pop, key, None)  # first of all, which tells threads to stop
+        yield lambda first, count: pool.submit(run_task, key, first, count)

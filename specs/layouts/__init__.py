@@ -1,0 +1,1 @@
+"""The algebra of layouts, and their notation."""

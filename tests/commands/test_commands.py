@@ -1,0 +1,132 @@
+"""demo, run, replay and check, as a user types them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise.cli import main
+from support.paths import RECORDINGS
+from support.snippets import snippet
+
+GOOD, BAD = RECORDINGS / "twins/fixed/shared_raw_good.zip", RECORDINGS / "twins/faulty/shared_raw_bad.zip"
+SCALE = "ld.global.u32 %r0, [%w0]; mul.lo.u32 %r0, %r0, %n2; st.global.u32 [%w1], %r0;"
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    array = np.zeros(1, np.uint32)
+    Path("scale.ptx").write_text(snippet(SCALE, array, array, 0).kernel.ptx)
+
+    def run(*words):
+        with pytest.raises(SystemExit) as end:
+            main([word for part in words for word in (part.split() if isinstance(part, str) else [str(part)])])
+        printed = capsys.readouterr()
+        return end.value.code, printed.out + printed.err
+
+    return run
+
+
+def test_the_demo_matches_its_recording(command):
+    code, text = command("demo")
+    assert code == 0 and "All 65,536 results have the bits recorded" in text
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys, lanewise.cli; lanewise.cli.build(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"numpy", "numba", "z3", "matplotlib"} & set(loaded)
+
+
+def test_replay_names_the_first_difference_and_goes_on_past_a_bad_file(command):
+    launch = lw.Launch.load(GOOD)
+    launch.recorded["y"] = launch.recorded["y"].copy()
+    launch.recorded["y"][5] += 1
+    launch.save("a.zip")
+    Path("b.zip").write_text("not a zip")
+    code, text = command("replay a.zip b.zip", GOOD)
+    assert code == 1
+    assert "a.zip: DIFFERS: 1 of" in text and "y[5]" in text and "b.zip: error" in text and "1 of 3" in text
+    assert command("replay", GOOD)[0] == 0
+
+
+def test_a_bare_kernel_runs_on_files_zeros_and_numbers(command):
+    np.save("x.npy", np.arange(64, dtype=np.int32))
+    code, text = command(
+        "run scale.ptx --grid 2 --block 32 -a x.npy -a y=zeros:i32:2x32 -a -3 --out results --save case.zip"
+    )
+    assert code == 0 and "y: int32[2, 32]" in text
+    assert np.array_equal(np.load("results/y.npy").ravel(), -3 * np.arange(64))
+    assert not lw.Launch.load("case.zip").buffers["y"].any()
+
+
+def test_random_arguments_follow_their_seeds(command):
+    def made(first):
+        command(f"run scale.ptx --grid 1 --block 1 -a x={first} -a y=random:bf16:64 -a 1 --save case.zip")
+        return lw.Launch.load("case.zip").buffers
+
+    one, again, other = made("random:bf16:64"), made("random:bf16:64"), made("random:bf16:64:9")
+    assert one["x"].dtype == ml_dtypes.bfloat16
+    assert one["x"].tobytes() == again["x"].tobytes()
+    assert len({array.tobytes() for array in (one["x"], one["y"], other["x"])}) == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run missing.zip", "cannot read missing.zip"),
+        ("run scale.ptx --block 32", "needs --grid"),
+        ("run scale.ptx --grid two --block 32", "--grid takes integers"),
+        ("run scale.ptx --grid 1 --block 32 -a zeros:f32:8", "nothing is given for parameter 1 (arg1"),
+        ("run scale.ptx --grid 1 --block 32 -a ones:f32:8", "argument 0 (ones:f32:8): an argument is"),
+        ("run scale.ptx --grid 1 --block 32 -a zeros:f33:8", "f33"),
+        ("run scale.ptx --grid 1 --block 32 -a zeros:f32:999999x999999", "limit of 8 GiB"),
+        ("run scale.ptx --grid 1 --block 32 -a absent.npy", "cannot read absent.npy"),
+        ("run scale.ptx --grid 1 --block 32 -a null -a null -a 1.5", "parameter 2"),
+        ("check case.zip --grid 1", "for a .ptx or .cu file"),
+        ("replay .", "holds no launch files"),
+    ],
+)
+def test_bad_input_is_named_and_exits_with_2(command, words, message):
+    code, text = command(words)
+    assert code == 2 and message in text and "Traceback" not in text
+
+
+def test_a_fault_exits_with_1(command):
+    code, text = command("run scale.ptx --grid 1 --block 32 -a zeros:u32:31 -a zeros:u32:32 -a 1")
+    assert code == 1 and "out-of-bounds" in text and "lane 31" in text
+
+
+def test_check_has_an_exit_code_for_each_verdict(command):
+    assert command("check", GOOD) == (0, "clean\n")
+    assert command("check", BAD)[0] == 1
+    assert command("check missing.zip")[0] == 2
+    assert command("check --cta 0", GOOD)[0] == 3
+    assert command("check scale.ptx --grid 1 --block 32 -a zeros:u32:32 -a zeros:u32:31 -a 1")[0] == 1
+
+
+def test_check_prints_json(command):
+    report = json.loads(command("check --json", BAD)[1])
+    assert report["complete"] and report["findings"][0]["kind"] == "race"
+    assert [place["line"] for place in report["findings"][0]["places"]] == [8, 10]
+
+
+def test_a_cuda_file_is_compiled_and_checked(command):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    Path("k.cu").write_text("__global__ void k(float* y) { y[threadIdx.x / N] = threadIdx.x; }")
+    code, text = command("check k.cu -D N=2 --grid 1 --block 32 -a y=zeros:f32:32")
+    assert code == 1 and "k.cu:1" in text
+
+
+def test_replay_and_check_run_on_a_dask_cluster(command):
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        assert command("replay --scheduler", cluster.scheduler_address, GOOD)[0] == 0
+        code, text = command("check --scheduler", cluster.scheduler_address, GOOD, BAD)
+    assert code == 1 and "clean" in text and "race" in text

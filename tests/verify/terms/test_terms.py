@@ -1,0 +1,87 @@
+import itertools
+import operator
+import random
+
+import numpy as np
+import pytest
+
+from lanewise.verify.terms import terms
+from lanewise.verify.terms.evaluation import evaluate, substitute
+from lanewise.verify.terms.smtlib import Integers
+from lanewise.verify.terms.solver import Undecided, _ask, enumerate_first, find, find_smallest
+from lanewise.verify.terms.terms import all_of, equal, less, negate, unknown
+
+UNKNOWNS = (unknown("a", 0, 11), unknown("b", -5, 6), unknown("c", 3, 9))
+POINTS = list(itertools.product(*(range(term.low, term.high + 1) for term in UNKNOWNS)))
+COLUMNS = [np.array(column, dtype=object) for column in zip(*POINTS, strict=True)]
+CONSTANTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 255, -1, -4, -7, 1 << 31, 1 << 32, (1 << 64) - 8)
+
+# Each operation on terms, and the same on plain ints.
+OPERATIONS = [
+    *((f, f) for f in (operator.add, operator.add, operator.sub, operator.mul, operator.mul)),
+    *((f, f) for f in (operator.and_, operator.or_, operator.xor)),
+    *[(terms.divide, lambda a, b: a // b if b else 0), (terms.remainder, lambda a, b: a % b if b else a)] * 2,
+    (lambda a, b: terms.signed(a + b, 4), lambda a, b: (a + b + 8) % 16 - 8),
+    (lambda a, b: terms.choose(less(a, b), a, b + 1), lambda a, b: a if a < b else b + 1),
+    (lambda a, b: terms.any_of(equal(a, b), less(b, 2)), lambda a, b: int(a == b or b < 2)),
+    (lambda a, b: a << (b % 4), lambda a, b: a << (b % 4)),
+]
+
+
+def random_term(rng, depth):
+    """A term, and its value at every point by Python's own arithmetic."""
+    if depth == 0:
+        if rng.random() < 0.35:
+            constant = rng.choice(CONSTANTS)
+            return constant, np.full(len(POINTS), constant, dtype=object)
+        which = rng.randrange(3)
+        return UNKNOWNS[which], COLUMNS[which]
+    symbolic, plain = rng.choice(OPERATIONS)
+    (a, a_values), (b, b_values) = random_term(rng, depth - 1), random_term(rng, rng.choice((0, 0, depth - 1)))
+    return symbolic(a, b), np.frompyfunc(plain, 2, 1)(a_values, b_values)
+
+
+def test_simplified_terms_keep_their_values_bounds_and_bits():
+    rng = random.Random(0)
+    grid = {term: column.astype(np.int64) for term, column in zip(UNKNOWNS, COLUMNS, strict=True)}
+    for _ in range(600):
+        term, expected = random_term(rng, rng.randrange(1, 6))
+        assert (evaluate(term, grid) == expected).all(), term
+        low, high = terms.bounds(term)
+        assert low <= expected.min() and expected.max() <= high, term
+        assert not (expected & ~terms.ones(term)).any(), term
+        which = rng.randrange(len(POINTS))
+        assert substitute([term], dict(zip(UNKNOWNS, POINTS[which], strict=True))) == [expected[which]]
+
+
+def test_z3_agrees_with_enumeration():
+    rng = random.Random(1)
+    verdicts = set()
+    for _ in range(40):
+        term, values = random_term(rng, rng.randrange(1, 5))
+        target = rng.choice(values) + rng.choice((0, 1))
+        condition = equal(term, target)
+        found = find_smallest(condition, UNKNOWNS)
+        assert (found is not None) == (values == target).any(), term
+        if found is not None:
+            first = enumerate_first(condition, UNKNOWNS)
+            assert all(first[name] == value for name, value in found.items())
+            assert _ask(Integers(condition), 5) is not None
+        verdicts.add(found is None)
+    assert verdicts == {True, False}
+
+
+def test_the_smallest_counterexample_is_found_in_a_large_range():
+    n, k = unknown("n", 0, 2**31 - 1), unknown("k", -(2**20), 2**20)
+    wraps = all_of(negate(equal(terms.signed(12 * n, 32), 12 * n)), less(k, -77))
+    assert find_smallest(wraps, [n, k]) == {n: -(-(2**31) // 12), k: -78}
+
+
+def test_running_out_of_time_is_not_a_proof():
+    p, q = unknown("p", 2, 2**62), unknown("q", 2, 2**62)
+    assert isinstance(find(equal(p * q, (2**61 - 1) * 1000000000000000003), timeout=0.05), Undecided)
+
+
+def test_a_term_has_no_truth_value():
+    with pytest.raises(TypeError):
+        bool(UNKNOWNS[0] < 3)

@@ -1,0 +1,1 @@
+"""Proofs about the code of a copy."""

@@ -1,0 +1,1 @@
+"""Proofs about the addresses in any PTX."""

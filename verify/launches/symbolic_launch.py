@@ -1,0 +1,229 @@
+"""A launch with unknowns: its ids, its parameters, and the places in memory that it may touch.
+
+Addresses are the simulator's, so they are plain numbers, and a counterexample means the same there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanewise.ptx.ir import Function, Symbol
+from lanewise.ptx.launches import arrays
+from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.memory_image import allocations, pack_parameters
+from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES, TensorMap
+from lanewise.ptx.launches.values import Scratch, Struct
+from lanewise.ptx.limits import MAX_GRID
+from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, global_start, pack
+from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layouts.expressions import Expression, names_in
+from lanewise.verify.layouts.prove import read_size
+from lanewise.verify.terms.assumptions import Assumptions
+from lanewise.verify.terms.terms import Value, all_of, bounds, less, unknown, unsigned
+
+Size = int | str
+
+
+@dataclass(frozen=True)
+class Place:
+    """A buffer or a variable: what a pointer that was derived from it may reach."""
+
+    name: str
+    space: str
+    start: int
+    size: Value
+
+
+class World:
+    def __init__(
+        self,
+        launch: Launch,
+        symbolic: Mapping[str, int | str],
+        grid: Size | Sequence[Size] | None,
+        sizes: Mapping[str, Size],
+        shared_bytes: Size | None,
+        assume: str | Sequence[str],
+        timeout: float,
+    ) -> None:
+        self.launch, self.kernel = launch, launch.kernel
+        self.symbolic = {_parameter(launch, name, which): name for name, which in symbolic.items()}
+        if len(self.symbolic) < len(symbolic):
+            raise InputError("two symbolic names are given to one parameter")
+        extents = [read_size(extent) for extent in _extents(launch.grid if grid is None else grid)]
+        lengths = {name: read_size(size) for name, size in sizes.items()}
+        dynamic = read_size(launch.shared_bytes if shared_bytes is None else shared_bytes)
+        names = [*symbolic, *(name for value in (*extents, *lengths.values(), dynamic) for name in names_in(value))]
+        widths = {name: 8 * self.kernel.parameters[index].size for index, name in self.symbolic.items()}
+        ranges = {name: (-(1 << bits - 1), (1 << bits) - 1) for name, bits in widths.items()}
+        self.assumptions = Assumptions(names, assume, timeout, ranges)
+        self.grid = [self.assumptions.term(extent) for extent in extents]
+        self.sizes = {name: self.assumptions.term(length) for name, length in lengths.items()}
+        self.shared_bytes = self.assumptions.term(dynamic)
+        self.statements = (*self.assumptions.statements, *_said(extents, lengths))
+        strided = [name for name, array in launch.buffers.items() if array.size and array.nbytes < _span(array)]
+        self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
+        self._ids()
+        self.map = AddressMap(self.kernel.module, self.kernel.function)
+        self.places: list[Place] = []
+        self._variables: dict[tuple[str, str], Place] = {}
+        self._place_variables()
+        self._place_arguments()
+
+    def _ids(self) -> None:
+        launch = self.launch
+        threads = math.prod(launch.block)
+        self.lane = unknown("lane", 0, min(threads, WARP_SIZE) - 1)
+        self.warp = unknown("warp", 0, (threads - 1) // WARP_SIZE)
+        self.cta = [
+            unknown(f"ctaid.{axis}", 0, min(max(bounds(extent)[1], 1), most) - 1)
+            for axis, extent, most in zip("xyz", self.grid, MAX_GRID, strict=True)
+        ]
+        linear = WARP_SIZE * self.warp + self.lane
+        x, y, _ = launch.block
+        self.condition = all_of(
+            self.assumptions.condition,
+            less(linear, threads),
+            *(less(id, extent) for id, extent in zip(self.cta, self.grid, strict=True)),
+            *(less(extent, most + 1) for extent, most in zip(self.grid, MAX_GRID, strict=True)),
+            *(less(extent % side, 1) for extent, side in zip(self.grid, launch.cluster, strict=True)),
+            *(less(-1, size) for size in (*self.sizes.values(), self.shared_bytes)),
+        )
+        inside = [id % side for id, side in zip(self.cta, launch.cluster, strict=True)]
+        self.cluster_size = math.prod(launch.cluster)
+        self.rank = inside[0] + launch.cluster[0] * (inside[1] + launch.cluster[1] * inside[2])
+        vectors: dict[str, Sequence[Value]] = {
+            "%tid": (linear % x, linear // x % y, linear // (x * y)),
+            "%ntid": launch.block,
+            "%ctaid": self.cta,
+            "%nctaid": self.grid,
+            "%cluster_ctaid": inside,
+            "%cluster_nctaid": launch.cluster,
+            "%clusterid": [id // side for id, side in zip(self.cta, launch.cluster, strict=True)],
+            "%nclusterid": [extent // side for extent, side in zip(self.grid, launch.cluster, strict=True)],
+        }
+        self.specials: dict[str, Value] = {
+            **{f"{name}.{axis}": values[i] for name, values in vectors.items() for i, axis in enumerate("xyz")},
+            "%laneid": self.lane,
+            "%cluster_ctarank": self.rank,
+            "%cluster_nctarank": self.cluster_size,
+            "%dynamic_smem_size": self.shared_bytes,
+        }
+
+    def _add(self, place: Place) -> Place:
+        self.places.append(place)
+        return place
+
+    def _place_variables(self) -> None:
+        end = LOCAL_START
+        for function in self.map.functions:
+            local = [variable for variable in function.variables if variable.space == "local"]
+            starts, end = pack(local, end)
+            for variable in local:
+                place = Place(variable.name, "local", starts[variable.name], variable.size)
+                self._variables[function.name, variable.name] = self._add(place)
+        for placed in (*self.map.globals, *self.map.constants, *self.map.shared):
+            size = self.shared_bytes if placed.is_dynamic else placed.variable.size
+            self._add(Place(placed.variable.name, placed.variable.space, placed.address, size))
+        for parameter, offset in zip(self.kernel.parameters, self.kernel.parameter_offsets, strict=True):
+            place = Place(parameter.name, "param", offset, parameter.size)
+            self._variables[self.kernel.name, parameter.name] = self._add(place)
+
+    def _place_arguments(self) -> None:
+        launch = self.launch
+        found = allocations(launch)
+        starts = [global_start(len(self.map.globals) + i) + allocation.skew for i, allocation in enumerate(found)]
+        if strays := [name for name in self.sizes if name not in launch.buffers]:
+            raise InputError(f"the launch has no buffer {strays[0]!r}; it has {', '.join(launch.buffers) or 'none'}")
+        buffers = {}
+        for allocation, start in zip(found, starts, strict=True):
+            for name, offset, nbytes in allocation.views:
+                if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
+                    raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
+                size = self.sizes.get(name, nbytes)
+                buffers[name] = self._add(Place(name, "global", start + offset, size))
+        self._packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
+        self._pointers: dict[int, Place] = {}
+        self.tensor_maps: dict[int, TensorMap] = {}
+        scratch = iter(buffers[allocation.name] for allocation in found if allocation.is_scratch)
+        for offset, argument in zip(self.kernel.parameter_offsets, launch.args, strict=True):
+            if isinstance(argument, np.ndarray):
+                self._pointers[offset] = buffers[launch.name_of(argument)]
+            elif isinstance(argument, Scratch):
+                self._pointers[offset] = next(scratch)
+            elif isinstance(argument, TensorMap):
+                self.tensor_maps[offset] = argument
+            elif isinstance(argument, Struct):
+                self._pointers |= {offset + at: buffers[launch.name_of(a)] for at, a in argument.pointers.items()}
+                self.tensor_maps |= {offset + at: found_map for at, found_map in argument.tensor_maps.items()}
+
+    def holds(self, tensor_map: TensorMap) -> bool:
+        """Whether all that a tensor map describes is inside its buffer."""
+        last = sum((extent - 1) * stride for extent, stride in zip(tensor_map.shape, tensor_map.strides, strict=True))
+        size = self.sizes.get(self.launch.name_of(tensor_map.array), _span(tensor_map.array))
+        return (last + 1) * tensor_map.element.size <= bounds(size)[0]
+
+    def symbol(self, function: Function, symbol: Symbol) -> tuple[Value, Place] | None:
+        """A variable's address in its own state space."""
+        place = self._variables.get((function.name, symbol.name))
+        if place is None and (placed := self.map.find(function.name, symbol.name)):
+            place = next(p for p in self.places if (p.name, p.start) == (symbol.name, placed.address))
+        if place is None:
+            return None
+        rank = self.rank << RANK_SHIFT if place.space == "shared" else 0
+        return place.start + symbol.offset + rank, place
+
+    def parameter(self, offset: int, size: int) -> tuple[Value, Place | None] | None:
+        """Some bytes of the parameters, and the buffer that they point to; None if they are not known."""
+        opaque = any(start - size < offset < start + TENSOR_MAP_BYTES for start in self.tensor_maps)
+        if opaque or not 0 <= offset <= len(self._packed) - size:
+            return None
+        data = bytearray(self._packed[offset : offset + size])
+        value: Value = 0
+        for index, name in self.symbolic.items():
+            start, length = self.kernel.parameter_offsets[index] - offset, self.kernel.parameters[index].size
+            if (start, length) == (0, size):
+                return self.assumptions.values[name], None
+            if -length < start < size:
+                data[max(start, 0) : start + length] = bytes(len(data[max(start, 0) : start + length]))
+                field = unsigned(self.assumptions.values[name], 8 * length)
+                value += field << 8 * start if start >= 0 else field >> -8 * start
+        return value + int.from_bytes(data, "little"), self._pointers.get(offset) if size == 8 else None
+
+
+def _span(array: np.ndarray) -> int:
+    low, high = arrays.bounds(array)
+    return high - low
+
+
+def _extents(grid: Size | Sequence[Size]) -> list[Size]:
+    extents = [grid] if isinstance(grid, int | str) else list(grid) if isinstance(grid, Sequence) else []
+    if not 1 <= len(extents) <= 3:
+        raise InputError(f"a grid has one to three extents, not {grid!r}")
+    return [*extents, 1, 1][:3]
+
+
+def _said(extents: list[int | Expression], lengths: dict[str, int | Expression]) -> list[str]:
+    grid = [f"a grid of ({', '.join(map(str, extents))})"]
+    return grid + [f"{name} has {length} bytes" for name, length in lengths.items()]
+
+
+def _parameter(launch: Launch, name: str, which: int | str) -> int:
+    """The position of the integer parameter that `which` names."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise InputTypeError(f"{name!r} cannot name an unknown; use letters, digits and '_'")
+    parameters = launch.kernel.parameters
+    integers = [i for i, argument in enumerate(launch.args) if isinstance(argument, np.integer)]
+    found = [
+        i
+        for i in integers
+        if which in (i, parameters[i].name, parameters[i].name.removeprefix(f"{launch.kernel.name}_"))
+    ]
+    if not found:
+        listed = ", ".join(f"{i} ({parameters[i].name} = {launch.args[i]})" for i in integers) or "none"
+        raise InputError(f"{which!r} is not an integer parameter; by position and name, those are: {listed}")
+    return found[0]

@@ -1,0 +1,98 @@
+"""Turns a counterexample into a launch, and asks the simulator whether the fault is real."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.values import with_arrays
+from lanewise.sim.check.bounds import Bounds
+from lanewise.sim.check.dependence import Dependence
+from lanewise.sim.check.report import Log
+from lanewise.sim.engine.faults import Fault, Kind
+from lanewise.sim.plan import Plan
+from lanewise.specs.errors import LanewiseError
+from lanewise.verify.terms.evaluation import Point, evaluate, evaluate_all
+
+from .symbolic_launch import World
+
+MAX_BYTES = 1 << 28  # of a counterexample's buffers together
+MAX_INSTRUCTIONS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Witness:
+    launch: Launch | None
+    faulty_lines: frozenset[int] = frozenset()
+    trouble: str = ""  # why the simulator could not say
+
+
+def launch_at(world: World, point: Point) -> Launch:
+    """The launch with the unknowns at `point`. A resized buffer keeps as much of its data as fits."""
+    original = world.launch.copy()
+    buffers = dict(original.buffers)
+    for name, size in world.sizes.items():
+        old, nbytes = buffers[name], evaluate(size, point)
+        data = np.zeros(nbytes, np.uint8)
+        data[: old.nbytes] = np.frombuffer(old.tobytes(), np.uint8)[:nbytes]
+        buffers[name] = data.view(old.dtype) if nbytes % old.itemsize == 0 else data
+    args: list[object] = [with_arrays(a, lambda array: buffers[original.name_of(array)]) for a in original.args]
+    for index, name in world.symbolic.items():
+        args[index] = evaluate(world.assumptions.values[name], point)
+    *grid, shared_bytes = evaluate_all([*world.grid, world.shared_bytes], point)
+    cluster = original.cluster if original.cluster != (1, 1, 1) else None
+    return Launch(original.kernel, grid, original.block, args, shared_bytes, cluster, original.fmad, buffers=buffers)
+
+
+class _EachLine(Log):
+    def cause(self, instruction: Instruction) -> int:
+        return instruction.line
+
+
+class _BadAccesses(Bounds):
+    """The checker's bounds for each variable and view, and the engine's own faults, instruction by instruction."""
+
+    def __init__(self, run: Plan, only: str) -> None:
+        super().__init__(Dependence(run.program(self)), _EachLine(run.launch.kernel))
+        self.only = only
+        self.faulted: set[int] = set()
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        elsewhere = self.only and f"{self.only} memory" not in fault.message
+        if fault.kind is Kind.MISALIGNED or (fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere):
+            self.faulted.add(fault.line)
+        return True
+
+    @property
+    def lines(self) -> frozenset[int]:
+        return frozenset(self.faulted.union(finding.places[0].ptx_line for finding in self.log.findings.values()))
+
+
+class Witnesses:
+    """Many instructions often fail in one launch, so each is built and run once."""
+
+    def __init__(self, world: World, arch: str, only: str) -> None:
+        self.world, self.arch, self.only = world, arch, only
+        self._made: dict[tuple[int, ...], Witness] = {}
+
+    def at(self, point: Point) -> Witness:
+        key = tuple(evaluate_all([*self.world.cta, *self.world.assumptions.unknowns], point))
+        if key not in self._made:
+            self._made[key] = self._run(point, key[:3])
+        return self._made[key]
+
+    def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
+        if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
+            return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
+        launch, watcher, trouble = None, None, ""
+        try:
+            launch = launch_at(self.world, point)
+            run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
+            watcher = _BadAccesses(run, self.only)
+            run.run(run.machine(watcher))
+        except LanewiseError as error:
+            trouble = f"the simulator could not finish the launch: {error}"
+        return Witness(launch, watcher.lines if watcher else frozenset(), trouble)

@@ -1,0 +1,1 @@
+"""Integer terms, and the solver that decides them."""

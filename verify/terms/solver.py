@@ -1,0 +1,166 @@
+"""The search for the smallest point at which a condition holds. This is the only module that talks to z3."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from lanewise.specs.errors import InputError
+from lanewise.specs.types import is_power_of_two
+
+from .evaluation import Point, evaluate, smallest, substitute
+from .smtlib import BitVectors, Integers, Script, width
+from .terms import Term, Value, all_of, children, less, unknowns, walk
+
+DEFAULT_TIMEOUT = 10.0  # seconds for one question
+MAX_ENUMERATION = 1 << 16
+_NARROW_BITS = 10  # a product of factors this narrow is cheap in bit vectors
+
+_lock = threading.Lock()  # z3's default context serves one thread at a time
+
+
+@dataclass(frozen=True)
+class Undecided:
+    reason: str
+
+
+def check_timeout(timeout: float) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout <= 86400:
+        raise InputError(f"a timeout is a number of seconds above 0 and at most 86400, not {timeout!r}")
+
+
+def find(condition: Value, timeout: float = DEFAULT_TIMEOUT) -> Point | Undecided | None:
+    """A point where the condition holds, confirmed by evaluating it; None if there is no such point."""
+    if not isinstance(condition, Term):
+        return {} if condition else None
+    try:
+        point = _decide(condition, timeout)
+    except _GaveUp as error:
+        return Undecided(str(error))
+    return None if point is None else dict(point)
+
+
+class _GaveUp(Exception):
+    """Raised, not returned, so that it is never cached."""
+
+
+@lru_cache(maxsize=4096)
+def _decide(condition: Term, timeout: float) -> Point | None:
+    attempts: list[tuple[type[Script], float]] = [(BitVectors, 1.0)]
+    if any(map(_is_wide_product, walk(condition))):
+        attempts = [(Integers, 0.05), (BitVectors, 0.55), (Integers, 0.4)]
+    reason = "z3's counterexample did not hold when evaluated"
+    for encoding, share in attempts:
+        try:
+            script = encoding(condition)
+        except RecursionError:
+            raise _GaveUp("the expression nests too deeply") from None
+        answer = _ask(script, timeout * share)
+        if answer is None or (not isinstance(answer, Undecided) and evaluate(condition, answer)):
+            return answer
+        reason = answer.reason if isinstance(answer, Undecided) else reason
+    raise _GaveUp(reason)
+
+
+def _is_wide_product(term: Term) -> bool:
+    """Whether bit vectors would need a wide multiplier or divider for it."""
+    if term.operator == "sum":
+        return any(
+            width(monomial) > 2 * _NARROW_BITS and not is_power_of_two(abs(c)) for c, monomial in term.operands[1]
+        )
+    if term.operator not in ("product", "div", "mod") or (
+        isinstance(term.operands[1], int) and is_power_of_two(term.operands[1])
+    ):
+        return False
+    return max(map(width, children(term))) > _NARROW_BITS
+
+
+def _ask(script: Script, timeout: float) -> Point | Undecided | None:
+    import z3
+
+    with _lock:
+        # z3's own strategy for bounded integers would turn them back into bit vectors.
+        solver = z3.SolverFor("QF_BV") if isinstance(script, BitVectors) else z3.SimpleSolver()
+        solver.set("timeout", max(1, round(timeout * 1000)))
+        solver.from_string(script.text)
+        answer = solver.check()
+        if answer == z3.unsat:
+            return None
+        if answer != z3.sat:
+            reason = solver.reason_unknown()
+            if "keyboard" in reason:
+                raise KeyboardInterrupt
+            return Undecided("z3 ran out of time" if reason in ("timeout", "canceled") else f"z3 gave up: {reason}")
+        model = solver.model()
+        found = {declaration.name(): model[declaration] for declaration in model.decls()}
+        point = {}
+        for term, name in script.names.items():
+            if name not in found:
+                point[term] = smallest(term)
+            else:
+                signed = z3.is_bv(found[name]) and term.low < 0
+                point[term] = found[name].as_signed_long() if signed else found[name].as_long()
+        return point
+
+
+def find_smallest(
+    condition: Value, order: Sequence[Term] = (), timeout: float = DEFAULT_TIMEOUT
+) -> Point | Undecided | None:
+    """As `find`, with each unknown as near to zero as those before it in `order` allow, while the time lasts."""
+    point = find(condition, timeout)
+    if not isinstance(point, dict):
+        return point
+    deadline = time.monotonic() + timeout
+    used = unknowns(condition)
+    waiting = [term for term in dict.fromkeys((*order, *used)) if term in used]
+    while waiting:
+        if _count(waiting) <= MAX_ENUMERATION:
+            return point | (enumerate_first(condition, waiting) or {})
+        term = waiting.pop(0)
+        point = _shrink(condition, point, term, deadline)
+        (condition,) = substitute([condition], {term: point[term]})
+    return point
+
+
+def _shrink(condition: Value, point: Point, term: Term, deadline: float) -> Point:
+    """Bring one unknown towards zero: gallop out from its smallest value, then bisect."""
+    start = smallest(term)
+    if evaluate(condition, point | {term: start}):
+        return point | {term: start}
+    impossible = -1  # no point is this near to the start
+    while (distance := abs(point[term] - start)) > impossible + 1 and (left := deadline - time.monotonic()) > 0:
+        reach = min(16 * (impossible + 1), (impossible + distance) // 2)
+        if reach:
+            nearer = find(all_of(condition, less(term, start + reach + 1), less(start - reach - 1, term)), left)
+        else:
+            nearer = find(substitute([condition], {term: start})[0], left)
+        if isinstance(nearer, Undecided):
+            break
+        if nearer is None:
+            impossible = reach
+        else:
+            point = point | {term: start} | nearer
+    return point
+
+
+def _count(terms: Sequence[Term]) -> int:
+    return math.prod(term.high - term.low + 1 for term in terms)
+
+
+def enumerate_first(condition: Value, order: Sequence[Term]) -> Point | None:
+    """The smallest point that satisfies the condition, by trying them all. `order` lists every unknown."""
+    ranges = [np.array(sorted(range(term.low, term.high + 1), key=abs)) for term in order]
+    shape = tuple(map(len, ranges))
+    grid = {term: np.broadcast_to(axis, shape).ravel() for term, axis in zip(order, _spread(ranges), strict=True)}
+    holds = np.flatnonzero(np.broadcast_to(evaluate(condition, grid), math.prod(shape)))
+    return {term: int(values[holds[0]]) for term, values in grid.items()} if len(holds) else None
+
+
+def _spread(ranges: list[np.ndarray]) -> list[np.ndarray]:
+    return [values.reshape(-1, *[1] * (len(ranges) - 1 - i)) for i, values in enumerate(ranges)]
