@@ -42,7 +42,7 @@ class const:
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledKernel:
     """A compiled kernel, and what the compiler decided on the way."""
 
     kernel: Kernel
@@ -174,7 +174,7 @@ class Decorated:
 
     def translate(
         self, arch: str | Architecture, block: tuple[int, int, int], declare: Callable[[Parameters], dict[str, Any]]
-    ) -> Program:
+    ) -> CompiledKernel:
         """Compile the function. `declare` gives its arguments, as the kernel sees them."""
         builder, parameters = Builder(architecture(arch), block), Parameters(self.name)
         with builder.activated():
@@ -187,13 +187,15 @@ class Decorated:
             except LanewiseError as error:
                 raise interpreter.located(error) from error
         records = tuple((place, record) for home, place, record in builder.records if home.placed)
-        return Program(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records)
+        return CompiledKernel(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records)
 
 
-launch_watchers: list[Callable[[Program, Launch], None]] = []  # how `lanewise verify` sees what a script launches
+launch_watchers: list[
+    Callable[[CompiledKernel, Launch], None]
+] = []  # how `lanewise verify` sees what a script launches
 
 
-def make_launch(program: Program, grid: Any, arguments: Sequence[Any]) -> Launch:
+def make_launch(program: CompiledKernel, grid: Any, arguments: Sequence[Any]) -> Launch:
     launch = Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
     for watcher in launch_watchers:
         watcher(program, launch)

@@ -19,13 +19,13 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import InputError, LanewiseError
 from lanewise.specs.layouts.expressions import names_in, parse_condition
 from lanewise.verify.launches.prove import prove_launch, prove_world
-from lanewise.verify.launches.symbolic_launch import World
+from lanewise.verify.launches.symbolic_launch import SymbolicLaunch
 from lanewise.verify.proof import Proof, conjunction
 from lanewise.verify.terms.solver import check_timeout
 
 from .dispatch import DispatchError
 from .dispatch.prove import proofs_of
-from .program import Decorated, Program, const, launch_watchers, make_launch, scalar_argument
+from .program import CompiledKernel, Decorated, const, launch_watchers, make_launch, scalar_argument
 from .thread.kernel import KernelFunction
 from .values import dtypes
 from .values.dtypes import DType
@@ -58,11 +58,11 @@ def prove_file(
 
 
 @contextmanager
-def _executed(path: Path, name: str) -> Iterator[tuple[dict[str, Any], dict[Launch, Program | None]]]:
+def _executed(path: Path, name: str) -> Iterator[tuple[dict[str, Any], dict[Launch, CompiledKernel | None]]]:
     """The file's names, and each launch that it made with its program."""
     source, module = path.read_bytes(), ModuleType(name)
     file = module.__file__ = str(path.resolve())
-    launches: dict[Launch, Program | None] = {}
+    launches: dict[Launch, CompiledKernel | None] = {}
     before = sys.modules.get(name), sys.argv, sys.path
     sys.modules[name], sys.argv, sys.path = module, [file], [str(Path(file).parent), *sys.path]
     try:
@@ -91,7 +91,7 @@ def _outline(launch: Launch) -> tuple[Any, ...]:
     return launch.kernel.ptx, launch.grid, launch.block, launch.shared_bytes, *arguments
 
 
-def _launch(launch: Launch, program: Program | None, arch: str, banks: bool, timeout: float) -> Proof:
+def _launch(launch: Launch, program: CompiledKernel | None, arch: str, banks: bool, timeout: float) -> Proof:
     addresses = _brief(prove_launch(launch, arch=arch, timeout=timeout))
     copies = _copies(program, banks) if program else ()
     return conjunction(f"a launch of {launch.kernel.name} for {launch.kernel.module.target}", [*copies, addresses])
@@ -159,7 +159,7 @@ def _kernel(
     return conjunction(claim, [*_copies(program, banks), _shared_accesses(kernel, program, own, arch, timeout)])
 
 
-def _copies(program: Program, banks: bool) -> Iterator[Proof]:
+def _copies(program: CompiledKernel, banks: bool) -> Iterator[Proof]:
     """One proof for each line and way of copying, however often the line is unrolled."""
     lines: dict[tuple[str, str], list[Any]] = {}
     for place, attempt in program.copies:
@@ -182,7 +182,7 @@ def _copies(program: Program, banks: bool) -> Iterator[Proof]:
 
 
 def _shared_accesses(
-    kernel: KernelFunction, program: Program, assume: Sequence[str], arch: str, timeout: float
+    kernel: KernelFunction, program: CompiledKernel, assume: Sequence[str], arch: str, timeout: float
 ) -> Proof:
     """For any grid and any integer arguments. This also checks the run-time origins that the copies assume."""
     passed = {name: kind for name, kind in kernel.types.items() if kind is not const}
@@ -190,7 +190,7 @@ def _shared_accesses(
         scalar_argument(0, k, name) if isinstance(k, DType) else np.zeros(16, np.uint8) for name, k in passed.items()
     ]
     symbolic = {name: list(passed).index(name) for name in _integers(kernel)}
-    world = World(make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout)
+    world = SymbolicLaunch(make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout)
     proof = _brief(prove_world(world, arch, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))
     return replace(

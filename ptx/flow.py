@@ -69,7 +69,7 @@ def reads(instruction: Instruction) -> list[Register]:
 
 
 @dataclass
-class Block:
+class BasicBlock:
     """Instructions that run one after another. Other blocks are named by their place in the function's list."""
 
     instructions: list[Instruction]
@@ -81,22 +81,22 @@ class Block:
         return self.targets if self.following is None else (self.following, *self.targets)
 
 
-def blocks(function: Function) -> list[Block]:
+def blocks(function: Function) -> list[BasicBlock]:
     """The basic blocks in written order. The first is the entry; the last is empty and stands for the end."""
-    found, places, tables = [Block([])], {}, {}
+    found, places, tables = [BasicBlock([])], {}, {}
     for statement in function.body or ():
         if isinstance(statement, Label):
             if found[-1].instructions or len(found) == 1:
-                found.append(Block([]))
+                found.append(BasicBlock([]))
             places[statement.name] = len(found) - 1
         elif isinstance(statement, Targets):
             tables[statement.name] = statement.names
         elif isinstance(statement, Instruction):
             found[-1].instructions.append(statement)
             if statement.opcode in _ENDS_BLOCK:
-                found.append(Block([]))
+                found.append(BasicBlock([]))
     if found[-1].instructions:
-        found.append(Block([]))
+        found.append(BasicBlock([]))
     for place, block in enumerate(found[:-1]):
         last = block.instructions[-1] if block.instructions else None
         if last is None or last.guard or last.opcode not in _ENDS_BLOCK:

@@ -15,7 +15,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
-from .engine.grid import Device
+from .engine.grid import Grid
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.scheduler import Scheduler
@@ -87,7 +87,7 @@ class Plan:
         )
 
     def machine(self, observer: Observer | None = None) -> Machine:
-        return Machine(Device(self.launch, self.program(observer)), observer)
+        return Machine(Grid(self.launch, self.program(observer)), observer)
 
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         Scheduler(machine, self._batches(), self.max_instructions, tick).run()

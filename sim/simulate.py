@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lanewise.ptx.launches.launch import Launch
 
-from .engine.grid import Device
+from .engine.grid import Grid
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .plan import MAX_INSTRUCTIONS, Ctas, Plan, positive
@@ -70,7 +70,7 @@ def simulate(
                     plan.run(machine, progress)
         finally:
             print(end="".join(machine.printed))
-    machine.device.commit()
+    machine.grid.commit()
     program = machine.program
     return Run(tuple(program.inferred), tuple((mul.line, add.line) for mul, add in program.fused))
 
@@ -93,12 +93,12 @@ def _finishes_soon(plan: Plan, machine: Machine, progress: Progress) -> bool:
     return True
 
 
-def observe(launch: Launch, arch: str, observer: Observer, ctas: Ctas | None = None) -> Device:
-    """Runs a launch in order under an observer. The launch's arrays change only if the device is then committed."""
+def observe(launch: Launch, arch: str, observer: Observer, ctas: Ctas | None = None) -> Grid:
+    """Runs a launch in order under an observer. The launch's arrays change only if the grid is then committed."""
     plan = Plan.of(launch, arch, ctas)
     machine = plan.machine(observer)
     plan.run(machine)
-    return machine.device
+    return machine.grid
 
 
 def available_cores() -> int:

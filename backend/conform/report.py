@@ -31,12 +31,12 @@ class Tally:
 
 
 @dataclass
-class Report:
+class SuiteReport:
     spellings: dict[str, Tally] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # by kernel
     kernels: int = 0
 
-    def merge(self, other: Report) -> None:
+    def merge(self, other: SuiteReport) -> None:
         self.kernels += other.kernels
         self.errors |= other.errors
         for spelling, tally in other.spellings.items():

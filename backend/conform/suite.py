@@ -18,7 +18,7 @@ from lanewise.specs.errors import InputError, LanewiseError
 from . import matrices, scalars
 from .kernel_builder import THREADS, Case, Probe
 from .known_differences import explain
-from .report import Report, Tally
+from .report import SuiteReport, Tally
 
 DEFAULT_LANES = 8192
 MAX_LANES = 1 << 18
@@ -55,30 +55,30 @@ def run(
     lanes: int = DEFAULT_LANES,
     keep: Path | None = None,
     workers: int | None = None,
-) -> Iterator[Report]:
+) -> Iterator[SuiteReport]:
     """A report for each kernel, as it finishes. Those that differ are saved in the folder `keep`."""
     if lanes % THREADS or not 0 < lanes <= MAX_LANES:
         raise InputError(f"lanes must be a multiple of {THREADS}, up to {MAX_LANES}, not {lanes}")
     return in_parallel(partial(_run_kernel, sides, seed, lanes, keep), names, workers)
 
 
-def _run_kernel(sides: Sides, seed: int, lanes: int, keep: Path | None, name: str) -> Report:
+def _run_kernel(sides: Sides, seed: int, lanes: int, keep: Path | None, name: str) -> SuiteReport:
     case = make(name, sides.common, seed, lanes)
     try:
         sides.record(case.launch)
         report = judge(case, sides)
     except LanewiseError as error:
-        return Report(errors={name: str(error)}, kernels=1)
+        return SuiteReport(errors={name: str(error)}, kernels=1)
     if keep and not report.passed:
         keep.mkdir(parents=True, exist_ok=True)
         case.launch.save(keep / f"{name}.zip")
     return report
 
 
-def judge(case: Case, sides: Sides) -> Report:
+def judge(case: Case, sides: Sides) -> SuiteReport:
     """Holds the simulator to a case's recorded answers."""
     assert case.launch.recorded is not None
-    simulated, report = sides.simulated(case.launch), Report(kernels=1)
+    simulated, report = sides.simulated(case.launch), SuiteReport(kernels=1)
     for buffer, probes in case.rows.items():
         for probe, ours, theirs in zip(probes, simulated.buffers[buffer], case.launch.recorded[buffer], strict=True):
             assert probe is not None

@@ -25,7 +25,7 @@ _EXPLANATIONS = {
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """The first instruction whose result differs. Values are raw bits."""
 
     line: int  # in the PTX
@@ -43,7 +43,7 @@ class Parting:
         return self.text
 
 
-def parting_at(event: Event, place: str, thread: Thread, names: tuple[str, str]) -> Parting:
+def first_difference_at(event: Event, place: str, thread: Thread, names: tuple[str, str]) -> FirstDifference:
     site, (ours, theirs) = event.site, event.records
     instruction = site.instruction
     result = next(value for value in site.results if _bits(value, ours) != _bits(value, theirs))
@@ -70,7 +70,7 @@ def parting_at(event: Event, place: str, thread: Thread, names: tuple[str, str])
         lines.append("  every lane of the warp had the same operands on both sides")
     elif site.depends in _EXPLANATIONS:
         lines.append(f"  {_EXPLANATIONS[site.depends]}")
-    return Parting(
+    return FirstDifference(
         instruction.line,
         thread.cta,
         thread.warp,

@@ -62,7 +62,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Site:
+class TracePoint:
     instruction: Instruction  # with its line in the original PTX
     depends: Depends
     sources: tuple[Value, ...]
@@ -76,7 +76,7 @@ class Site:
 @dataclass(frozen=True)
 class Instrumented:
     kernel: Kernel
-    sites: list[Site]
+    sites: list[TracePoint]
 
     @property
     def longest_record(self) -> int:
@@ -104,7 +104,7 @@ def _other_entries(launch: Launch) -> list[Function]:
     return [f for f in module.functions if f.is_entry and f.name in named and f is not launch.kernel.function]
 
 
-def _site(instruction: Instruction, depends: Depends) -> Site:
+def _site(instruction: Instruction, depends: Depends) -> TracePoint:
     word = 1
 
     def values(operands: list[tuple[int, Operand]]) -> tuple[Value, ...]:
@@ -121,13 +121,13 @@ def _site(instruction: Instruction, depends: Depends) -> Site:
     sources = operands if instruction.opcode == "wgmma" else operands[1:]
     if instruction.opcode in ("addc", "subc", "madc"):
         sources = [*sources, (len(operands), CARRY)]
-    return Site(instruction, depends, values(sources), values(operands[:1]))
+    return TracePoint(instruction, depends, values(sources), values(operands[:1]))
 
 
 class _Writer:
     def __init__(self, launch: Launch, waiting: set[int], has_calls: bool) -> None:
         self.launch, self.waiting, self.has_calls = launch, waiting, has_calls
-        self.sites: list[Site] = []
+        self.sites: list[TracePoint] = []
         self._body: list[Statement] = []
 
     def function(self, function: Function) -> Function:
@@ -215,7 +215,7 @@ class _Writer:
         if instruction.opcode == "call":
             self._take_place()
 
-    def _record(self, site: Site) -> None:
+    def _record(self, site: TracePoint) -> None:
         self.sites.append(site)
         instruction = site.instruction
         self._emit("add.u64", _LOW, _CURSOR, WORD_BYTES * site.size)

@@ -20,7 +20,7 @@ from lanewise.sim.engine.observer import Observer
 from lanewise.sim.simulate import observe
 from lanewise.specs.architectures import WARP_SIZE
 
-from .first_difference import Parting, parting_at
+from .first_difference import FirstDifference, first_difference_at
 from .instrument import WORD_BYTES, Instrumented, instrument
 from .traces import Event, Trace, first_event
 
@@ -64,18 +64,18 @@ class Survey(Observer):
         if step.writes:
             self._words[batch] = self._words.get(batch, 0) + 1 + len(step.writes) + sum(map(len, step.reads.values()))
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         for span in spans:
             if mode != "read" and span.region.space == "global" and span.region.name == self._allocation:
                 offsets = span.offsets
                 hit = (offsets != ABSENT) & (offsets < self._offset + self._size) & (offsets + size > self._offset)
-                if index := lanes.first(hit.any(-1, keepdims=True) if listed else hit):
+                if index := lanes.first(hit.any(-1, keepdims=True) if per_warp else hit):
                     self.writer = lanes.place, lanes.thread(index)
 
 
-def find_parting(
+def find_first_difference(
     launch: Launch, sides: tuple[Side, Side], outputs: tuple[Launch, Launch], survey: Survey
-) -> tuple[Parting | None, list[str]]:
+) -> tuple[FirstDifference | None, list[str]]:
     """The parting if one is found, and what the reader must know about the search. `outputs` are the plain runs."""
     program = instrument(launch)
     threads, ctas = math.prod(launch.block), math.prod(launch.grid)
@@ -112,7 +112,7 @@ def find_parting(
     cta, thread = divmod(event.thread, threads)
     x, y, z = map(int, np.unravel_index(first + cta, launch.grid, order="F"))
     place, where = launch.kernel.describe(event.site.instruction), Thread((x, y, z), *divmod(thread, WARP_SIZE))
-    return parting_at(event, place, where, (sides[0].name, sides[1].name)), list(notes)
+    return first_difference_at(event, place, where, (sides[0].name, sides[1].name)), list(notes)
 
 
 def _windows(suspect: int, count: int, ctas: int) -> Iterator[int]:

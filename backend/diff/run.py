@@ -12,8 +12,8 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.simulate import simulate
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
-from .first_difference import Parting
-from .locate import Side, Survey, find_parting
+from .first_difference import FirstDifference
+from .locate import Side, Survey, find_first_difference
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Diff(Difference):
     """How two runs of a launch differ. It is false when they have the same bits."""
 
     sides: tuple[str, str] = ("", "")
-    first: Parting | None = None  # the first instruction that differs, if it was looked for and found
+    first: FirstDifference | None = None  # the first instruction that differs, if it was looked for and found
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -72,12 +72,12 @@ def diff_sides(launch: Launch, arch: str, sides: tuple[Side, Side], title: str, 
     premises = str(sides[0].run(outputs[0]) or "")
     sides[1].run(outputs[1])
     difference = compare(outputs[0].buffers, outputs[1].buffers, sides[1].name)
-    first: Parting | None = None
+    first: FirstDifference | None = None
     notes: list[str] = []
     if difference and search:
         survey = Survey.of(launch, arch, difference)
         try:
-            first, notes = find_parting(launch, sides, outputs, survey)
+            first, notes = find_first_difference(launch, sides, outputs, survey)
         except LanewiseError as error:
             notes = [f"the search for the first instruction failed, as the traced kernel did not run: {error}"]
         if not (first and first.is_origin):
@@ -123,7 +123,9 @@ def _written_by(survey: Survey) -> str:
     return "the first element that differs is last written at {}, by {}".format(*survey.writer)
 
 
-def _report(found: Difference, arch: str, title: str, first: Parting | None, notes: list[str], premises: str) -> Diff:
+def _report(
+    found: Difference, arch: str, title: str, first: FirstDifference | None, notes: list[str], premises: str
+) -> Diff:
     if found and premises:
         notes = [*notes, f"the simulator {premises}"]
     return Diff(found.buffers, found.compared, found.reference, (f"simulated {arch}", title), first, tuple(notes))

@@ -100,7 +100,7 @@ def _loops(items: list[int | flow.Loop]) -> Iterator[flow.Loop]:
             yield from _loops(item.body)
 
 
-def _waits(loop: flow.Loop, blocks: list[flow.Block], polling: set[str]) -> bool:
+def _waits(loop: flow.Loop, blocks: list[flow.BasicBlock], polling: set[str]) -> bool:
     """Whether a way out of the loop depends on a poll in the loop itself, rather than in one inside it."""
     own = [i for item in loop.body if isinstance(item, int) for i in blocks[item].instructions]
     if any(polling.intersection(_called(instruction)) for instruction in own):

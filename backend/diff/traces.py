@@ -15,7 +15,7 @@ import numpy as np
 from lanewise.ptx.ir import Immediate, Not
 from lanewise.specs.architectures import WARP_SIZE
 
-from .instrument import Site, Value
+from .instrument import TracePoint, Value
 from .traceable import Depends
 
 # Where a wgmma has its scale-d operand, which says whether the accumulators are read.
@@ -26,7 +26,7 @@ _SCALE_D, _SPARSE_SCALE_D = 3, 5
 class Event:
     """One execution of a site by one thread, with its record on each side."""
 
-    site: Site
+    site: TracePoint
     thread: int  # among those traced
     position: int  # among the thread's records
     occurrence: int  # among the thread's executions of the site
@@ -44,7 +44,7 @@ class Event:
 class Trace:
     """The records in `words`, which has a row for each thread. Each attribute has an entry for each record."""
 
-    def __init__(self, words: np.ndarray, sites: list[Site]) -> None:
+    def __init__(self, words: np.ndarray, sites: list[TracePoint]) -> None:
         self.words = words
         sizes = np.array([0, *(site.size for site in sites)])
         threads, starts = np.arange(len(words)), np.ones(len(words), np.int64)
@@ -74,13 +74,13 @@ class Trace:
         return self.words[self.thread[records, None], self.start[records, None] + np.arange(size)]
 
 
-def first_event(left: Trace, right: Trace, sites: list[Site], block_threads: int) -> Event | None:
+def first_event(left: Trace, right: Trace, sites: list[TracePoint], block_threads: int) -> Event | None:
     """The earliest origin of a difference; failing that, the earliest different value that came from memory."""
     events = (_first_at(number, site, left, right, block_threads) for number, site in enumerate(sites))
     return min((event for event in events if event), key=lambda event: event.order, default=None)
 
 
-def _first_at(number: int, site: Site, left: Trace, right: Trace, block_threads: int) -> Event | None:
+def _first_at(number: int, site: TracePoint, left: Trace, right: Trace, block_threads: int) -> Event | None:
     (ours, our_keys), (theirs, their_keys) = left.of_site(number), right.of_site(number)
     keys, our_places, their_places = np.intersect1d(our_keys, their_keys, assume_unique=True, return_indices=True)
     ours, theirs = ours[our_places], theirs[their_places]
@@ -109,7 +109,7 @@ def _any_of(differs: np.ndarray, values: Sequence[Value]) -> np.ndarray:
     return np.asarray(differs[:, _columns(values)].any(axis=1))
 
 
-def _different_data(site: Site, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _different_data(site: TracePoint, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Loads whose results differ, unless they may be pointers that were kept in memory."""
     differs = a != b
     if "f64" not in site.instruction.modifiers:
@@ -122,7 +122,7 @@ def _could_be_address(words: np.ndarray) -> np.ndarray:
 
 
 def _different_operands(
-    site: Site, a: np.ndarray, differs: np.ndarray, keys: np.ndarray, block_threads: int, threads: int
+    site: TracePoint, a: np.ndarray, differs: np.ndarray, keys: np.ndarray, block_threads: int, threads: int
 ) -> np.ndarray:
     if site.instruction.opcode == "wgmma":
         different = _different_wgmma_operands(site, a, differs)
@@ -134,7 +134,7 @@ def _different_operands(
     return different
 
 
-def _different_wgmma_operands(site: Site, a: np.ndarray, differs: np.ndarray) -> np.ndarray:
+def _different_wgmma_operands(site: TracePoint, a: np.ndarray, differs: np.ndarray) -> np.ndarray:
     """Descriptors hold addresses, and accumulators that are not read hold anything."""
     place = _SPARSE_SCALE_D if "sp" in site.instruction.modifiers else _SCALE_D
     scale = site.instruction.operands[place]

@@ -27,9 +27,9 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.isa.table import Form, Op, Role
 from lanewise.specs.architectures import Architecture
 
-from .programs import MAX_TRIPS, Block, Branch, Loop, Program, Scalar, Special
+from .programs import MAX_TRIPS, Block, Branch, CountedLoop, RandomProgram, ScalarStatement, SpecialStatement
 from .registers import B32, Registers, kind_of
-from .statements import ALL_LANES, SHARED_BYTES, Place, specials
+from .statements import ALL_LANES, SHARED_BYTES, Context, specials
 
 _CTAS = 2
 
@@ -43,10 +43,10 @@ def _families(arch: Architecture) -> list[list[tuple[Form, Op]]]:
     return list(by_form.values())
 
 
-def build(program: Program, arch: Architecture) -> Launch:
+def build(program: RandomProgram, arch: Architecture) -> Launch:
     bench = Bench(arch, _CTAS * THREADS)
     registers = Registers(bench, program.data)
-    _Builder(registers).block(program.body, Place(registers, ALL_LANES))
+    _Builder(registers).block(program.body, Context(registers, ALL_LANES))
     bench.lines[:0] = [".local .align 4 .b8 stack[16];", *registers.prologue]
     bench.store(B32, "%index")
     for name, kind in registers.written.items():
@@ -59,20 +59,20 @@ class _Builder:
         self.registers, self.bench = registers, registers.bench
         self.labels = (f"L{number}" for number in itertools.count())
 
-    def block(self, block: Block, place: Place) -> None:
+    def block(self, block: Block, place: Context) -> None:
         for statement in block:
             rng = np.random.default_rng(statement.detail)
             match statement:
-                case Scalar(family, spelling):
+                case ScalarStatement(family, spelling):
                     families = _families(self.bench.arch)
                     members = families[family % len(families)]
                     self.scalar(rng, *members[spelling % len(members)])
-                case Special(kind):
+                case SpecialStatement(kind):
                     choices = specials(place)
                     choices[kind % len(choices)](place, rng)
                 case Branch(_, arms):
                     self.branch(rng, arms, place)
-                case Loop(_, body):
+                case CountedLoop(_, body):
                     self.loop(rng, body, place)
 
     def scalar(self, rng: Generator, form: Form, op: Op) -> None:
@@ -117,7 +117,7 @@ class _Builder:
         register = registers.read(rng, type)
         return registers.exact(register, type) if _sees_nan_bits(op) else register
 
-    def branch(self, rng: Generator, arms: tuple[Block, ...], place: Place) -> None:
+    def branch(self, rng: Generator, arms: tuple[Block, ...], place: Context) -> None:
         bench, end = self.bench, next(self.labels)
         starts = [next(self.labels) for _ in arms]
         choice, chosen = bench.register(B32), bench.register(PRED)
@@ -140,14 +140,14 @@ class _Builder:
             bench.add(f"bra {end};")
         bench.add(f"{end}:", f"bar.warp.sync {place.members};")
 
-    def loop(self, rng: Generator, body: Block, place: Place) -> None:
+    def loop(self, rng: Generator, body: Block, place: Context) -> None:
         bench, top, end = self.bench, next(self.labels), next(self.labels)
         trips, goes_on, inside = bench.register(B32), bench.register(PRED), place
         is_uniform = rng.random() < 0.4
         if is_uniform:
             bench.add(f"add.u32 {trips}, %cta, {rng.integers(1, MAX_TRIPS - _CTAS + 2)};")
         else:
-            inside = Place(self.registers, bench.register(B32))
+            inside = Context(self.registers, bench.register(B32))
             bench.add(f"rem.u32 {trips}, {self.registers.bits(rng, B32)}, {MAX_TRIPS + 1};")
             bench.add(f"mov.b32 {inside.members}, {place.members};")
         bench.add(f"{top}:", f"setp.gt.s32 {goes_on}, {trips}, 0;")

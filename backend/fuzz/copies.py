@@ -10,6 +10,7 @@ from lanewise.ptx import ir
 from lanewise.ptx.text.printer import print_instruction
 from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.types import TYPES, ElementType
+from lanewise.verify.copies.claim import CopyEnd
 
 
 class _Target:
@@ -62,11 +63,11 @@ def copy(bench: Bench, rng: Generator, words: list[str], stores: bool) -> None:
     columns = 128 // element.size
     shape = THREADS * slots // columns, columns
     layout = Layout.swizzled(shape, mode, element.size) if mode else Layout.strided(shape)
-    tile = dispatch.Region(
+    tile = CopyEnd(
         "tile", "shared", element, layout, shape, (0, 0), shape, (0, 1), ir.Symbol("memory"), 1024, THREADS * slots
     )
     registers = tuple(ir.Register(word, TYPES["b32"]) for word in words)
-    held = dispatch.Region(
+    held = CopyEnd(
         "held",
         "register",
         element,

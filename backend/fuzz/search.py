@@ -19,7 +19,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import LanewiseError
 
 from .builder import build
-from .programs import Program, programs, size
+from .programs import RandomProgram, programs, size
 
 BATCH = 25
 _LEAST_STATEMENTS = 10
@@ -33,7 +33,7 @@ class Mismatch:
 
 
 @dataclass
-class Batch:
+class Round:
     programs: int = 0  # not counting those tried while shrinking
     mismatch: Mismatch | None = None
     miscompiled: list[Mismatch] = field(default_factory=list)  # by the optimiser; these do not end the batch
@@ -55,7 +55,7 @@ def search(
     workers: int | None = None,
     executor: Executor | None = None,
     shrink_seconds: float = 30,
-) -> Iterator[Batch]:
+) -> Iterator[Round]:
     """Batches, as they finish, until `count` programs have run or the time is up. A batch ends at a mismatch.
 
     The programs depend on the seed and the count alone, and not on the workers.
@@ -92,12 +92,12 @@ def _is_the_optimisers(launch: Launch, difference: Difference, sides: Sides) -> 
     return all((twin.buffers[b.name] == b.actual)[b.mask].all() for b in difference.buffers)
 
 
-def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, job: tuple[int, int]) -> Batch:
+def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, job: tuple[int, int]) -> Round:
     number, count = job
-    batch, inputs_seen = Batch(), set[int]()
+    batch, inputs_seen = Round(), set[int]()
     mismatch_of = cache(lambda program: find_mismatch(build(program, sides.common), sides))
 
-    def explore(program: Program) -> bool:
+    def explore(program: RandomProgram) -> bool:
         nonlocal deadline
         # Hypothesis also offers nearly empty programs, and several slight variations of each.
         if size(program.body) < _LEAST_STATEMENTS or program.data in inputs_seen:
@@ -111,7 +111,7 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
             batch.mismatch, deadline = mismatch, time.time() + shrink_seconds
         return batch.mismatch is not None
 
-    def shrink(program: Program, best: Mismatch) -> bool:
+    def shrink(program: RandomProgram, best: Mismatch) -> bool:
         mismatch = mismatch_of(program)
         if mismatch is None or mismatch.is_the_optimisers:
             return False
@@ -132,7 +132,7 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
         verbosity=hypothesis.Verbosity.quiet,
     )
     @hypothesis.given(programs())
-    def agree(program: Program) -> None:
+    def agree(program: RandomProgram) -> None:
         if time.time() > deadline or (batch.programs == count and not batch.mismatch):
             raise _Finished
         if shrink(program, batch.mismatch) if batch.mismatch else explore(program):

@@ -24,7 +24,7 @@ SHARED_BYTES = THREADS * _SLOT_BYTES
 
 
 @dataclass(frozen=True)
-class Place:
+class Context:
     """Where a statement stands."""
 
     registers: Registers
@@ -38,8 +38,8 @@ class Place:
         self.add(f"{spelling} {register}, {', '.join(map(str, operands))};")
         return register
 
-    def narrowed(self, predicate: str) -> Place:
-        return Place(self.registers, self.compute(B32, "vote.sync.ballot.b32", predicate, self.members))
+    def narrowed(self, predicate: str) -> Context:
+        return Context(self.registers, self.compute(B32, "vote.sync.ballot.b32", predicate, self.members))
 
     def slot(self, thread: str) -> str:
         """The address of a thread's bytes in shared memory."""
@@ -52,8 +52,8 @@ class Place:
         return names, [f"mov.b{type.bits} {self.registers.write(rng, type)}, {name};" for name in names]
 
 
-def specials(place: Place) -> list[Callable[[Place, Generator], None]]:
-    anywhere: list[Callable[[Place, Generator], None]] = [shuffle, collective, collective, local_array, repack]
+def specials(place: Context) -> list[Callable[[Context, Generator], None]]:
+    anywhere: list[Callable[[Context, Generator], None]] = [shuffle, collective, collective, local_array, repack]
     return (
         [*anywhere, exchange, atomic, move_matrices, dispatched_copy, multiply, multiply]
         if place.members == ALL_LANES
@@ -61,7 +61,7 @@ def specials(place: Place) -> list[Callable[[Place, Generator], None]]:
     )
 
 
-def shuffle(place: Place, rng: Generator) -> None:
+def shuffle(place: Context, rng: Generator) -> None:
     registers = place.registers
     if place.members == ALL_LANES:
         mode, width = rng.choice(["up", "down", "bfly", "idx"]), 1 << rng.integers(1, 6)
@@ -85,7 +85,7 @@ def _collectives(arch: Architecture) -> list[tuple[Form, Op]]:
     ]
 
 
-def collective(place: Place, rng: Generator) -> None:
+def collective(place: Context, rng: Generator) -> None:
     registers, choices = place.registers, _collectives(place.registers.bench.arch)
     form, op = choices[rng.integers(len(choices))]
     given = {
@@ -96,7 +96,7 @@ def collective(place: Place, rng: Generator) -> None:
     place.add(instruction(form, op, {result.name: written}, {**given, "membermask": place.members}))
 
 
-def local_array(place: Place, rng: Generator) -> None:
+def local_array(place: Context, rng: Generator) -> None:
     """Fills four words of local memory, and reads a part that the data chooses."""
     registers, start = place.registers, place.compute(B64, "mov.u64", "stack")
     for word in range(4):
@@ -109,7 +109,7 @@ def local_array(place: Place, rng: Generator) -> None:
     place.add(f"ld{space}.{type} {registers.write(rng, B32)}, [{address}];")
 
 
-def repack(place: Place, rng: Generator) -> None:
+def repack(place: Context, rng: Generator) -> None:
     """Splits a register into two, or joins two. This is also how plain bits become floats."""
     registers = place.registers
     whole = TYPES[rng.choice(["b32", "f32", "f16x2", "bf16x2", "b64", "f64"])]
@@ -122,12 +122,12 @@ def repack(place: Place, rng: Generator) -> None:
         place.add(f"mov.b{whole.bits} {vector(names)}, {registers.exact(registers.read(rng, whole), whole)};", *moves)
 
 
-def _fill_shared(place: Place, rng: Generator) -> None:
+def _fill_shared(place: Context, rng: Generator) -> None:
     words = vector([place.registers.bits(rng, B32) for _ in range(4)])
     place.add("bar.sync 0;", f"st.shared.v4.b32 [{place.slot('%thread')}], {words};", "bar.sync 0;")
 
 
-def _read_shared(place: Place, rng: Generator) -> None:
+def _read_shared(place: Context, rng: Generator) -> None:
     address, space = place.slot(place.registers.bits(rng, B32)), ".shared"
     if rng.random() < 0.3:
         address, space = place.compute(B64, "cvta.shared.u64", place.compute(B64, "cvt.u64.u32", address)), ""
@@ -139,12 +139,12 @@ def _read_shared(place: Place, rng: Generator) -> None:
     place.add(f"{spelling} {vector(names)}, [{address}+{offset}];", *moves)
 
 
-def exchange(place: Place, rng: Generator) -> None:
+def exchange(place: Context, rng: Generator) -> None:
     _fill_shared(place, rng)
     _read_shared(place, rng)
 
 
-def atomic(place: Place, rng: Generator) -> None:
+def atomic(place: Context, rng: Generator) -> None:
     """Reductions whose result does not depend on their order."""
     _fill_shared(place, rng)
     operation = rng.choice(["add.u32", "min.s32", "max.u32", "and.b32", "or.b32", "xor.b32", "add.u64", "max.s64"])
@@ -153,7 +153,7 @@ def atomic(place: Place, rng: Generator) -> None:
     place.add(f"ld.shared.b64 {place.registers.write(rng, B64)}, [{place.slot('%thread')}];")
 
 
-def move_matrices(place: Place, rng: Generator) -> None:
+def move_matrices(place: Context, rng: Generator) -> None:
     registers, count = place.registers, rng.choice([1, 2, 4])
     shape = f"sync.aligned.m8n8.x{count}{'.trans' * rng.integers(2)}.shared.b16"
     _fill_shared(place, rng)
@@ -170,7 +170,7 @@ def move_matrices(place: Place, rng: Generator) -> None:
         place.add(f"movmatrix.sync.aligned.m8n8.trans.b16 {registers.write(rng, B32)}, {names[0]};")
 
 
-def dispatched_copy(place: Place, rng: Generator) -> None:
+def dispatched_copy(place: Context, rng: Generator) -> None:
     bench, words = place.registers.bench, _SLOT_BYTES // 4
     if rng.random() < 0.5:
         _fill_shared(place, rng)
@@ -199,7 +199,7 @@ def _holder(type: ElementType | None) -> ElementType:
     return TYPES[holders.get(type.name if type else "f16", "b32")]
 
 
-def multiply(place: Place, rng: Generator) -> None:
+def multiply(place: Context, rng: Generator) -> None:
     registers, families = place.registers, _products(place.registers.bench.arch)
     family = families[rng.integers(len(families))]
     form, op = family[rng.integers(len(family))]

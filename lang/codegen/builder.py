@@ -26,7 +26,7 @@ class TooLarge(InputError):
 
 
 @dataclass(eq=False)
-class Loop:
+class RunTimeLoop:
     """A run-time loop. The other fields let the tile level prefetch its loads."""
 
     preheader: Block  # the last block before it, into which code is hoisted
@@ -48,7 +48,7 @@ class Block:
 
     number: int
     dominators: int  # bit n is set if every path here has been through block n
-    loops: tuple[Loop, ...]
+    loops: tuple[RunTimeLoop, ...]
     active: np.ndarray  # the threads that may be here
     conditions: tuple[Any, ...] = ()  # integers that are not negative here
     statements: list[ir.Instruction | ir.Comment] = field(default_factory=list)
@@ -112,7 +112,7 @@ class Builder:
     def depth(self, register: ir.Register) -> int:
         return len(self._homes[register.name].loops)
 
-    def is_outside(self, register: ir.Register, loop: Loop) -> bool:
+    def is_outside(self, register: ir.Register, loop: RunTimeLoop) -> bool:
         return loop not in self._homes[register.name].loops
 
     def reaches(self, register: ir.Register) -> bool:
@@ -197,7 +197,7 @@ class Builder:
         self.advance()
         return reserved
 
-    def meeting(self, sources: Sequence[Block], loops: tuple[Loop, ...]) -> Block:
+    def meeting(self, sources: Sequence[Block], loops: tuple[RunTimeLoop, ...]) -> Block:
         """A block that all of `sources` will lead to."""
         first, *others = sources
         common = replace(first)

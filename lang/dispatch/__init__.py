@@ -9,14 +9,14 @@ from typing import Protocol
 from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
 from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.types import ElementType
-from lanewise.verify.copies.claim import Region
+from lanewise.verify.copies.claim import CopyEnd
 
 from . import matrix, vector  # noqa: F401  (they register their variants)
 from .call import CopyCall
 from .canonical import Block, Canonical, RunTime, narrowing, scope_threads
 from .registry import Attempt, DispatchError, Explanation, candidates, choose, copy_variant, weigh
 
-__all__ = ["Attempt", "DispatchError", "Explanation", "Region", "RunTime", "Target", "copy", "copy_variant", "explain"]
+__all__ = ["Attempt", "DispatchError", "Explanation", "RunTime", "Target", "copy", "copy_variant", "explain"]
 
 Active = Mapping[str, Sequence[int]]  # an axis, and the start and stop of the range that the branches leave of it
 
@@ -36,8 +36,8 @@ class Target(Protocol):
 
 def copy(
     target: Target,
-    destination: Region,
-    source: Region,
+    destination: CopyEnd,
+    source: CopyEnd,
     scope: str,
     arch: str | Architecture,
     block: Block,
@@ -54,8 +54,8 @@ def copy(
 
 
 def explain(
-    destination: Region,
-    source: Region,
+    destination: CopyEnd,
+    source: CopyEnd,
     scope: str,
     arch: str | Architecture,
     block: Block,
@@ -69,8 +69,8 @@ def explain(
 
 
 def _call(
-    destination: Region,
-    source: Region,
+    destination: CopyEnd,
+    source: CopyEnd,
     scope: str,
     arch: str | Architecture,
     block: Block,

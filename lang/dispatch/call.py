@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from lanewise.specs.architectures import WARP_SIZE, Architecture
 from lanewise.specs.fragments import MATRIX_COUNTS
-from lanewise.verify.copies.claim import CopyClaim, Region
+from lanewise.verify.copies.claim import CopyClaim, CopyEnd
 from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.terms import Value
 
@@ -26,7 +26,7 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class CopyStep:
     """One instruction, or a load and a store, of every thread whose entry in `elements` is not -1."""
 
     kind: Kind
@@ -60,11 +60,11 @@ class CopyCall:
         return "copy_async" if self.asynchronous else "copy"
 
     @property
-    def destination(self) -> Region:
+    def destination(self) -> CopyEnd:
         return self.claim.destination
 
     @property
-    def source(self) -> Region:
+    def source(self) -> CopyEnd:
         return self.claim.source
 
     @property
@@ -76,12 +76,12 @@ class CopyCall:
         return self.source.element.size
 
     @property
-    def memory(self) -> Region:
+    def memory(self) -> CopyEnd:
         """The end that is in memory, when the other is in registers."""
         return self.source if self.source.in_memory else self.destination
 
     @property
-    def fragment(self) -> Region:
+    def fragment(self) -> CopyEnd:
         """The end that is in registers, when the other is in memory."""
         return self.destination if self.source.in_memory else self.source
 
@@ -95,7 +95,7 @@ class CopyCall:
         table[thread[:, 0], slot[:, 0]] = np.arange(self.fragment.size)
         return table
 
-    def offsets(self, region: Region) -> np.ndarray:
+    def offsets(self, region: CopyEnd) -> np.ndarray:
         """(samples, elements): offsets at a few run-time values. They suggest a plan; the proof covers all values."""
         sample = self.claim.sample
         nudged = [sample | {t: value + 1 if value < t.high else max(value - 1, t.low)} for t, value in sample.items()]
@@ -104,27 +104,27 @@ class CopyCall:
     def decline(self, reason: str) -> NoReturn:
         raise Declined(reason)
 
-    def load(self, elements: ArrayLike, slots: Sequence[int]) -> Step:
+    def load(self, elements: ArrayLike, slots: Sequence[int]) -> CopyStep:
         """Each thread reads len(slots) elements that follow each other in memory, from elements[thread] on."""
         return self._step("load", elements, len(slots), slots)
 
-    def store(self, elements: ArrayLike, slots: Sequence[int]) -> Step:
+    def store(self, elements: ArrayLike, slots: Sequence[int]) -> CopyStep:
         return self._step("store", elements, len(slots), slots)
 
-    def ldmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> Step:
+    def ldmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> CopyStep:
         """rows[thread] is the first element of the row that the thread points to. Each matrix fills two slots."""
         return self._step("ldmatrix", rows, 8, slots, trans)
 
-    def stmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> Step:
+    def stmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> CopyStep:
         return self._step("stmatrix", rows, 8, slots, trans)
 
-    def transfer(self, elements: ArrayLike, count: int, asynchronous: bool = False) -> Step:
+    def transfer(self, elements: ArrayLike, count: int, asynchronous: bool = False) -> CopyStep:
         """Each thread moves `count` elements from memory to memory, from elements[thread] on."""
         return self._step("cp.async" if asynchronous else "transfer", elements, count)
 
     def _step(
         self, kind: Kind, elements: ArrayLike, count: int, slots: Sequence[int] = (), trans: bool = False
-    ) -> Step:
+    ) -> CopyStep:
         table = np.asarray(elements)
         ends = (self.source.in_memory, self.destination.in_memory)
         if ends != (kind not in ("store", "stmatrix"), kind not in ("load", "ldmatrix")):
@@ -149,4 +149,4 @@ class CopyCall:
             self.asynchronous and (self.destination.space, self.source.space) == ("shared", "global")
         ):
             self.decline("cp.async needs an asynchronous copy from global to shared memory")
-        return Step(kind, table.astype(np.int64), count, tuple(map(int, slots)), bool(trans))
+        return CopyStep(kind, table.astype(np.int64), count, tuple(map(int, slots)), bool(trans))

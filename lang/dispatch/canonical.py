@@ -15,7 +15,7 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.layout import AXES
 from lanewise.specs.types import TYPES
-from lanewise.verify.copies.claim import ADDRESS_BITS, CopyClaim, Region
+from lanewise.verify.copies.claim import ADDRESS_BITS, CopyClaim, CopyEnd
 from lanewise.verify.terms.terms import Value, multiple
 
 SCOPE_THREADS = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": None}
@@ -65,14 +65,14 @@ def narrowing(active: Mapping[str, Sequence[int]], threads: int, block: Block) -
     return tuple(bool(column.all()) for column in entered.T), tuple(cutting)
 
 
-def base_address(name: str, region: Region) -> Value:
+def base_address(name: str, region: CopyEnd) -> Value:
     return multiple(name, 0, (1 << ADDRESS_BITS[region.space]) - 1, region.alignment or region.element.size)
 
 
 class Canonical:
     """`claim` speaks of stand-in operands; `actual` maps each back to the kernel's."""
 
-    def __init__(self, destination: Region, source: Region, active: tuple[bool, ...], block: Block) -> None:
+    def __init__(self, destination: CopyEnd, source: CopyEnd, active: tuple[bool, ...], block: Block) -> None:
         self._stand_ins: dict[Operand, Any] = {}
         self._inputs: dict[Operand, Value] = {}
         self._assumptions: list[str] = []
@@ -93,7 +93,7 @@ class Canonical:
                 self._stand_ins[operand] = Symbol(name)
         return self._stand_ins[operand]
 
-    def _run_time_values(self, regions: Sequence[Region]) -> dict[Register, Value]:
+    def _run_time_values(self, regions: Sequence[CopyEnd]) -> dict[Register, Value]:
         uses: dict[Register, list[RunTime]] = {}
         for region in regions:
             for dim, start in enumerate(region.origin):
@@ -131,7 +131,7 @@ class Canonical:
             raise InputError(f"a copy's layouts need numbers or run-time values, and {amount} is neither")
         return int(amount)
 
-    def _region(self, region: Region) -> Region:
+    def _region(self, region: CopyEnd) -> CopyEnd:
         layout, origin = region.layout.mapped(self._value), tuple(map(self._value, region.origin))
         region = replace(region, layout=layout, origin=origin, shape=tuple(region.shape), extents=tuple(region.extents))
         if region.base is None:
@@ -153,7 +153,7 @@ def _named(value: RunTime, otherwise: str) -> RunTime:
     return value if value.name else replace(value, name=otherwise)
 
 
-def _inside(region: Region, dim: int, start: RunTime) -> RunTime:
+def _inside(region: CopyEnd, dim: int, start: RunTime) -> RunTime:
     """A run-time origin is taken to keep the region inside its buffer: the branches that ensure it are not visible."""
     if not region.bounded:
         return start

@@ -10,18 +10,18 @@ import numpy as np
 from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Vector
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.layouts.layout import Swizzle
-from lanewise.verify.copies.claim import ADDRESS_BITS, Region
+from lanewise.verify.copies.claim import ADDRESS_BITS, CopyEnd
 from lanewise.verify.terms.lookup import lookup, member
 from lanewise.verify.terms.terms import Value, bounds, ones, parts, total, unknowns
 
-from .call import CopyCall, Step
-from .lowering import Arithmetic, fits
+from .call import CopyCall, CopyStep
+from .lowering import TermWriter, fits
 
 Byte = tuple[Register, int]
 Guard = Register | Not | None
 
 
-def emit(call: CopyCall, steps: Sequence[Step]) -> tuple[Instruction, ...]:
+def emit(call: CopyCall, steps: Sequence[CopyStep]) -> tuple[Instruction, ...]:
     emitter = _Emitter(call)
     for step in steps:
         if (step.elements >= 0).any():
@@ -44,7 +44,7 @@ def swizzled(offset: Value, swizzle: Swizzle) -> Value:
     return outside + (swizzle(inside) ^ (constant & changed)) + (constant & ~changed)
 
 
-def _bytes(region: Region, slots: Sequence[int]) -> list[Byte]:
+def _bytes(region: CopyEnd, slots: Sequence[int]) -> list[Byte]:
     size, width = region.element.size, region.registers[0].type.size
     return [(region.registers[b // width], b % width) for slot in slots for b in range(slot * size, (slot + 1) * size)]
 
@@ -58,14 +58,14 @@ def _whole(places: Sequence[Byte]) -> Register | None:
 class _Emitter:
     def __init__(self, call: CopyCall) -> None:
         self.call, self.claim = call, call.claim
-        self.out = Arithmetic(call.claim)
+        self.out = TermWriter(call.claim)
         self.addresses: dict[tuple[Operand | None, Value], tuple[Value, Operand]] = {}
         self.guard: Guard = None
         self.arrived: dict[Register, dict[int, Byte]] = {}  # bytes that wait to be packed into their register
         registers = call.destination.registers or call.source.registers
         self.word = registers[0].type.size if registers else 4
 
-    def step(self, step: Step) -> None:
+    def step(self, step: CopyStep) -> None:
         taking_part = step.elements >= 0
         if step.kind in ("ldmatrix", "stmatrix"):
             taking_part = np.repeat(taking_part.reshape(-1, WARP_SIZE).any(axis=1), WARP_SIZE)
@@ -85,7 +85,7 @@ class _Emitter:
     def _append(self, spelling: str, *operands: Operand) -> None:
         self.out.append(spelling, *operands, guard=self.guard)
 
-    def _offset(self, region: Region, step: Step) -> Value:
+    def _offset(self, region: CopyEnd, step: CopyStep) -> Value:
         """In bytes, from the start of the buffer."""
         size, swizzle = region.element.size, region.layout.swizzle
         if step.offset is not None:
@@ -95,7 +95,7 @@ class _Emitter:
         offset = plain.place(coordinates)["m"] * size
         return swizzled(offset, replace(swizzle, base=swizzle.base + size.bit_length() - 1)) if swizzle else offset
 
-    def _address(self, region: Region, step: Step) -> Address:
+    def _address(self, region: CopyEnd, step: CopyStep) -> Address:
         thread, offset = self.claim.thread, self._offset(region, step)
         immediate = parts(offset)[0]
         if region.space == "shared" and bounds(offset)[0] >= 0:
@@ -112,7 +112,7 @@ class _Emitter:
         assert isinstance(result, Register)
         return Address(result, immediate)
 
-    def _access(self, step: Step, region: Region, opcode: str) -> tuple[str, int, int]:
+    def _access(self, step: CopyStep, region: CopyEnd, opcode: str) -> tuple[str, int, int]:
         """The instruction's spelling, and how many operands of how many bytes carry its data."""
         if step.kind in ("ldmatrix", "stmatrix"):
             count = len(step.slots) // 2
@@ -122,13 +122,13 @@ class _Emitter:
         count = size // piece
         return f"{opcode}.{region.space}{f'.v{count}' * (count > 1)}.b{8 * piece}", count, piece
 
-    def _data(self, step: Step, registers: Sequence[Register]) -> Operand:
+    def _data(self, step: CopyStep, registers: Sequence[Register]) -> Operand:
         return Vector(tuple(registers)) if len(registers) > 1 or "matrix" in step.kind else registers[0]
 
     def _temporary(self) -> Register:
         return self.out.register(f"b{8 * self.word}")
 
-    def _load(self, step: Step) -> None:
+    def _load(self, step: CopyStep) -> None:
         address = self._address(self.call.source, step)
         spelling, count, piece = self._access(step, self.call.source, "ld")
         places = _bytes(self.call.destination, step.slots)
@@ -140,14 +140,14 @@ class _Emitter:
             if not is_direct:
                 self._arrive(targets, [(register, i) for i in range(piece)])
 
-    def _store(self, step: Step) -> None:
+    def _store(self, step: CopyStep) -> None:
         address = self._address(self.call.destination, step)
         spelling, count, piece = self._access(step, self.call.destination, "st")
         places = _bytes(self.call.source, step.slots)
         registers = [self._packed(places[i * piece : (i + 1) * piece]) for i in range(count)]
         self._append(spelling, address, self._data(step, registers))
 
-    def _transfer(self, step: Step) -> None:
+    def _transfer(self, step: CopyStep) -> None:
         source, destination = self._address(self.call.source, step), self._address(self.call.destination, step)
         if step.kind == "cp.async":
             size = step.count * self.call.itemsize
@@ -158,7 +158,7 @@ class _Emitter:
         self._append(load, data, source)
         self._append(self._access(step, self.call.destination, "st")[0], destination, data)
 
-    def _move(self, step: Step) -> None:
+    def _move(self, step: CopyStep) -> None:
         sources = _bytes(self.call.source, step.sources)
         # A register that the move also writes is read before it changes.
         written = set(self.call.destination.registers)

@@ -18,7 +18,7 @@ def fits(value: Value, bits: int = 32) -> bool:
     return within(value, -(1 << bits - 1), (1 << bits - 1) - 1)
 
 
-class Arithmetic:
+class TermWriter:
     def __init__(self, claim: CopyClaim) -> None:
         self.claim = claim
         self.code: list[Instruction] = []

@@ -10,7 +10,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES
 from lanewise.specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, matrix_fragment, matrix_suppliers
 
-from .call import CopyCall, Declined, Step
+from .call import CopyCall, CopyStep, Declined
 from .registry import Predicate, copy_variant
 from .requirements import describe_narrowing
 
@@ -88,7 +88,7 @@ def _batches(solver: _Solver, pairs: list[Pair]) -> Iterator[list[Pair]]:
             waiting = waiting[count:]
 
 
-def lower(call: CopyCall) -> Sequence[Step]:
+def lower(call: CopyCall) -> Sequence[CopyStep]:
     if call.memory.alignment % ROW_BYTES:
         call.decline(
             f"rows must be 16-byte aligned, and {call.memory.name} is only {call.memory.alignment}-byte aligned"

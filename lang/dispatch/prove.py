@@ -14,14 +14,14 @@ from lanewise.specs.fragments import MATRIX_COUNTS
 from lanewise.specs.layouts.expressions import names_in, parse_expression
 from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.types import TYPES, ElementType
-from lanewise.verify.copies.claim import CopyClaim, Region
+from lanewise.verify.copies.claim import CopyClaim, CopyEnd
 from lanewise.verify.layouts.prove import read_layout
 from lanewise.verify.proof import Proof, conjunction
 from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, check_timeout
 from lanewise.verify.terms.terms import Value, unknown
 
-from .call import CopyCall, Step
+from .call import CopyCall, CopyStep
 from .canonical import base_address
 from .registry import Explanation, Variant, candidates, weigh
 from .requirements import MAX_ELEMENTS_PER_THREAD, objections
@@ -65,9 +65,9 @@ def prove_copy(
     names = [name for name in (*memory.unknowns, *names_in(offset)) if name != "lane"]
     assumptions = Assumptions(names, assume, timeout, dict.fromkeys(names, _INT32))
     element, origin, dims = element_type(dtype), (0,) * len(extents), tuple(range(len(extents)))
-    tile = Region("tile", "shared", element, assumptions.layout(memory), extents, origin, extents, dims)
+    tile = CopyEnd("tile", "shared", element, assumptions.layout(memory), extents, origin, extents, dims)
     tile = replace(tile, base=Symbol("tile"), alignment=ALIGNMENT, capacity=size)
-    held = Region("fragment", "register", element, fragment, extents, origin, extents, dims)
+    held = CopyEnd("fragment", "register", element, fragment, extents, origin, extents, dims)
     held = replace(held, registers=_registers(fragment, element))
     scope, threads = _scope(fragment)
     inputs: list[tuple[Operand, Value]] = [(Symbol("tile"), base_address("&tile", tile))]
@@ -142,7 +142,7 @@ def _scope(fragment: Layout) -> tuple[str, int]:
 
 
 def _given_rows(offset: Value) -> Variant:
-    def lower(call: CopyCall) -> list[Step]:
+    def lower(call: CopyCall) -> list[CopyStep]:
         make = call.ldmatrix if call.memory is call.source else call.stmatrix
         step = make(np.zeros(call.threads, dtype=int), range(call.fragment.slots), bool(call.trans))
         return [replace(step, offset=offset)]

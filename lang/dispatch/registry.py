@@ -16,7 +16,7 @@ from lanewise.verify.copies.prove import CopyProof, prove_copy
 from lanewise.verify.proof import Proof
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT
 
-from .call import CopyCall, Declined, Step
+from .call import CopyCall, CopyStep, Declined
 from .emit import emit
 from .requirements import objections
 
@@ -24,7 +24,9 @@ OPERATIONS = ("copy", "copy_async")
 _REQUIRES = {**MATRIX_REQUIRES, "cp.async": "sm_80"}
 
 Predicate = Callable[[CopyCall], bool | str]  # True, or else False or the reason
-Lowering = Callable[[CopyCall], Sequence[Step] | Iterator[Sequence[Step]]]  # a plan, or plans from the best down
+Lowering = Callable[
+    [CopyCall], Sequence[CopyStep] | Iterator[Sequence[CopyStep]]
+]  # a plan, or plans from the best down
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,8 +186,8 @@ def _attempt(call: CopyCall, variant: Variant, hopeless: bool, timeout: float) -
         return failure or Attempt(variant.name, variant.priority, "declined", (str(reason),))
 
 
-def _check_plan(call: CopyCall, plan: Sequence[Step]) -> None:
-    if not isinstance(plan, Sequence) or not all(isinstance(step, Step) for step in plan):
+def _check_plan(call: CopyCall, plan: Sequence[CopyStep]) -> None:
+    if not isinstance(plan, Sequence) or not all(isinstance(step, CopyStep) for step in plan):
         raise InputTypeError(f"a variant returns a list of steps, or yields such lists, and this one gave {plan!r}")
     for step in plan:
         if not call.arch.has(_REQUIRES.get(step.kind, call.arch.name)):

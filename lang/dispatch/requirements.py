@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lanewise.specs.layouts.layout import AXES
-from lanewise.verify.copies.claim import Region
+from lanewise.verify.copies.claim import CopyEnd
 
 from .call import CopyCall
 
@@ -39,11 +39,11 @@ def objections(call: CopyCall) -> Iterator[tuple[str, str]]:
             yield "memory layout" if region.in_memory else "register layout", reason
 
 
-def _long_extents(region: Region) -> list[int]:
+def _long_extents(region: CopyEnd) -> list[int]:
     return [extent for extent in region.extents if extent != 1]
 
 
-def _outside(region: Region) -> str | None:
+def _outside(region: CopyEnd) -> str | None:
     """Origins that are known only at run time are left to the prover."""
     for corner in ([0] * len(region.extents), [extent - 1 for extent in region.extents]) if region.bounded else ():
         for dim, (position, extent) in enumerate(zip(region.in_buffer(corner), region.shape, strict=True)):
@@ -52,13 +52,13 @@ def _outside(region: Region) -> str | None:
     return None
 
 
-def _memory_fault(region: Region) -> str | None:
+def _memory_fault(region: CopyEnd) -> str | None:
     if set(region.layout.axes) - {"m"} or region.layout.copies > 1:
         return f"{region.name} is in memory, so its layout {region.layout} can have no thread axis or replica"
     return None
 
 
-def _register_fault(call: CopyCall, region: Region) -> str | None:
+def _register_fault(call: CopyCall, region: CopyEnd) -> str | None:
     name, layout = region.name, region.layout
     if not layout.is_static or not all(isinstance(start, int) for start in region.origin):
         return f"{name} is in registers, which cannot be indexed at run time"

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lanewise.specs.layouts.layout import flatten, unflatten
-from lanewise.verify.copies.claim import Region
+from lanewise.verify.copies.claim import CopyEnd
 
-from .call import VECTOR_BYTES, CopyCall, Step
+from .call import VECTOR_BYTES, CopyCall, CopyStep
 from .registry import OPERATIONS, Predicate, copy_variant
 
 _TOUCHES_MEMORY: dict[str, Predicate] = {
@@ -20,7 +20,7 @@ _TOUCHES_MEMORY: dict[str, Predicate] = {
 _NO_RUNS = "no {} elements are side by side and aligned in {}, in every thread"
 
 
-def _plans(call: CopyCall, fewest: int, asynchronous: bool = False) -> Iterator[Sequence[Step]]:
+def _plans(call: CopyCall, fewest: int, asynchronous: bool = False) -> Iterator[Sequence[CopyStep]]:
     """Plans with vectors of at least `fewest` elements, the widest first."""
     ends = [region for region in call.claim.regions if region.in_memory]
     offsets = [call.offsets(region) for region in ends]
@@ -37,7 +37,7 @@ def _plans(call: CopyCall, fewest: int, asynchronous: bool = False) -> Iterator[
     call.decline(_NO_RUNS.format(fewest, " and ".join(region.name for region in ends)))
 
 
-def _register_plan(call: CopyCall, offsets: np.ndarray, widest: int) -> list[Step]:
+def _register_plan(call: CopyCall, offsets: np.ndarray, widest: int) -> list[CopyStep]:
     """Runs of slots that are side by side in memory for every thread. Empty if no run has `widest` elements."""
     table = call.table
     held = table >= 0
@@ -67,7 +67,7 @@ def _register_plan(call: CopyCall, offsets: np.ndarray, widest: int) -> list[Ste
     return [make(table[:, run[0]], run) for run in sorted(runs)]
 
 
-def _fastest_first(region: Region, offsets: np.ndarray) -> tuple[list[int], list[int]]:
+def _fastest_first(region: CopyEnd, offsets: np.ndarray) -> tuple[list[int], list[int]]:
     """The extents above 1, and their order by distance in memory."""
     extents = [extent for extent in region.extents if extent > 1] or [1]
     nexts = [
@@ -76,7 +76,7 @@ def _fastest_first(region: Region, offsets: np.ndarray) -> tuple[list[int], list
     return extents, sorted(range(len(extents)), key=lambda dim: abs(offsets[nexts[dim]] - offsets[0]))
 
 
-def _memory_plan(call: CopyCall, offsets: list[np.ndarray], count: int, asynchronous: bool) -> list[Step]:
+def _memory_plan(call: CopyCall, offsets: list[np.ndarray], count: int, asynchronous: bool) -> list[CopyStep]:
     """Tile the region with a box of threads, so that neighbours touch neighbouring vectors of global memory."""
     lead = 0 if call.destination.space == "global" else 1
     extents, order = _fastest_first(call.claim.regions[lead], offsets[lead][0])
@@ -115,17 +115,17 @@ def _memory_plan(call: CopyCall, offsets: list[np.ndarray], count: int, asynchro
         ),
     },
 )
-def _cp_async(call: CopyCall) -> Iterator[Sequence[Step]]:
+def _cp_async(call: CopyCall) -> Iterator[Sequence[CopyStep]]:
     return _plans(call, max(4 // call.itemsize, 1), asynchronous=True)
 
 
 @copy_variant("vector", priority=10, operations=OPERATIONS, predicates=_TOUCHES_MEMORY)
-def _vector(call: CopyCall) -> Iterator[Sequence[Step]]:
+def _vector(call: CopyCall) -> Iterator[Sequence[CopyStep]]:
     return _plans(call, 2)
 
 
 @copy_variant("scalar", priority=0, operations=OPERATIONS, predicates=_TOUCHES_MEMORY)
-def _scalar(call: CopyCall) -> Sequence[Step]:
+def _scalar(call: CopyCall) -> Sequence[CopyStep]:
     ends = [region for region in call.claim.regions if region.in_memory]
     offsets = [call.offsets(region) for region in ends]
     return _register_plan(call, offsets[0], 1) if len(ends) == 1 else _memory_plan(call, offsets, 1, False)
@@ -134,7 +134,7 @@ def _scalar(call: CopyCall) -> Sequence[Step]:
 @copy_variant(
     "move", priority=0, predicates={"registers": lambda call: not call.memory.in_memory or "one end is in memory"}
 )
-def _move(call: CopyCall) -> Sequence[Step]:
+def _move(call: CopyCall) -> Sequence[CopyStep]:
     wanted, held = call.destination.table(call.threads), call.source.table(call.threads)
     moves: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
     for slot in np.flatnonzero((wanted >= 0).any(axis=0)):
@@ -146,5 +146,5 @@ def _move(call: CopyCall) -> Sequence[Step]:
     steps = []
     for pairs in moves.values():
         slots, sources = zip(*pairs, strict=True)
-        steps.append(Step("move", wanted[:, slots[0]], len(slots), slots, sources=sources))
+        steps.append(CopyStep("move", wanted[:, slots[0]], len(slots), slots, sources=sources))
     return steps

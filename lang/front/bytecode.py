@@ -24,7 +24,7 @@ class Goto(ast.stmt):
 
 
 @dataclass(eq=False)
-class Label(ast.stmt):
+class JumpTarget(ast.stmt):
     name: Any
 
 
@@ -165,7 +165,7 @@ class _Translator:
             if self.place in self.arrivals:
                 self.stack = self.arrivals.pop(self.place)
                 self.add(self.forget())
-                self.add(Label(self.place))
+                self.add(JumpTarget(self.place))
             instruction = self.instructions[self.place]
             self.line = (instruction.positions and instruction.positions.lineno) or self.line
             if self.stack is not None and self.place in self.loops and self.place != inside:
@@ -188,7 +188,7 @@ class _Translator:
         if self.stack is not None:
             self.arrivals[end] = self.slots
             self.body += [self.forget(), Goto(end)]
-        body, self.body, self.stack, self.line = [*self.body, Label(("again", start))], outer, None, line
+        body, self.body, self.stack, self.line = [*self.body, JumpTarget(("again", start))], outer, None, line
         self.add(ast.For(item, items, body, []) if is_for else ast.While(_constant(True), body, []))
         if is_for:
             exit = self.index[head.argval]

@@ -19,7 +19,7 @@ from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
 from .exactness import exact
-from .frames import Frame, Function, assigned_names, signature_of
+from .frames import PythonFrame, PythonFunction, assigned_names, signature_of
 from .operations import BUILTINS, COMPARISONS, binary, truth, unary
 from .paths import Edge, Paths
 from .source import source_of
@@ -31,7 +31,7 @@ class Expressions:
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self.frames: list[Frame] = []
+        self.frames: list[PythonFrame] = []
         self.held: list[dict[str, Any]] = []  # the values of conditional expressions in progress
         self.paths = Paths(builder, self._roots)
         self.texts: dict[str, str | None] = {}
@@ -41,7 +41,7 @@ class Expressions:
         return [*self.held, *(scope.variables for frame in self.frames for scope in frame.chain())]
 
     @property
-    def frame(self) -> Frame:
+    def frame(self) -> PythonFrame:
         return self.frames[-1]
 
     def locate(self, node: ast.AST) -> None:
@@ -61,7 +61,7 @@ class Expressions:
     def assign(self, target: ast.AST, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.frame.write(target.id, value)
-            self._christen(target.id, value)
+            self._name_value(target.id, value)
         elif isinstance(target, ast.Subscript):
             self.evaluate(target.value)[self.index(target.slice)] = value
         elif isinstance(target, ast.Attribute):
@@ -79,7 +79,7 @@ class Expressions:
         else:
             self.refuse(target)
 
-    def _christen(self, name: str, value: Any) -> None:
+    def _name_value(self, name: str, value: Any) -> None:
         """Let messages and the PTX call a value by its first variable."""
         if not name.isidentifier():
             return
@@ -260,11 +260,13 @@ class Expressions:
     def _DictComp(self, node: ast.DictComp) -> dict[Any, Any]:
         return dict(self._comprehend(node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))))
 
-    def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Function:
+    def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> PythonFunction:
         arguments = node.args
         pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
         keywords = {argument.arg: self.evaluate(default) for argument, default in pairs if default}
-        return Function(node, signature_of(arguments, self._items(arguments.defaults), keywords), self.frame, self)
+        return PythonFunction(
+            node, signature_of(arguments, self._items(arguments.defaults), keywords), self.frame, self
+        )
 
     def _Call(self, node: ast.Call) -> Any:
         callee, args = self.evaluate(node.func), self._items(node.args)
@@ -311,9 +313,9 @@ class Expressions:
         )
         return callee if plain or "__class__" in callee.__code__.co_freevars else function
 
-    def function(self, real: FunctionType) -> Function:
+    def function(self, real: FunctionType) -> PythonFunction:
         source = source_of(real)
         self.texts[source.file] = source.text
         cells = dict(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True))
         signature = signature_of(source.tree.args, real.__defaults__ or (), real.__kwdefaults__ or {})
-        return Function(source.tree, signature, Frame(source, real.__globals__, cells), self)
+        return PythonFunction(source.tree, signature, PythonFrame(source, real.__globals__, cells), self)

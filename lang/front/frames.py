@@ -20,16 +20,16 @@ _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp,
 
 
 @dataclass(eq=False)
-class Frame:
+class PythonFrame:
     source: Source
     globals: dict[str, Any]
     cells: dict[str, Any]  # of the real function that is, or encloses, this one
-    parent: Frame | None = None
+    parent: PythonFrame | None = None
     caller: Location | None = None
     variables: dict[str, Any] = field(default_factory=dict)
 
-    def chain(self) -> Iterator[Frame]:
-        frame: Frame | None = self
+    def chain(self) -> Iterator[PythonFrame]:
+        frame: PythonFrame | None = self
         while frame:
             yield frame
             frame = frame.parent
@@ -92,12 +92,12 @@ def signature_of(arguments: ast.arguments, defaults: Sequence[Any], keyword_defa
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Function:
+class PythonFunction:
     """A function for the interpreter to run. Ordinary code, such as `map`, can call it too."""
 
     tree: Definition
     signature: Signature
-    scope: Frame
+    scope: PythonFrame
     interpreter: Any
 
     def __repr__(self) -> str:

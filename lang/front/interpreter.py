@@ -10,14 +10,14 @@ from copy import copy
 from itertools import count
 from typing import Any
 
-from lanewise.lang.codegen.builder import Loop, TooLarge
+from lanewise.lang.codegen.builder import RunTimeLoop, TooLarge
 from lanewise.ptx.text.locations import base_name, frames
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
-from .bytecode import Goto, Label, Raw
+from .bytecode import Goto, JumpTarget, Raw
 from .exactness import marked
 from .expressions import Expressions
-from .frames import RESULT, Frame, Function, assigned_names
+from .frames import RESULT, PythonFrame, PythonFunction, assigned_names
 from .operations import binary
 from .paths import Edge, Range
 from .state import Unbound
@@ -40,7 +40,7 @@ class _TooLong(_StayRolled):
 class Interpreter(Expressions):
     targets: list[object]  # the loops around the current statement
 
-    def run_kernel(self, function: Function, arguments: dict[str, Any]) -> None:
+    def run_kernel(self, function: PythonFunction, arguments: dict[str, Any]) -> None:
         self.targets = []
         try:
             self._run_body(function, arguments, None)
@@ -73,7 +73,7 @@ class Interpreter(Expressions):
         )
         return kind("\n".join([f"{type(error).__name__}: {error}{hint}", *lines]))
 
-    def run(self, function: Function, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def run(self, function: PythonFunction, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Inline a call."""
         if len(self.frames) > MAX_CALL_DEPTH:
             raise TooLarge(f"calls are nested over {MAX_CALL_DEPTH} deep; recursion has to end at compile time")
@@ -91,11 +91,11 @@ class Interpreter(Expressions):
             raise InputError(f"{function} never returns")
         return result
 
-    def _run_body(self, function: Function, arguments: dict[str, Any], caller: Any) -> Any:
+    def _run_body(self, function: PythonFunction, arguments: dict[str, Any], caller: Any) -> Any:
         tree, scope = function.tree, function.scope
         body = tree.body if isinstance(tree.body, list) else [ast.copy_location(ast.Return(tree.body), tree.body)]
         variables = assigned_names(body) | arguments | {RESULT: None}
-        frame = Frame(scope.source, scope.globals, scope.cells, scope, caller, variables)
+        frame = PythonFrame(scope.source, scope.globals, scope.cells, scope, caller, variables)
         self.frames.append(frame)
         try:
             self.locate(tree)
@@ -107,7 +107,7 @@ class Interpreter(Expressions):
 
     def execute(self, body: Sequence[ast.stmt]) -> None:
         for statement in body:
-            if self.paths.alive or isinstance(statement, Label):
+            if self.paths.alive or isinstance(statement, JumpTarget):
                 self.locate(statement)
                 self.evaluate(statement)
 
@@ -217,7 +217,7 @@ class Interpreter(Expressions):
     def _Goto(self, node: Goto) -> None:
         self.paths.jump((self.frame, node.name))
 
-    def _Label(self, node: Label) -> None:
+    def _JumpTarget(self, node: JumpTarget) -> None:
         self.paths.land((self.frame, node.name))
 
     def _Break(self, node: ast.Break) -> None:
@@ -319,7 +319,7 @@ class Interpreter(Expressions):
                 return
 
     def _rolled(self, node: LoopNode, over: Range | range | None, constant: bool) -> None:
-        def body(loop: Loop) -> list[Edge]:
+        def body(loop: RunTimeLoop) -> list[Edge]:
             leaving: list[Edge] = []
             self.locate(node)
             if isinstance(node, ast.For):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.lang.codegen.builder import Block, Builder, Checkpoint, Loop
+from lanewise.lang.codegen.builder import Block, Builder, Checkpoint, RunTimeLoop
 from lanewise.lang.values import arithmetic, integers
 from lanewise.lang.values.casts import adopt
 from lanewise.lang.values.dtypes import bool_, common_type, i32
@@ -54,7 +54,7 @@ class Paths:
         self.builder = builder
         self.roots = roots
         self.alive = True
-        self.loops: tuple[Loop, ...] = ()
+        self.loops: tuple[RunTimeLoop, ...] = ()
         self.pending: list[tuple[Any, Edge]] = []  # with where each is going
         self.dynamic = 0  # the blocks behind branches that no unrolling would remove, as bits
         self.outside: Snapshot = {}  # the global lists and dicts that the kernel has named, as it first saw them
@@ -181,7 +181,7 @@ class Paths:
         del self.pending[saved.pending :]
         self.alive, self.loops = True, saved.checkpoint.block.loops
 
-    def loop(self, body: Callable[[Loop], list[Edge]], over: Range | range | None, constant: bool) -> list[Edge]:
+    def loop(self, body: Callable[[RunTimeLoop], list[Edge]], over: Range | range | None, constant: bool) -> list[Edge]:
         """Write a run-time loop, and return the paths that leave it at its top.
 
         `body` runs one iteration, and returns those paths for a `while`. It is run again until it is known which
@@ -227,9 +227,9 @@ class Paths:
         self._cross(header, registers, [(how, seen) for *_, how, seen in variables], starts)
         return leaving
 
-    def _open(self, over: Range | range | None) -> tuple[Loop, Block, list[ir.Register]]:
+    def _open(self, over: Range | range | None) -> tuple[RunTimeLoop, Block, list[ir.Register]]:
         builder = self.builder
-        loop = Loop(builder.advance())
+        loop = RunTimeLoop(builder.advance())
         header = builder.after(builder.block, loops=(*self.loops, loop))
         if over is None:
             return loop, header, []
@@ -244,7 +244,7 @@ class Paths:
         with builder.at(header):
             return loop, header, [builder.register(dtype.holder), builder.register(i32.holder)]
 
-    def _enter_range(self, loop: Loop, counters: list[ir.Register]) -> list[Edge]:
+    def _enter_range(self, loop: RunTimeLoop, counters: list[ir.Register]) -> list[Edge]:
         start, stop, step = loop.start, loop.stop, loop.step
         raw = Scalar.of(counters[0], start.dtype)
         rising, falling = (step > 0) & (raw < stop), (step < 0) & (raw > stop)

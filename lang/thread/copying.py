@@ -17,6 +17,7 @@ from lanewise.ptx import ir
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import AXES
 from lanewise.specs.types import TYPES
+from lanewise.verify.copies.claim import CopyEnd
 
 from .sync import scope_threads
 
@@ -69,7 +70,7 @@ def _arguments(destination: Buffer, source: Buffer, scope: str | None) -> tuple[
     return regions[0], regions[1], scope, builder.arch, builder.shape, _active_ranges(threads)
 
 
-def _region(view: Buffer, scope: str, threads: int) -> dispatch.Region:
+def _region(view: Buffer, scope: str, threads: int) -> CopyEnd:
     def described(value: Any) -> Any:
         value = known(value)
         if not isinstance(value, Scalar):
@@ -90,7 +91,7 @@ def _region(view: Buffer, scope: str, threads: int) -> dispatch.Region:
         alignment = int(np.gcd(view.base.facts.divisor, _MAX_ALIGNMENT))
         base = ir.Register(view.base.register.name, view.base.dtype.element)
     bounded = view.is_bounded
-    return dispatch.Region(
+    return CopyEnd(
         view.name,
         view.storage.space,
         element,

@@ -9,9 +9,9 @@ import numpy as np
 
 from lanewise.lang.buffers import global_buffer
 from lanewise.lang.program import (
+    CompiledKernel,
     Decorated,
     Parameters,
-    Program,
     alignment_of,
     block_shape,
     const,
@@ -58,7 +58,7 @@ class KernelFunction(Decorated):
         """The PTX for an architecture. Arrays are taken to start at multiples of 16 bytes."""
         return self.build(arch, **constants).kernel
 
-    def build(self, arch: str = "sm_90", **constants: Any) -> Program:
+    def build(self, arch: str = "sm_90", **constants: Any) -> CompiledKernel:
         """The same, with the launch's shared memory and a record of every copy."""
         defaults = {name: p.default for name, p in self.signature.parameters.items() if p.default is not p.empty}
         wanted = [name for name in {**self.types, **self.extents} if self.types.get(name, const) is const]
@@ -100,7 +100,7 @@ class KernelFunction(Decorated):
                 declared = ", ".join(f"{e}={values[e]}" if e in values else str(e) for e in shape)
                 raise InputError(f"{name} is declared with shape ({declared}), and the array has {array.shape}")
 
-    def _build(self, arch: str, values: dict[str, Any], alignments: dict[str, int]) -> Program:
+    def _build(self, arch: str, values: dict[str, Any], alignments: dict[str, int]) -> CompiledKernel:
         for extent in self.extents:
             if self.types.get(extent, const) is const and not (is_integer(values[extent]) and values[extent] > 0):
                 raise InputError(f"the extent {extent} has to be a positive integer, not {values[extent]!r}")

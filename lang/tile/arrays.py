@@ -24,7 +24,7 @@ _WORTH_COALESCING = 1024  # elements
 
 
 @dataclass(eq=False)
-class Allocation:
+class AliasGroup:
     """Arrays that may overlap. Threads hold different elements at different times, so barriers keep program order."""
 
     number: int
@@ -61,7 +61,7 @@ class Array:
     base: Scalar
     shape: tuple[Scalar, ...]
     strides: tuple[Scalar, ...]
-    allocation: Allocation
+    allocation: AliasGroup
 
     def __repr__(self) -> str:
         return f"{self.name} (a {self.ndim}-D array of {self.dtype})"

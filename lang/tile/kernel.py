@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from lanewise.lang.codegen.builder import current
-from lanewise.lang.program import Decorated, Parameters, Program, alignment_of, const, make_launch, scalar_argument
+from lanewise.lang.program import (
+    CompiledKernel,
+    Decorated,
+    Parameters,
+    alignment_of,
+    const,
+    make_launch,
+    scalar_argument,
+)
 from lanewise.lang.values.casts import constant
 from lanewise.lang.values.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
 from lanewise.lang.values.facts import Facts
@@ -18,7 +26,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
-from .arrays import Allocation, Array
+from .arrays import AliasGroup, Array
 from .errors import TileTypeError, TileUnsupportedFeatureError
 
 _WARP_COUNTS = (1, 2, 4, 8, 16, 32)
@@ -43,11 +51,11 @@ class TileKernel(Decorated):
         program, arguments = self._build(arch, self.bind(args, keywords))
         return make_launch(program, grid, arguments)
 
-    def build(self, *args: Any, arch: str = "sm_90", **keywords: Any) -> Program:
+    def build(self, *args: Any, arch: str = "sm_90", **keywords: Any) -> CompiledKernel:
         """Compile for these arguments. The result has the `.kernel`, and can `.explain()` its layouts and copies."""
         return self._build(arch, self.bind(args, keywords))[0]
 
-    def _build(self, arch: str, values: dict[str, Any]) -> tuple[Program, list[Any]]:
+    def _build(self, arch: str, values: dict[str, Any]) -> tuple[CompiledKernel, list[Any]]:
         arguments: list[Any] = []
         given = {name: value for name, value in values.items() if self.annotations.get(name) is not const}
         arrays = {name: as_array(value, name) for name, value in given.items() if is_array(value)}
@@ -82,7 +90,7 @@ class TileKernel(Decorated):
         return (f64 if doubles else f32) if annotation is float or isinstance(value, float) else dtype_of(value)
 
     def _array(
-        self, name: str, array: np.ndarray, allocation: Allocation, parameters: Parameters, arguments: list[Any]
+        self, name: str, array: np.ndarray, allocation: AliasGroup, parameters: Parameters, arguments: list[Any]
     ) -> Array:
         annotation = self.annotations.get(name)
         dtype = annotation.dtype if isinstance(annotation, ArrayType) else as_dtype(array.dtype)
@@ -108,9 +116,9 @@ class TileKernel(Decorated):
         return Array(name, dtype, base, tuple(shape), tuple(strides), allocation)
 
 
-def _allocations(arrays: dict[str, np.ndarray]) -> dict[str, Allocation]:
+def _allocations(arrays: dict[str, np.ndarray]) -> dict[str, AliasGroup]:
     """Arrays that may overlap get the same one."""
-    found = {name: Allocation(number) for number, name in enumerate(arrays)}
+    found = {name: AliasGroup(number) for number, name in enumerate(arrays)}
     for name, array in arrays.items():
         for other in arrays:
             if np.may_share_memory(array, arrays[other]):

@@ -21,7 +21,7 @@ from .pipeline import can_fetch, fetch, report
 from .shapes import as_index
 from .spread import Shape, Spread
 from .staging import Staged
-from .tiles import Elementwise, Grip, Tile, as_tile, checked_axis, checked_shape, columns
+from .tiles import Affinity, Elementwise, Tile, as_tile, checked_axis, checked_shape, columns
 
 
 def _listed(index: Any, array: Array) -> list[Any]:
@@ -52,7 +52,7 @@ class _Loaded(Tile):
     operation = "load"
 
     def __init__(self, window: Window, shape: Shape, padding: Scalar) -> None:
-        super().__init__(shape, window.array.dtype, (), window.spread(), Grip.LOOSE)
+        super().__init__(shape, window.array.dtype, (), window.spread(), Affinity.LOOSE)
         self.window, self.padding = window, padding
         window.array.allocation.read()
 
@@ -98,7 +98,7 @@ def store(array: Array, index: Any, tile: Any, order: Any = None) -> None:
     """Write a tile as tile number `index` of an array. Elements beyond the array's edge are dropped."""
     tile = _storable(tile, checked_array(array))
     window, builder = _window(array, index, tile.shape, order), current()
-    spread = tile.spread if tile.grip and window.suits(tile.spread) else window.spread()
+    spread = tile.spread if tile.affinity and window.suits(tile.spread) else window.spread()
     values = tile.values(spread)
     with builder.at(array.allocation.write()):
         for piece in window.pieces(spread):
@@ -141,7 +141,7 @@ def gather(array: Array, indices: Any, mask: Any = None, padding: Any = 0) -> Ti
     operands = _addressing(array, indices, mask)
     other = _storable(padding, array) if isinstance(padding, Tile) else _padding(padding, array.dtype)
     array.allocation.read()
-    return Elementwise(read, [other, *operands], array.dtype, Grip.LOOSE)
+    return Elementwise(read, [other, *operands], array.dtype, Affinity.LOOSE)
 
 
 class _Answers(Tile):
@@ -150,7 +150,7 @@ class _Answers(Tile):
     operation = "atomic"
 
     def __init__(self, shape: Shape, spread: Spread, answers: list[Scalar]) -> None:
-        super().__init__(shape, answers[0].dtype, (), spread, Grip.FIRM)
+        super().__init__(shape, answers[0].dtype, (), spread, Affinity.FIRM)
         self.answers = answers
 
     def compute(self, spread: Spread) -> list[Scalar]:

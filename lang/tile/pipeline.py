@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from lanewise.lang.codegen.builder import Loop, current
+from lanewise.lang.codegen.builder import RunTimeLoop, current
 from lanewise.lang.thread.sync import barrier, cp_async_commit, cp_async_wait, start_copy
 from lanewise.lang.values import integers
 from lanewise.lang.values.arithmetic import minimum, where
@@ -77,7 +77,7 @@ def fetch(window: Window, name: str) -> Staged:
     return staged
 
 
-def _is_predictable(window: Window, loop: Loop) -> bool:
+def _is_predictable(window: Window, loop: RunTimeLoop) -> bool:
     """Whether a later iteration's window is known now, and nothing in the loop can change what is in it."""
     if not loop.complete or loop.index is None or window.array.allocation.number in loop.writes:
         return False
@@ -92,7 +92,7 @@ def _is_predictable(window: Window, loop: Loop) -> bool:
 class Pipeline:
     """The prefetched loads of one loop. Each has a ring of buffers, and each iteration's copies are one group."""
 
-    loop: Loop
+    loop: RunTimeLoop
     stages: int
     loads: list[tuple[Window, Staged, Location | None]] = field(default_factory=list)
 

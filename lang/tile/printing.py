@@ -20,7 +20,7 @@ def printf(template: str, *values: Any) -> None:
         return
     if others := [tile for tile in tiles if tile.shape != tiles[0].shape]:
         raise TileTypeError(f"one printf takes tiles of one shape, not {tiles[0]} and {others[0]}")
-    spread, axes = max(tiles, key=lambda tile: tile.grip).spread, axis_bits(tiles[0].shape)
+    spread, axes = max(tiles, key=lambda tile: tile.affinity).spread, axis_bits(tiles[0].shape)
     held = [value.values(spread) if isinstance(value, Tile) else [value] * len(spread.indices) for value in values]
     origin = [spread.coordinate(bits) for bits in axes]
     prefix = f"[{', '.join(['%d'] * len(axes))}] " if axes else ""

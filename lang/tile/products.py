@@ -20,7 +20,7 @@ from lanewise.specs.fragments import Fragment, Mma
 from .errors import TileTypeError, TileUnsupportedFeatureError
 from .shapes import zeros
 from .spread import LANE_BITS, Spread, axis_bits, thread_bits
-from .tiles import Grip, Rearranged, Tile, as_tile
+from .tiles import Affinity, Rearranged, Tile, as_tile
 
 # matmul accumulates in the first.
 ACCUMULATORS = {f16: (f16, f32), bf16: (f32,), f32: (f32,), f64: (f64,), tf32: (f32,)}
@@ -105,7 +105,7 @@ class _Product(Tile):
                 )
             outer = [*self.outer, *self.steps] if role == "b" and not self.form else [*self.steps, *self.outer]
             self.sides.append(_Side(tile, axes, inner, [*lanes, *threads], outer))
-        super().__init__(acc.shape, acc.dtype, [x, y, acc], self.sides[2].spread, Grip.TENSOR)
+        super().__init__(acc.shape, acc.dtype, [x, y, acc], self.sides[2].spread, Affinity.TENSOR)
         current().spend(len(self.spread.indices) << len(self.steps))
 
     def compute(self, spread: Spread) -> list[Scalar]:
@@ -144,7 +144,7 @@ def _is_chained(x: Tile) -> bool:
     """Whether this looks like attention: x is the result of a product, or stays the same while a loop goes round."""
     while isinstance(x, Rearranged):
         x = x.source
-    return x.grip is Grip.TENSOR or (x.block is not None and len(x.block.loops) < len(current().block.loops))
+    return x.affinity is Affinity.TENSOR or (x.block is not None and len(x.block.loops) < len(current().block.loops))
 
 
 def _share_among_warps(left: dict[str, list[Bit]], whole_rows: bool) -> list[Bit | None]:

@@ -15,7 +15,7 @@ from lanewise.lang.values.scalar import Scalar
 from .errors import TileTypeError
 from .spread import LANE_BITS, Spread, axis_bits, gathered
 from .staging import exchanged
-from .tiles import Grip, Tile, as_tile, checked_axis
+from .tiles import Affinity, Tile, as_tile, checked_axis
 
 Item = tuple[Scalar, ...]  # a value, and for argmax its index
 Combine = Callable[[Item, Item], Item]
@@ -78,7 +78,9 @@ class _Reduced(Tile):
         kept = [bit for bit in source.bits if bit not in self.gone]
         shape = tuple(1 if n in axes else extent for n, extent in enumerate(source.shape) if keepdims or n not in axes)
         spread = self.home.without(self.gone).renamed(kept.index)
-        super().__init__(shape, i32 if "arg" in name else source.dtype, [source], spread, max(source.grip, Grip.FIRM))
+        super().__init__(
+            shape, i32 if "arg" in name else source.dtype, [source], spread, max(source.affinity, Affinity.FIRM)
+        )
 
     def compute(self, spread: Spread) -> list[Scalar]:
         spread, combine = self.home, _COMBINE[self.operation]
@@ -125,7 +127,7 @@ class _Scanned(Tile):
     def __init__(self, name: str, source: Tile, axis: int, reverse: bool) -> None:
         self.operation, self.source, self.reverse = name, source, reverse
         self.along = axis_bits(source.shape)[axis]
-        super().__init__(source.shape, source.dtype, [source], source.spread, max(source.grip, Grip.FIRM))
+        super().__init__(source.shape, source.dtype, [source], source.spread, max(source.affinity, Affinity.FIRM))
 
     def compute(self, spread: Spread) -> list[Scalar]:
         combine, blocks = _COMBINE[self.operation.removeprefix("cum")], spread

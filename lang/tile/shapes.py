@@ -13,7 +13,7 @@ from lanewise.lang.values.scalar import Scalar, is_value, known
 
 from .errors import TileTypeError
 from .spread import Shape, Spread, axis_bits, gathered
-from .tiles import Generated, Grip, Rearranged, Tile, as_tile, checked_axis, checked_shape
+from .tiles import Affinity, Generated, Rearranged, Tile, as_tile, checked_axis, checked_shape
 
 
 def as_index(value: Any) -> Scalar:
@@ -81,9 +81,11 @@ class _Joined(Tile):
     def __init__(self, first: Tile, second: Tile, axis: int) -> None:
         shape = tuple(2 * extent if n == axis else extent for n, extent in enumerate(first.shape))
         self.halves, self.bit = (first, second), axis_bits(shape)[axis][-1]
-        lead = max(self.halves, key=lambda tile: tile.grip)
+        lead = max(self.halves, key=lambda tile: tile.affinity)
         spread = lead.spread.renamed(lambda bit: bit + (bit >= self.bit))
-        super().__init__(shape, first.dtype, self.halves, Spread((*spread.slots, self.bit), spread.threads), lead.grip)
+        super().__init__(
+            shape, first.dtype, self.halves, Spread((*spread.slots, self.bit), spread.threads), lead.affinity
+        )
 
     def compute(self, spread: Spread) -> list[Scalar]:
         inner = spread.without([self.bit])
@@ -119,8 +121,8 @@ class _Extracted(Tile):
         self.fixed = {bit: at >> n & 1 for bits, at, extent in axes for n, bit in enumerate(bits[log2(extent) :])}
         self.is_local = all(bit in source.spread.slots and value.is_constant for bit, value in self.fixed.items())
         spread = source.spread.without(list(self.fixed)).renamed(self.kept.index)
-        grip = max(source.grip, Grip.FIRM) if self.is_local else Grip.LOOSE
-        super().__init__(shape, source.dtype, [source], spread if self.is_local else None, grip)
+        affinity = max(source.affinity, Affinity.FIRM) if self.is_local else Affinity.LOOSE
+        super().__init__(shape, source.dtype, [source], spread if self.is_local else None, affinity)
         self.home = source.spread
 
     def compute(self, spread: Spread) -> list[Scalar]:

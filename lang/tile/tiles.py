@@ -32,7 +32,7 @@ MAX_SLOTS = 1024  # elements of one tile in each thread
 _MAX_DEPTH = 48  # tiles waiting on each other; more would strain Python's stack
 
 
-class Grip(IntEnum):
+class Affinity(IntEnum):
     """How firmly a tile holds to its spread."""
 
     NONE = 0  # it can be made in any
@@ -78,11 +78,11 @@ class Tile(Operators):
         dtype: DType,
         sources: Sequence[Tile] = (),
         spread: Spread | None = None,
-        grip: Grip = Grip.NONE,
+        affinity: Affinity = Affinity.NONE,
     ) -> None:
         builder = current()
         require_everyone("an operation on tiles", "cta")
-        self.shape, self.dtype, self.grip = checked_shape(shape), dtype, grip
+        self.shape, self.dtype, self.affinity = checked_shape(shape), dtype, affinity
         self.spread = spread or Spread.blocked(self.bits, log2(VECTOR_BYTES // dtype.size))
         self.location = builder.location
         self.block: Block | None = builder.reserve()
@@ -100,11 +100,11 @@ class Tile(Operators):
         raise NotImplementedError
 
     def can_compute(self, spread: Spread) -> bool:
-        return self.grip < Grip.FIRM
+        return self.affinity < Affinity.FIRM
 
     def settle(self) -> None:
         self.values(self.spread)
-        self.grip, self.depth = max(self.grip, Grip.FIRM), 0
+        self.affinity, self.depth = max(self.affinity, Affinity.FIRM), 0
 
     def values(self, spread: Spread, as_operand: bool = False) -> list[Scalar]:
         """This thread's elements, slot by slot. An operand of mma comes through shared memory if it is from global."""
@@ -112,7 +112,7 @@ class Tile(Operators):
         for block, have, values in self._made:
             if have.threads == spread.threads and block.placed and block.dominates(builder.block):
                 return values if have == spread else [values[have.slot(index)] for index in spread.indices]
-        from_memory = as_operand and self.grip is Grip.LOOSE
+        from_memory = as_operand and self.affinity is Affinity.LOOSE
         if from_memory or not (self.can_compute(spread) or spread.threads == self.spread.threads):
             self._keep(spread, self.staged().read(spread))
         else:
@@ -226,15 +226,15 @@ class Tile(Operators):
         for value in values:
             if value.shape != self.shape if isinstance(value, Tile) else not is_value(value):
                 raise TileTypeError(f"is {self} on one run-time path and {value!r} on another")
-        best, dtype = max(reversed(tiles), key=lambda tile: tile.grip), one_type(values)
-        grip = max(best.grip, Grip.FIRM)
+        best, dtype = max(reversed(tiles), key=lambda tile: tile.affinity), one_type(values)
+        affinity = max(best.affinity, Affinity.FIRM)
         if (
             isinstance(previous, TileCarrier)
             and (previous.shape, previous.dtype) == (self.shape, dtype)
-            and previous.grip >= grip
+            and previous.affinity >= affinity
         ):
             return previous
-        return TileCarrier(self.shape, dtype, best.spread, grip)
+        return TileCarrier(self.shape, dtype, best.spread, affinity)
 
 
 def checked_axis(axis: Any, rank: int) -> int:
@@ -249,8 +249,8 @@ class Held(Tile):
 
     operation = "carried"
 
-    def __init__(self, shape: Shape, spread: Spread, values: list[Scalar], grip: Grip = Grip.FIRM) -> None:
-        self.shape, self.dtype, self.spread, self.grip = shape, values[0].dtype, spread, grip
+    def __init__(self, shape: Shape, spread: Spread, values: list[Scalar], affinity: Affinity = Affinity.FIRM) -> None:
+        self.shape, self.dtype, self.spread, self.affinity = shape, values[0].dtype, spread, affinity
         self.location, self.block, self.depth = current().location, None, 0
         self._made, self._staged = [], None
         self._keep(spread, values)
@@ -264,11 +264,11 @@ class TileCarrier(Carrier):
     shape: Shape
     dtype: DType
     spread: Spread
-    grip: Grip
+    affinity: Affinity
 
     def create(self) -> tuple[Any, list[ir.Register]]:
         registers = [current().register(self.dtype.holder) for _ in self.spread.indices]
-        return Held(self.shape, self.spread, [Scalar.of(r, self.dtype) for r in registers], self.grip), registers
+        return Held(self.shape, self.spread, [Scalar.of(r, self.dtype) for r in registers], self.affinity), registers
 
     def sources(self, seen: Seen) -> list[ir.Operand]:
         if isinstance(seen[0], Tile):
@@ -298,7 +298,7 @@ class Rearranged(Tile):
         if None in origins:
             super().__init__(shape, source.dtype, [source])
         else:
-            super().__init__(shape, source.dtype, [source], source.spread.renamed(self.origins.index), source.grip)
+            super().__init__(shape, source.dtype, [source], source.spread.renamed(self.origins.index), source.affinity)
 
     def settle(self) -> None:
         self.source.settle()
@@ -342,15 +342,15 @@ def broadcast_to(tile: Any, shape: Any) -> Tile:
 
 class Elementwise(Tile):
     def __init__(
-        self, function: Callable[..., Scalar], operands: Sequence[Any], dtype: DType, grip: Grip = Grip.NONE
+        self, function: Callable[..., Scalar], operands: Sequence[Any], dtype: DType, affinity: Affinity = Affinity.NONE
     ) -> None:
         shape = broadcast_shapes(*(operand.shape for operand in operands if isinstance(operand, Tile)))
         self.function = function
         self.operands = [broadcast_to(operand, shape) if isinstance(operand, Tile) else operand for operand in operands]
         tiles = [operand for operand in self.operands if isinstance(operand, Tile)]
-        lead = max(tiles, key=lambda tile: tile.grip, default=None)
-        spread = lead.spread if lead is not None and lead.grip else None
-        super().__init__(shape, dtype, tiles, spread, max([grip, *(tile.grip for tile in tiles)]))
+        lead = max(tiles, key=lambda tile: tile.affinity, default=None)
+        spread = lead.spread if lead is not None and lead.affinity else None
+        super().__init__(shape, dtype, tiles, spread, max([affinity, *(tile.affinity for tile in tiles)]))
 
     def compute(self, spread: Spread) -> list[Scalar]:
         return [self.function(*each) for each in columns(self.operands, spread)]

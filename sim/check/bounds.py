@@ -10,7 +10,7 @@ from numpy import ndarray as Array
 
 from lanewise.ptx import ir
 from lanewise.sim.engine.faults import Kind
-from lanewise.sim.engine.grid import Device
+from lanewise.sim.engine.grid import Grid
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
@@ -41,8 +41,8 @@ class Bounds(Observer):
         self.dependence, self.log = dependence, log
         self._extents: dict[tuple[Step, str, str, int], list[Extent]] = {}
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
-        self.device = lanes.machine.device
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+        self.grid = lanes.machine.grid
         for span in spans:
             region, offsets = span.region, span.offsets
             key = (lanes.step, region.space, mode, region.start)
@@ -56,7 +56,7 @@ class Bounds(Observer):
             for extent in extents:
                 outside &= ~extent.holds(within, size)
             if outside.any():
-                self._report(lanes, region, extents[0], within, outside, size, listed)
+                self._report(lanes, region, extents[0], within, outside, size, per_warp)
 
     def _find_extents(self, lanes: Lanes, region: Region, mode: str, queue: str | None) -> list[Extent]:
         """Where this access may go. Empty where nothing more is known than the engine checks."""
@@ -85,9 +85,9 @@ class Bounds(Observer):
     @cached_property
     def _views(self) -> dict[tuple[int, int], Extent]:
         """Each array argument, by its region's start and its offset in the parameters."""
-        device: Device = self.device
-        launch, found = device.launch, {}
-        homes = {v.name: (v, a, r) for a, r in zip(device.allocations, device.staged, strict=True) for v in a.views}
+        grid: Grid = self.grid
+        launch, found = grid.launch, {}
+        homes = {v.name: (v, a, r) for a, r in zip(grid.allocations, grid.staged, strict=True) for v in a.views}
         for parameter, argument in zip(launch.kernel.parameter_offsets, launch.args, strict=True):
             if isinstance(argument, np.ndarray) and launch.name_of(argument) in homes:
                 view, allocation, region = homes[launch.name_of(argument)]
@@ -101,10 +101,10 @@ class Bounds(Observer):
         return found
 
     def _report(
-        self, lanes: Lanes, region: Region, extent: Extent, offsets: Array, outside: Array, size: int, listed: bool
+        self, lanes: Lanes, region: Region, extent: Extent, offsets: Array, outside: Array, size: int, per_warp: bool
     ) -> None:
         log, instruction = self.log, lanes.step.instruction
-        index = lanes.first(outside.any(2, keepdims=True) if listed else outside)
+        index = lanes.first(outside.any(2, keepdims=True) if per_warp else outside)
         if index is None:
             return
         thread, offset = lanes.thread(index), int(np.broadcast_to(offsets, outside.shape)[outside][0]) - extent.start

@@ -22,15 +22,15 @@ from .convergence import Convergence
 from .dependence import Dependence
 from .races.clocks import Agent, Clocks
 from .races.detector import Races, StartAgain
-from .races.mbarriers import MAX_MBARRIERS, Phases
-from .races.memory_model import Model
+from .races.mbarriers import MAX_MBARRIERS, MbarrierPhases
+from .races.memory_model import MemoryModel
 from .races.ordering import Ordering
-from .races.release_acquire import Signals
+from .races.release_acquire import ReleaseAcquire
 from .remote import Remote
 from .report import Finding, Incomplete, Log, Report
 from .traffic import Costs
-from .uninitialized import Undefined
-from .wgmma import Warpgroups
+from .uninitialized import Uninitialized
+from .wgmma import WgmmaRules
 
 
 def check(
@@ -54,9 +54,9 @@ def check(
 
 
 @lru_cache(maxsize=8)
-def _analysed(program: Program) -> tuple[Dependence, Model]:
+def _analysed(program: Program) -> tuple[Dependence, MemoryModel]:
     dependence = Dependence(program)
-    return dependence, Model(program, dependence)
+    return dependence, MemoryModel(program, dependence)
 
 
 class Checker(Observer):
@@ -74,9 +74,9 @@ class Checker(Observer):
         clusters = math.prod(launch.grid) // size if follows_signals and program.communicates else 0
         threads = -(-math.prod(launch.block) // 32) * 32 * size
         clocks = Clocks(threads, MAX_MBARRIERS * size, self.model.agents, clusters)
-        ordering = Ordering(clocks, self.model, Signals(clocks, self.model) if follows_signals else None)
-        phases = Phases(ordering, log)
-        self.undefined, self.costs = Undefined(log), Costs(log)
+        ordering = Ordering(clocks, self.model, ReleaseAcquire(clocks, self.model) if follows_signals else None)
+        phases = MbarrierPhases(ordering, log)
+        self.undefined, self.costs = Uninitialized(log), Costs(log)
         observers = [ordering, Bounds(dependence, log), Convergence(ordering, dependence, log)]
         observers += [
             Races(ordering, phases, log, written),
@@ -85,7 +85,7 @@ class Checker(Observer):
             self.costs,
             Advice(dependence, log),
         ]
-        observers += [Warpgroups(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
+        observers += [WgmmaRules(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
         observers += [Remote(ordering, log)] if size > 1 else []
         for name, idle in vars(Observer).items():
             if callable(idle) and name != "survives":

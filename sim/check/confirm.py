@@ -23,7 +23,7 @@ from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
 from .report import Finding, Log, Note
-from .uninitialized import Source, Suspicion, absent_sources
+from .uninitialized import Suspicion, Taint, absent_sources
 
 # As floats these bytes are NaN, huge, and hugely negative; None is random.
 PATTERNS = (0xFF, 0x7B, 0xFB, None)
@@ -95,21 +95,21 @@ class Garbage(Observer):
             for slot in lanes.step.reads.get(role, ()):
                 self._digest(lanes, role, lanes.group.registers[slot])
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         if mode == "update" and "output" in self.roles.get(lanes.step.pc, ()):
             for slot in (*lanes.step.reads.get("b", ()), *lanes.step.reads.get("c", ())):
                 self._digest(lanes, "output", lanes.group.registers[slot])
-        elif mode == "read" and lanes.step.op.operation and listed:  # a bulk reduction's source is its operand
+        elif mode == "read" and lanes.step.op.operation and per_warp:  # a bulk reduction's source is its operand
             for span in spans:
                 data = span.region.bytes[span.offsets + np.arange(size).reshape(-1, 1, 1, 1)]
-                self.storing(lanes, span, data, queue, listed, any_space=True)
+                self.storing(lanes, span, data, queue, per_warp, any_space=True)
 
     def storing(
-        self, lanes: Lanes, span: Span, words: Array, queue: str | None, listed: bool, any_space: bool = False
+        self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool, any_space: bool = False
     ) -> None:
         if (any_space or span.region.space == "global") and "output" in self.roles.get(lanes.step.pc, ()):
             for word in words.reshape(len(words), *span.offsets.shape) * (span.offsets != ABSENT):
-                self._digest(lanes, "output", word.sum(2, np.uint64, keepdims=True) if listed else word)
+                self._digest(lanes, "output", word.sum(2, np.uint64, keepdims=True) if per_warp else word)
 
     def _digest(self, lanes: Lanes, role: str, values: Array) -> None:
         batch, digests = lanes.batch, self.digests[lanes.step.pc, role]
@@ -142,13 +142,13 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
             replace(plan, max_instructions=limit).run(machine)
         except RunError as error:
             garbage.outcome.update(str(error).encode())
-        for region in machine.device.staged:
+        for region in machine.grid.staged:
             garbage.outcome.update(region.bytes.data if region.written else b"")
         garbage.outcome.update("".join(machine.printed).encode())
         return garbage
 
     zeros = run(0, plan.max_instructions)
-    findings: dict[Source, Finding] = {}
+    findings: dict[Taint, Finding] = {}
     for pattern in PATTERNS:
         if all(suspicion.source in findings for suspicion in suspicions.values()):
             break

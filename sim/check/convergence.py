@@ -46,7 +46,7 @@ class Convergence(Observer):
             marks[lanes.batch] = np.full((*lanes.batch.live.shape, 2), NONE, np.int32)
         marks[lanes.batch].reshape(-1, 2)[lanes.threads[lanes.active]] = lanes.step.pc, self.ordering.now
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         apart = lanes.group.mask is not None or len(lanes.group.warps) < lanes.batch.warp_count
         if apart and mode in ("write", "update") and any(span.region.space != "local" for span in spans):
             self._mark(self._writes, lanes)

@@ -21,7 +21,7 @@ class Remote(Observer):
         self.ordering, self.log = ordering, log
         self._latest: dict[Batch, Array] = {}  # [time or step, CTA, thread of its cluster] of accesses from outside
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         batch = lanes.batch
         for span in spans:
             if (

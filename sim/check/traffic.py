@@ -27,10 +27,16 @@ class Costs(Observer):
         self.totals: dict[tuple[Step, str], Counter[str]] = defaultdict(Counter)
         self._degrees: dict[tuple[bytes, int], int] = {}
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         for span in spans:
             space, offsets = span.region.space, span.offsets
-            if listed or space not in ("shared", "global") or mode == "sync" or queue == "tensormap" or size & size - 1:
+            if (
+                per_warp
+                or space not in ("shared", "global")
+                or mode == "sync"
+                or queue == "tensormap"
+                or size & size - 1
+            ):
                 continue
             if offsets.shape != lanes.shape:
                 offsets = np.where(lanes.active, offsets, ABSENT)

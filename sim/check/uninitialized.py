@@ -29,7 +29,7 @@ NEVER_WRITTEN = 255
 
 
 @dataclass(frozen=True)
-class Source:
+class Taint:
     kind: Kind
     what: str
     instruction: Instruction | None
@@ -42,7 +42,7 @@ class Suspicion:
     step: Step
     role: str  # the operand that may be undefined, or "guard"
     use: str  # what that operand is for
-    source: Source
+    source: Taint
     thread: Thread
 
 
@@ -53,19 +53,19 @@ def absent_sources(lanes: Lanes, members: Array, source: Array) -> Array | None:
     return absent if absent.any() else None
 
 
-class Undefined(Observer):
+class Uninitialized(Observer):
     shadows = True
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.sources: list[Source] = []
+        self.sources: list[Taint] = []
         self.suspicions: dict[tuple[int, str], Suspicion] = {}
         self._numbers: dict[Hashable, int] = {}
         self._memory: dict[tuple[Batch, str], Array] = {}
         self._inputs: dict[str, list[Array]] = {}  # the current step's shadows, for the roles that have any
         self._results: list[Array] | None = None
 
-    def _number(self, key: Hashable, source: Callable[[], Source]) -> int:
+    def _number(self, key: Hashable, source: Callable[[], Taint]) -> int:
         if key not in self._numbers:
             if len(self.sources) < NEVER_WRITTEN - 1:
                 self.sources.append(source())
@@ -83,7 +83,7 @@ class Undefined(Observer):
             name = routine.registers[slot].name if slot < count else "<"
             if not name.startswith("<"):
                 what, fix = f"the register {name}, which has not been written", "give it a value on every path"
-                number = self._number((routine, slot), lambda: Source(Kind.UNINITIALIZED, what, None, None, fix))  # noqa: B023
+                number = self._number((routine, slot), lambda: Taint(Kind.UNINITIALIZED, what, None, None, fix))  # noqa: B023
                 group.registers[count + slot] = np.full((1, 1, 1), number, np.uint8)
 
     def _shadow(self, lanes: Lanes, slot: int) -> Array:
@@ -136,29 +136,29 @@ class Undefined(Observer):
             shadow = self._memory[batch, region.space] = grown
         return shadow
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         for span in spans:
             tracked = span.region.space in ("shared", "local")
             if mode in ("read", "update") and tracked:
-                self._load(lanes, span, size, listed)
+                self._load(lanes, span, size, per_warp)
             if mode == "sync":
                 self._store(lanes, span, size, [CLEAN])
             elif mode == "update" and span.region.space == "global":
-                self._store(lanes, span, size, self._stored(lanes, listed))
+                self._store(lanes, span, size, self._stored(lanes, per_warp))
             elif mode == "update" and tracked and (self._inputs or lanes.step.op.operation == "exch"):
                 kept = [] if lanes.step.op.operation == "exch" else self._results or []
-                self._store(lanes, span, size, [_worst([*self._stored(lanes, listed), *kept])])
+                self._store(lanes, span, size, [_worst([*self._stored(lanes, per_warp), *kept])])
 
-    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, listed: bool) -> None:
-        self._store(lanes, span, len(words) * words.itemsize, self._stored(lanes, listed))
+    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool) -> None:
+        self._store(lanes, span, len(words) * words.itemsize, self._stored(lanes, per_warp))
 
-    def _stored(self, lanes: Lanes, listed: bool) -> list[Array]:
+    def _stored(self, lanes: Lanes, per_warp: bool) -> list[Array]:
         """The shadows of what a step writes to memory: one for each word, or one for all."""
         op = lanes.step.op
         if op.opcode in ("cp", "tensormap") and self._results:
             return [_worst(self._results)]
         shadows = [shadow for shadows in self._inputs.values() for shadow in shadows]
-        if not shadows or listed:
+        if not shadows or per_warp:
             return [CLEAN]
         if op.opcode == "st" and len(shadows) == op.count:
             return shadows
@@ -182,7 +182,7 @@ class Undefined(Observer):
                 row[...] = shadow
         _paint(self._memory_of(lanes.batch, span.region), offsets.reshape(-1), size, values.reshape(len(shadows), -1))
 
-    def _load(self, lanes: Lanes, span: Span, size: int, listed: bool) -> None:
+    def _load(self, lanes: Lanes, span: Span, size: int, per_warp: bool) -> None:
         step, memory = lanes.step, self._memory_of(lanes.batch, span.region)
         count = step.op.count if step.op.opcode == "ld" else 1
         found = np.empty((count, *span.offsets.shape), np.uint8)
@@ -191,18 +191,18 @@ class Undefined(Observer):
         fresh = found == NEVER_WRITTEN
         if fresh.any():
 
-            def source() -> Source:
+            def source() -> Taint:
                 word, *place = np.argwhere(fresh)[0]
-                index = lanes.first(fresh[word].any(2, keepdims=True) if listed else fresh[word]) or lanes.first()
+                index = lanes.first(fresh[word].any(2, keepdims=True) if per_warp else fresh[word]) or lanes.first()
                 stride = lanes.batch.shared_stride if span.region.space == "shared" else span.region.size
                 start = span.offsets[tuple(place)] + word * size // count
                 offset = (start + (memory[start : start + size] == NEVER_WRITTEN).argmax()) % stride
                 what = f"{lanes.batch.name_place(span.region, offset, lanes.group.frame)}, which nothing has written"
                 fix = "write it first, or keep the threads that have no data from reading it"
-                return Source(Kind.UNINITIALIZED, what, step.instruction, index and lanes.thread(index), fix)
+                return Taint(Kind.UNINITIALIZED, what, step.instruction, index and lanes.thread(index), fix)
 
             found[fresh] = self._number(self.log.cause(step.instruction), source)
-        if listed and step.op.opcode == "wgmma":
+        if per_warp and step.op.opcode == "wgmma":
             found = found.max(3, keepdims=True)
         earlier = self._results or [CLEAN] * count
         self._results = [np.maximum(*pair) for pair in zip(found, earlier, strict=True)]
@@ -215,7 +215,7 @@ class Undefined(Observer):
         if absent is not None and (index := lanes.first(absent)) is not None:
             what = f"a shuffle from lane {lanes.at(source, index)}, which has exited or is not in the mask"
             fix = "keep every lane until after the shuffle, and give those without data a neutral value"
-            origin = Source(Kind.DIVERGENCE, what, lanes.step.instruction, lanes.thread(index), fix)
+            origin = Taint(Kind.DIVERGENCE, what, lanes.step.instruction, lanes.thread(index), fix)
             shadow = np.where(absent, np.uint8(self._number(lanes.step, lambda: origin)), shadow)
         self._results = [shadow, CLEAN]
 

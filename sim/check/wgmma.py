@@ -27,24 +27,24 @@ class Mark:
 
 
 @dataclass
-class State:
+class Accumulators:
     fenced_at: Array  # each warp's time at its latest wgmma.fence
     flying: dict[int, Mark] = field(default_factory=dict)  # by slot: the number of the wgmma that wrote it
     touched: dict[int, Mark] = field(default_factory=dict)  # by slot: when another instruction last wrote it
 
 
-class Warpgroups(Observer):
+class WgmmaRules(Observer):
     """Compilers move accumulators about in flight and ptxas removes those moves, so a `mov` only passes marks on."""
 
     def __init__(self, ordering: Ordering, steps: list[Step], log: Log) -> None:
         self.ordering, self.log = ordering, log
-        self.states: dict[Batch, State] = {}
+        self.states: dict[Batch, Accumulators] = {}
         self.multiplies = {step for step in steps if step.op.opcode == "wgmma" and step.writes}
         self.routines = {step.routine for step in self.multiplies}
         self.accumulators = {slot for step in self.multiplies for slot in step.writes}
 
     def start(self, batch: Batch) -> None:
-        self.states[batch] = State(np.zeros(batch.live.shape[:2], np.int32))
+        self.states[batch] = Accumulators(np.zeros(batch.live.shape[:2], np.int32))
 
     def _per_warp(self, batch: Batch, values: Array) -> Array:
         return values.reshape(batch.live.shape)[..., 0]
@@ -89,7 +89,7 @@ class Warpgroups(Observer):
                 new[old] = Mark(np.where(here, values, old.values if old else 0), step)
             marks[slot] = new[old]
 
-    def _check_landed(self, lanes: Lanes, state: State, done: Array) -> None:
+    def _check_landed(self, lanes: Lanes, state: Accumulators, done: Array) -> None:
         used = (slot for slots in lanes.step.reads.values() for slot in slots)
         for mark in dict.fromkeys(state.flying[slot] for slot in used if slot in state.flying):
             headline = "an accumulator is read while the wgmma that writes it may still be running"
@@ -98,7 +98,7 @@ class Warpgroups(Observer):
         if not state.flying.keys().isdisjoint(lanes.step.writes):
             self._mark(lanes, state.flying, 0)
 
-    def _check_fenced(self, lanes: Lanes, state: State) -> None:
+    def _check_fenced(self, lanes: Lanes, state: Accumulators) -> None:
         fix = "put wgmma.fence before the wgmma"
         self._report(lanes, state.fenced_at == 0, "no wgmma.fence comes before the first wgmma", None, "wgmma at", fix)
         for mark in dict.fromkeys(state.touched[slot] for slot in lanes.step.writes if slot in state.touched):

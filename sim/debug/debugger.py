@@ -20,9 +20,9 @@ from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout
 
 from . import operands
-from .explanation import Explanation
+from .explanation import SumExplanation
 from .memory import global_buffers, shared_array
-from .places import Place, find_place, no_source_lines
+from .places import Breakpoint, find_breakpoint, no_source_lines
 from .session import Arrival, Session, Until
 from .state import ClusterState, RegisterFile
 from .sums import explain_product
@@ -79,7 +79,7 @@ class Debugger:
         self._session = Session(plan, *locate_cta(plan.launch, cta), checked_warp(plan.launch, warp))
         self._close = weakref.finalize(self, self._session.close)
         self._program = self._session.machine.program
-        self._breaks: list[Place] = []
+        self._breaks: list[Breakpoint] = []
         self._fault: Fault | None = None
         try:
             self.step()
@@ -130,13 +130,13 @@ class Debugger:
         self, line: int | str | None = None, *, ptx_line: int | None = None, opcode: str | None = None
     ) -> Stop | None:
         """Runs until the warp next comes to a source line (12 or "kernel.py:12"), a PTX line or an opcode."""
-        return self._go_to([find_place(self._program, line, ptx_line, opcode)])
+        return self._go_to([find_breakpoint(self._program, line, ptx_line, opcode)])
 
     def break_at(
         self, line: int | str | None = None, *, ptx_line: int | None = None, opcode: str | None = None
     ) -> None:
         """Makes `resume` stop at a place, named as for `run_to`."""
-        self._breaks.append(find_place(self._program, line, ptx_line, opcode))
+        self._breaks.append(find_breakpoint(self._program, line, ptx_line, opcode))
 
     def resume(self) -> Stop | None:
         """Runs until the warp comes to a place given to `break_at`, or else to the end."""
@@ -153,7 +153,7 @@ class Debugger:
             session.previous = arrival.step.pc
         return self.where
 
-    def _go_to(self, places: list[Place]) -> Stop | None:
+    def _go_to(self, places: list[Breakpoint]) -> Stop | None:
         here = self._session.previous
         if not self._has_moved and any(here in place.steps for place in places):
             self._has_moved = True
@@ -280,7 +280,7 @@ class Debugger:
     @property
     def buffers(self) -> dict[str, np.ndarray]:
         """Copies of the launch's arrays as they stand."""
-        return global_buffers(self._session.machine.device)
+        return global_buffers(self._session.machine.grid)
 
     def matrix(self, operand: str) -> np.ndarray:
         """Operand "a", "b" or "c" of the mma, wmma.mma or wgmma that the warp stands at, or "d", which it will give.
@@ -289,7 +289,7 @@ class Debugger:
         """
         return operands.matrix(self._products(), operand)
 
-    def explain(self, row: int, column: int) -> Explanation:
+    def explain(self, row: int, column: int) -> SumExplanation:
         """How that instruction is about to sum one element of D."""
         return explain_product(self._products(), row, column)
 

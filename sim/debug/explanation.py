@@ -14,7 +14,7 @@ _CUT_BITS_SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Term:
+class Addend:
     """A product, or with no k the value that its step starts from."""
 
     k: int | None
@@ -33,7 +33,7 @@ class Addition:
     """Terms that are added exactly and rounded once. A tensor core first cuts them to multiples of 2^`unit`."""
 
     title: str
-    terms: tuple[Term, ...]
+    terms: tuple[Addend, ...]
     result: float
     exponent: int | None = None  # that the terms are aligned to
     unit: int | None = None
@@ -44,7 +44,7 @@ class Addition:
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
+class SumExplanation:
     title: str
     result: np.generic
     exact: Fraction | None  # of the operands as they were given; None if one is not finite
@@ -94,7 +94,7 @@ def _with_bits(value: np.generic) -> str:
     return f"{_number(value.item())} ({int(value.view(f'u{value.itemsize}')):#0{2 + 2 * value.itemsize}x})"
 
 
-def _aligned_bits(term: Term, exponent: int, unit: int) -> str:
+def _aligned_bits(term: Addend, exponent: int, unit: int) -> str:
     """The term in binary, with the point at the step's exponent and a bar where it is cut."""
     if not math.isfinite(term.value):
         return ""

@@ -11,7 +11,7 @@ import numpy as np
 
 from lanewise.sim.address_map import Placed
 from lanewise.sim.engine.batch import plain_name
-from lanewise.sim.engine.grid import Device
+from lanewise.sim.engine.grid import Grid
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.layouts.notation import parse_layout
@@ -20,11 +20,11 @@ from .state import ClusterState
 from .values import dtype_of, masked, named_dtype
 
 
-def global_buffers(device: Device) -> dict[str, np.ndarray]:
-    arrays = device.launch.buffers
+def global_buffers(grid: Grid) -> dict[str, np.ndarray]:
+    arrays = grid.launch.buffers
     copies = {
         view.name: allocation.view_of(arrays[view.name], region.bytes).copy()
-        for allocation, region in zip(device.allocations, device.staged, strict=True)
+        for allocation, region in zip(grid.allocations, grid.staged, strict=True)
         for view in allocation.views
         if not allocation.is_scratch
     }

@@ -87,7 +87,7 @@ class Product:
             addresses = row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, own : own + 2]
         else:
             addresses = row_addresses(descriptor, self.op.form.b.registers, self.op.n // 8, transposed)
-        (span,) = self._alone().reach("shared", addresses.reshape(1, 1, -1), CHUNK_BYTES, listed=True)
+        (span,) = self._alone().reach("shared", addresses.reshape(1, 1, -1), CHUNK_BYTES, per_warp=True)
         marks = Region("", "shared", self.state.shared_written.view(np.uint8), 0)
         marked = Span(marks, span.offsets - self.state.first_row * self.state.batch.shared_stride)
         bits, known = (

@@ -15,7 +15,7 @@ from lanewise.specs.errors import InputError, InputTypeError
 
 
 @dataclass(frozen=True)
-class Place:
+class Breakpoint:
     """Some steps of a program."""
 
     steps: frozenset[int]
@@ -27,9 +27,9 @@ class Place:
         return not self.is_line or previous is None or previous not in self.steps or pc <= previous
 
 
-def find_place(
+def find_breakpoint(
     program: Program, line: int | str | None = None, ptx_line: int | None = None, opcode: str | None = None
-) -> Place:
+) -> Breakpoint:
     """The steps that fit all that is given."""
     steps = [step for step in program.steps if step.written]
     if line is None and ptx_line is None and opcode is None:
@@ -45,7 +45,7 @@ def find_place(
         given = {"source line": line, "PTX line": ptx_line, "opcode": opcode}
         parts = " and ".join(f"{name} {value}" for name, value in given.items() if value is not None)
         raise InputError(f"no one instruction has {parts}")
-    return Place(frozenset(step.pc for step in found), is_line=ptx_line is None and opcode is None)
+    return Breakpoint(frozenset(step.pc for step in found), is_line=ptx_line is None and opcode is None)
 
 
 def no_source_lines() -> InputError:

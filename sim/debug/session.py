@@ -158,7 +158,7 @@ class Session(Observer):
         if lanes.step.control is Control.NONE:  # a call or a branch takes effect later, and may yet fail
             self.arrival = None
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         if self.state and mode != "read":
             for span in spans:
                 self.state.note_shared(span, size)

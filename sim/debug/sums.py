@@ -25,7 +25,7 @@ from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import TYPES, ElementType
 
-from .explanation import Addition, Explanation, Term
+from .explanation import Addend, Addition, SumExplanation
 from .operands import Product
 from .threads import ranges
 from .values import dtype_of
@@ -56,7 +56,7 @@ def _values(bits: np.ndarray, element: ElementType) -> np.ndarray:
 
 def explain_mma(
     a: Any, b: Any, c: Any, index: tuple[int, ...], arch: str = "sm_80", instruction: str = "mma"
-) -> Explanation:
+) -> SumExplanation:
     """How `mma(a, b, c, arch, instruction)[index]` is summed. Print it, or read its `steps`."""
     a, b, c = (matmul.as_matrices(array, name) for array, name in ((a, "a"), (b, "b"), (c, "c")))
     card = architecture(arch)
@@ -80,7 +80,7 @@ def explain_mma(
     return _unfused(title, dot, multiply)
 
 
-def explain_product(parts: list[Product], row: int, column: int) -> Explanation:
+def explain_product(parts: list[Product], row: int, column: int) -> SumExplanation:
     """For the instruction that a warp, or the warps of a warpgroup, stand at."""
     op = parts[0].op
     if op.form is None:
@@ -146,8 +146,8 @@ def _rule_like(op: Op, card: Architecture, instruction: str) -> Arithmetic:
     return rule.for_k(op.form.a.shape[1])
 
 
-def _start(value: float, kept: float | None = None) -> Term:
-    return Term(None, None, None, value, value if kept is None else kept)
+def _start(value: float, kept: float | None = None) -> Addend:
+    return Addend(None, None, None, value, value if kept is None else kept)
 
 
 def _exact(dot: Dot) -> Fraction | None:
@@ -157,7 +157,7 @@ def _exact(dot: Dot) -> Fraction | None:
     return sum((Fraction(x) * Fraction(y) for x, y in zip(a, b, strict=True)), Fraction(c))
 
 
-def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruction: str) -> Explanation:
+def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruction: str) -> SumExplanation:
     def result(rule: Arithmetic) -> np.generic:
         return reference.dot(dot.a, dot.b, dot.c, rule).view(dtype_of(rule.accumulator)).flat[0]
 
@@ -174,7 +174,7 @@ def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruct
     )
     with np.errstate(all="ignore"):
         steps = tuple(_additions(dot, rule))
-        return Explanation(title, own, _exact(dot), steps, (*_dropped_bits(dot), *notes), elsewhere)
+        return SumExplanation(title, own, _exact(dot), steps, (*_dropped_bits(dot), *notes), elsewhere)
 
 
 def _additions(dot: Dot, rule: Arithmetic) -> Iterator[Addition]:
@@ -188,7 +188,7 @@ def _additions(dot: Dot, rule: Arithmetic) -> Iterator[Addition]:
             continue
         x, y, ks = a[positions], b[positions], [dot.ks[position] for position in positions]
         exponent, products, carried = reference.aligned(x, y, start, rule)
-        terms = (_start(float(start), float(carried)), *map(Term, ks, *(v.tolist() for v in (x, y, x * y, products))))
+        terms = (_start(float(start), float(carried)), *map(Addend, ks, *(v.tolist() for v in (x, y, x * y, products))))
         previous, title = float(result), f"k = {ranges(sorted(ks)) or 'none'}"
         if any(term.value for term in terms):
             yield Addition(title, terms, previous, int(exponent), int(exponent) - rule.fraction_bits)
@@ -207,7 +207,7 @@ def _dropped_bits(dot: Dot) -> Iterator[str]:
             yield f"{element} dropped the low {spare} bits of {name} at k = {ks}: {example}"
 
 
-def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> Explanation:
+def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> SumExplanation:
     """Integers and f64, which are alike on every architecture."""
     dtype = dtype_of(dot.types[2])
 
@@ -216,13 +216,13 @@ def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> Exp
 
     a, b, c = dot.numbers()
     products = [x ^ y if xor else x * y for x, y in zip(a, b, strict=True)]
-    terms = list(map(Term, dot.ks, a, b, products, products))
+    terms = list(map(Addend, dot.ks, a, b, products, products))
     whole, notes = result(slice(None), dot.c), ("every architecture gives the same",)
     if dtype.kind == "i":
         step = Addition("an exact sum, brought into 32 bits once", (_start(c), *terms), whole.item())
-        return Explanation(title, whole.flat[0], Fraction(step.total), (step,), notes, {})
+        return SumExplanation(title, whole.flat[0], Fraction(step.total), (step,), notes, {})
     steps, total = [], dot.c.view(dtype)
     for k, term in enumerate(terms):
         start, total = total.item(), result(slice(k, k + 1), total.view(np.uint64))
         steps.append(Addition("a fused multiply-add", (_start(start), term), total.item()))
-    return Explanation(title, whole.flat[0], _exact(dot), tuple(steps), notes, {})
+    return SumExplanation(title, whole.flat[0], _exact(dot), tuple(steps), notes, {})

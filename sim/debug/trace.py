@@ -22,7 +22,7 @@ from lanewise.sim.program.decode import Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import TYPES, ElementType
 
-from .places import find_place
+from .places import find_breakpoint
 from .threads import Cta, checked_lane, checked_warp, locate_cta, plan_for, ranges
 from .values import dtype_of, split, stored_type, written_types
 
@@ -36,7 +36,7 @@ class _Write:
     lanes: Lanes
     span: Span
     size: int
-    listed: bool
+    per_warp: bool
     old: np.ndarray | None  # of mbarriers, which an instruction may only look at
 
 
@@ -58,10 +58,12 @@ def trace(
     program = plan.program()
     steps = {step.pc for step in program.steps if step.written}
     if lines or ptx_lines:
-        places = [find_place(program, line) for line in lines] + [find_place(program, ptx_line=n) for n in ptx_lines]
+        places = [find_breakpoint(program, line) for line in lines] + [
+            find_breakpoint(program, ptx_line=n) for n in ptx_lines
+        ]
         steps &= {pc for place in places for pc in place.steps}
     if opcodes:
-        steps &= {pc for opcode in opcodes for pc in find_place(program, opcode=opcode).steps}
+        steps &= {pc for opcode in opcodes for pc in find_breakpoint(program, opcode=opcode).steps}
     size = int(np.prod(launch.cluster))
     numbers = [cluster * size + rank for cluster, rank in (locate_cta(launch, cta) for cta in ctas or ())]
     chosen_warps = [checked_warp(launch, warp) for warp in warps or ()]
@@ -117,11 +119,11 @@ class _Tracer(Observer):
         if lanes.machine.printed:
             self.pass_on(lanes.machine.printed)
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         if mode != "read" and self._follows(lanes):
             for span in spans:
                 old = _bytes(span.region, span.offsets, size) if mode == "sync" else None
-                self.writes.append(_Write(lanes, span, size, listed, old))
+                self.writes.append(_Write(lanes, span, size, per_warp, old))
 
     def after(self, lanes: Lanes) -> None:
         if self._follows(lanes):
@@ -164,14 +166,14 @@ def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray) -> Iterator[st
         return
     at = np.searchsorted(lanes.ctas, cta), np.searchsorted(lanes.warps, warp)
     mask = mask & lanes.active[at]
-    shape = (*lanes.shape[:2], write.span.offsets.shape[2] if write.listed else WARP_SIZE)
+    shape = (*lanes.shape[:2], write.span.offsets.shape[2] if write.per_warp else WARP_SIZE)
     offsets = np.broadcast_to(write.span.offsets, shape)[at]
-    taken = (offsets != ABSENT) & (mask.any() if write.listed else mask)
+    taken = (offsets != ABSENT) & (mask.any() if write.per_warp else mask)
     if write.old is not None:
         taken &= (np.broadcast_to(write.old, (*shape, size))[at] != _bytes(region, offsets, size)).any(-1)
     offsets = offsets[taken]
     offsets = offsets[np.sort(np.unique(offsets, return_index=True)[1])]
-    left = MAX_LISTED_BYTES if write.listed else offsets.size * size
+    left = MAX_LISTED_BYTES if write.per_warp else offsets.size * size
     for run in np.split(offsets, np.flatnonzero(np.diff(offsets) != size) + 1) if offsets.size else ():
         place, start = _name(lanes, region, int(run[0]), cta), int(run[0])
         if write.old is not None:
@@ -183,7 +185,7 @@ def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray) -> Iterator[st
                 element = TYPES["b8" if data.size % 4 else "b32"]
             yield f"[{place}:{data.size}]={_listing(data.view(element.raw), element)}"
             left -= data.size
-    if write.old is None and write.listed and offsets.size * size > MAX_LISTED_BYTES:
+    if write.old is None and write.per_warp and offsets.size * size > MAX_LISTED_BYTES:
         yield f"({offsets.size * size} bytes in all)"
 
 

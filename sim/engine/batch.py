@@ -32,9 +32,9 @@ class Batch:
     numbers: np.ndarray  # of each CTA, counting cluster after cluster
 
     def __init__(self, machine: Machine, number: int, clusters: np.ndarray) -> None:
-        device, launch = machine.device, machine.launch
+        grid, launch = machine.grid, machine.launch
         self.machine, self.number, self.clusters = machine, number, clusters
-        self.cluster_size, self.warp_count = device.cluster_size, device.warp_count
+        self.cluster_size, self.warp_count = grid.cluster_size, grid.warp_count
         self.cta_count = len(clusters) * self.cluster_size
         rows = np.arange(self.cta_count).reshape(-1, 1, 1)
         self.ranks = rows % self.cluster_size
@@ -43,10 +43,10 @@ class Batch:
         cluster_grid = tuple(g // c for g, c in zip(launch.grid, launch.cluster, strict=True))
         outer, inner = coordinates(cluster_numbers, cluster_grid), coordinates(self.ranks, launch.cluster)
         self.cta_ids = [o * np.uint32(c) + i for o, c, i in zip(outer, launch.cluster, inner, strict=True)]
-        self.live = device.exists.repeat(self.cta_count, 0)
+        self.live = grid.exists.repeat(self.cta_count, 0)
 
         start = 0 if machine.program.uses_reserved_shared else SHARED_START
-        size = SHARED_START + device.shared_bytes - start
+        size = SHARED_START + grid.shared_bytes - start
         self.shared_stride = align_up(size, 128)
         self.shared_rows = rows * self.shared_stride
         data = np.zeros(self.cta_count * self.shared_stride, np.uint8)
@@ -64,7 +64,7 @@ class Batch:
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:
             return self.shared
-        return self.local if window == WINDOWS["local"] else self.machine.device.regions.get(window)
+        return self.local if window == WINDOWS["local"] else self.machine.grid.regions.get(window)
 
     def make_room(self, frame: Frame) -> None:
         """Grows every thread's local memory to hold `frame`."""
@@ -91,7 +91,7 @@ class Batch:
 
     def name_place(self, region: Region, offset: int, frame: Frame | None = None) -> str:
         """An offset into one CTA's or thread's part of a region, as the nearest name before it plus bytes."""
-        device, addresses = self.machine.device, self.machine.program.addresses
+        grid, addresses = self.machine.grid, self.machine.program.addresses
         names: list[tuple[int, str]] = []
         if region.space in ("shared", "const"):
             variables = addresses.shared if region.space == "shared" else addresses.constants
@@ -99,8 +99,8 @@ class Batch:
         elif region.space == "param":
             kernel = self.machine.kernel
             names = list(zip(kernel.parameter_offsets, (p.name for p in kernel.function.parameters), strict=False))
-        elif region in device.staged:
-            views = device.allocations[device.staged.index(region)].views
+        elif region in grid.staged:
+            views = grid.allocations[grid.staged.index(region)].views
             names = [(start, name) for name, start, _ in views]
         while region.space == "local" and frame:
             names += [(frame.base + start, name) for name, start in frame.routine.offsets.items()]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from lanewise.ptx import ir
-from lanewise.sim.isa.literals import Mismatch, constant
+from lanewise.sim.isa.literals import OperandMismatch, constant
 from lanewise.sim.isa.table import Form, Op, Role
 from lanewise.specs.types import B128, TYPES, ElementType
 
-from .spaces import Address
+from .spaces import Pointer
 from .specials import SPECIALS
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Binding:
         least = len(written) - len(optional)
         if not least <= len(operands) <= len(written):
             counts = f"{least} to {len(written)}" if optional else least
-            raise Mismatch(f"it takes {counts} operands, not {len(operands)}")
+            raise OperandMismatch(f"it takes {counts} operands, not {len(operands)}")
         left_out = optional[len(operands) - least :]
         given.update(zip((role.name for role in written if role not in left_out), operands, strict=True))
         return given
@@ -66,7 +66,7 @@ class Binding:
         count = role.count and (int(role.count) if role.count.isdigit() else getattr(self.op, role.count))
         items = operand.items if isinstance(operand, ir.Vector) else (operand,)
         if len(items) != (count or 1):
-            raise Mismatch(f"operand {role.name} has {len(items)} elements, and needs {count or 1}")
+            raise OperandMismatch(f"operand {role.name} has {len(items)} elements, and needs {count or 1}")
         return items, count is not None
 
     def _source(self, role: Role, operand: ir.Operand | None) -> Reader:
@@ -77,7 +77,7 @@ class Binding:
             return self._address(role, operand)
         if role.mark == "#":
             if not isinstance(operand, ir.Immediate):
-                raise Mismatch(f"operand {role.name} must be a constant")
+                raise OperandMismatch(f"operand {role.name} must be a constant")
             return lambda lanes: operand.value
         items, is_vector = self._items(role, operand)
         readers = [self._value(role.name, item, self._type(role), role.loose) for item in items]
@@ -113,41 +113,41 @@ class Binding:
                 self.routine.program.note_special(special)
                 return lambda lanes: SPECIALS[special](lanes).astype(element.raw, copy=False).view(carrier)
             case ir.Special(special):
-                raise Mismatch(f"the special register {special} is not modelled")
+                raise OperandMismatch(f"the special register {special} is not modelled")
             case ir.Symbol() if element.kind != "float" and element.bits in (16, 32, 64):
                 read = self.routine.symbol(operand)[1]
                 return lambda lanes: read(lanes).astype(element.raw).view(carrier)
-        raise Mismatch(f"operand {name} must be a register or a constant")
+        raise OperandMismatch(f"operand {name} must be a register or a constant")
 
     def _address(self, role: Role, operand: ir.Operand) -> Reader:
         if not isinstance(operand, ir.Address):
-            raise Mismatch(f"operand {role.name} must be an address, in brackets")
+            raise OperandMismatch(f"operand {role.name} must be an address, in brackets")
         base, offset, space = operand.base, (operand.offset + 2**63) % 2**64 - 2**63, None
         if isinstance(base, ir.Symbol):
             space, read = self.routine.symbol(base)
             named = {word.partition("::")[0] for word in self.op.modifiers} & set(get_args(ir.Space))
             if space is None or (named and space not in named and (space, named) != ("local", {"param"})):
-                raise Mismatch(f"{base.name} is not a variable in the state space that the instruction names")
+                raise OperandMismatch(f"{base.name} is not a variable in the state space that the instruction names")
             if named and named != {"param"}:
                 space = None  # the instruction says which space it means
         elif base is None:
             read = self._value(role.name, ir.Immediate(0), TYPES["u64"])
         elif base.type.kind == "float" or base.type.bits not in (16, 32, 64):
-            raise Mismatch(f"{base.name} is a .{base.type}, and cannot hold an address")
+            raise OperandMismatch(f"{base.name} is a .{base.type}, and cannot hold an address")
         else:
             read = self._value(role.name, base, TYPES[f"u{base.type.bits}"])
             if "param::entry" not in self.op.modifiers and not self.routine.function.is_entry:
                 space = "local" if {"param", "param::func"} & set(self.op.modifiers) else None
         extra = [item for part in operand.extra for item in (part.items if isinstance(part, ir.Vector) else (part,))]
         if not extra:
-            return lambda lanes: Address(read(lanes), offset, space)
+            return lambda lanes: Pointer(read(lanes), offset, space)
         coordinates = [self._value(role.name, item, TYPES["s32"]) for item in extra]
-        return lambda lanes: Address(read(lanes), offset, space, tuple(c(lanes) for c in coordinates))
+        return lambda lanes: Pointer(read(lanes), offset, space, tuple(c(lanes) for c in coordinates))
 
     def _slot(self, register: ir.Register, element: ElementType, loose: bool) -> int:
         wide_enough = loose and register.type.bits > element.bits and element.kind != "pred"
         if register.type.bits != element.bits and not wide_enough:
-            raise Mismatch(f"{register.name} is a .{register.type}, where a .{element} is needed")
+            raise OperandMismatch(f"{register.name} is a .{register.type}, where a .{element} is needed")
         return self.routine.slot(register)
 
     def _results(self, role: Role, operand: ir.Operand | None) -> list[Writer]:
@@ -174,7 +174,7 @@ class Binding:
         if isinstance(operand, ir.Sink):
             return lambda lanes, value: None
         if not isinstance(operand, ir.Register):
-            raise Mismatch(f"operand {name} must be a register")
+            raise OperandMismatch(f"operand {name} must be a register")
         slot, raw = self._slot(operand, element, loose), element.raw
         self.writes.append(slot)
 
@@ -186,5 +186,5 @@ class Binding:
             lanes.group.registers[slot] = number.astype(operand.type.raw)
 
         if operand.type.bits == 128 != element.bits:
-            raise Mismatch(f"{operand.name} is a .b128, where a .{element} is needed")
+            raise OperandMismatch(f"{operand.name} is a .b128, where a .{element} is needed")
         return write if operand.type.bits == element.bits else extend

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .execute import absent, lowest_bit, members_of, parting
+from .execute import absent, divergence_point, lowest_bit, members_of
 from .faults import Fault, Kind
 from .group import Group
 from .lanes import Lanes
@@ -26,7 +26,10 @@ def _wait(group: Group) -> tuple[Lanes, str]:
     if lanes.step.form.sync and lanes.mask is not None:
         missing = lanes.at(absent(lanes, members_of(lanes)), lanes.first() or (0, 0, 0))
         if missing:
-            return lanes, f"waits for lane {lowest_bit(missing)} of its warp\n    at {lanes.place}{parting(lanes)}"
+            return (
+                lanes,
+                f"waits for lane {lowest_bit(missing)} of its warp\n    at {lanes.place}{divergence_point(lanes)}",
+            )
     if group.spins and group.spins.poll:
         lanes.step = group.spins.poll
         if group.why and lanes.step.op.opcode == "mbarrier":

@@ -62,17 +62,17 @@ def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
     here, living = lane_bits(lanes.mask), lane_bits(lanes.take(lanes.batch.live))
     if lanes.step.form.sync == "warp" and (index := lanes.first(living != EVERY_LANE)) is not None:
         lane = lowest_bit(lanes.at(~living, index))
-        exists = lanes.warps[index[1]] * WARP_SIZE + lane < lanes.machine.device.thread_count
+        exists = lanes.warps[index[1]] * WARP_SIZE + lane < lanes.machine.grid.thread_count
         cause = f"{lanes.step.instruction.opcode} needs all 32 lanes of the warp, but lane {lane} "
         raise lanes.error(
-            Kind.DIVERGENCE, index, cause + (f"has left{parting(lanes)}" if exists else "is past the block")
+            Kind.DIVERGENCE, index, cause + (f"has left{divergence_point(lanes)}" if exists else "is past the block")
         )
     return members & living & ~here
 
 
-def parting(lanes: Lanes) -> str:
+def divergence_point(lanes: Lanes) -> str:
     """A line of a message: where these lanes left the others."""
-    step = lanes.group.parted_at
+    step = lanes.group.diverged_at
     return f"\n  the lanes parted at {lanes.machine.kernel.describe(step.instruction)}" if step else ""
 
 

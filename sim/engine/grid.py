@@ -10,7 +10,7 @@ from lanewise.ptx import ir
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import allocations, pack_parameters
 from lanewise.sim.address_map import FIRST_GLOBAL_WINDOW, SHARED_START, WINDOWS, Placed, global_start, window_start
-from lanewise.sim.isa.literals import Mismatch, constant
+from lanewise.sim.isa.literals import OperandMismatch, constant
 from lanewise.sim.program.decode import Program
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
@@ -22,7 +22,7 @@ MAX_VARIABLE_BYTES = 1 << 32
 MAX_CONSTANT_BYTES = 1 << 16
 
 
-class Device:
+class Grid:
     shared_bytes: int  # for each CTA
     explicit_cluster: bool
 
@@ -74,7 +74,7 @@ class Device:
         variable = placed.variable
         try:
             items = [constant(self._literal(item), variable.type).tobytes() for item in variable.initialiser or ()]
-        except Mismatch as error:
+        except OperandMismatch as error:
             raise InputError(f"in the initialiser of {variable.name}: {error}") from None
         given = np.frombuffer(b"".join(items), np.uint8)[: variable.size]
         data = np.zeros(variable.size, np.uint8)
@@ -88,7 +88,7 @@ class Device:
         placed = addresses.find("", item.name)
         address = placed.address if placed else addresses.function_address(item.name)
         if address is None:
-            raise Mismatch(f"{item.name} has no address that lanewise models")
+            raise OperandMismatch(f"{item.name} has no address that lanewise models")
         if placed and item.generic and placed.variable.space != "global":
             address += window_start(placed.variable.space)
         address += item.offset

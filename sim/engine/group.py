@@ -64,7 +64,7 @@ class Group:
         self.blocked_at: int | None = None  # the machine's event count when it last could not go on
         self.why: Callable[[], str] | None = None  # what its last unsuccessful poll was for
         self.spins: Step | None = None  # the latch of the last loop in which it was found blocked
-        self.parted_at: Step | None = None  # where it last split
+        self.diverged_at: Step | None = None  # where it last split
         self.polls = 0  # laps of polling loops since it last gave way
         self.age = 0  # steps since it last split
 

@@ -13,7 +13,7 @@ from lanewise.specs.types import B128
 
 from .faults import Fault, Kind, Thread
 from .memory import ABSENT, Span, copy_across, gather, scatter
-from .spaces import Address, Index, resolve
+from .spaces import Index, Pointer, resolve
 
 if TYPE_CHECKING:
     from lanewise.sim.program.decode import Step
@@ -139,37 +139,37 @@ class Lanes:
     def reach(
         self,
         space: str | None,
-        address: Address | np.ndarray,
+        address: Pointer | np.ndarray,
         size: int,
         mode: Literal["read", "write", "update", "sync"] = "read",
         *,
         where: np.ndarray | None = None,
         queue: Queue | None = None,
-        listed: bool = False,
+        per_warp: bool = False,
         alignment: int | None = None,
     ) -> list[Span]:
         """Checks an access of `size` bytes by the active lanes in `where`, and says where it lands.
 
         `space` is a state space as PTX writes it, or None for a generic address. Shared memory gives one span,
-        unless the kernel is at fault. Offsets keep a 1 on each axis along which they are uniform. With `listed`,
+        unless the kernel is at fault. Offsets keep a 1 on each axis along which they are uniform. With `per_warp`,
         the last axis is not lanes: it lists any number of addresses for each warp, as for wgmma and bulk copies.
         """
-        if not isinstance(address, Address):
-            address = Address(address)
+        if not isinstance(address, Pointer):
+            address = Pointer(address)
         active = self.mask
-        if listed and active is not None:
+        if per_warp and active is not None:
             active = np.asarray(active.any(-1, keepdims=True))
         if where is not None:
             active = where if active is None else active & where
         elif mode == "read" and address.base.size == 1 and queue is None:
             active = None  # some lane is active, and so a uniform value stays uniform
-        spans = resolve(self, address.space or space, address, active, size, alignment or size, mode, listed)
+        spans = resolve(self, address.space or space, address, active, size, alignment or size, mode, per_warp)
         if self.observer:
-            self.observer.access(self, spans, size, mode, queue, listed)
+            self.observer.access(self, spans, size, mode, queue, per_warp)
         return spans
 
     def load(
-        self, space: str | None, address: Address | np.ndarray, dtype: np.dtype, count: int = 1, **how: Any
+        self, space: str | None, address: Pointer | np.ndarray, dtype: np.dtype, count: int = 1, **how: Any
     ) -> np.ndarray:
         """`count` consecutive words for each lane, along a new first axis. Other lanes get zeros."""
         word = np.dtype(dtype)
@@ -184,7 +184,7 @@ class Lanes:
         return np.zeros((count, 1, 1, 1), word) if total is None else total.view(word)
 
     def store(
-        self, space: str | None, address: Address | np.ndarray, values: Sequence[np.ndarray] | np.ndarray, **how: Any
+        self, space: str | None, address: Pointer | np.ndarray, values: Sequence[np.ndarray] | np.ndarray, **how: Any
     ) -> None:
         """Writes `values` to consecutive words for each lane."""
         if values[0].dtype == B128:
@@ -204,12 +204,12 @@ class Lanes:
             flat = words.view(f"u{size}").reshape(len(values), -1)
             if self.observer:
                 self.observer.storing(
-                    self, Span(span.region, offsets), flat, how.get("queue"), how.get("listed", False)
+                    self, Span(span.region, offsets), flat, how.get("queue"), how.get("per_warp", False)
                 )
             if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
                 self.machine.changed()
 
-    def copy(self, space: str, to: Address, source: Address, size: int, where: np.ndarray | None, queue: Queue) -> None:
+    def copy(self, space: str, to: Pointer, source: Pointer, size: int, where: np.ndarray | None, queue: Queue) -> None:
         """From global memory, with zeros for the lanes outside `where`."""
         if not self.observer:
             origins, (places,) = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
 
-from .grid import Device
+from .grid import Grid
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -19,12 +19,12 @@ np.empty(30 << 20, np.uint8)
 
 
 class Machine:
-    device: Device
+    grid: Grid
     launch: Launch
 
-    def __init__(self, device: Device, observer: Observer | None = None) -> None:
-        self.device, self.observer = device, observer
-        self.launch, self.program, self.kernel = device.launch, device.program, device.launch.kernel
+    def __init__(self, grid: Grid, observer: Observer | None = None) -> None:
+        self.grid, self.observer = grid, observer
+        self.launch, self.program, self.kernel = grid.launch, grid.program, grid.launch.kernel
         self.writes = 0  # how often memory has changed
         self.events = 0  # how often anything has happened that a blocked lane might be waiting for
         self.printed: list[str] = []

@@ -15,7 +15,7 @@ from lanewise.sim.numerics.compiled import compiled
 from .faults import Kind
 from .lanes import Lanes
 from .memory import ABSENT, gather, peek, poke
-from .spaces import Address
+from .spaces import Pointer
 
 MAX_COUNT = (1 << 20) - 1
 _BYTES = (1 << 21) - 1
@@ -45,7 +45,7 @@ class Found:
     offsets: Array
 
     @staticmethod
-    def at(lanes: Lanes, space: str | None, address: Address) -> Found:
+    def at(lanes: Lanes, space: str | None, address: Pointer) -> Found:
         offsets = np.full(lanes.shape, ABSENT)
         for span in lanes.reach(space, address, 8, "sync"):
             lanes.fault(Kind.INVALID_OPERAND, span.region.space != "shared", "an mbarrier must be in shared memory")

@@ -140,20 +140,20 @@ class Scheduler:
         if late is None or not late.any():
             wait = execute(part)
             if wait:
-                self._set_apart(lanes.group, part.mask, step.next).waiting = wait
+                self._split(lanes.group, part.mask, step.next).waiting = wait
             return wait is None
         punctual = part.only(~late)
         if punctual.first() is not None:
             execute(punctual)
-        self._set_apart(lanes.group, late, step.next).blocked_at = self.machine.events
+        self._split(lanes.group, late, step.next).blocked_at = self.machine.events
         return False
 
-    def _set_apart(self, group: Group, chosen: np.ndarray | None, others_pc: int) -> Group:
+    def _split(self, group: Group, chosen: np.ndarray | None, others_pc: int) -> Group:
         """The group of the chosen lanes, of which there must be some. The others go to `others_pc`."""
         inside, outside = (group, None) if chosen is None else group.split(chosen)
         assert inside is not None
         if outside:
-            inside.parted_at = outside.parted_at = self.steps[group.pc]
+            inside.diverged_at = outside.diverged_at = self.steps[group.pc]
             outside.pc = others_pc
             self.groups.append(outside)
         return inside
@@ -167,7 +167,7 @@ class Scheduler:
         if not (ready & lanes.active).any():
             group.blocked_at = self.machine.events
             return
-        lanes.mask = self._set_apart(group, ready, step.pc).mask
+        lanes.mask = self._split(group, ready, step.pc).mask
         write(lanes, wait.result(lanes))
         group.waiting, group.pc = None, step.next
 
@@ -183,7 +183,7 @@ class Scheduler:
             if len(groups) > 1 and (done := meet(groups, steps)) is not None:
                 for group, step in zip(groups, steps, strict=True):
                     if (done & group.mask).any():
-                        self._set_apart(group, done, step.pc).pc = step.next
+                        self._split(group, done, step.pc).pc = step.next
                 self.machine.events += 1
                 return True
         return False
@@ -194,7 +194,7 @@ class Scheduler:
         """Says whether the group can go on without a look at the others."""
         group = lanes.group
         if step.control is Control.LATCH:
-            self._come_round(group, step)
+            self._take_back_edge(group, step)
             return False
         part = self._guarded(lanes, step)
         if part is None:
@@ -204,7 +204,7 @@ class Scheduler:
             lanes.observer.before(part)
             lanes.observer.after(part)
         count = len(self.groups)
-        lanes.mask = self._set_apart(group, None if part is lanes else part.mask, step.next).mask
+        lanes.mask = self._split(group, None if part is lanes else part.mask, step.next).mask
         if step.control is Control.JUMP:
             group.pc = step.targets[0]
             return len(self.groups) == count
@@ -218,7 +218,7 @@ class Scheduler:
             self._dispatch(lanes, step)
         return False
 
-    def _come_round(self, group: Group, latch: Step) -> None:
+    def _take_back_edge(self, group: Group, latch: Step) -> None:
         group.pc, writes = latch.next, self.machine.writes
         group.shrink()
         lap = group.laps.get(latch.pc)

@@ -25,7 +25,7 @@ _VERBS = {"read": "reads", "write": "writes", "update": "updates", "sync": "uses
 
 
 @dataclass(slots=True)
-class Address:
+class Pointer:
     """`[base + offset]`. One written with a variable's name is in that variable's space."""
 
     base: np.ndarray
@@ -42,12 +42,12 @@ class Address:
 def resolve(
     lanes: Lanes,
     space: str | None,
-    address: Address,
+    address: Pointer,
     active: np.ndarray | None,
     size: int,
     alignment: int,
     mode: str,
-    listed: bool,
+    per_warp: bool,
 ) -> list[Span]:
     """Nearly always the lanes lie in one region, and one compiled pass finds them. `resolve_plainly` is the rule."""
     batch, base = lanes.batch, address.base
@@ -74,7 +74,7 @@ def resolve(
         start, last = origin + region.start, limit - size
         if locate(base, taking_part, rows, lane_stride, address.offset, keep, start, last, alignment, offsets):
             return [Span(region, offsets)]
-    return resolve_plainly(lanes, space, address, active, size, alignment, mode, listed)
+    return resolve_plainly(lanes, space, address, active, size, alignment, mode, per_warp)
 
 
 def _kept_bits(lanes: Lanes, space: str | None) -> int:
@@ -96,26 +96,26 @@ def _widen(values: np.ndarray, width: int) -> np.ndarray:
 def resolve_plainly(
     lanes: Lanes,
     space: str | None,
-    address: Address,
+    address: Pointer,
     active: np.ndarray | None,
     size: int,
     alignment: int,
     mode: str,
-    listed: bool,
+    per_warp: bool,
 ) -> list[Span]:
     batch, generic = lanes.batch, address.value
     if space not in (None, "global"):
         generic = (generic & _kept_bits(lanes, space)) + (WINDOWS[space.partition("::")[0]] << WINDOW_BITS)
-    shape = (*lanes.shape[:2], generic.shape[2] if listed else lanes.shape[2])
+    shape = (*lanes.shape[:2], generic.shape[2] if per_warp else lanes.shape[2])
     generic = np.broadcast_to(generic, shape)
-    active = np.broadcast_to(True if active is None and listed else lanes.active if active is None else active, shape)
+    active = np.broadcast_to(True if active is None and per_warp else lanes.active if active is None else active, shape)
     windows = generic >> WINDOW_BITS
 
     def refuse(kind: Kind, wrong: np.ndarray, region: Region | None, offsets: np.ndarray, why: str) -> None:
         if not wrong.any():
             return
         cta, warp, item = (int(i) for i in np.unravel_index(wrong.argmax(), shape))
-        index = (cta, warp, int(lanes.active[cta, warp].argmax()) if listed else item)
+        index = (cta, warp, int(lanes.active[cta, warp].argmax()) if per_warp else item)
         target = f"address {int(generic[cta, warp, item]) % (1 << (64 if space in (None, 'global') else 32)):#x}"
         if region:
             target = f"{batch.name_place(region, int(offsets[cta, warp, item]), lanes.group.frame)} ({target})"

@@ -39,7 +39,7 @@ def _along(axis: int) -> dict[str, Special]:
         return lanes.take(lanes.batch.cta_ids[axis])
 
     return {
-        "%tid": lambda lanes: lanes.take(lanes.machine.device.thread_ids[axis]),
+        "%tid": lambda lanes: lanes.take(lanes.machine.grid.thread_ids[axis]),
         "%ntid": _uniform(lambda lanes: lanes.machine.launch.block[axis]),
         "%ctaid": cta,
         "%nctaid": _uniform(grid),
@@ -51,7 +51,7 @@ def _along(axis: int) -> dict[str, Special]:
 
 
 def _total_shared(lanes: Lanes) -> int:
-    return align_up(lanes.machine.device.shared_bytes, 128)
+    return align_up(lanes.machine.grid.shared_bytes, 128)
 
 
 # These depend on where and when a CTA runs. They get a possible value, and a run that reads one says so.
@@ -91,9 +91,9 @@ SPECIALS: dict[str, Special] = {
     "%nwarpid": _uniform(lambda lanes: 64),
     "%cluster_ctarank": lambda lanes: lanes.take(lanes.batch.ranks),
     "%cluster_nctarank": _uniform(lambda lanes: lanes.batch.cluster_size),
-    "%is_explicit_cluster": _uniform(lambda lanes: lanes.machine.device.explicit_cluster),
+    "%is_explicit_cluster": _uniform(lambda lanes: lanes.machine.grid.explicit_cluster),
     "%dynamic_smem_size": _uniform(lambda lanes: lanes.machine.launch.shared_bytes),
     "%total_smem_size": _uniform(_total_shared),
-    "%aggr_smem_size": _uniform(lambda lanes: lanes.machine.device.shared_bytes + SHARED_START),
+    "%aggr_smem_size": _uniform(lambda lanes: lanes.machine.grid.shared_bytes + SHARED_START),
     **UNREPEATABLE,
 }

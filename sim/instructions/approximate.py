@@ -9,41 +9,41 @@ from lanewise.sim.numerics import approx, approx_compiled
 from lanewise.sim.numerics.elementwise import are_many
 from lanewise.sim.numerics.floats import each_element
 
-from .evidence import left_open
+from .evidence import machine_specific
 
 
 def _function(op: Op, a: Array) -> approx.Single:
     return getattr(approx_compiled if are_many(a) else approx, op.opcode)
 
 
-@pure("ex2.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("lg2.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("rcp.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("rsqrt.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("sqrt.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("sin.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("cos.approx{.ftz}.f32", "d = a", evidence=left_open)
-@pure("tanh.approx.f32", "d = a", evidence=left_open)
+@pure("ex2.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("lg2.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("rcp.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("rsqrt.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("sqrt.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("sin.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("cos.approx{.ftz}.f32", "d = a", evidence=machine_specific)
+@pure("tanh.approx.f32", "d = a", evidence=machine_specific)
 def single(op: Op, a: Array) -> Array:
     return _function(op, a)(a, bool(op.ftz))
 
 
-@pure("div.kind{.ftz}.f32", "d = a, b", kind="approx full", evidence=left_open)
+@pure("div.kind{.ftz}.f32", "d = a, b", kind="approx full", evidence=machine_specific)
 def divide(op: Op, a: Array, b: Array) -> Array:
     function = approx_compiled.divide if are_many(a, b) else approx.divide
     return function(a, b, op.ftz, op.kind == "full")
 
 
-@pure("ex2.approx.type", "d = a", type="f16 f16x2", evidence=left_open)
-@pure("ex2.approx.ftz.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=left_open)
-@pure("tanh.approx.type", "d = a", type="f16 f16x2", evidence=left_open)
-@pure("tanh.approx.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=left_open)
+@pure("ex2.approx.type", "d = a", type="f16 f16x2", evidence=machine_specific)
+@pure("ex2.approx.ftz.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=machine_specific)
+@pure("tanh.approx.type", "d = a", type="f16 f16x2", evidence=machine_specific)
+@pure("tanh.approx.type", "d = a", type="bf16 bf16x2", requires="sm_90", evidence=machine_specific)
 def narrow(op: Op, a: Array) -> Array:
     return each_element(lambda x, type: approx.narrow_results(op.opcode, type).take(x), op.type, a)
 
 
-@pure("rcp.approx.ftz.f64", "d = a", evidence=left_open)
-@pure("rsqrt.approx{.ftz}.f64", "d = a", evidence=left_open)
+@pure("rcp.approx.ftz.f64", "d = a", evidence=machine_specific)
+@pure("rsqrt.approx{.ftz}.f64", "d = a", evidence=machine_specific)
 def double(op: Op, a: Array) -> Array:
     if "ftz" in op.modifiers:
         return approx.upper_word(_function(op, a), a, is_root=op.opcode == "rsqrt")

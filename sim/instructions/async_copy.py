@@ -12,11 +12,11 @@ from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import Found
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Illegal, Op, effect, pure
 
 from . import atomic
-from .evidence import defined
+from .evidence import isa_defined
 from .load_store import HINT, PREFETCH, vector_count
 
 SIGNAL = "mbarrier::complete_tx::bytes"
@@ -27,9 +27,9 @@ _COPY = "cp.async.cache.space.global{.hint}{.prefetch}"
 _COPY_CHOICES: dict[str, Any] = {"cache": "ca cg", "space": "shared shared::cta", "hint": HINT, "prefetch": PREFETCH}
 
 
-@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", evidence=defined, **_COPY_CHOICES)
-@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", evidence=defined, **_COPY_CHOICES)
-def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: Array | None, _: object) -> None:
+@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", evidence=isa_defined, **_COPY_CHOICES)
+@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", evidence=isa_defined, **_COPY_CHOICES)
+def copy(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int, wanted: Array | None, _: object) -> None:
     sizes = (16,) if op.cache == "cg" else (4, 8, 16)
     if size not in sizes:
         lanes.fault(Kind.INVALID_OPERAND, True, f"cp.async.{op.cache} cannot copy {size} bytes")
@@ -51,28 +51,28 @@ def copy(lanes: Lanes, op: Op, to: Address, source: Address, size: int, wanted: 
     lanes.store(op.space, to, words, queue="cp.async")
 
 
-@effect("cp.async.commit_group", evidence=defined)
+@effect("cp.async.commit_group", evidence=isa_defined)
 def commit(lanes: Lanes, op: Op) -> None:
     lanes.commit("cp.async")
 
 
-@effect("cp.async.wait_group", "#pending", evidence=defined)
+@effect("cp.async.wait_group", "#pending", evidence=isa_defined)
 def wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait("cp.async", pending)
 
 
-@effect("cp.async.wait_all", evidence=defined)
+@effect("cp.async.wait_all", evidence=isa_defined)
 def wait_all(lanes: Lanes, op: Op) -> None:
     lanes.commit("cp.async")
     lanes.wait("cp.async", 0)
 
 
-@effect("cp.async.bulk.commit_group", evidence=defined, requires="sm_90")
+@effect("cp.async.bulk.commit_group", evidence=isa_defined, requires="sm_90")
 def bulk_commit(lanes: Lanes, op: Op) -> None:
     lanes.commit("bulk")
 
 
-@effect("cp.async.bulk.wait_group{.read}", "#pending", evidence=defined, requires="sm_90")
+@effect("cp.async.bulk.wait_group{.read}", "#pending", evidence=isa_defined, requires="sm_90")
 def bulk_wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait("bulk", pending, reads_only=op.read)
 
@@ -82,10 +82,10 @@ def prefetch(op: Op, *operands: object) -> None:
     pass
 
 
-def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> Iterator[tuple[Lanes, Array, Address]]:
+def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> Iterator[tuple[Lanes, Array, Pointer]]:
     """The lanes, destination and mbarrier for each CTA that a multicast names; without one, those given."""
     if ranks is None:
-        yield lanes, to, Address(signal)
+        yield lanes, to, Pointer(signal)
         return
     size = lanes.batch.cluster_size
     lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
@@ -93,10 +93,10 @@ def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> It
     for rank in range(size):
         part = lanes.only(ranks >> rank & 1 == 1)
         if part.first() is not None:
-            yield part, to & own | rank << RANK_SHIFT, Address(signal & own | rank << RANK_SHIFT)
+            yield part, to & own | rank << RANK_SHIFT, Pointer(signal & own | rank << RANK_SHIFT)
 
 
-def deliver(lanes: Lanes, op: Op, space: str | None, to: Array | Address, words: Any, **how: Any) -> None:
+def deliver(lanes: Lanes, op: Op, space: str | None, to: Array | Pointer, words: Any, **how: Any) -> None:
     """Stores words, or reduces them into memory if the instruction has an operation."""
     if op.operation:
         atomic.apply(lanes, op, space, to, words, **how)
@@ -104,7 +104,7 @@ def deliver(lanes: Lanes, op: Op, space: str | None, to: Array | Address, words:
         lanes.store(space, to, words, **how)
 
 
-def signal_bytes(lanes: Lanes, space: str | None, signal: Address, size: Array | int) -> None:
+def signal_bytes(lanes: Lanes, space: str | None, signal: Pointer, size: Array | int) -> None:
     Found.at(lanes, space, signal).update(lanes, expect=-np.asarray(size, np.int64))
 
 
@@ -122,7 +122,7 @@ _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b6
 @effect(
     f"cp.async.bulk.to.source.{SIGNAL}{{.multicast}}{{.hint}}",
     _SIGNALLED,
-    evidence=defined,
+    evidence=isa_defined,
     to="shared::cta shared::cluster",
     source="global shared::cta",
     multicast=MULTICAST,
@@ -131,7 +131,7 @@ _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b6
 @effect(
     f"cp.reduce.async.bulk.to.source.{SIGNAL}.operation.type",
     _SIGNALLED,
-    evidence=defined,
+    evidence=isa_defined,
     to="shared::cluster",
     source="shared::cta",
     type="b32 u32 s32 b64 u64",
@@ -140,10 +140,10 @@ _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b6
 def bulk_copy(
     lanes: Lanes,
     op: Op,
-    to: Address,
-    source: Address,
+    to: Pointer,
+    source: Pointer,
     size: Array,
-    signal: Address | None,
+    signal: Pointer | None,
     ranks: Array | None,
     _: object,
 ) -> None:
@@ -152,7 +152,7 @@ def bulk_copy(
     word = op.type.carrier if op.operation else _LONG
     for one, pick in lanes.one_by_one():
         steps = np.arange(0, max(pick(size).max(), CHUNK), CHUNK).reshape(1, 1, -1)
-        how: dict[str, Any] = {"where": steps < pick(size), "listed": True, "queue": "mbarrier" if signal else "bulk"}
+        how: dict[str, Any] = {"where": steps < pick(size), "per_warp": True, "queue": "mbarrier" if signal else "bulk"}
         words = one.load(op.source, pick(source.value) + steps, word, CHUNK // word.itemsize, **how)
         if signal is None:
             deliver(one, op, op.to, pick(to.value) + steps, words, **how)
@@ -174,13 +174,13 @@ def bulk_copy(
 @effect(
     "cp.reduce.async.bulk.to.source.bulk_group{.hint}.operation{.noftz}.type",
     "[to], [source], size:u32, policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     to="global",
     source="shared::cta",
     type="f16 bf16 b32 u32 s32 b64 u64 s64 f32 f64",
     **_REDUCE,
 )
-def bulk_store(lanes: Lanes, op: Op, to: Address, source: Address, size: Array, policy: object) -> None:
+def bulk_store(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: Array, policy: object) -> None:
     bulk_copy(lanes, op, to, source, size, None, None, policy)
 
 
@@ -192,7 +192,7 @@ def _remote_reduction(op: Op) -> None:
 @effect(
     f"st.async{{.weak}}{{.space}}.{SIGNAL}{{.vector}}.type",
     "[a], b*count, [signal]",
-    evidence=defined,
+    evidence=isa_defined,
     space="shared::cluster",
     vector="v2 v4",
     type="b32 b64 u32 u64 s32 s64 f32 f64",
@@ -202,13 +202,13 @@ def _remote_reduction(op: Op) -> None:
 @effect(
     f"red.async.relaxed.cluster{{.space}}.{SIGNAL}.operation.type",
     "[a], b*count, [signal]",
-    evidence=defined,
+    evidence=isa_defined,
     space="shared::cluster",
     operation=atomic.REDUCTIONS,
     type="b32 u32 s32 u64",
     legal=_remote_reduction,
     requires="sm_90",
 )
-def signalling_store(lanes: Lanes, op: Op, a: Address, b: list[Array], signal: Address) -> None:
+def signalling_store(lanes: Lanes, op: Op, a: Pointer, b: list[Array], signal: Pointer) -> None:
     deliver(lanes, op, op.space, a, b, queue="mbarrier")
     signal_bytes(lanes, op.space, signal, op.count * op.type.size)

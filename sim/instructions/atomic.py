@@ -12,11 +12,11 @@ from lanewise.sim.engine import atomics
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Illegal, Op, effect
 from lanewise.specs.evidence import Evidence
 
-from .evidence import defined, left_open
+from .evidence import isa_defined, machine_specific
 from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
 
 HALVES = "f16 f16x2 bf16 bf16x2"
@@ -50,22 +50,22 @@ def _legal(op: Op) -> None:
 
 
 def _evidence(op: Op) -> Evidence:
-    return left_open(op) if op.type.kind == "float" else defined(op)
+    return machine_specific(op) if op.type.kind == "float" else isa_defined(op)
 
 
 def apply(
-    lanes: Lanes, op: Op, space: str | None, a: Address | Array, b: Sequence[Array], c: Array | None = None, **how: Any
+    lanes: Lanes, op: Op, space: str | None, a: Pointer | Array, b: Sequence[Array], c: Array | None = None, **how: Any
 ) -> list[Array]:
     """Updates consecutive elements with `op.operation`, and returns what they held."""
     element = op.type
-    shape = np.broadcast_shapes(b[0].shape, (*lanes.shape[:2], 1)) if how.get("listed") else lanes.shape
+    shape = np.broadcast_shapes(b[0].shape, (*lanes.shape[:2], 1)) if how.get("per_warp") else lanes.shape
     found = [np.zeros(shape, element.carrier) for _ in b]
     for span in lanes.reach(space, a, element.size * len(b), "update", **how):
         region = span.region
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
         here = offsets != ABSENT
-        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if how.get("listed") else "global"
+        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if how.get("per_warp") else "global"
         for i, value in enumerate(b):
             flat = [np.full(shape, v).reshape(-1) for v in (value, value if c is None else c)]
             places = np.where(here, offsets + i * element.size, ABSENT)
@@ -95,7 +95,7 @@ _CHOICES: dict[str, Any] = {
     operation=" ".join(TYPES_OF),
     **_CHOICES,
 )
-def atom(lanes: Lanes, op: Op, a: Address, b: list[Array], c: Array | None, policy: Array | None) -> list[Array]:
+def atom(lanes: Lanes, op: Op, a: Pointer, b: list[Array], c: Array | None, policy: Array | None) -> list[Array]:
     return apply(lanes, op, op.space, a, b, c)
 
 
@@ -107,5 +107,5 @@ def atom(lanes: Lanes, op: Op, a: Address, b: list[Array], c: Array | None, poli
     operation=REDUCTIONS,
     **_CHOICES,
 )
-def red(lanes: Lanes, op: Op, a: Address, b: list[Array], policy: Array | None) -> None:
+def red(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
     apply(lanes, op, op.space, a, b)

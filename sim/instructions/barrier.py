@@ -11,7 +11,7 @@ from lanewise.sim.engine.lanes import Lanes, Wait
 from lanewise.sim.isa.table import Op, effect
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 
-from .evidence import defined
+from .evidence import isa_defined
 
 _EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)
 _NO_VOTE = np.zeros((1, 1, 1), bool)
@@ -48,16 +48,16 @@ def _pass_together(lanes: Lanes, number: Array, wanted: Array, stays: bool, vote
     return whole
 
 
-@effect("bar{.cta}.action", "a:u32, b:u32?", evidence=defined, action="sync arrive")
-@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", evidence=defined, action="sync arrive")
+@effect("bar{.cta}.action", "a:u32, b:u32?", evidence=isa_defined, action="sync arrive")
+@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", evidence=isa_defined, action="sync arrive")
 def barrier(lanes: Lanes, op: Op, a: Array, b: Array | None) -> Wait | None:
     whole = _pass_together(lanes, a, _warps_wanted(lanes, a, b), op.action == "sync", _NO_VOTE)
     return None if whole else Wait(_released, _why)
 
 
-@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred", evidence=defined)
-@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred", evidence=defined)
-@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", evidence=defined, operation="and or")
+@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred", evidence=isa_defined)
+@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred", evidence=isa_defined)
+@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", evidence=isa_defined, operation="and or")
 @effect("barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, b:u32?, c", operation="and or")
 def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) -> Array | Wait:
     def outcome(ayes: Array, voters: Array) -> Array:
@@ -69,14 +69,14 @@ def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) ->
     return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes), lanes.take(barriers.voters)))
 
 
-@effect("barrier.cluster.arrive{.order}{.aligned}", evidence=defined, order="release relaxed", requires="sm_90")
+@effect("barrier.cluster.arrive{.order}{.aligned}", evidence=isa_defined, order="release relaxed", requires="sm_90")
 def cluster_arrive(lanes: Lanes, op: Op) -> None:
     if lanes.observer:
         lanes.observer.arrive(lanes, None)
     lanes.batch.cluster_barrier.arrive(lanes)
 
 
-@effect("barrier.cluster.wait{.acquire}{.aligned}", evidence=defined, requires="sm_90")
+@effect("barrier.cluster.wait{.acquire}{.aligned}", evidence=isa_defined, requires="sm_90")
 def cluster_wait(lanes: Lanes, op: Op) -> Wait:
     state = lanes.batch.cluster_barrier
     state.waits.flat[lanes.threads[lanes.active]] += 1

@@ -9,7 +9,7 @@ from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
 
-from .evidence import defined, left_open
+from .evidence import isa_defined, machine_specific
 from .integer import INTEGERS
 
 BITS = "b16 b32 b64"
@@ -17,19 +17,19 @@ LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _NOT_FOUND = np.uint32(0xFFFFFFFF)
 
 
-@pure("and.type", "d = a, b", type=f"pred {BITS}", evidence=defined)
-@pure("or.type", "d = a, b", type=f"pred {BITS}", evidence=defined)
-@pure("xor.type", "d = a, b", type=f"pred {BITS}", evidence=defined)
+@pure("and.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
+@pure("or.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
+@pure("xor.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
 def logic(op: Op, a: Array, b: Array) -> Array:
     return LOGIC[op.opcode](a, b)
 
 
-@pure("not.type", "d = a", type=f"pred {BITS}", evidence=defined)
+@pure("not.type", "d = a", type=f"pred {BITS}", evidence=isa_defined)
 def invert(op: Op, a: Array) -> Array:
     return ~a
 
 
-@pure("cnot.type", "d = a", type=BITS, evidence=defined)
+@pure("cnot.type", "d = a", type=BITS, evidence=isa_defined)
 def cnot(op: Op, a: Array) -> Array:
     return (a == 0).astype(a.dtype)
 
@@ -46,23 +46,23 @@ def _look_up(table: int, *inputs: Array) -> Array | np.uint32:
     return chosen ^ _look_up(lower, *inputs[1:]) if lower else chosen
 
 
-@pure("lop3.b32", "d = a, b, c, #table", evidence=defined)
+@pure("lop3.b32", "d = a, b, c, #table", evidence=isa_defined)
 def lop3(op: Op, a: Array, b: Array, c: Array, table: int) -> Array:
     return _look_up(table, a, b, c) | np.zeros((1,) * a.ndim, np.uint32)
 
 
-@pure("lop3.combine.b32", "d|p = a, b, c, #table, q:pred", combine="and or", evidence=defined)
+@pure("lop3.combine.b32", "d|p = a, b, c, #table, q:pred", combine="and or", evidence=isa_defined)
 def lop3_with_predicate(op: Op, a: Array, b: Array, c: Array, table: int, q: Array) -> tuple[Array, Array]:
     d = lop3(op, a, b, c, table)
     return d, LOGIC[op.combine](d != 0, q)
 
 
-@pure("shl.type", "d = a, count:u32", type=BITS, evidence=defined)
+@pure("shl.type", "d = a, count:u32", type=BITS, evidence=isa_defined)
 def shl(op: Op, a: Array, count: Array) -> Array:
     return shift_left(a, count)
 
 
-@pure("shr.type", "d = a, count:u32", type=f"{BITS} {INTEGERS}", evidence=defined)
+@pure("shr.type", "d = a, count:u32", type=f"{BITS} {INTEGERS}", evidence=isa_defined)
 def shr(op: Op, a: Array, count: Array) -> Array:
     return shift_right(a, count)
 
@@ -71,29 +71,29 @@ def _count(op: Op, count: Array) -> Array:
     return np.minimum(count, 32) if op.mode == "clamp" else count & 31
 
 
-@pure("shf.direction.mode.b32", "d = low, high, count:u32", direction="l r", mode="clamp wrap", evidence=defined)
+@pure("shf.direction.mode.b32", "d = low, high, count:u32", direction="l r", mode="clamp wrap", evidence=isa_defined)
 def shf(op: Op, low: Array, high: Array, count: Array) -> Array:
     right = _count(op, count) if op.direction == "r" else 32 - _count(op, count)
     return low >> right | high << 32 - right
 
 
-@pure("popc.type", "d:u32 = a", type="b32 b64", evidence=defined)
+@pure("popc.type", "d:u32 = a", type="b32 b64", evidence=isa_defined)
 def popc(op: Op, a: Array) -> Array:
     return np.bitwise_count(a).astype(np.uint32)
 
 
-@pure("clz.type", "d:u32 = a", type="b32 b64", evidence=defined)
+@pure("clz.type", "d:u32 = a", type="b32 b64", evidence=isa_defined)
 def clz(op: Op, a: Array) -> Array:
     return op.type.bits - bit_length(a)
 
 
-@pure("bfind{.shiftamt}.type", "d:u32 = a", type="u32 u64 s32 s64", evidence=defined)
+@pure("bfind{.shiftamt}.type", "d:u32 = a", type="u32 u64 s32 s64", evidence=isa_defined)
 def bfind(op: Op, a: Array) -> Array:
     length = bit_length(raw(np.where(a < 0, ~a, a)))
     return np.where(length == 0, _NOT_FOUND, op.type.bits - length if op.shiftamt else length - 1)
 
 
-@pure("fns.b32", "d = mask, base, offset:s32", evidence=left_open)
+@pure("fns.b32", "d = mask, base, offset:s32", evidence=machine_specific)
 def fns(op: Op, mask: Array, base: Array, offset: Array) -> Array:
     """The position of the `offset`-th set bit, counting up or down from `base`."""
     upward = mask & ~low_bits(base, mask.dtype)
@@ -112,7 +112,7 @@ def fns(op: Op, mask: Array, base: Array, offset: Array) -> Array:
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
-@pure("brev.type", "d = a", type="b32 b64", evidence=defined)
+@pure("brev.type", "d = a", type="b32 b64", evidence=isa_defined)
 def brev(op: Op, a: Array) -> Array:
     return packed(_REVERSED_BYTES[elements(a, np.uint8)]).byteswap()
 
@@ -122,7 +122,7 @@ def _field(op: Op, start: Array, length: Array) -> tuple[Array, Array]:
     return (start, length) if op.type.bits == 64 else (start & 0xFF, length & 0xFF)
 
 
-@pure("bfe.type", "d = a, start:u32, length:u32", type="u32 u64 s32 s64", evidence=left_open)
+@pure("bfe.type", "d = a, start:u32, length:u32", type="u32 u64 s32 s64", evidence=machine_specific)
 def bfe(op: Op, a: Array, start: Array, length: Array) -> Array:
     start, length = _field(op, start, length)
     field = shift_right(a, start)
@@ -132,20 +132,20 @@ def bfe(op: Op, a: Array, start: Array, length: Array) -> Array:
     return shift_right(shift_left(field, unused), unused)
 
 
-@pure("bfi.type", "d = field, base, start:u32, length:u32", type="b32 b64", evidence=left_open)
+@pure("bfi.type", "d = field, base, start:u32, length:u32", type="b32 b64", evidence=machine_specific)
 def bfi(op: Op, field: Array, base: Array, start: Array, length: Array) -> Array:
     start, length = _field(op, start, length)
     mask = shift_left(low_bits(length, base.dtype), start)
     return base & ~mask | shift_left(field, start) & mask
 
 
-@pure("szext.mode.type", "d = a, length:u32", mode="clamp wrap", type="u32 s32", evidence=defined)
+@pure("szext.mode.type", "d = a, length:u32", mode="clamp wrap", type="u32 s32", evidence=isa_defined)
 def szext(op: Op, a: Array, length: Array) -> Array:
     unused = 32 - _count(op, length)
     return shift_right(shift_left(a, unused), unused)
 
 
-@pure("bmsk.mode.b32", "d = start, length", mode="clamp wrap", evidence=defined)
+@pure("bmsk.mode.b32", "d = start, length", mode="clamp wrap", evidence=isa_defined)
 def bmsk(op: Op, start: Array, length: Array) -> Array:
     return low_bits(_count(op, length), start.dtype) << _count(op, start)
 
@@ -161,7 +161,7 @@ _SELECTORS = {
 }
 
 
-@pure("prmt.b32{.mode}", "d = a, b, selector", mode=" ".join(_SELECTORS), evidence=defined)
+@pure("prmt.b32{.mode}", "d = a, b, selector", mode=" ".join(_SELECTORS), evidence=isa_defined)
 def prmt(op: Op, a: Array, b: Array, selector: Array) -> Array:
     """Each nibble of the selector picks one of the eight bytes; its top bit asks for that byte's sign instead."""
     if op.mode:

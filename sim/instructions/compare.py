@@ -15,7 +15,7 @@ from lanewise.sim.numerics.formats import F32, flush, magnitude, patterns
 from lanewise.sim.numerics.integers import elements, packed
 
 from .bits import BITS, LOGIC
-from .evidence import defined
+from .evidence import isa_defined
 from .integer import INTEGERS
 
 _Relations = dict[str, Callable[[Array, Array], Array]]
@@ -64,7 +64,7 @@ _COMPARISON: dict[str, Any] = {
     "relation": " ".join({**_RELATIONS["unsigned"], **_RELATIONS["float"]}),
     "combine": " ".join(LOGIC),
     "requires": {"bf16": "sm_90", "bf16x2": "sm_90"},
-    "evidence": defined,
+    "evidence": isa_defined,
 }
 
 
@@ -116,13 +116,13 @@ def set_value(op: Op, a: Array, b: Array, c: Array | None) -> Array:
     return packed(d) if is_pair else d
 
 
-@pure("selp.type", "d = a, b, c:pred", type=_SELECTABLE, evidence=defined)
+@pure("selp.type", "d = a, b, c:pred", type=_SELECTABLE, evidence=isa_defined)
 def selp(op: Op, a: Array, b: Array, c: Array) -> Array:
     return select(c, a, b)
 
 
-@pure("slct.dtype.s32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=defined)
-@pure("slct{.ftz}.dtype.f32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=defined)
+@pure("slct.dtype.s32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=isa_defined)
+@pure("slct{.ftz}.dtype.f32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=isa_defined)
 def slct(op: Op, a: Array, b: Array, c: Array) -> Array:
     return select((flush(c, F32) if op.ftz else c) >= 0, a, b)
 
@@ -132,7 +132,7 @@ def slct(op: Op, a: Array, b: Array, c: Array) -> Array:
     "p:pred = a",
     kind="finite infinite number notanumber normal subnormal",
     type="f32 f64",
-    evidence=defined,
+    evidence=isa_defined,
 )
 def testp(op: Op, a: Array) -> Array:
     bits, size = patterns(op.type), magnitude(a, op.type)

@@ -12,18 +12,18 @@ from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.sim.program.calls import ALLOCA_AREA
 from lanewise.specs.errors import RunError
 
-from .evidence import defined
+from .evidence import isa_defined
 
 
-@effect("bra{.uni}", "@target", evidence=defined)
-@effect("ret{.uni}", evidence=defined)
-@effect("exit", evidence=defined)
+@effect("bra{.uni}", "@target", evidence=isa_defined)
+@effect("ret{.uni}", evidence=isa_defined)
+@effect("exit", evidence=isa_defined)
 def transfer(lanes: Lanes, op: Op, *operands: object) -> None:
     pass
 
 
-@effect("brx.idx{.uni}", "index:u32, @targets", evidence=defined)
-@effect("call{.uni}", "function:u64", evidence=defined)
+@effect("brx.idx{.uni}", "index:u32, @targets", evidence=isa_defined)
+@effect("call{.uni}", "function:u64", evidence=isa_defined)
 def choose(lanes: Lanes, op: Op, choice: Array, *operands: object) -> Array:
     return choice
 
@@ -42,7 +42,7 @@ def no_effect(op: Op, *operands: object) -> None:
     """These concern time, counters, other launches and the register file: no bit depends on them."""
 
 
-@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", evidence=defined, type="u32 u64")
+@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", evidence=isa_defined, type="u32 u64")
 def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array) -> tuple[Array, Array]:
     start = used + (-used & (alignment or 8) - 1)
     beyond = (size > ALLOCA_AREA.size) | (start + size > ALLOCA_AREA.size)
@@ -52,11 +52,11 @@ def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array
     return (area + start).astype(op.type.raw), (start + size).astype(np.uint32)
 
 
-@effect("stacksave.type", "d = %used:u32", evidence=defined, type="u32 u64")
+@effect("stacksave.type", "d = %used:u32", evidence=isa_defined, type="u32 u64")
 def stacksave(lanes: Lanes, op: Op, used: Array) -> Array:
     return used.astype(op.type.raw)
 
 
-@effect("stackrestore.type", "%used:u32 = a", evidence=defined, type="u32 u64")
+@effect("stackrestore.type", "%used:u32 = a", evidence=isa_defined, type="u32 u64")
 def stackrestore(lanes: Lanes, op: Op, a: Array) -> Array:
     return a.astype(np.uint32)

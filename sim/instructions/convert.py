@@ -24,7 +24,7 @@ from lanewise.sim.numerics.formats import (
 from lanewise.sim.numerics.integers import clamp, elements, limits, packed, raw
 from lanewise.specs.types import TYPES, ElementType
 
-from .evidence import defined, left_open
+from .evidence import isa_defined, machine_specific
 from .floating import ROUNDINGS
 
 _INTEGERS = "u8 u16 u32 u64 s8 s16 s32 s64"
@@ -83,7 +83,7 @@ def _limit(op: Op, d: Array, type: ElementType) -> Array:
     return relu(d, type) if op.relu else d
 
 
-@pure("cvt{.sat}.dtype.atype", _ONE, dtype=_INTEGERS, atype=_INTEGERS, legal=_can_overflow, evidence=defined)
+@pure("cvt{.sat}.dtype.atype", _ONE, dtype=_INTEGERS, atype=_INTEGERS, legal=_can_overflow, evidence=isa_defined)
 def integer_from_integer(op: Op, a: Array) -> Array:
     return (clamp(a, op.dtype) if op.sat else a).astype(op.dtype.carrier, copy=False)
 
@@ -96,7 +96,7 @@ def integer_from_integer(op: Op, a: Array) -> Array:
     atype=_INTEGERS,
     legal=_with_a_float,
     requires=_bf16_gate,
-    evidence=defined,
+    evidence=isa_defined,
 )
 def float_from_integer(op: Op, a: Array) -> Array:
     return _limit(op, from_integer(a, op.dtype, op.rnd), op.dtype)
@@ -110,7 +110,7 @@ def float_from_integer(op: Op, a: Array) -> Array:
     atype=_FLOATS,
     legal=_with_a_float,
     requires=_bf16_gate,
-    evidence=defined,
+    evidence=isa_defined,
 )
 def integer_from_float(op: Op, a: Array) -> Array:
     return to_integer(flush(a, F32) if op.ftz else a, op.atype, op.dtype, op.rnd[:2])
@@ -124,7 +124,7 @@ def integer_from_float(op: Op, a: Array) -> Array:
     atype=_FLOATS,
     legal=_between_floats,
     requires=_bf16_gate,
-    evidence=left_open,
+    evidence=machine_specific,
 )
 def float_from_float(op: Op, a: Array) -> Array:
     source, target = op.atype, op.dtype
@@ -148,7 +148,7 @@ def _pair(high: Array, low: Array) -> Array:
     "d:~dtype = a:~f32, b:~f32",
     rnd="rn rz",
     dtype="f16x2 bf16x2",
-    evidence=left_open,
+    evidence=machine_specific,
 )
 def half_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     type = op.dtype.element
@@ -166,38 +166,42 @@ def _to_fp8(op: Op, a: Array) -> Array:
     "d:~dtype = a:~f32, b:~f32",
     dtype=_FP8_PAIRS,
     requires="sm_89",
-    evidence=left_open,
+    evidence=machine_specific,
 )
 def fp8_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     return _pair(_to_fp8(op, a), _to_fp8(op, b))
 
 
 @pure(
-    "cvt.rn.satfinite{.relu}.dtype.f16x2", "d:~dtype = a:~f16x2", dtype=_FP8_PAIRS, requires="sm_89", evidence=left_open
+    "cvt.rn.satfinite{.relu}.dtype.f16x2",
+    "d:~dtype = a:~f16x2",
+    dtype=_FP8_PAIRS,
+    requires="sm_89",
+    evidence=machine_specific,
 )
 def fp8_pair_from_f16(op: Op, a: Array) -> Array:
     return packed(_to_fp8(op, to_f32(elements(a, np.uint16), F16)))
 
 
-@pure("cvt.rn{.relu}.f16x2.atype", "d:~f16x2 = a:~atype", atype=_FP8_PAIRS, requires="sm_89", evidence=left_open)
+@pure("cvt.rn{.relu}.f16x2.atype", "d:~f16x2 = a:~atype", atype=_FP8_PAIRS, requires="sm_89", evidence=machine_specific)
 def f16_pair_from_fp8(op: Op, a: Array) -> Array:
     return packed(_limit(op, convert(elements(a, np.uint8), op.atype.element, F16), F16))
 
 
-@pure("cvt.rnd{.relu}.tf32.f32", "d:tf32 = a:~f32", rnd="rn rz", requires="sm_90", evidence=left_open)
+@pure("cvt.rnd{.relu}.tf32.f32", "d:tf32 = a:~f32", rnd="rn rz", requires="sm_90", evidence=machine_specific)
 def tf32_from_f32(op: Op, a: Array) -> Array:
     return _limit(op, from_f32(a, _TF32, op.rnd), _TF32) & 0xFFFFE000
 
 
-@pure("cvt.rna{.satfinite}.tf32.f32", "d:tf32 = a:~f32", evidence=left_open)
+@pure("cvt.rna{.satfinite}.tf32.f32", "d:tf32 = a:~f32", evidence=machine_specific)
 def tf32_from_f32_ties_away(op: Op, a: Array) -> Array:
     """ptxas does this with integer instructions, which treat a NaN's bits as they treat an infinity's."""
     d = np.where(np.isfinite(a), raw(a) + 0x1000, raw(a)) & 0xFFFFE000
     return replace(d, magnitude(d, F32) >= patterns(F32).infinity, d - 0x2000) if op.satfinite else d
 
 
-@pure("cvt.pack.sat.dtype.s32", "d:u32 = a, b", dtype="u16 s16", evidence=defined)
-@pure("cvt.pack.sat.dtype.s32.b32", "d:u32 = a:s32, b:s32, c", dtype="u8 s8 u4 s4 u2 s2", evidence=defined)
+@pure("cvt.pack.sat.dtype.s32", "d:u32 = a, b", dtype="u16 s16", evidence=isa_defined)
+@pure("cvt.pack.sat.dtype.s32.b32", "d:u32 = a:s32, b:s32, c", dtype="u8 s8 u4 s4 u2 s2", evidence=isa_defined)
 def pack(op: Op, a: Array, b: Array, c: Array | None = None) -> Array:
     width = op.dtype.bits
     high, low = (raw(clamp(x, op.dtype)) & (1 << width) - 1 for x in (a, b))

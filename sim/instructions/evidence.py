@@ -6,11 +6,11 @@ from lanewise.sim.isa.table import Op
 from lanewise.specs.evidence import Evidence
 
 
-def defined(op: Op) -> Evidence:
+def isa_defined(op: Op) -> Evidence:
     """For an instruction whose every result the ISA defines."""
     return Evidence.MEASURED if op.arch.name == "sm_90" else Evidence.PUBLISHED
 
 
-def left_open(op: Op) -> Evidence:
+def machine_specific(op: Op) -> Evidence:
     """For an instruction with results that the ISA leaves to the machine, such as the bits of a NaN."""
     return Evidence.MEASURED if op.arch.name == "sm_90" else Evidence.INFERRED

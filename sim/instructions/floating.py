@@ -28,7 +28,7 @@ from lanewise.sim.numerics.formats import (
 from lanewise.sim.numerics.integers import raw
 from lanewise.specs.types import ElementType
 
-from .evidence import defined, left_open
+from .evidence import isa_defined, machine_specific
 
 ROUNDINGS = "rn rz rm rp"
 _HALVES, _BRAINS = "f16 f16x2", "bf16 bf16x2"
@@ -68,7 +68,7 @@ def _one_clamp(op: Op) -> None:
 
 
 def _form(syntax: str, operands: str, rnd: str = ROUNDINGS, **more: Any) -> None:
-    pure(syntax, operands, rnd=rnd, evidence=left_open, **more)(arithmetic)
+    pure(syntax, operands, rnd=rnd, evidence=machine_specific, **more)(arithmetic)
 
 
 for opcode in ("add", "sub", "mul"):
@@ -101,7 +101,7 @@ _form("sqrt.rnd.f64", "d = a")
     direction="rz rm rp",
     type=_BRAINS,
     requires={"oob": "sm_90"},
-    evidence=left_open,
+    evidence=machine_specific,
 )
 def fma_outside_the_isa(op: Op, a: Array, b: Array, c: Array) -> Array:
     """ptxas 13.0 takes these. For a pair it rounds to nearest. It reads a single value as an f16, rounds the sum
@@ -111,10 +111,10 @@ def fma_outside_the_isa(op: Op, a: Array, b: Array, c: Array) -> Array:
     return from_f32(floats.fma(to_f32(a, F16), to_f32(b, F16), to_f32(c, F16), F32, op.direction), F16)
 
 
-@pure("abs{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=left_open)
-@pure("neg{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=left_open)
-@pure("abs.type", "d = a", type=f"f64 {_BRAINS}", evidence=left_open)
-@pure("neg.type", "d = a", type=f"f64 {_BRAINS}", evidence=left_open)
+@pure("abs{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=machine_specific)
+@pure("neg{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=machine_specific)
+@pure("abs.type", "d = a", type=f"f64 {_BRAINS}", evidence=machine_specific)
+@pure("neg.type", "d = a", type=f"f64 {_BRAINS}", evidence=machine_specific)
 def change_sign(op: Op, a: Array) -> Array:
     """The GPU adds the operand to -0, so a NaN comes out as it does from an addition."""
 
@@ -127,7 +127,7 @@ def change_sign(op: Op, a: Array) -> Array:
     return each_element(change, op.type, a)
 
 
-@pure("copysign.type", "d = sign, a", type="f32 f64", evidence=defined)
+@pure("copysign.type", "d = sign, a", type="f32 f64", evidence=isa_defined)
 def copysign(op: Op, sign: Array, a: Array) -> Array:
     return np.copysign(a, sign)
 
@@ -151,7 +151,7 @@ def _xorsign_with_abs(op: Op) -> None:
 
 
 for opcode in ("min", "max"):
-    pure(opcode + ".f64", "d = a, b", evidence=left_open)(extreme)
+    pure(opcode + ".f64", "d = a, b", evidence=machine_specific)(extreme)
     for syntax, types in (("{.ftz}{.NaN}", f"f32 {_HALVES}"), ("{.NaN}", _BRAINS)):
         pure(
             opcode + syntax + "{.xorsign}{.abs}.type",
@@ -159,5 +159,5 @@ for opcode in ("min", "max"):
             type=types,
             legal=_xorsign_with_abs,
             requires={"xorsign": "sm_86"},
-            evidence=left_open,
+            evidence=machine_specific,
         )(extreme)

@@ -9,7 +9,7 @@ from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.integers import clamp, divide, elements, multiply_high, multiply_wide, packed, raw
 from lanewise.specs.types import TYPES
 
-from .evidence import defined, left_open
+from .evidence import isa_defined, machine_specific
 
 INTEGERS = "u16 u32 u64 s16 s32 s64"
 _SIGNED = "s16 s32 s64"
@@ -29,73 +29,73 @@ def _doubles(op: Op) -> None:
     op.double = TYPES[f"{op.type.name[0]}{2 * op.type.bits}"]
 
 
-@pure("add.type", "d = a, b", type=INTEGERS, evidence=defined)
+@pure("add.type", "d = a, b", type=INTEGERS, evidence=isa_defined)
 def add(op: Op, a: Array, b: Array) -> Array:
     return a + b
 
 
-@pure("add.type", "d = a, b", type="u16x2 s16x2", requires="sm_90", evidence=defined)
+@pure("add.type", "d = a, b", type="u16x2 s16x2", requires="sm_90", evidence=isa_defined)
 def add_pairs(op: Op, a: Array, b: Array) -> Array:
     return packed(elements(a, np.uint16) + elements(b, np.uint16))
 
 
-@pure("add.sat.s32", "d = a, b", evidence=defined)
+@pure("add.sat.s32", "d = a, b", evidence=isa_defined)
 def add_saturating(op: Op, a: Array, b: Array) -> Array:
     return _saturate(a.astype(np.int64) + b)
 
 
-@pure("sub.type", "d = a, b", type=INTEGERS, evidence=defined)
+@pure("sub.type", "d = a, b", type=INTEGERS, evidence=isa_defined)
 def sub(op: Op, a: Array, b: Array) -> Array:
     return a - b
 
 
-@pure("sub.sat.s32", "d = a, b", evidence=defined)
+@pure("sub.sat.s32", "d = a, b", evidence=isa_defined)
 def sub_saturating(op: Op, a: Array, b: Array) -> Array:
     return _saturate(a.astype(np.int64) - b)
 
 
-@pure("mul.half.type", "d = a, b", half="lo hi", type=INTEGERS, evidence=defined)
+@pure("mul.half.type", "d = a, b", half="lo hi", type=INTEGERS, evidence=isa_defined)
 def mul(op: Op, a: Array, b: Array) -> Array:
     return _half_product(op, a, b)
 
 
-@pure("mul.wide.type", "d:double = a, b", type="u16 u32 s16 s32", legal=_doubles, evidence=defined)
+@pure("mul.wide.type", "d:double = a, b", type="u16 u32 s16 s32", legal=_doubles, evidence=isa_defined)
 def mul_wide(op: Op, a: Array, b: Array) -> Array:
     return multiply_wide(a, b)
 
 
-@pure("mad.half.type", "d = a, b, c", half="lo hi", type=INTEGERS, evidence=defined)
+@pure("mad.half.type", "d = a, b, c", half="lo hi", type=INTEGERS, evidence=isa_defined)
 def mad(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _half_product(op, a, b) + c
 
 
-@pure("mad.wide.type", "d:double = a, b, c:double", type="u16 u32 s16 s32", legal=_doubles, evidence=defined)
+@pure("mad.wide.type", "d:double = a, b, c:double", type="u16 u32 s16 s32", legal=_doubles, evidence=isa_defined)
 def mad_wide(op: Op, a: Array, b: Array, c: Array) -> Array:
     return multiply_wide(a, b) + c
 
 
-@pure("mad.hi.sat.s32", "d = a, b, c", evidence=defined)
+@pure("mad.hi.sat.s32", "d = a, b, c", evidence=isa_defined)
 def mad_saturating(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _saturate(multiply_high(a, b).astype(np.int64) + c)
 
 
-@pure("mul24.half.type", "d = a, b", half="lo hi", type=_WORDS, evidence=defined)
+@pure("mul24.half.type", "d = a, b", half="lo hi", type=_WORDS, evidence=isa_defined)
 def mul24(op: Op, a: Array, b: Array) -> Array:
     product = multiply_wide(a << 8 >> 8, b << 8 >> 8)
     return (product if op.half == "lo" else product >> 16).astype(a.dtype)
 
 
-@pure("mad24.half.type", "d = a, b, c", half="lo hi", type=_WORDS, evidence=defined)
+@pure("mad24.half.type", "d = a, b, c", half="lo hi", type=_WORDS, evidence=isa_defined)
 def mad24(op: Op, a: Array, b: Array, c: Array) -> Array:
     return mul24(op, a, b) + c
 
 
-@pure("mad24.half.sat.s32", "d = a, b, c", half="hi", evidence=defined)
+@pure("mad24.half.sat.s32", "d = a, b, c", half="hi", evidence=isa_defined)
 def mad24_saturating(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _saturate(mul24(op, a, b).astype(np.int64) + c)
 
 
-@pure("sad.type", "d = a, b, c", type=INTEGERS, evidence=defined)
+@pure("sad.type", "d = a, b, c", type=INTEGERS, evidence=isa_defined)
 def sad(op: Op, a: Array, b: Array, c: Array) -> Array:
     return np.maximum(a, b) - np.minimum(a, b) + c
 
@@ -105,22 +105,22 @@ def _ones_where_zero(result: Array, divisor: Array) -> Array:
     return result if divisor.all() else np.where(divisor == 0, ~result.dtype.type(0), result)
 
 
-@pure("div.type", "d = a, b", type=INTEGERS, evidence=left_open)
+@pure("div.type", "d = a, b", type=INTEGERS, evidence=machine_specific)
 def div(op: Op, a: Array, b: Array) -> Array:
     return _ones_where_zero(divide(a, b), b)
 
 
-@pure("rem.type", "d = a, b", type=INTEGERS, evidence=left_open)
+@pure("rem.type", "d = a, b", type=INTEGERS, evidence=machine_specific)
 def rem(op: Op, a: Array, b: Array) -> Array:
     return _ones_where_zero(a - divide(a, b) * b, b)
 
 
-@pure("abs.type", "d = a", type=_SIGNED, evidence=defined)
+@pure("abs.type", "d = a", type=_SIGNED, evidence=isa_defined)
 def absolute(op: Op, a: Array) -> Array:
     return np.abs(a)
 
 
-@pure("neg.type", "d = a", type=_SIGNED, evidence=defined)
+@pure("neg.type", "d = a", type=_SIGNED, evidence=isa_defined)
 def neg(op: Op, a: Array) -> Array:
     return -a
 
@@ -135,10 +135,20 @@ _EXTREME_GATES = dict.fromkeys(("relu", "u16x2", "s16x2"), "sm_90")
 
 
 @pure(
-    "min{.relu}.type", "d = a, b", type=_EXTREME_TYPES, legal=_relu_is_signed, requires=_EXTREME_GATES, evidence=defined
+    "min{.relu}.type",
+    "d = a, b",
+    type=_EXTREME_TYPES,
+    legal=_relu_is_signed,
+    requires=_EXTREME_GATES,
+    evidence=isa_defined,
 )
 @pure(
-    "max{.relu}.type", "d = a, b", type=_EXTREME_TYPES, legal=_relu_is_signed, requires=_EXTREME_GATES, evidence=defined
+    "max{.relu}.type",
+    "d = a, b",
+    type=_EXTREME_TYPES,
+    legal=_relu_is_signed,
+    requires=_EXTREME_GATES,
+    evidence=isa_defined,
 )
 def extreme(op: Op, a: Array, b: Array) -> Array:
     is_pair = op.type.count == 2
@@ -155,7 +165,7 @@ def _parts(a: Array, size: int) -> Array:
     return elements(a, np.dtype(f"{a.dtype.kind}{size}")).astype(np.int32)
 
 
-@pure("dp4a.atype.btype", "d:b32 = a:atype, b:btype, c:b32", atype=_WORDS, btype=_WORDS, evidence=defined)
+@pure("dp4a.atype.btype", "d:b32 = a:atype, b:btype, c:b32", atype=_WORDS, btype=_WORDS, evidence=isa_defined)
 def dp4a(op: Op, a: Array, b: Array, c: Array) -> Array:
     products = raw(_parts(a, 1) * _parts(b, 1))
     return products[..., 0] + products[..., 1] + products[..., 2] + products[..., 3] + c
@@ -167,7 +177,7 @@ def dp4a(op: Op, a: Array, b: Array, c: Array) -> Array:
     half="lo hi",
     atype=_WORDS,
     btype=_WORDS,
-    evidence=defined,
+    evidence=isa_defined,
 )
 def dp2a(op: Op, a: Array, b: Array, c: Array) -> Array:
     products = raw(_parts(a, 2) * (_parts(b, 1)[..., :2] if op.half == "lo" else _parts(b, 1)[..., 2:]))
@@ -178,10 +188,10 @@ def dp2a(op: Op, a: Array, b: Array, c: Array) -> Array:
 # which shows when a chain mixes additions and subtractions.
 
 
-@pure("add.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=left_open)
-@pure("sub.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=left_open)
-@pure("addc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=left_open)
-@pure("subc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=left_open)
+@pure("add.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific)
+@pure("sub.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific)
+@pure("addc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
+@pure("subc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
 def add_carrying(op: Op, a: Array, b: Array, carry: Array | None = None) -> tuple[Array, Array]:
     subtracts = op.opcode.startswith("sub")
     partial = raw(a) + (~raw(b) if subtracts else raw(b))
@@ -189,14 +199,14 @@ def add_carrying(op: Op, a: Array, b: Array, carry: Array | None = None) -> tupl
     return total, (partial < raw(a)) | (total < partial)
 
 
-@pure("addc.type", "d = a, b, %carry", type=INTEGERS, evidence=left_open)
-@pure("subc.type", "d = a, b, %carry", type=INTEGERS, evidence=left_open)
+@pure("addc.type", "d = a, b, %carry", type=INTEGERS, evidence=machine_specific)
+@pure("subc.type", "d = a, b, %carry", type=INTEGERS, evidence=machine_specific)
 def add_carry(op: Op, a: Array, b: Array, carry: Array) -> Array:
     return add_carrying(op, a, b, carry)[0]
 
 
-@pure("addc.sat.s32", "d = a, b, %carry", evidence=left_open)
-@pure("subc.sat.s32", "d = a, b, %carry", evidence=left_open)
+@pure("addc.sat.s32", "d = a, b, %carry", evidence=machine_specific)
+@pure("subc.sat.s32", "d = a, b, %carry", evidence=machine_specific)
 def add_carry_saturating(op: Op, a: Array, b: Array, carry: Array) -> Array:
     return _saturate(a.astype(np.int64) + (~b if op.opcode == "subc" else b) + carry)
 
@@ -206,21 +216,23 @@ def _half_first(op: Op) -> None:
         raise Illegal(f".{op.half} must come straight after madc")
 
 
-@pure("mad.half.cc.type", "d, %carry = a, b, c", half="lo hi", type=_CARRYING, evidence=left_open)
+@pure("mad.half.cc.type", "d, %carry = a, b, c", half="lo hi", type=_CARRYING, evidence=machine_specific)
 @pure(
     "madc.half.cc.type",
     "d, %carry = a, b, c, %carry",
     half="lo hi",
     type=_CARRYING,
     legal=_half_first,
-    evidence=left_open,
+    evidence=machine_specific,
 )
 def mad_carrying(op: Op, a: Array, b: Array, c: Array, carry: Array | None = None) -> tuple[Array, Array]:
     return add_carrying(op, _half_product(op, a, b), c, carry)
 
 
-@pure("madc.half.sat.s32", "d = a, b, c, %carry", half="hi", legal=_half_first, evidence=left_open)
-@pure("madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, legal=_half_first, evidence=left_open)
+@pure("madc.half.sat.s32", "d = a, b, c, %carry", half="hi", legal=_half_first, evidence=machine_specific)
+@pure(
+    "madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, legal=_half_first, evidence=machine_specific
+)
 def mad_carry(op: Op, a: Array, b: Array, c: Array, carry: Array) -> Array:
     """The ISA has no 16-bit or saturating form. ptxas takes them, works in 32 bits and ignores .sat."""
     if op.type.bits == 16:

@@ -6,10 +6,10 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Illegal, Op, effect, pure
 
-from .evidence import defined
+from .evidence import isa_defined
 
 SHARED = "shared shared::cta shared::cluster"
 SCOPES = "cta cluster gpu sys"
@@ -43,7 +43,7 @@ def _access(op: Op) -> None:
 @effect(
     "ld{.mmio}{.order}{.scope}{.space}{.cache}{.nc}{.eviction}{.hint}{.prefetch}{.vector}.type",
     "d:~type*count = [a], policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     order="weak volatile relaxed acquire",
     space=f"const global local param param::entry param::func {SHARED}",
     cache="ca cg cs lu cv",
@@ -52,7 +52,7 @@ def _access(op: Op) -> None:
     requires=GATES,
     **_CHOICES,
 )
-def ld(lanes: Lanes, op: Op, a: Address, policy: Array | None = None) -> Array:
+def ld(lanes: Lanes, op: Op, a: Pointer, policy: Array | None = None) -> Array:
     return lanes.load(op.space, a, op.type.raw, op.count)
 
 
@@ -69,7 +69,7 @@ effect(
 @effect(
     "st{.mmio}{.order}{.scope}{.space}{.cache}{.eviction}{.hint}{.vector}.type",
     "[a], b:~type*count, policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     order="weak volatile relaxed release",
     space=f"global local param param::func {SHARED}",
     cache="wb cg cs wt",
@@ -77,7 +77,7 @@ effect(
     requires=GATES,
     **_CHOICES,
 )
-def st(lanes: Lanes, op: Op, a: Address, b: list[Array], policy: Array | None) -> None:
+def st(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
     lanes.store(op.space, a, b)
 
 

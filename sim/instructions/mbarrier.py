@@ -12,11 +12,11 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import MAX_COUNT, Found
 from lanewise.sim.engine.memory import ABSENT, scatter
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.specs.types import TYPES
 
-from .evidence import defined
+from .evidence import isa_defined
 from .load_store import SHARED
 
 OWN = "shared shared::cta"
@@ -31,9 +31,9 @@ def _in_range(lanes: Lanes, count: Array, least: int) -> Array:
     return count.astype(np.int64)
 
 
-@effect("mbarrier.init{.space}.b64", "[a], count:u32", evidence=defined, space=OWN)
-@effect("mbarrier.inval{.space}.b64", "[a]", evidence=defined, space=OWN)
-def init(lanes: Lanes, op: Op, a: Address, count: Array | None = None) -> None:
+@effect("mbarrier.init{.space}.b64", "[a], count:u32", evidence=isa_defined, space=OWN)
+@effect("mbarrier.inval{.space}.b64", "[a]", evidence=isa_defined, space=OWN)
+def init(lanes: Lanes, op: Op, a: Pointer, count: Array | None = None) -> None:
     offsets = Found.at(lanes, op.space, a).offsets
     states = np.full(offsets.shape, 0 if count is None else mbarriers.fresh(_in_range(lanes, count, 1)), np.int64)
     scatter(lanes.batch.shared.for_writing(), offsets.reshape(-1), states.view(np.uint64).reshape(1, -1))
@@ -46,14 +46,14 @@ def init(lanes: Lanes, op: Op, a: Address, count: Array | None = None) -> None:
 @effect(
     "mbarrier.action{.order}{.scope}{.space}.b64",
     "[a], count:u32",
-    evidence=defined,
+    evidence=isa_defined,
     action="expect_tx complete_tx",
     order="relaxed",
     scope="cta cluster",
     space=SHARED,
     requires="sm_90",
 )
-def transaction(lanes: Lanes, op: Op, a: Address, count: Array) -> None:
+def transaction(lanes: Lanes, op: Op, a: Pointer, count: Array) -> None:
     size = _in_range(lanes, count, 0)
     Found.at(lanes, op.space, a).update(lanes, expect=size if op.action == "expect_tx" else -size)
 
@@ -61,7 +61,7 @@ def transaction(lanes: Lanes, op: Op, a: Address, count: Array) -> None:
 @effect(
     "mbarrier.action{.kind}{.order}{.scope}{.space}.b64",
     "state = [a], count:u32?",
-    evidence=defined,
+    evidence=isa_defined,
     action="arrive arrive_drop",
     kind="expect_tx noComplete",
     order="release relaxed",
@@ -69,7 +69,7 @@ def transaction(lanes: Lanes, op: Op, a: Address, count: Array) -> None:
     space=SHARED,
     requires=_GATES,
 )
-def arrive(lanes: Lanes, op: Op, a: Address, count: Array | None) -> Array:
+def arrive(lanes: Lanes, op: Op, a: Pointer, count: Array | None) -> Array:
     found, drop = Found.at(lanes, op.space, a), op.action == "arrive_drop"
     if count is None:
         return found.update(lanes, 1, drop=drop)
@@ -78,8 +78,8 @@ def arrive(lanes: Lanes, op: Op, a: Address, count: Array | None) -> Array:
     return found.update(lanes, _in_range(lanes, count, 1), drop=drop)
 
 
-@effect("cp.async.mbarrier.arrive{.noinc}{.space}.b64", "[a]", evidence=defined, space=OWN)
-def arrive_after_copies(lanes: Lanes, op: Op, a: Address) -> None:
+@effect("cp.async.mbarrier.arrive{.noinc}{.space}.b64", "[a]", evidence=isa_defined, space=OWN)
+def arrive_after_copies(lanes: Lanes, op: Op, a: Pointer) -> None:
     """The copies are already done. Without .noinc the arrival only cancels one that the instruction added."""
     Found.at(lanes, op.space, a).update(lanes, int(op.noinc))
 
@@ -91,7 +91,7 @@ def _phase_operand(op: Op) -> None:
 @effect(
     "mbarrier.action{.parity}{.order}{.scope}{.space}.b64",
     "done:pred = [a], phase:phase, patience:u32?",
-    evidence=defined,
+    evidence=isa_defined,
     action="test_wait try_wait",
     order="acquire relaxed",
     scope="cta cluster",
@@ -99,7 +99,7 @@ def _phase_operand(op: Op) -> None:
     legal=_phase_operand,
     requires=_GATES,
 )
-def wait(lanes: Lanes, op: Op, a: Address, phase: Array, patience: Array | None) -> Array:
+def wait(lanes: Lanes, op: Op, a: Pointer, phase: Array, patience: Array | None) -> Array:
     found = Found.at(lanes, op.space, a)
     done = mbarriers.parity(found.read(lanes)) != (phase & 1 if op.parity else mbarriers.parity(phase.view(np.int64)))
     if (index := lanes.first(~done)) is not None:
@@ -109,6 +109,6 @@ def wait(lanes: Lanes, op: Op, a: Address, phase: Array, patience: Array | None)
     return done
 
 
-@pure("mbarrier.pending_count.b64", "count:u32 = state", evidence=defined)
+@pure("mbarrier.pending_count.b64", "count:u32 = state", evidence=isa_defined)
 def pending_count(op: Op, state: Array) -> Array:
     return mbarriers.pending(state).astype(np.uint32)

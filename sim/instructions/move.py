@@ -10,7 +10,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.table import Illegal, Op, effect, pure
 from lanewise.specs.types import B128, TYPES
 
-from .evidence import defined
+from .evidence import isa_defined
 
 WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
 SPACES = "const global local shared shared::cta shared::cluster param param::entry"
@@ -18,13 +18,13 @@ CLUSTER = {"shared::cluster": "sm_90"}
 _RANK_BITS = 0xFF << RANK_SHIFT
 
 
-@pure("mov.type", "d = a", evidence=defined, type=f"pred b128 {WORDS}")
+@pure("mov.type", "d = a", evidence=isa_defined, type=f"pred b128 {WORDS}")
 def mov(op: Op, a: Array) -> Array:
     return a
 
 
-@pure("mov.v2.type", "d*2 = a*2", evidence=defined, type=WORDS)
-@pure("mov.v4.type", "d*4 = a*4", evidence=defined, type=WORDS)
+@pure("mov.v2.type", "d*2 = a*2", evidence=isa_defined, type=WORDS)
+@pure("mov.v4.type", "d*4 = a*4", evidence=isa_defined, type=WORDS)
 def mov_vector(op: Op, a: list[Array]) -> list[Array]:
     return a
 
@@ -37,8 +37,8 @@ def _quarters(op: Op) -> None:
     op.part, op.parts = TYPES[f"b{op.type.bits // 4}"], 4
 
 
-@pure("mov.type", "d = a:part*parts", evidence=defined, type="b32 b64 b128", legal=_quarters)
-@pure("mov.type", "d = a:part*parts", evidence=defined, type="b16 b32 b64 b128", legal=_halves)
+@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b32 b64 b128", legal=_quarters)
+@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves)
 def pack(op: Op, a: list[Array]) -> Array:
     if op.type.raw == B128:
         return np.stack(np.broadcast_arrays(*a), -1).view(B128)[..., 0]
@@ -48,8 +48,8 @@ def pack(op: Op, a: list[Array]) -> Array:
     return d
 
 
-@pure("mov.type", "d:part*parts = a", evidence=defined, type="b32 b64 b128", legal=_quarters)
-@pure("mov.type", "d:part*parts = a", evidence=defined, type="b16 b32 b64 b128", legal=_halves)
+@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b32 b64 b128", legal=_quarters)
+@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves)
 def unpack(op: Op, a: Array) -> list[Array]:
     if op.type.raw == B128:
         return list(np.moveaxis(a.copy()[..., None].view(op.part.raw), -1, 0).copy())
@@ -63,14 +63,16 @@ def _window(op: Op) -> None:
         raise Illegal("generic addresses have 64 bits")
 
 
-@pure("cvta{.to}.space.type", "d = a", evidence=defined, space=SPACES, type="u32 u64", legal=_window, requires=CLUSTER)
+@pure(
+    "cvta{.to}.space.type", "d = a", evidence=isa_defined, space=SPACES, type="u32 u64", legal=_window, requires=CLUSTER
+)
 def cvta(op: Op, a: Array) -> Array:
     if not op.start:
         return a
     return a - op.start if op.to else (a & 0xFFFFFFFF) + op.start
 
 
-@effect("isspacep.space", "p:pred = a:u64", evidence=defined, space=SPACES, requires=CLUSTER)
+@effect("isspacep.space", "p:pred = a:u64", evidence=isa_defined, space=SPACES, requires=CLUSTER)
 def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
     window = a >> WINDOW_BITS
     if op.space == "global":  # the parameters' window lies inside the global one
@@ -82,7 +84,12 @@ def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
 
 
 @pure(
-    "mapa{.space}.type", "d = a, rank:u32", evidence=defined, space="shared::cluster", type="u32 u64", requires="sm_90"
+    "mapa{.space}.type",
+    "d = a, rank:u32",
+    evidence=isa_defined,
+    space="shared::cluster",
+    type="u32 u64",
+    requires="sm_90",
 )
 def mapa(op: Op, a: Array, rank: Array) -> Array:
     # CUTLASS maps ranks that do not exist and never uses the result, so only an access can be at fault.
@@ -90,7 +97,12 @@ def mapa(op: Op, a: Array, rank: Array) -> Array:
 
 
 @pure(
-    "getctarank{.space}.type", "d:u32 = a", evidence=defined, space="shared::cluster", type="u32 u64", requires="sm_90"
+    "getctarank{.space}.type",
+    "d:u32 = a",
+    evidence=isa_defined,
+    space="shared::cluster",
+    type="u32 u64",
+    requires="sm_90",
 )
 def getctarank(op: Op, a: Array) -> Array:
     return ((a & _RANK_BITS) >> RANK_SHIFT).astype(np.uint32)

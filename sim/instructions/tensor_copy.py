@@ -13,7 +13,7 @@ from numpy import ndarray as Array
 from lanewise.ptx.launches.tensor_map import SWIZZLES
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import EVERY_LANE, LANE, Lanes
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
 from lanewise.sim.isa.table import Illegal, Op, effect, pure
 from lanewise.sim.numerics.formats import F32, encode, flush
@@ -23,7 +23,7 @@ from lanewise.specs.types import TYPES, ElementType
 
 from . import atomic
 from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
-from .evidence import defined
+from .evidence import isa_defined
 from .load_store import HINT, SCOPES
 from .warp import warp_sync
 
@@ -35,7 +35,7 @@ Pick = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Transfer:
+class BoxTransfer:
     """One box for each CTA of `lanes`, cut into pieces of `count` words. Arrays are (CTAs, 1, pieces)."""
 
     lanes: Lanes
@@ -66,7 +66,7 @@ def _box(extents: tuple[int, ...], steps: tuple[int, ...], size: int, piece: int
     return places, row * max(extents[0] * size, span) + column * piece
 
 
-def _transfers(lanes: Lanes, op: Op, tensor: Address, shared: Address) -> Iterator[Transfer]:
+def _transfers(lanes: Lanes, op: Op, tensor: Pointer, shared: Pointer) -> Iterator[BoxTransfer]:
     rank = int(op.dimensions[0])
     lanes.fault(Kind.INVALID_OPERAND, len(tensor.coordinates) != rank, f"a .{rank}d copy takes {rank} coordinates")
     lanes.fault(Kind.MISALIGNED, shared.value % 128 != 0, "a box in shared memory must start at a multiple of 128")
@@ -87,7 +87,7 @@ def _transfers(lanes: Lanes, op: Op, tensor: Address, shared: Address) -> Iterat
             yield _plan(part, narrow, op, maps[alike], narrow(shared.value), [narrow(c) for c in tensor.coordinates])
 
 
-def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: list[Array]) -> Transfer:
+def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: list[Array]) -> BoxTransfer:
     first, rank = maps[0], len(corner)
     code, mode = int(first["elemtype"]), int(first["swizzle_mode"])
     extents, steps = (tuple(first[field][:rank].tolist()) for field in ("box_dim", "element_stride"))
@@ -114,7 +114,7 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
         # A store does not stop at the end of a row, but at the end of that row's last 16 bytes.
         rows = [(o + p >= 0) & (o + p < limit) for o, p, limit in zip(corner[1:], places[1:], limits[1:], strict=False)]
         tail = reduce(np.logical_and, rows, (corner[0] + places[0]) * size // CHUNK * CHUNK < limits[0] * size)
-        inside = inside | tail & lanes.machine.device.holds(address)
+        inside = inside | tail & lanes.machine.grid.holds(address)
     word = element.carrier if op.operation or piece < CHUNK or element.name == "tf32" else _LONG
     if lanes.observer and mode and (skew := int((start % (8 * SWIZZLES[mode])).max())):
         text = f"the box starts {skew} bytes past a multiple of {8 * SWIZZLES[mode]}, and the swizzle acts on"
@@ -122,12 +122,12 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
             lanes, "swizzle-base", f"{text} the address, not on the offset in the tile: align the tile"
         )
     swizzled = Swizzle.mode(mode, 1)(start + offsets)
-    return Transfer(
+    return BoxTransfer(
         lanes, pick, code, bool(first["fill_mode"]), word, piece // word.itemsize, swizzled, address, inside
     )
 
 
-def _converted(words: Array, box: Transfer) -> Array:
+def _converted(words: Array, box: BoxTransfer) -> Array:
     """What a load makes of the tensor's elements."""
     if box.element.name == "tf32":
         values = words.view(np.float32)
@@ -144,14 +144,14 @@ _TILED: dict[str, Any] = {"dimensions": "1d 2d 3d 4d 5d", "hint": HINT, "require
 @effect(
     f"cp.async.bulk.tensor.dimensions.to.global{{.tile}}.{SIGNAL}{{.multicast}}{{.hint}}",
     "[to], [tensor], [signal], ranks:b16?multicast, policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     to="shared::cta shared::cluster",
     multicast=MULTICAST,
     **_TILED,
 )
-def load(lanes: Lanes, op: Op, to: Address, tensor: Address, signal: Address, ranks: Array | None, _: object) -> None:
+def load(lanes: Lanes, op: Op, to: Pointer, tensor: Pointer, signal: Pointer, ranks: Array | None, _: object) -> None:
     for box in _transfers(lanes, op, tensor, to):
-        how: dict[str, Any] = {"listed": True, "queue": "mbarrier"}
+        how: dict[str, Any] = {"per_warp": True, "queue": "mbarrier"}
         words = _converted(box.lanes.load("global", box.address, box.word, box.count, where=box.inside, **how), box)
         named = None if ranks is None else box.pick(ranks)
         for part, places, barrier in receivers(box.lanes, box.shared, box.pick(signal.value), named):
@@ -162,21 +162,21 @@ def load(lanes: Lanes, op: Op, to: Address, tensor: Address, signal: Address, ra
 @effect(
     "cp.async.bulk.tensor.dimensions.global.shared::cta{.tile}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     **_TILED,
 )
 @effect(
     "cp.reduce.async.bulk.tensor.dimensions.global.shared::cta.operation{.tile}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
-    evidence=defined,
+    evidence=isa_defined,
     operation=atomic.REDUCTIONS,
     **_TILED,
 )
-def store(lanes: Lanes, op: Op, tensor: Address, source: Address, _: object) -> None:
+def store(lanes: Lanes, op: Op, tensor: Pointer, source: Pointer, _: object) -> None:
     for corner in tensor.coordinates:
         lanes.fault(Kind.INVALID_OPERAND, corner < 0, "a box that is stored cannot start at a negative coordinate")
     for box in _transfers(lanes, op, tensor, source):
-        how: dict[str, Any] = {"listed": True, "queue": "bulk", "where": box.inside}
+        how: dict[str, Any] = {"per_warp": True, "queue": "bulk", "where": box.inside}
         words = box.lanes.load("shared::cta", box.shared, box.word, box.count, **how)
         typed = Op(op.opcode, op.modifiers, op.arch)
         typed.operation, typed.type = op.operation, F32 if box.element.name == "tf32" else box.element
@@ -203,14 +203,14 @@ def _field(op: Op) -> None:
 @effect(
     "tensormap.replace.tile.field{.space}.b1024.type",
     "[a], #dimension?is_array, value",
-    evidence=defined,
+    evidence=isa_defined,
     field=" ".join(DESCRIPTOR.names or ()),
     space="global shared::cta",
     type="b32 b64",
     legal=_field,
     requires="sm_90a",
 )
-def replace(lanes: Lanes, op: Op, a: Address, dimension: int | None, value: Array) -> None:
+def replace(lanes: Lanes, op: Op, a: Pointer, dimension: int | None, value: Array) -> None:
     lanes.fault(Kind.INVALID_OPERAND, not 0 <= (dimension or 0) < 5, "a tensor map has dimensions 0 to 4")
     word = op.field_type.base
     lanes.store(op.space, a.value + op.field_offset + (dimension or 0) * word.itemsize, [value.astype(word)])
@@ -219,12 +219,12 @@ def replace(lanes: Lanes, op: Op, a: Address, dimension: int | None, value: Arra
 @effect(
     "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.scope.sync.aligned",
     "[to], [source], #size",
-    evidence=defined,
+    evidence=isa_defined,
     scope=SCOPES,
     sync="warp",
     requires="sm_90",
 )
-def publish(lanes: Lanes, op: Op, to: Address, source: Address, size: int) -> None:
+def publish(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int) -> None:
     """The warp copies the map, a word for each lane."""
     warp_sync(lanes, op, EVERY_LANE)
     word = lanes.load("shared::cta", source.value + 4 * LANE, np.dtype(np.uint32))

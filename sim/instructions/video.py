@@ -16,9 +16,9 @@ from lanewise.sim.isa.table import Op, pure
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 
-from .evidence import defined
+from .evidence import isa_defined
 
-_WORDS: dict[str, Any] = {"dtype": "u32 s32", "atype": "u32 s32", "btype": "u32 s32", "evidence": defined}
+_WORDS: dict[str, Any] = {"dtype": "u32 s32", "atype": "u32 s32", "btype": "u32 s32", "evidence": isa_defined}
 _COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,

@@ -10,7 +10,7 @@ from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.isa.table import Illegal, Op, effect
 from lanewise.specs.architectures import WARP_SIZE
 
-from .evidence import defined
+from .evidence import isa_defined
 
 
 def _per_lane(values: Array) -> Array:
@@ -28,12 +28,14 @@ def _partners(lanes: Lanes, membermask: Array) -> Array:
     return membermask & _here(lanes)
 
 
-@effect("activemask.b32", "d = ", evidence=defined)
+@effect("activemask.b32", "d = ", evidence=isa_defined)
 def activemask(lanes: Lanes, op: Op) -> Array:
     return _here(lanes)
 
 
-@effect("shfl.sync.mode.b32", "d|p = a, b, c, membermask", evidence=defined, mode="up down bfly idx", sync="members")
+@effect(
+    "shfl.sync.mode.b32", "d|p = a, b, c, membermask", evidence=isa_defined, mode="up down bfly idx", sync="members"
+)
 def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) -> tuple[Array, Array]:
     lane, b, c = LANE.view(np.int32), b.view(np.int32) & 31, c.view(np.int32)
     segment = c >> 8 & 31
@@ -53,8 +55,8 @@ def from_lanes(values: Array, source: Array) -> Array:
     return values.take(source[0, 0], 2) if source.size == WARP_SIZE else np.take_along_axis(values, source, 2)
 
 
-@effect("vote.sync.mode.pred", "d = a, membermask:b32", evidence=defined, mode="all any uni", sync="members")
-@effect("vote.sync.ballot.b32", "d = a:pred, membermask", evidence=defined, sync="members")
+@effect("vote.sync.mode.pred", "d = a, membermask:b32", evidence=isa_defined, mode="all any uni", sync="members")
+@effect("vote.sync.ballot.b32", "d = a:pred, membermask", evidence=isa_defined, sync="members")
 def vote(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     voters = _partners(lanes, membermask)
     ayes = lane_bits(a) & voters
@@ -78,12 +80,12 @@ def _equal_lanes(a: Array) -> Array:
     return np.packbits(a[..., None] == a[:, :, None, :], axis=3, bitorder="little").view("<u4")[..., 0]
 
 
-@effect("match.any.sync.type", "d:b32 = a, membermask:b32", evidence=defined, type="b32 b64", sync="members")
+@effect("match.any.sync.type", "d:b32 = a, membermask:b32", evidence=isa_defined, type="b32 b64", sync="members")
 def match_any(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     return _equal_lanes(a) & _partners(lanes, membermask)
 
 
-@effect("match.all.sync.type", "d|p:b32 = a, membermask:b32", evidence=defined, type="b32 b64", sync="members")
+@effect("match.all.sync.type", "d|p:b32 = a, membermask:b32", evidence=isa_defined, type="b32 b64", sync="members")
 def match_all(lanes: Lanes, op: Op, a: Array, membermask: Array) -> tuple[Array, Array]:
     partners = _partners(lanes, membermask)
     agree = _equal_lanes(a) & partners == partners
@@ -107,7 +109,7 @@ def _reduction(op: Op) -> None:
 @effect(
     "redux.sync.operation.type",
     "d = a, membermask:b32",
-    evidence=defined,
+    evidence=isa_defined,
     operation="add min max and or xor",
     type="u32 s32 b32",
     legal=_reduction,
@@ -119,14 +121,14 @@ def redux(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     return op.function.reduce(terms, axis=3, dtype=a.dtype)
 
 
-@effect("elect.sync", "d|p:b32 = membermask:b32", evidence=defined, sync="members", requires="sm_90")
+@effect("elect.sync", "d|p:b32 = membermask:b32", evidence=isa_defined, sync="members", requires="sm_90")
 def elect(lanes: Lanes, op: Op, membermask: Array) -> tuple[Array, Array]:
     partners = _partners(lanes, membermask)
     leader = np.bitwise_count((partners & -partners) - 1).astype(np.uint32)
     return leader, leader == LANE
 
 
-@effect("bar.warp.sync", "membermask:b32", evidence=defined, sync="members")
+@effect("bar.warp.sync", "membermask:b32", evidence=isa_defined, sync="members")
 def warp_sync(lanes: Lanes, op: Op, membermask: Array) -> None:
     if lanes.observer:
         lanes.observer.warp_sync(lanes, _partners(lanes, membermask))

@@ -8,7 +8,7 @@ from lanewise.ptx import ir
 from lanewise.specs.types import TYPES, ElementType
 
 
-class Mismatch(Exception):
+class OperandMismatch(Exception):
     """These operands do not fit this form."""
 
 
@@ -25,7 +25,7 @@ def constant(value: ir.Immediate, element: ElementType) -> np.ndarray:
             return np.full((1, 1, 1), np.array(number).astype(element.carrier))
     if value.float_bits and element.kind != "float" and (element.kind != "bits" or value.float_bits != element.bits):
         if (element.name, value.float_bits) != ("b32", 64):
-            raise Mismatch(f"a floating-point constant cannot be a .{element}")
+            raise OperandMismatch(f"a floating-point constant cannot be a .{element}")
         return constant(value, TYPES["f32"]).view(np.uint32)
     data = (bits % (1 << element.bits)).to_bytes(element.size, "little")
     return np.frombuffer(data, element.carrier).reshape(1, 1, 1).copy()

@@ -18,7 +18,7 @@ that names a type is its `ElementType`. `op.type` is the last type written, unle
     a:~type     the register may be wider: a source is cut, a result extended (ld, st, cvt)
     a:b32*4     a vector, passed and returned as a sequence; the count may be an attribute of `op` (None: scalar)
     d|p         a result with an optional predicate beside it (`d|p:b32` types d); both are returned
-    [a]         an `Address` (engine/spaces.py)
+    [a]         a `Pointer` (engine/spaces.py)
     #n          an integer constant, passed as an int
     c?          may be left out, and is then None; `c?hint` is there exactly when `op.hint` is true
     %carry      a hidden register, not written in the PTX: a predicate, unless it has a type

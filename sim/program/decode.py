@@ -20,7 +20,7 @@ from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, pack
 from lanewise.sim.engine.binding import Binding, Reader, Writer
 from lanewise.sim.engine.device_calls import LIBRARY
 from lanewise.sim.engine.specials import UNREPEATABLE
-from lanewise.sim.isa.literals import Mismatch
+from lanewise.sim.isa.literals import OperandMismatch
 from lanewise.sim.isa.matching import matches
 from lanewise.sim.isa.table import Form, Op
 from lanewise.sim.ptxas.rewrite import as_assembled
@@ -161,7 +161,7 @@ class Routine:
             return "shared", shared
         if (address := addresses.function_address(name)) is not None:
             return None, fixed(address)
-        raise Mismatch(
+        raise OperandMismatch(
             f"{name} is not a variable or a device function; launching kernels from a kernel is not modelled"
         )
 
@@ -222,7 +222,7 @@ class Program:
         blocks = flow.blocks(routine.function)
         blocks[-1].instructions.append(ir.Instruction("ret"))
         starts: dict[int, int] = {}
-        links: list[tuple[Step, flow.Block, dict[int, Step | None]]] = []
+        links: list[tuple[Step, flow.BasicBlock, dict[int, Step | None]]] = []
 
         def emit(items: list[int | flow.Loop], latches: dict[int, Step | None]) -> None:
             for item in items:
@@ -266,7 +266,7 @@ class Program:
             step = self._bind(routine, instruction)
         except UnsupportedError as error:
             raise UnsupportedError(f"{error}\n  at {self.kernel.describe(instruction)}") from None
-        except Mismatch as error:
+        except OperandMismatch as error:
             raise InputError(f"{instruction.spelling}: {error}\n  at {self.kernel.describe(instruction)}") from None
         step.next, step.written = step.pc + 1, instruction.line > 0
         step.control = _CONTROLS.get(instruction.opcode, Control.NONE)
@@ -289,7 +289,7 @@ class Program:
         for form, op in matches(instruction.opcode, instruction.modifiers, self.arch):
             try:
                 bound = Binding(routine, form, op, operands)
-            except Mismatch as mismatch:
+            except OperandMismatch as mismatch:
                 mismatches.append(mismatch)
                 continue
             step = Step(instruction, routine, len(self.steps), form, op, passed=passed)
@@ -308,7 +308,7 @@ class Program:
         if callee and callee.function.body is None and name not in LIBRARY:
             raise UnsupportedError(f"{name} is defined outside this module, and is not one of {', '.join(LIBRARY)}")
         if callee and len(callee.formals) != len(call.results) + len(call.arguments):
-            raise Mismatch(f"the arguments and results are not those that {name} declares")
+            raise OperandMismatch(f"the arguments and results are not those that {name} declares")
 
     def _find_live(self) -> list[int]:
         def bits(slots: Iterable[int]) -> int:

@@ -12,7 +12,7 @@ from lanewise.sim.isa.table import forms
 from lanewise.sim.numerics.approx import HUGE, TINY
 from lanewise.specs.types import TYPES, ElementType
 
-from .definitions import Dataflow, derived, is_plain
+from .definitions import ReachingDefinitions, derived, is_plain
 from .folding import Constants, flushing, is_division, is_reciprocal, literal
 
 Fused = list[tuple[Instruction, Instruction]]
@@ -22,20 +22,20 @@ _TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
 _KEPT = {"atom", "call", "mbarrier", "wgmma", "bar", "barrier", "alloca"}
 
 
-class Use(NamedTuple):
+class Addition(NamedTuple):
     """An addition that reads a product."""
 
-    place: int
+    pc: int
     side: int  # 0 for the first operand, 1 for the second
     negated: bool
 
 
 @dataclass
-class Product:
+class Multiplication:
     """A multiplication that may be fused."""
 
-    place: int
-    uses: list[Use] = field(default_factory=list)
+    pc: int
+    uses: list[Addition] = field(default_factory=list)
     is_needed: bool = False  # something reads it that cannot take it in
 
 
@@ -43,19 +43,19 @@ def contract(function: Function) -> tuple[Function, Fused]:
     """The function with an fma in place of each addition that ptxas fuses, and the (mul, add) pairs."""
     if not any(isinstance(s, Instruction) and _is_product(s) for s in function.body or ()):
         return function, []
-    values = Dataflow(function)
+    values = ReachingDefinitions(function)
     chosen = _choose(_products(values))
     changes: dict[int, list[Instruction]] = {}
     pairs = []
     for product in chosen:
-        multiply = values.code[product.place]
+        multiply = values.code[product.pc]
         before, factors = _factors(values, product)
-        changes[product.place] = [*before, multiply]
+        changes[product.pc] = [*before, multiply]
         for use in product.uses:
-            changes[use.place] = _fma(values, use, factors)
-            pairs.append((use.place, multiply))
+            changes[use.pc] = _fma(values, use, factors)
+            pairs.append((use.pc, multiply))
     return values.rewritten(changes), [
-        (multiply, values.code[place]) for place, multiply in sorted(pairs, key=lambda pair: pair[0])
+        (multiply, values.code[pc]) for pc, multiply in sorted(pairs, key=lambda pair: pair[0])
     ]
 
 
@@ -83,70 +83,70 @@ def _has_effect(instruction: Instruction) -> bool:
     return is_ordered or instruction.opcode in _KEPT or not flow.has_result(instruction)
 
 
-def _products(values: Dataflow) -> list[Product]:
+def _products(values: ReachingDefinitions) -> list[Multiplication]:
     """The products that the function's effects depend on, in order, each with what reads it."""
     code, constants = values.code, Constants(values)
     products = {
-        place: Product(place)
-        for place in values.places
-        if _is_product(code[place]) and code[place].guard is None and place not in constants.results
+        pc: Multiplication(pc)
+        for pc in values.pcs
+        if _is_product(code[pc]) and code[pc].guard is None and pc not in constants.results
     }
-    waiting = [place for place in values.places if _has_effect(code[place])]
+    waiting = [pc for pc in values.pcs if _has_effect(code[pc])]
     waiting += [
         p
         for result in values.function.results
         if isinstance(result, Register)
         for p in values.writers.get(result.name, ())
     ]
-    for place in set(waiting) & products.keys():
-        products[place].is_needed = True
+    for pc in set(waiting) & products.keys():
+        products[pc].is_needed = True
     live = set(waiting)
     while waiting:
-        place = waiting.pop()
-        instruction = code[place]
+        pc = waiting.pop()
+        instruction = code[pc]
         for index, register in _sources(instruction):
-            origin = values.origin(place, register, negations=True)
-            sources = [origin.place] if origin else values.definitions(place, register)
+            origin = values.origin(pc, register, negations=True)
+            sources = [origin.pc] if origin else values.definitions(pc, register)
             for source in sources:
                 if product := products.get(source):
                     if origin and index in (1, 2) and _can_take_in(instruction, code[source]):
-                        product.uses.append(Use(place, index - 1, origin.negated))
+                        product.uses.append(Addition(pc, index - 1, origin.negated))
                     else:
                         product.is_needed = True
                 if source not in live and source < len(code):
                     live.add(source)
                     waiting.append(source)
-    stretch = _stretches(values, constants, live)
+    superblock = _superblocks(values, constants, live)
     for product in products.values():
         product.uses.sort()
-        if any(stretch[use.place] != stretch[product.place] for use in product.uses):
-            product.is_needed |= not _can_move(values, constants, product.place)
+        if any(superblock[use.pc] != superblock[product.pc] for use in product.uses):
+            product.is_needed |= not _can_move(values, constants, product.pc)
     return [product for product in products.values() if product.uses]
 
 
 def _sources(instruction: Instruction) -> list[tuple[int, Register]]:
-    """The registers read, each with its place among the operands if it is an addition's, or else with 0."""
+    """The registers read, each with its index among the operands if it is an addition's, or else with 0."""
     if instruction.opcode not in ("add", "sub"):
         return [(0, register) for register in flow.reads(instruction)]
     operands = enumerate((instruction.guard, *instruction.operands[1:]))
     return [(index, leaf) for index, operand in operands for leaf in flow.leaves(operand) if isinstance(leaf, Register)]
 
 
-def _stretches(values: Dataflow, constants: Constants, live: set[int]) -> dict[int, int]:
-    """For each instruction, the first place of the stretch of code without a branch that ptxas has it in."""
-    stretch: dict[int, int] = {}
+def _superblocks(values: ReachingDefinitions, constants: Constants, live: set[int]) -> dict[int, int]:
+    """For each instruction, the pc that starts its superblock: the code without a branch that ptxas has it in."""
+    superblock: dict[int, int] = {}
     at_end: dict[int, int] = {}
     for number in values.order:
         before = values.predecessors[number]
         current = -1 - number
         if len(before) == 1 and len(set(values.blocks[before[0]].successors)) == 1:
             current = at_end[before[0]]
-        for place in values.spans[number]:
-            stretch[place] = current
-            if place in live and _hides_branch(values.code[place], constants.bits(place, values.code[place].guard)):
-                current = place
+        for pc in values.spans[number]:
+            superblock[pc] = current
+            if pc in live and _hides_branch(values.code[pc], constants.bits(pc, values.code[pc].guard)):
+                current = pc
         at_end[number] = current
-    return stretch
+    return superblock
 
 
 def _hides_branch(instruction: Instruction, known_guard: int | None) -> bool:
@@ -163,57 +163,55 @@ def _is_arithmetic(opcode: str) -> bool:
     return opcode in ("mov", "cvta") or any(not (form.is_effect or form.sync) for form in forms().get(opcode, ()))
 
 
-def _can_move(values: Dataflow, constants: Constants, place: int) -> bool:
+def _can_move(values: ReachingDefinitions, constants: Constants, pc: int) -> bool:
     """Whether a factor needs no register, so that moving the product to another block costs none."""
-    multiply = values.code[place]
+    multiply = values.code[pc]
 
     def is_in_constant_bank(operand: Operand) -> bool:
-        origin = values.origin(place, operand)
-        match origin and values.code[origin.place]:
+        origin = values.origin(pc, operand)
+        match origin and values.code[origin.pc]:
             case Instruction("ld", words, (_, Address(Symbol(name)))):
                 is_parameter = values.function.is_entry and any(p.name == name for p in values.function.parameters)
                 return is_parameter or "const" in words
         return False
 
     return multiply.opcode == "mul" and any(
-        isinstance(factor, Immediate) or constants.bits(place, factor) is not None or is_in_constant_bank(factor)
+        isinstance(factor, Immediate) or constants.bits(pc, factor) is not None or is_in_constant_bank(factor)
         for factor in multiply.operands[1:]
     )
 
 
-def _choose(products: list[Product]) -> list[Product]:
+def _choose(products: list[Multiplication]) -> list[Multiplication]:
     """The products that are fused, each with the additions that take it in.
 
     The additions choose in order, first among the products with one use and then among the rest. One that has the
     choice takes the product with fewer uses, or else its first operand. The other one is then read by an fma, so
     no later addition takes it in.
     """
-    offers: dict[int, list[tuple[int, Use, int]]] = {}
+    offers: dict[int, list[tuple[int, Addition, int]]] = {}
     for product in products:
         for use in product.uses:
-            offers.setdefault(use.place, []).append((len(product.uses), use, product.place))
-    needed = {p.place for p in products if p.is_needed or len({use.place for use in p.uses}) < len(p.uses)}
-    chosen = {product.place: Product(product.place) for product in products}
+            offers.setdefault(use.pc, []).append((len(product.uses), use, product.pc))
+    needed = {p.pc for p in products if p.is_needed or len({use.pc for use in p.uses}) < len(p.uses)}
+    chosen = {product.pc: Multiplication(product.pc) for product in products}
     for most_uses in (1, math.inf):
         for addition in sorted(offers):
             if able := [offer for offer in offers[addition] if offer[0] <= most_uses and offer[2] not in needed]:
-                _, use, place = min(able)
-                chosen[place].uses.append(use)
-                needed |= {other for *_, other in offers.pop(addition) if other != place}
+                _, use, pc = min(able)
+                chosen[pc].uses.append(use)
+                needed |= {other for *_, other in offers.pop(addition) if other != pc}
     return [product for product in chosen.values() if product.uses]
 
 
-def _factors(values: Dataflow, product: Product) -> tuple[list[Instruction], list[Operand]]:
+def _factors(values: ReachingDefinitions, product: Multiplication) -> tuple[list[Instruction], list[Operand]]:
     """The two factors, and the instructions that keep them until the additions."""
-    multiply = values.code[product.place]
+    multiply = values.code[product.pc]
     if multiply.opcode != "mul":
         return _quotient_factors(values, multiply)
     copies: list[Instruction] = []
     factors: list[Operand] = []
     for factor in multiply.operands[1:]:
-        if isinstance(factor, Register) and any(
-            values.is_overwritten(factor, product.place, u.place) for u in product.uses
-        ):
+        if isinstance(factor, Register) and any(values.is_overwritten(factor, product.pc, u.pc) for u in product.uses):
             factors.append(values.fresh(factor.type.bits))
             copies.append(derived(multiply, f"mov.b{factor.type.bits}", factors[-1], factor))
         else:
@@ -221,7 +219,7 @@ def _factors(values: Dataflow, product: Product) -> tuple[list[Instruction], lis
     return copies, factors
 
 
-def _quotient_factors(values: Dataflow, division: Instruction) -> tuple[list[Instruction], list[Operand]]:
+def _quotient_factors(values: ReachingDefinitions, division: Instruction) -> tuple[list[Instruction], list[Operand]]:
     """The scaled dividend, and the reciprocal of the scaled divisor."""
     code: list[Instruction] = []
 
@@ -242,8 +240,8 @@ def _quotient_factors(values: Dataflow, division: Instruction) -> tuple[list[Ins
     return code, [emit(f"mul.rn{ftz}.f32", dividend, scale), reciprocal]
 
 
-def _fma(values: Dataflow, use: Use, factors: list[Operand]) -> list[Instruction]:
-    addition = values.code[use.place]
+def _fma(values: ReachingDefinitions, use: Addition, factors: list[Operand]) -> list[Instruction]:
+    addition = values.code[use.pc]
     kind = _arithmetic_type(addition, "ftz", "sat")
     assert kind is not None
     operands = [*factors, addition.operands[2 - use.side]]

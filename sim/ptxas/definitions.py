@@ -1,6 +1,6 @@
 """Where the values of a function come from, as ptxas sees it.
 
-Instructions are named by their place in `Dataflow.code`, since equal ones may stand in several places.
+An instruction is named by its pc, an index into `ReachingDefinitions.code`, since equal ones may stand at several.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ ONES |= {Immediate(0x3FF << 52, 64): False, Immediate(0xBFF << 52, 64): True}
 class Origin(NamedTuple):
     """The instruction that computed a value, which may since have been copied and negated."""
 
-    place: int
+    pc: int
     register: Register
     negated: bool = False
 
 
-class Dataflow:
+class ReachingDefinitions:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.blocks = flow.blocks(function)
@@ -44,28 +44,28 @@ class Dataflow:
             for successor in set(self.blocks[number].successors):
                 self.predecessors[successor].append(number)
         self.writers: dict[str, list[int]] = {}
-        for place, instruction in enumerate(self.code):
+        for pc, instruction in enumerate(self.code):
             for register in flow.writes(instruction):
-                self.writers.setdefault(register.name, []).append(place)
+                self.writers.setdefault(register.name, []).append(pc)
         self._on_entry: dict[tuple[int, str], list[int]] = {}
         self._parameters = {parameter.name for parameter in function.parameters}
         self._fresh = 0
 
     @cached_property
-    def places(self) -> list[int]:
-        return [place for number in self.order for place in self.spans[number]]
+    def pcs(self) -> list[int]:
+        return [pc for number in self.order for pc in self.spans[number]]
 
-    def definitions(self, place: int, register: Register) -> list[int]:
-        """The instructions whose result `register` may hold just before `place`."""
+    def definitions(self, pc: int, register: Register) -> list[int]:
+        """The instructions whose result `register` may hold just before `pc`."""
         writers = self.writers.get(register.name, [])
         if len(writers) < 2 and register.name not in self._parameters:
             return writers
-        number = self.block_of[place]
-        found, settled = self._last_writes(writers, self.spans[number].start, place)
+        number = self.block_of[pc]
+        found, settled = self._last_writes(writers, self.spans[number].start, pc)
         return found if settled else found + self._definitions_on_entry(number, register)
 
     def _last_writes(self, writers: list[int], start: int, stop: int) -> tuple[list[int], bool]:
-        """The writes in a stretch of code that reach its end, and whether one of them always happens."""
+        """The writes in a range of code that reach its end, and whether one of them always happens."""
         found = []
         for index in reversed(range(bisect_left(writers, start), bisect_left(writers, stop))):
             found.append(writers[index])
@@ -88,64 +88,64 @@ class Dataflow:
                     if not settled:
                         waiting += self.predecessors[block]
                         reaches_start |= block == 0
-            # A parameter's own value counts as a definition that is no instruction: the last, empty block's place.
+            # A parameter's own value counts as a definition that is no instruction: the last, empty block's pc.
             self._on_entry[key] = found + [len(self.code)] * (reaches_start and register.name in self._parameters)
         return self._on_entry[key]
 
-    def definition(self, place: int, operand: Operand) -> int | None:
+    def definition(self, pc: int, operand: Operand) -> int | None:
         """The one unguarded instruction that `operand` comes from, if there is just one."""
-        found = self.definitions(place, operand) if isinstance(operand, Register) else []
+        found = self.definitions(pc, operand) if isinstance(operand, Register) else []
         if len(found) == 1 and found[0] < len(self.code) and self.code[found[0]].guard is None:
             return found[0]
         return None
 
-    def origin(self, place: int, operand: Operand, negations: bool = False) -> Origin | None:
+    def origin(self, pc: int, operand: Operand, negations: bool = False) -> Origin | None:
         """Follows an operand back through copies, and with `negations` through changes of sign too."""
         found, negated, seen = None, False, set()
-        while (source := self.definition(place, operand)) is not None and source not in seen:
+        while (source := self.definition(pc, operand)) is not None and source not in seen:
             assert isinstance(operand, Register)
             seen.add(source)
             found = Origin(source, operand, negated)
             step = self._copied(source, operand) or (self._signed(source) if negations else None)
             if step is None:
                 break
-            place, operand, flips = step
+            pc, operand, flips = step
             negated ^= flips
         return found
 
-    def _copied(self, place: int, result: Register) -> tuple[int, Operand, bool] | None:
-        instruction = self.code[place]
+    def _copied(self, pc: int, result: Register) -> tuple[int, Operand, bool] | None:
+        instruction = self.code[pc]
         match instruction.opcode, instruction.operands:
             case "mov", (Register(), Register() as source):
-                return place, source, False
+                return pc, source, False
             case "cvt", (_, source) if instruction.modifiers in (("f32", "f32"), ("f64", "f64")):
-                return place, source, False
+                return pc, source, False
             case "selp", (_, source, other, _) if source == other:
-                return place, source, False
-            case "mov", (Vector(parts), whole) if (packing := self.definition(place, whole)) is not None:
+                return pc, source, False
+            case "mov", (Vector(parts), whole) if (packing := self.definition(pc, whole)) is not None:
                 match self.code[packing]:
                     case Instruction("mov", _, (_, Vector(packed))) if len(packed) == len(parts):
                         return packing, packed[parts.index(result)], False
-            case "mov", (_, Vector(parts)) if parts and (split := self.definition(place, parts[0])) is not None:
+            case "mov", (_, Vector(parts)) if parts and (split := self.definition(pc, parts[0])) is not None:
                 match self.code[split]:
                     case Instruction("mov", _, (Vector(pieces), whole)) if pieces == parts:
-                        if all(self.definition(place, part) == split for part in parts):
+                        if all(self.definition(pc, part) == split for part in parts):
                             return split, whole, False
         return None
 
-    def _signed(self, place: int) -> tuple[int, Operand, bool] | None:
-        instruction = self.code[place]
+    def _signed(self, pc: int) -> tuple[int, Operand, bool] | None:
+        instruction = self.code[pc]
         kind = TYPES.get(instruction.modifiers[-1]) if instruction.modifiers else None
         if kind is None or kind.kind != "float" or "sat" in instruction.modifiers:
             return None
         step = None
         match instruction.opcode, instruction.operands:
             case "neg", (_, source) if kind.name != "bf16x2":  # ptxas negates bf16x2 with an fma
-                step = place, source, True
+                step = pc, source, True
             case "mul", (_, source, Immediate() as one) | (_, Immediate() as one, source) if one in ONES:
-                step = place, source, ONES[one]
+                step = pc, source, ONES[one]
         if step and "ftz" in instruction.modifiers:  # it flushes too, unless its operand was flushed already
-            before = self.definition(place, step[1])
+            before = self.definition(pc, step[1])
             return step if before is not None and "ftz" in self.code[before].modifiers else None
         return step
 
@@ -153,7 +153,7 @@ class Dataflow:
         """Whether `register` may change from just before `start` until just before `stop`."""
         if self.block_of[start] != self.block_of[stop] or start > stop:
             return True
-        return any(start <= place < stop for place in self.writers.get(register.name, ()))
+        return any(start <= pc < stop for pc in self.writers.get(register.name, ()))
 
     def fresh(self, bits: int) -> Register:
         """A register that the function does not write."""
@@ -163,13 +163,13 @@ class Dataflow:
                 return Register(name, TYPES["pred" if bits == 1 else f"b{bits}"])
 
     def rewritten(self, changes: Mapping[int, Sequence[Instruction]]) -> Function:
-        """The function with other instructions in some places."""
+        """The function with other instructions at some pcs."""
         body: list[Statement] = []
-        place = 0
+        pc = 0
         for statement in self.function.body or ():
             if isinstance(statement, Instruction):
-                body += changes.get(place, (statement,))
-                place += 1
+                body += changes.get(pc, (statement,))
+                pc += 1
             else:
                 body.append(statement)
         return replace(self.function, body=tuple(body)) if changes else self.function

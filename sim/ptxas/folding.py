@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from lanewise.ptx.ir import Function, Immediate, Instruction, Not, Operand, Register, Statement
-from lanewise.sim.isa.literals import Mismatch, constant
+from lanewise.sim.isa.literals import OperandMismatch, constant
 from lanewise.sim.isa.matching import matches
 from lanewise.sim.numerics import approx, floats
 from lanewise.specs.architectures import architecture
@@ -21,7 +21,7 @@ from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
 from . import approx_exact
-from .definitions import Dataflow, derived, is_plain
+from .definitions import ReachingDefinitions, derived, is_plain
 
 F32 = TYPES["f32"]
 
@@ -90,60 +90,60 @@ def literal(value: np.ndarray | np.floating | float) -> Immediate:
 class Constants:
     """The instructions whose results ptxas knows."""
 
-    def __init__(self, values: Dataflow) -> None:
+    def __init__(self, values: ReachingDefinitions) -> None:
         self.values = values
-        self.results: dict[int, int] = {}  # bits, by place
+        self.results: dict[int, int] = {}  # bits, by pc
         self._names: set[str] = set()
         with np.errstate(all="ignore"):
-            for place in values.places:
-                instruction = values.code[place]
+            for pc in values.pcs:
+                instruction = values.code[pc]
                 match instruction.operands:
-                    case (Register(name), _, *_) if (bits := self._evaluate(place, instruction)) is not None:
-                        self.results[place] = bits
+                    case (Register(name), _, *_) if (bits := self._evaluate(pc, instruction)) is not None:
+                        self.results[pc] = bits
                         self._names.add(name)
 
-    def bits(self, place: int, operand: Operand | None) -> int | None:
-        """What a register is known to hold just before `place`."""
+    def bits(self, pc: int, operand: Operand | None) -> int | None:
+        """What a register is known to hold just before `pc`."""
         if isinstance(operand, Not):
-            plain = self.bits(place, operand.predicate)
+            plain = self.bits(pc, operand.predicate)
             return None if plain is None else int(not plain)
         if not isinstance(operand, Register) or operand.name not in self._names:
             return None
-        found = {self.results.get(source) for source in self.values.definitions(place, operand)}
+        found = {self.results.get(source) for source in self.values.definitions(pc, operand)}
         return found.pop() if len(found) == 1 else None
 
-    def value(self, place: int, operand: Operand, type: ElementType) -> np.ndarray | None:
+    def value(self, pc: int, operand: Operand, type: ElementType) -> np.ndarray | None:
         if type.bits > 64:
             return None
         if isinstance(operand, Immediate):
             try:
                 return constant(operand, type)
-            except Mismatch:
+            except OperandMismatch:
                 return None
-        bits = self.bits(place, operand)
+        bits = self.bits(pc, operand)
         if bits is None or not isinstance(operand, Register) or operand.type.bits < type.bits:
             return None
         return np.full((1, 1, 1), bits % (1 << type.bits), type.raw).view(type.carrier)
 
-    def _evaluate(self, place: int, instruction: Instruction) -> int | None:
+    def _evaluate(self, pc: int, instruction: Instruction) -> int | None:
         opcode, sources = instruction.opcode, instruction.operands[1:]
         if opcode == "shfl":  # every lane has the same constant to give
-            return self.bits(place, sources[0])
-        if not all(isinstance(s, Immediate) or self.bits(place, s) is not None for s in sources):
+            return self.bits(pc, sources[0])
+        if not all(isinstance(s, Immediate) or self.bits(pc, s) is not None for s in sources):
             return None
         result = None
         if opcode == "mov" and instruction.modifiers and instruction.modifiers[-1] in TYPES:
-            result = self.value(place, sources[0], TYPES[instruction.modifiers[-1]])
-        elif _is_foldable(instruction) and (x := self.value(place, sources[0], F32)) is not None:
+            result = self.value(pc, sources[0], TYPES[instruction.modifiers[-1]])
+        elif _is_foldable(instruction) and (x := self.value(pc, sources[0], F32)) is not None:
             result = approx_exact.fold(opcode, x, bool(flushing(instruction)))
         elif is_division(instruction):
-            a, b = (self.value(place, source, F32) for source in sources)
+            a, b = (self.value(pc, source, F32) for source in sources)
             result = None if a is None or b is None else _quotient(instruction, a, b)
         elif _is_evaluated(opcode, instruction.modifiers):
-            result = self._by_table(place, instruction)
+            result = self._by_table(pc, instruction)
         return None if result is None else int.from_bytes(np.asarray(result).tobytes(), "little")
 
-    def _by_table(self, place: int, instruction: Instruction) -> np.ndarray | None:
+    def _by_table(self, pc: int, instruction: Instruction) -> np.ndarray | None:
         try:
             form, op = matches(instruction.opcode, instruction.modifiers, architecture("sm_90"))[0]
         except UnsupportedError:
@@ -153,7 +153,7 @@ class Constants:
         if form.is_effect or len(roles) != len(sources) or any(role.mark or role.count for role in roles):
             return None
         arguments = [
-            self.value(place, s, TYPES.get(r.type) or getattr(op, r.type)) for r, s in zip(roles, sources, strict=True)
+            self.value(pc, s, TYPES.get(r.type) or getattr(op, r.type)) for r, s in zip(roles, sources, strict=True)
         ]
         if any(argument is None for argument in arguments):
             return None
@@ -190,32 +190,30 @@ def fold(function: Function) -> Function:
     function = replace(function, body=tuple(map(_with_count_cut, function.body or ())))
     if not any(isinstance(s, Instruction) and (_is_foldable(s) or is_division(s)) for s in function.body or ()):
         return function
-    values = Dataflow(function)
+    values = ReachingDefinitions(function)
     constants = Constants(values)
     changes: dict[int, list[Instruction]] = {}
-    for place in values.places:
-        instruction = values.code[place]
+    for pc in values.pcs:
+        instruction = values.code[pc]
         if not (_is_foldable(instruction) or is_division(instruction)):
             continue
         result, *sources = instruction.operands
         multiply = f"mul{flushing(instruction)}.f32"
-        if place in constants.results:
-            changes[place] = [derived(instruction, "mov.b32", result, Immediate(constants.results[place], 32))]
-        elif is_division(instruction) and (divisor := constants.value(place, sources[1], F32)) is not None:
+        if pc in constants.results:
+            changes[pc] = [derived(instruction, "mov.b32", result, Immediate(constants.results[pc], 32))]
+        elif is_division(instruction) and (divisor := constants.value(pc, sources[1], F32)) is not None:
             with np.errstate(all="ignore"):
                 scale, reciprocal = _factors(instruction, divisor)
             dividend = sources[0] if scale == 1 else values.fresh(32)
-            changes[place] = (
-                [] if scale == 1 else [derived(instruction, multiply, dividend, sources[0], literal(scale))]
-            )
-            changes[place].append(derived(instruction, multiply, result, dividend, literal(reciprocal)))
-        elif _takes_bare_reciprocal(instruction) and (inner := values.origin(place, sources[-1])):
-            first = values.code[inner.place]
+            changes[pc] = [] if scale == 1 else [derived(instruction, multiply, dividend, sources[0], literal(scale))]
+            changes[pc].append(derived(instruction, multiply, result, dividend, literal(reciprocal)))
+        elif _takes_bare_reciprocal(instruction) and (inner := values.origin(pc, sources[-1])):
+            first = values.code[inner.pc]
             if is_reciprocal(first) and flushing(first):
                 number = values.fresh(32)
-                changes.setdefault(inner.place, [first]).insert(0, derived(first, "mov.b32", number, first.operands[1]))
+                changes.setdefault(inner.pc, [first]).insert(0, derived(first, "mov.b32", number, first.operands[1]))
                 spelling = multiply if is_division(instruction) else "mov.b32"
-                changes[place] = [derived(instruction, spelling, result, *sources[:-1], number)]
+                changes[pc] = [derived(instruction, spelling, result, *sources[:-1], number)]
     return values.rewritten(changes)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register
 
-from .definitions import Dataflow, derived, is_plain
+from .definitions import ReachingDefinitions, derived, is_plain
 
 _ON_BITS = {"abs.f32": ("and.b32", Immediate(0x7FFFFFFF)), "neg.f32": ("xor.b32", Immediate(0x80000000))}
 
@@ -16,12 +16,12 @@ def merge_signs(function: Function) -> Function:
     opcodes = {s.opcode for s in function.body or () if isinstance(s, Instruction) and s.modifiers == ("f32",)}
     if "selp" not in opcodes or opcodes.isdisjoint(("abs", "neg")):
         return function
-    values = Dataflow(function)
+    values = ReachingDefinitions(function)
     changes: dict[int, list[Instruction]] = {}
     twins: dict[int, Register] = {}
 
-    def on_bits(place: int, operand: Operand) -> Operand:
-        source = values.definition(place, operand)
+    def on_bits(pc: int, operand: Operand) -> Operand:
+        source = values.definition(pc, operand)
         if source is None:
             return operand
         change = values.code[source]
@@ -38,9 +38,9 @@ def merge_signs(function: Function) -> Function:
             ]
         return twins[source]
 
-    for place in values.places:
-        selection = values.code[place]
+    for pc in values.pcs:
+        selection = values.code[pc]
         if selection.spelling == "selp.f32" and len(selection.operands) == 4:
             d, a, b, condition = selection.operands
-            changes[place] = [replace(selection, operands=(d, on_bits(place, a), on_bits(place, b), condition))]
+            changes[pc] = [replace(selection, operands=(d, on_bits(pc, a), on_bits(pc, b), condition))]
     return values.rewritten(changes) if twins else function

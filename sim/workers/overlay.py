@@ -50,10 +50,10 @@ class Overlay(Region):
         return Use(read, written, data)
 
 
-class Footprint(Observer):
-    """Watches a device whose global regions are overlays."""
+class OverlayRecorder(Observer):
+    """Watches a grid whose global regions are overlays."""
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         for span in spans:
             if isinstance(span.region, Overlay):
                 span.region.note(span.offsets.reshape(-1), size, mode != "read")

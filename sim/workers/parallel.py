@@ -20,7 +20,7 @@ from lanewise.sim.engine.machine import Machine
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
-from .overlay import Footprint, Overlay, Use, move_runs, overlap
+from .overlay import Overlay, OverlayRecorder, Use, move_runs, overlap
 from .pool import FORKS, processes
 
 TASKS_PER_WORKER = 4
@@ -43,8 +43,8 @@ class Abandoned(Exception):
 
 def run_task(source: Plan | int, first: int, count: int) -> Outcome:
     plan = (source if isinstance(source, Plan) else _SHARED[source]).part(first, count)
-    machine = plan.machine(Footprint())
-    regions = machine.device.regions
+    machine = plan.machine(OverlayRecorder())
+    regions = machine.grid.regions
     overlays = {window: Overlay(region) for window, region in regions.items() if region.space == "global"}
     regions.update(overlays)
 
@@ -78,7 +78,7 @@ def run_apart(
                     if any(overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
                         return False
                     if use.data.size:
-                        move_runs(machine.device.regions[window].for_writing(), use.written, use.data, True)
+                        move_runs(machine.grid.regions[window].for_writing(), use.written, use.data, True)
                         written.setdefault(window, []).append(use.written)
                 machine.printed += outcome.printed
                 if outcome.error:

@@ -10,11 +10,12 @@ import lanewise as lw
 from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.errors import MissingToolError
 from lanewise.lang import dispatch
-from lanewise.lang.dispatch import Region, RunTime
+from lanewise.lang.dispatch import RunTime
 from lanewise.ptx.ir import Instruction, Register, Symbol
 from lanewise.ptx.text.printer import print_instruction
 from lanewise.specs.layouts.layout import Layout, Swizzle, flatten
 from lanewise.specs.types import TYPES
+from lanewise.verify.copies.claim import CopyEnd
 
 # Every thread loads its registers and helps to fill shared memory; after the copy both are written back.
 TEMPLATE = """.version 8.7
@@ -72,7 +73,7 @@ def _region(name, space, layout, shape, dtype, origin, extents):
     layout = Layout.parse(layout) if isinstance(layout, str) else layout or Layout.strided(shape)
     extents = extents or shape
     dims = tuple(range(len(shape) - len(extents), len(shape)))
-    return Region(name, space, TYPES[dtype], layout, shape, origin or (0,) * len(shape), extents, dims)
+    return CopyEnd(name, space, TYPES[dtype], layout, shape, origin or (0,) * len(shape), extents, dims)
 
 
 def registers(shape, layout, dtype="bf16", origin=None, extents=None, slots=None):
@@ -103,8 +104,8 @@ def run_time(number, name, multiple_of=1, low=0):
 class Copy:
     """The CTA's last scope does the copy."""
 
-    destination: Region
-    source: Region
+    destination: CopyEnd
+    source: CopyEnd
     scope: str = "warp"
     block: tuple = (32, 1, 1)
     arch: str = "sm_90"

@@ -26,8 +26,8 @@ from lanewise.verify.terms.terms import (
     unsigned,
 )
 
-from .claim import ADDRESS_BITS, CopyClaim, Region
-from .deliveries import Deliveries, Ends, Fault, Touched, byte_offsets, elements_at
+from .claim import ADDRESS_BITS, CopyClaim, CopyEnd
+from .deliveries import Counterexample, Deliveries, Ends, Touched, byte_offsets, elements_at
 
 
 def address_fault(claim: CopyClaim, moved: Deliveries, point: Point) -> None:
@@ -44,7 +44,7 @@ def address_fault(claim: CopyClaim, moved: Deliveries, point: Point) -> None:
             start += f", which may itself start {skew} past a multiple of {access.size}" if skew else ""
             message = f"{claim.name_thread(thread)}'s {'row' if access.is_matrix else 'access'} starts at {start}"
             needs = f"{access.instruction.spelling} needs a multiple of {access.size}"
-            raise Fault(f"{message}; {needs}", point, thread=thread, byte=offset[thread])
+            raise Counterexample(f"{message}; {needs}", point, thread=thread, byte=offset[thread])
     for ends, region in ((moved.destination, claim.destination), (moved.source, claim.source)):
         if region.in_memory:
             actual = offsets[ends.access, ends.thread] // region.element.size + ends.position
@@ -55,12 +55,12 @@ def address_fault(claim: CopyClaim, moved: Deliveries, point: Point) -> None:
             if outside.any():
                 which = int(np.argmax(outside))
                 where = f"{region.describe(moved.elements[which], point)} is at offset {declared[which]}"
-                raise Fault(f"{where}, out of bounds: {region.name} has {region.capacity} elements", point)
+                raise Counterexample(f"{where}, out of bounds: {region.name} has {region.capacity} elements", point)
 
 
 def _misplaced_fault(
-    moved: Deliveries, region: Region, ends: Ends, actual: np.ndarray, declared: np.ndarray, point: Point
-) -> Fault:
+    moved: Deliveries, region: CopyEnd, ends: Ends, actual: np.ndarray, declared: np.ndarray, point: Point
+) -> Counterexample:
     claim, wrong = moved.claim, actual != declared
     registers = moved.source if not claim.source.in_memory else moved.destination
     in_registers = not (claim.source.in_memory and claim.destination.in_memory)
@@ -77,7 +77,7 @@ def _misplaced_fault(
     if there < 0:
         met += ", outside the region"
     story = f"should get {meant}, but gets {met}" if ends is moved.source else f"should write {meant}, but writes {met}"
-    return Fault(f"{who} {story}; {np.count_nonzero(~wrong)} of {len(wrong)} elements arrive", point, **values)
+    return Counterexample(f"{who} {story}; {np.count_nonzero(~wrong)} of {len(wrong)} elements arrive", point, **values)
 
 
 def misplaced(claim: CopyClaim, touched: Sequence[Touched]) -> tuple[Value, Value]:

@@ -16,7 +16,7 @@ from lanewise.verify.proof import Proof, given, named
 from lanewise.verify.terms.evaluation import Point, evaluate
 from lanewise.verify.terms.terms import unknowns, walk
 
-from .claim import CopyClaim, Region
+from .claim import CopyClaim, CopyEnd
 from .deliveries import Touched
 from .follow import CopyCase, Flow
 
@@ -40,7 +40,7 @@ def prove_conflict_free(claim: CopyClaim, touched: Sequence[Touched]) -> Proof:
     return worst
 
 
-def _points(claim: CopyClaim, region: Region) -> tuple[list[Point], bool]:
+def _points(claim: CopyClaim, region: CopyEnd) -> tuple[list[Point], bool]:
     """Values of the region's unknowns, and whether every other value has the conflicts of one of them."""
     strides = unknowns(*(triple.stride for triple in region.layout.shard))
     terms = unknowns(*region.origin, *region.layout.amounts)
@@ -61,7 +61,7 @@ def _points(claim: CopyClaim, region: Region) -> tuple[list[Point], bool]:
     return allowed or [claim.sample], complete
 
 
-def _is_linear(region: Region) -> bool:
+def _is_linear(region: CopyEnd) -> bool:
     return all(term.operator in ("unknown", "sum", "product") for term in walk(*region.layout.amounts))
 
 
@@ -77,13 +77,13 @@ def _degrees(offsets: np.ndarray, item: Touched) -> np.ndarray:
     return phase_degrees(addresses, item.access.size, active)
 
 
-def _degree(region: Region, accesses: Sequence[Touched], point: Point) -> int:
+def _degree(region: CopyEnd, accesses: Sequence[Touched], point: Point) -> int:
     offsets = region.offsets(point)
     return max(int(_degrees(offsets, item).max()) for item in accesses)
 
 
 def _refutation(
-    claim: CopyClaim, region: Region, accesses: list[Touched], point: Point, points: list[Point], complete: bool
+    claim: CopyClaim, region: CopyEnd, accesses: list[Touched], point: Point, points: list[Point], complete: bool
 ) -> Proof:
     offsets = region.offsets(point)
     degrees = [_degrees(offsets, item) for item in accesses]
@@ -116,7 +116,7 @@ def _picture(claim: CopyClaim, offsets: np.ndarray, item: Touched, warp: int, ph
             yield f"  {marks}  {claim.name_thread(warp * WARP_SIZE + lane)}, byte {addresses[warp, lane]}"
 
 
-def _cures(region: Region, accesses: Sequence[Touched], points: list[Point]) -> bool:
+def _cures(region: CopyEnd, accesses: Sequence[Touched], points: list[Point]) -> bool:
     """Whether the same accesses are still whole and aligned under another layout, and have no conflict."""
     for point in points:
         offsets = region.offsets(point)
@@ -132,7 +132,7 @@ def _vector(accesses: Sequence[Touched]) -> int:
     return max(item.elements.shape[1] for item in accesses)
 
 
-def _swizzles(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
+def _swizzles(region: CopyEnd, accesses: Sequence[Touched]) -> Iterator[Layout]:
     """Swizzles that keep the widest access whole and the buffer's elements inside it, the simplest first."""
     if not region.layout.is_static:
         return
@@ -146,7 +146,7 @@ def _swizzles(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
                     yield replace(region.layout, swizzle=Swizzle(bits, base, shift))
 
 
-def _paddings(region: Region, accesses: Sequence[Touched]) -> Iterator[Layout]:
+def _paddings(region: CopyEnd, accesses: Sequence[Touched]) -> Iterator[Layout]:
     """The buffer as a plain array, in the order of its strides, with longer rows."""
     if not region.layout.is_static or len(region.shape) < 2:
         return

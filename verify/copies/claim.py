@@ -22,7 +22,7 @@ ADDRESS_BITS = {"global": 64, "shared": 32}
 
 
 @dataclass(frozen=True)
-class Region:
+class CopyEnd:
     """A box of a buffer. Its elements are numbered row-major over `extents`.
 
     Strides, offsets and origins that are not ints are terms for the prover, and `RunTime` values for dispatch.
@@ -110,8 +110,8 @@ class Region:
 class CopyClaim:
     """That some code, run by the `active` ones of a scope's threads, copies `source` to `destination`."""
 
-    destination: Region
-    source: Region
+    destination: CopyEnd
+    source: CopyEnd
     active: tuple[bool, ...]  # for each thread of the scope
     block: tuple[int, int, int]
     inputs: tuple[tuple[Operand, Value], ...]  # what the code may read, beside the ids and the regions' registers
@@ -124,7 +124,7 @@ class CopyClaim:
         return len(self.active)
 
     @property
-    def regions(self) -> tuple[Region, Region]:
+    def regions(self) -> tuple[CopyEnd, CopyEnd]:
         return self.destination, self.source
 
     @cached_property
@@ -143,7 +143,7 @@ class CopyClaim:
         bases = [region.base for region in self.regions]
         return unknowns(*(value for operand, value in self.inputs if operand not in bases))
 
-    def base(self, region: Region) -> Value:
+    def base(self, region: CopyEnd) -> Value:
         return next(value for operand, value in self.inputs if operand == region.base)
 
     @cached_property

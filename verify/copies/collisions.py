@@ -9,10 +9,10 @@ from lanewise.verify.terms.evaluation import Point
 from lanewise.verify.terms.solver import Undecided, find, find_smallest
 from lanewise.verify.terms.terms import Term, Value, all_of, equal, negate
 
-from .claim import Region
+from .claim import CopyEnd
 
 
-def find_collision(region: Region, assumed: Value, order: Sequence[Term], timeout: float) -> Point | Undecided | None:
+def find_collision(region: CopyEnd, assumed: Value, order: Sequence[Term], timeout: float) -> Point | Undecided | None:
     """Values of the unknowns at which two elements of a region in memory share an offset."""
     if region.bounded and region.extents == region.shape:
         return find_smallest(all_of(assumed, overlapping(region.layout)), order, timeout)

@@ -11,11 +11,11 @@ from lanewise.verify.errors import Unfollowable
 from lanewise.verify.terms.evaluation import Point, evaluate_all
 from lanewise.verify.terms.terms import signed
 
-from .claim import ADDRESS_BITS, CopyClaim, Region
-from .follow import REGISTERS, Access, Flow, untoken
+from .claim import ADDRESS_BITS, CopyClaim, CopyEnd
+from .follow import REGISTERS, CopyAccess, Flow, untoken
 
 
-class Fault(Exception):
+class Counterexample(Exception):
     """A counterexample: what goes wrong with the parameters at `point`."""
 
     def __init__(self, message: str, point: Point, **values: object) -> None:
@@ -35,8 +35,8 @@ class Ends(NamedTuple):
 class Touched(NamedTuple):
     """The elements that an access must touch: (threads, elements in the access), -1 for an idle thread."""
 
-    access: Access
-    region: Region
+    access: CopyAccess
+    region: CopyEnd
     elements: np.ndarray
 
 
@@ -48,7 +48,7 @@ class Deliveries:
     destination: Ends
     elements: np.ndarray  # which element each one is, by the register layout if there is one
 
-    def region(self, access: Access) -> Region:
+    def region(self, access: CopyAccess) -> CopyEnd:
         return _region(self.claim, access)
 
     def touched(self) -> list[Touched]:
@@ -59,7 +59,7 @@ class Deliveries:
             if (counts != 1).any():
                 element = int(np.argmax(counts != 1))
                 how = f"is stored {counts[element]} times" if counts[element] else "is never stored"
-                raise Fault(f"{claim.destination.describe(element, claim.sample)} {how}", claim.sample)
+                raise Counterexample(f"{claim.destination.describe(element, claim.sample)} {how}", claim.sample)
         itemsize = claim.source.element.size
         widest = max((access.size // itemsize for access in accesses), default=0)
         wanted = np.full((len(accesses), claim.threads, widest), -1)
@@ -74,7 +74,7 @@ class Deliveries:
             if (elements[access.active] < 0).any():
                 raise Unfollowable(f"{access.instruction.spelling} reads bytes that it does not deliver")
             if access.is_matrix and _repeats_a_row(elements):
-                raise Fault(f"two lanes give {access.instruction.spelling} the same row", claim.sample)
+                raise Counterexample(f"two lanes give {access.instruction.spelling} the same row", claim.sample)
             if access.active.any():
                 touched.append(Touched(access, self.region(access), elements))
         return touched
@@ -85,11 +85,11 @@ def _repeats_a_row(elements: np.ndarray) -> bool:
     return bool(((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any())
 
 
-def _region(claim: CopyClaim, access: Access) -> Region:
+def _region(claim: CopyClaim, access: CopyAccess) -> CopyEnd:
     return claim.source if access.stored is None else claim.destination
 
 
-def byte_offsets(claim: CopyClaim, accesses: list[Access], point: Point) -> np.ndarray:
+def byte_offsets(claim: CopyClaim, accesses: list[CopyAccess], point: Point) -> np.ndarray:
     """(accesses, threads): how far each address is past its buffer's start, as the machine's arithmetic has it."""
     offsets = [signed(a.address - claim.base(_region(claim, a)), ADDRESS_BITS[a.space]) for a in accesses]
     values = evaluate_all(offsets, point | {claim.thread: np.arange(claim.threads)})
@@ -100,11 +100,13 @@ def deliveries(claim: CopyClaim, flow: Flow) -> Deliveries:
     """Raises a Fault if data goes astray whatever the addresses are."""
     itemsize = claim.source.element.size
     if flow.faults:
-        raise Fault(flow.faults[0], claim.sample)
+        raise Counterexample(flow.faults[0], claim.sample)
     for access in flow.accesses:
         region = _region(claim, access)
         if access.space != region.space:
-            raise Fault(f"{access.instruction.spelling} is no access to {region.name} ({region.space})", claim.sample)
+            raise Counterexample(
+                f"{access.instruction.spelling} is no access to {region.name} ({region.space})", claim.sample
+            )
         if access.size % itemsize:
             raise Unfollowable(f"{access.instruction.spelling} moves part of an element")
     _check_bystanders(claim, flow)
@@ -125,15 +127,15 @@ def deliveries(claim: CopyClaim, flow: Flow) -> Deliveries:
     return Deliveries(claim, flow, source, destination, elements)
 
 
-def _astray(claim: CopyClaim, flow: Flow, destination: Ends, elements: np.ndarray | None, which: int) -> Fault:
+def _astray(claim: CopyClaim, flow: Flow, destination: Ends, elements: np.ndarray | None, which: int) -> Counterexample:
     access, thread, position = (end[which] for end in destination)
     who = claim.name_thread(thread)
     if elements is None:
         spelling = flow.accesses[access].instruction.spelling
         message = f"what {who} stores with {spelling} is not an element of {claim.source.name}"
-        return Fault(message, claim.sample, thread=thread)
+        return Counterexample(message, claim.sample, thread=thread)
     element = claim.source.describe(elements[which], claim.sample)
-    return Fault(f"{who}, slot {position} never gets {element}", claim.sample, thread=thread, slot=position)
+    return Counterexample(f"{who}, slot {position} never gets {element}", claim.sample, thread=thread, slot=position)
 
 
 def _slots(claim: CopyClaim, flow: Flow) -> tuple[Ends, np.ndarray, np.ndarray]:
@@ -153,7 +155,7 @@ def _stores(claim: CopyClaim, flow: Flow) -> tuple[Ends, np.ndarray, None]:
             ends.append((np.full(len(thread), number), thread, position))
             tokens.append(access.stored[access.active].reshape(-1, itemsize))
     if not sum(map(len, tokens)):
-        raise Fault(f"nothing is stored to {claim.destination.name}", claim.sample)
+        raise Counterexample(f"nothing is stored to {claim.destination.name}", claim.sample)
     return Ends(*np.hstack(ends)), np.vstack(tokens), None
 
 
@@ -166,11 +168,11 @@ def _stored_elements(claim: CopyClaim, flow: Flow, stores: Ends) -> np.ndarray:
     if (elements < 0).any():
         which = int(np.argmin(elements))
         message = f"{claim.name_thread(stores.thread[which])} stores to offset {offsets[which]} of {region.name}"
-        raise Fault(f"{message}, outside the region", claim.sample, thread=stores.thread[which])
+        raise Counterexample(f"{message}, outside the region", claim.sample, thread=stores.thread[which])
     return elements
 
 
-def elements_at(region: Region, point: Point, offsets: np.ndarray) -> np.ndarray:
+def elements_at(region: CopyEnd, point: Point, offsets: np.ndarray) -> np.ndarray:
     """The element of the region at each offset, or -1."""
     declared = region.offsets(point)
     order = np.argsort(declared, kind="stable")
@@ -193,4 +195,6 @@ def _check_bystanders(claim: CopyClaim, flow: Flow) -> None:
                 thread, byte = np.argwhere(changed)[0]
                 slot = (region.registers.index(register) * register.type.size + byte) // region.element.size
                 message = f"{claim.name_thread(thread)}, slot {slot} of {region.name} is overwritten"
-                raise Fault(f"{message}, and is not part of the destination", claim.sample, thread=thread, slot=slot)
+                raise Counterexample(
+                    f"{message}, and is not part of the destination", claim.sample, thread=thread, slot=slot
+                )

@@ -34,7 +34,7 @@ def untoken(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @dataclass
-class Access:
+class CopyAccess:
     """One side of a memory instruction. Each `active` thread's address points to `size` bytes."""
 
     instruction: Instruction
@@ -51,7 +51,7 @@ class Access:
 
 @dataclass
 class Flow:
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[CopyAccess] = field(default_factory=list)
     before: dict[Register, np.ndarray] = field(default_factory=dict)  # tokens, (threads, bytes)
     after: dict[Register, np.ndarray] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
@@ -182,10 +182,12 @@ class _Follower:
             raise Unfollowable(f"{instruction.spelling} computes with the data")
         self._scatter(result, tokens, self._active(instruction))
 
-    def _access(self, instruction: Instruction, space: str, operand: Operand, size: int, active: np.ndarray) -> Access:
+    def _access(
+        self, instruction: Instruction, space: str, operand: Operand, size: int, active: np.ndarray
+    ) -> CopyAccess:
         if not isinstance(operand, Address) or operand.base is None:
             raise Unfollowable(f"{instruction.spelling} has no address")
-        access = Access(instruction, space, self._read(operand.base) + operand.offset, size, active)
+        access = CopyAccess(instruction, space, self._read(operand.base) + operand.offset, size, active)
         self.flow.accesses.append(access)
         return access
 

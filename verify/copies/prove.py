@@ -21,9 +21,9 @@ from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, Undecided, find, find_
 from lanewise.verify.terms.terms import Value, all_of, any_of, less, unknowns
 
 from .addresses import address_fault, misplaced
-from .claim import CopyClaim, Region
+from .claim import CopyClaim, CopyEnd
 from .collisions import find_collision
-from .deliveries import Fault, Touched, deliveries
+from .deliveries import Counterexample, Touched, deliveries
 from .follow import CopyCase, Flow, follow
 
 
@@ -39,7 +39,7 @@ def _decided(claim: CopyClaim, code: tuple[Instruction, ...], timeout: float) ->
     flow = follow(claim, code)
     try:
         touched = _prove(claim, flow, timeout)
-    except Fault as fault:
+    except Counterexample as fault:
         values = named(fault.point, claim.parameters)
         detail = given(values) + str(fault)
         case = CopyCase(claim, flow, fault.point)
@@ -89,17 +89,17 @@ def _counterexample(claim: CopyClaim, condition: Value, timeout: float) -> Point
     return None if point is None else {term: smallest(term) for term in claim.parameters} | point
 
 
-def _check_inside(claim: CopyClaim, region: Region, timeout: float) -> None:
+def _check_inside(claim: CopyClaim, region: CopyEnd, timeout: float) -> None:
     """The region's corners are coordinates of its buffer."""
     corners = [(element, region.in_buffer([int(c[element]) for c in region.coordinates])) for element in (0, -1)]
     for element, corner in corners if region.bounded else ():
         outside = [any_of(less(c, 0), less(extent - 1, c)) for c, extent in zip(corner, region.shape, strict=True)]
         if (point := _counterexample(claim, any_of(*outside), timeout)) is not None:
             where = region.describe(element % region.size, point)
-            raise Fault(f"{where} is out of range: {region.name} has shape {region.shape}", point)
+            raise Counterexample(f"{where} is out of range: {region.name} has shape {region.shape}", point)
 
 
-def _check_apart(claim: CopyClaim, region: Region, consequence: str, timeout: float) -> None:
+def _check_apart(claim: CopyClaim, region: CopyEnd, consequence: str, timeout: float) -> None:
     """No two elements of a region in memory share an offset."""
     point = claim.sample
     symbolic_strides = unknowns(*(triple.stride for triple in region.layout.shard))
@@ -114,11 +114,11 @@ def _check_apart(claim: CopyClaim, region: Region, consequence: str, timeout: fl
     if len(repeats) and evaluate(claim.assumed, point):
         which = repeats[order[repeats].argmin()]
         first, second = (region.describe(element, point) for element in order[which : which + 2])
-        raise Fault(f"{first} and {second} are both at offset {offsets[order[which]]}, {consequence}", point)
+        raise Counterexample(f"{first} and {second} are both at offset {offsets[order[which]]}, {consequence}", point)
 
 
 def _check_disjoint(claim: CopyClaim) -> None:
     """Threads run in no fixed order, so a copy within one buffer must not write what it reads."""
     both = np.intersect1d(claim.source.offsets({}), claim.destination.offsets({}))
     if len(both):
-        raise Fault(f"the two regions overlap: offset {both[0]} is both read and written", {})
+        raise Counterexample(f"the two regions overlap: offset {both[0]} is both read and written", {})

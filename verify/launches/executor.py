@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lanewise.ptx.flow import Block, Loop, blocks, leaves, nest, writes
+from lanewise.ptx.flow import BasicBlock, Loop, blocks, leaves, nest, writes
 from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
 from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, window_start
 from lanewise.sim.program.calls import Call
@@ -32,8 +32,8 @@ from lanewise.verify.terms.terms import (
 
 from . import induction
 from .footprints import Footprint, NotModelled, access_bytes, address_of, footprints, spaces, touches_memory, types_of
-from .state import NOWHERE, Origins, State, merge, relevant_registers, with_parameters_in_registers
-from .symbolic_launch import World
+from .state import NOWHERE, Provenance, State, merge, relevant_registers, with_parameters_in_registers
+from .symbolic_launch import SymbolicLaunch
 
 MAX_NESTING = 8  # of loops and calls together; each loop is walked twice
 MAX_STEPS = 400_000
@@ -49,20 +49,20 @@ class Visit:
 
     footprint: Footprint
     reached: Value
-    origins: Origins
+    provenance: Provenance
     iterations: tuple[Term, ...]  # of the loops around it
 
 
 @dataclass
 class _Body:
     function: Function
-    blocks: list[Block]
+    blocks: list[BasicBlock]
     order: list[int | Loop]
     relevant: set[Register]
 
 
-class Walker:
-    def __init__(self, world: World) -> None:
+class SymbolicExecutor:
+    def __init__(self, world: SymbolicLaunch) -> None:
         self.world = world
         self.visits: dict[int, list[Visit]] = defaultdict(list)  # by the id of the instruction, as two may be equal
         self.unmodelled: dict[int, str] = {}
@@ -101,7 +101,7 @@ class Walker:
             elif state := merge(edges.pop(item, [])):
                 self._block(self._stack[-1].blocks[item], state, edges)
 
-    def _block(self, block: Block, state: State, edges: Edges) -> None:
+    def _block(self, block: BasicBlock, state: State, edges: Edges) -> None:
         """Edge -1 is the function's return."""
         self._steps += len(block.instructions)
         if self._steps > MAX_STEPS:
@@ -148,7 +148,9 @@ class Walker:
         """The state at the top of any iteration, and that iteration."""
         known = len(self.reasons)
         last = {register: self._anything(register, where) for register in changed}
-        again = merge(self._trip(loop, State(1, entry.values | last, dict(entry.origins)), None)[loop.head]) or State(0)
+        again = merge(
+            self._trip(loop, State(1, entry.values | last, dict(entry.provenance)), None)[loop.head]
+        ) or State(0)
         varying = set(list(self.reasons)[known:])
         kept = {r: induction.Carried(entry.values[r], last[r], again.values[r]) for r in changed if r in again.values}
         carried = list(kept.values())
@@ -171,7 +173,7 @@ class Walker:
         always = induction.at_iteration(induction.invariant(carried, varying, entry.reached, steady), forms, iteration)
         state = entry.when(all_of(always, induction.reaches(iteration, exits, continues)))
         for register in changed:
-            state.origins[register] = self._origins(register, entry) | self._origins(register, again)
+            state.provenance[register] = self._provenance(register, entry) | self._provenance(register, again)
             if last[register] in forms:
                 state.values[register] = forms[last[register]](iteration)
             else:
@@ -210,10 +212,10 @@ class Walker:
                 return found[0]
         return self._fresh(0, (1 << 64) - 1, getattr(operand, "name", "an operand"))
 
-    def _origins(self, operand: Operand | None, state: State) -> Origins:
+    def _provenance(self, operand: Operand | None, state: State) -> Provenance:
         if isinstance(operand, Symbol) and (found := self.world.symbol(self._stack[-1].function, operand)):
             return frozenset([found[1]])
-        return state.origins.get(operand, NOWHERE) if isinstance(operand, Register) else NOWHERE
+        return state.provenance.get(operand, NOWHERE) if isinstance(operand, Register) else NOWHERE
 
     def _guard(self, instruction: Instruction, state: State) -> Value:
         return 1 if instruction.guard is None else self._read(instruction.guard, state)
@@ -229,19 +231,22 @@ class Walker:
             return
         what = "data loaded" if touches_memory(instruction) else f"the result of {instruction.spelling}"
         reason = f"{what} at PTX line {instruction.line}"
-        values, origins = self._results(instruction, state, reason)
+        values, provenance = self._results(instruction, state, reason)
         for register in wanted:
             value = values[register] if register in values else self._anything(register, reason)
-            self._write(state, register, value, origins.get(register, NOWHERE), self._guard(instruction, state))
+            self._write(state, register, value, provenance.get(register, NOWHERE), self._guard(instruction, state))
 
-    def _write(self, state: State, register: Register, value: Value, origins: Origins, guard: Value) -> None:
+    def _write(self, state: State, register: Register, value: Value, provenance: Provenance, guard: Value) -> None:
         if not is_(guard, 1):
-            value, origins = choose(guard, value, self._read(register, state)), origins | self._origins(register, state)
-        state.values[register], state.origins[register] = value, origins
+            value, provenance = (
+                choose(guard, value, self._read(register, state)),
+                provenance | self._provenance(register, state),
+            )
+        state.values[register], state.provenance[register] = value, provenance
 
     def _results(
         self, instruction: Instruction, state: State, reason: str
-    ) -> tuple[dict[Register, Value], dict[Register, Origins]]:
+    ) -> tuple[dict[Register, Value], dict[Register, Provenance]]:
         opcode, operands, written = instruction.opcode, instruction.operands, writes(instruction)
         if opcode in ("ld", "ldu"):
             return self._loaded(instruction, state, reason)
@@ -252,28 +257,28 @@ class Walker:
             found = semantics.results(instruction, lambda o: self._read(o, state), partial(self._fresh, reason=reason))
             values = found or {}
         sources = operands[-1:] if opcode == "mad" else operands[1:] if opcode in _KEEP_POINTERS else ()
-        each = [self._origins(leaf, state) for operand in sources for leaf in leaves(operand)]
+        each = [self._provenance(leaf, state) for operand in sources for leaf in leaves(operand)]
         # The difference of two pointers is no pointer.
-        origins = NOWHERE if opcode == "sub" and each[1] else NOWHERE.union(*each)
-        return values, dict.fromkeys(values, origins)
+        provenance = NOWHERE if opcode == "sub" and each[1] else NOWHERE.union(*each)
+        return values, dict.fromkeys(values, provenance)
 
     def _loaded(
         self, instruction: Instruction, state: State, reason: str
-    ) -> tuple[dict[Register, Value], dict[Register, Origins]]:
+    ) -> tuple[dict[Register, Value], dict[Register, Provenance]]:
         """Parameters are known. Any other value is anything that its type allows."""
         items, operand = list(leaves(instruction.operands[0])), instruction.operands[1]
         assert isinstance(operand, Address)
         type, space = types_of(instruction)[-1], next(iter(spaces(instruction)), "")
         address = address_of(operand, lambda base: self._read(base, state))
         start = address if space.startswith("param") else address - window_start("param") if not space else None
-        values, origins = {}, {}
+        values, provenance = {}, {}
         for i, register in enumerate(items):
             if isinstance(register, Register):
                 found = self.world.parameter(start + i * type.size, type.size) if isinstance(start, int) else None
                 value, place = found or (self._fresh(0, (1 << type.bits) - 1, reason), None)
                 values[register] = semantics.as_type(value, type) if register.type.bits > type.bits else value
-                origins[register] = frozenset([place]) if place else NOWHERE
-        return values, origins
+                provenance[register] = frozenset([place]) if place else NOWHERE
+        return values, provenance
 
     def _converted(self, instruction: Instruction, state: State) -> Value | None:
         space = next(iter(spaces(instruction)), "").partition("::")[0]
@@ -305,10 +310,10 @@ class Walker:
             return
         loops = tuple(iteration for iteration in self._loops if iteration is not None)
         for footprint in found:
-            origins = self._origins(footprint.pointer, state)
-            if not footprint.space and isinstance(footprint.pointer, Symbol) and origins:
-                footprint = replace(footprint, space=next(iter(origins)).space)
-            self.visits[id(instruction)].append(Visit(footprint, all_of(reached, footprint.when), origins, loops))
+            provenance = self._provenance(footprint.pointer, state)
+            if not footprint.space and isinstance(footprint.pointer, Symbol) and provenance:
+                footprint = replace(footprint, space=next(iter(provenance)).space)
+            self.visits[id(instruction)].append(Visit(footprint, all_of(reached, footprint.when), provenance, loops))
 
     def _call(self, instruction: Instruction, state: State) -> None:
         call = Call.of(instruction)
@@ -332,8 +337,8 @@ class Walker:
     ) -> None:
         for source, target in zip(given, taken, strict=False):
             if isinstance(source, Register | Immediate) and isinstance(target, Register):
-                self._write(taker, target, self._read(source, giver), self._origins(source, giver), 1)
+                self._write(taker, target, self._read(source, giver), self._provenance(source, giver), 1)
             elif isinstance(source, Symbol | Variable) and isinstance(target, Symbol | Variable):
                 for register in [r for r in giver.values if r.name.startswith(f"{source.name}+")]:
                     home = replace(register, name=target.name + register.name[len(source.name) :])
-                    self._write(taker, home, giver.values[register], self._origins(register, giver), 1)
+                    self._write(taker, home, giver.values[register], self._provenance(register, giver), 1)

@@ -17,7 +17,7 @@ from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.lookup import lookup
 from lanewise.verify.terms.terms import Value, choose, equal, less, negate, signed, unknown, unsigned
 
-from .symbolic_launch import World
+from .symbolic_launch import SymbolicLaunch
 
 _SPACES = ("global", "shared", "local", "const", "param")
 _HINTS = {"prefetch", "prefetchu", "applypriority", "createpolicy", "fence"}
@@ -72,7 +72,7 @@ def address_of(operand: Address, read: Read) -> Value:
     return (unsigned(base, 32) if is_short else base) + operand.offset
 
 
-def footprints(instruction: Instruction, world: World, read: Read) -> Iterator[Footprint]:
+def footprints(instruction: Instruction, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
     opcode, modifiers = instruction.opcode, instruction.modifiers
     named = spaces(instruction) or [""]
     # Each address in the space that the instruction names for it. Any past those are mbarriers.
@@ -119,7 +119,7 @@ def _cp_async(instruction: Instruction, ends: list[Footprint], read: Read) -> It
     yield replace(ends[1], size=taken, alignment=whole, when=negate(less(taken, 1)))
 
 
-def _box(instruction: Instruction, ends: list[Footprint], world: World) -> Footprint:
+def _box(instruction: Instruction, ends: list[Footprint], world: SymbolicLaunch) -> Footprint:
     """The hardware clips the tensor's side of a copy, so only the box in shared memory can be out of bounds."""
     tensor, box = sorted(ends[:2], key=lambda end: end.space != "global")
     tensor_map = (

@@ -28,9 +28,9 @@ from lanewise.verify.terms.terms import (
     unsigned,
 )
 
-from .executor import Visit, Walker
+from .executor import SymbolicExecutor, Visit
 from .footprints import spaces
-from .symbolic_launch import Place, Size, World
+from .symbolic_launch import MemoryObject, Size, SymbolicLaunch
 
 PATIENCE = 3  # after this many timeouts, each further question gets a tenth of the time
 QUICK = 0.1
@@ -59,11 +59,11 @@ def prove_launch(
     check_timeout(timeout)
     if not isinstance(symbolic, Mapping):
         symbolic = {name: name for name in ([symbolic] if isinstance(symbolic, str) else symbolic)}
-    world = World(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout)
+    world = SymbolicLaunch(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout)
     return prove_world(world, arch, timeout)
 
 
-def prove_world(world: World, arch: str, timeout: float, only: str = "") -> Proof:
+def prove_world(world: SymbolicLaunch, arch: str, timeout: float, only: str = "") -> Proof:
     """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:
         raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
@@ -73,7 +73,7 @@ def prove_world(world: World, arch: str, timeout: float, only: str = "") -> Proo
 
 
 class _Prover:
-    def __init__(self, world: World, arch: str, timeout: float, only: str) -> None:
+    def __init__(self, world: SymbolicLaunch, arch: str, timeout: float, only: str) -> None:
         # These load every instruction, which proofs of layouts and copies can do without.
         from lanewise.sim.plan import Plan
 
@@ -81,17 +81,17 @@ class _Prover:
 
         Plan.of(world.launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line
         self.world, self.timeout, self.only = world, timeout, only
-        self.walker = Walker(world)
+        self.executor = SymbolicExecutor(world)
         self.witnesses = Witnesses(world, arch, only)
         self.timeouts = 0
         self.order = [*world.assumptions.unknowns, *world.cta[::-1], world.warp, world.lane]
 
     def parts(self) -> list[Proof]:
-        walker, describe = self.walker, self.world.kernel.describe
-        instructions = sorted(walker.instructions.values(), key=lambda instruction: instruction.line)
+        executor, describe = self.executor, self.world.kernel.describe
+        instructions = sorted(executor.instructions.values(), key=lambda instruction: instruction.line)
         instructions = [i for i in instructions if self.only in " ".join(spaces(i))]
         try:
-            walker.walk()
+            executor.walk()
         except Unfollowable as reason:
             return [Proof(describe(instruction), "unknown", str(reason)) for instruction in instructions]
         proofs = [(instruction, self._instruction(instruction)) for instruction in instructions]
@@ -100,10 +100,10 @@ class _Prover:
 
     def _instruction(self, instruction: Instruction) -> Proof:
         claim, key = self.world.kernel.describe(instruction), id(instruction)
-        doubt = self.walker.unmodelled.get(key)
-        if self.walker.unfollowed_call and not any(s is instruction for s in self.world.kernel.function.body or ()):
-            doubt = self.walker.unfollowed_call
-        visits = [visit for visit in self.walker.visits[key] if self.only in visit.footprint.space]
+        doubt = self.executor.unmodelled.get(key)
+        if self.executor.unfollowed_call and not any(s is instruction for s in self.world.kernel.function.body or ()):
+            doubt = self.executor.unfollowed_call
+        visits = [visit for visit in self.executor.visits[key] if self.only in visit.footprint.space]
         for visit in visits:
             for question in (self._in_bounds, self._rows) if visit.footprint.rows else (self._in_bounds,):
                 answer = question(instruction, visit)
@@ -125,15 +125,15 @@ class _Prover:
             return None
         condition = all_of(reached, wrong)
         hidden = [
-            term for term in unknowns(wrong) if term in self.walker.reasons and term not in self.walker.iterations
+            term for term in unknowns(wrong) if term in self.executor.reasons and term not in self.executor.iterations
         ]
         point = find(condition, timeout) if hidden else find_smallest(condition, self.order, timeout)
         self.timeouts += isinstance(point, Undecided)
         if hidden and point is not None:
-            return Undecided(f"it depends on {self.walker.reasons[hidden[0]]}")
+            return Undecided(f"it depends on {self.executor.reasons[hidden[0]]}")
         return {term: smallest(term) for term in self.order} | point if isinstance(point, dict) else point
 
-    def _offset(self, visit: Visit, place: Place) -> tuple[Value, Value]:
+    def _offset(self, visit: Visit, place: MemoryObject) -> tuple[Value, Value]:
         """How far into the place the address is, and whether it is in a CTA of the cluster at all."""
         space, address = visit.footprint.space, visit.footprint.address
         if place.space == "global":
@@ -147,10 +147,10 @@ class _Prover:
         )
         return unsigned(address, RANK_SHIFT) - place.start, exists
 
-    def _places(self, visit: Visit) -> list[Place]:
+    def _places(self, visit: Visit) -> list[MemoryObject]:
         space = visit.footprint.space.partition("::")[0]
         allowed = [place for place in self.world.places if space in ("", place.space)]
-        return [place for place in allowed if place in visit.origins] or allowed
+        return [place for place in allowed if place in visit.provenance] or allowed
 
     def _in_bounds(self, instruction: Instruction, visit: Visit) -> Proof | Undecided | None:
         if find(all_of(visit.reached, negate(visit.footprint.premise)), self.timeout * QUICK) is not None:
@@ -165,7 +165,7 @@ class _Prover:
         if not isinstance(point, dict):
             return point
         target = f"address {evaluate(unsigned(visit.footprint.address, 64), point):#x}, which is in no buffer"
-        if offsets and (visit.origins or evaluate(inside, point)):
+        if offsets and (visit.provenance or evaluate(inside, point)):
             place, at, _ = min(offsets, key=lambda entry: abs(evaluate(entry[1], point)))
             target = f"byte {evaluate(at, point)} of {place.name}"
             outside = f", which has {evaluate(place.size, point)} bytes"
@@ -176,7 +176,7 @@ class _Prover:
             return self._refuted(visit, point, story, witness.launch)
         if self._is_exact(visit.reached, inside, aligned):
             # The simulator tells one variable from the next only in shared memory.
-            unseen = visit.origins and all(place.space in ("local", "const", "param") for place in visit.origins)
+            unseen = visit.provenance and all(place.space in ("local", "const", "param") for place in visit.provenance)
             if witness.trouble or unseen:
                 note = witness.trouble or "it lands in a neighbouring variable, which the simulator does not report"
                 return replace(self._refuted(visit, point, story, witness.launch), notes=(note,))
@@ -189,10 +189,10 @@ class _Prover:
         private = [
             t
             for t in unknowns(visit.footprint.address, visit.reached)
-            if t in self.walker.reasons and t not in visit.iterations
+            if t in self.executor.reasons and t not in visit.iterations
         ]
         twins = {term: unknown(f"{term}'", term.low, term.high) for term in (lane, *private)}
-        self.walker.reasons |= {twins[term]: self.walker.reasons[term] for term in private}
+        self.executor.reasons |= {twins[term]: self.executor.reasons[term] for term in private}
         address, reached = substitute([visit.footprint.address, visit.reached], twins)
         same = all_of(
             less(lane, twins[lane]),
@@ -211,8 +211,8 @@ class _Prover:
 
     def _is_exact(self, *values: Value, first_trip: Point | None = None) -> bool:
         """Whether nothing in the values was left free. The first iteration of a loop is always reached."""
-        free = [term for term in unknowns(*values) if term in self.walker.reasons]
-        return all(first_trip is not None and t in self.walker.iterations and not first_trip.get(t) for t in free)
+        free = [term for term in unknowns(*values) if term in self.executor.reasons]
+        return all(first_trip is not None and t in self.executor.iterations and not first_trip.get(t) for t in free)
 
     def _refuted(self, visit: Visit, point: Point, story: str, launch: Launch | None) -> Proof:
         world = self.world

@@ -11,20 +11,22 @@ from lanewise.specs.types import TYPES
 from lanewise.verify.terms.terms import Value, all_of, any_of, choose, conjuncts, is_
 
 from .footprints import access_bytes, spaces, touches_memory
-from .symbolic_launch import Place
+from .symbolic_launch import MemoryObject
 
-Origins = frozenset[Place]
-NOWHERE: Origins = frozenset()
+Provenance = frozenset[MemoryObject]
+NOWHERE: Provenance = frozenset()
 
 
 @dataclass
 class State:
     reached: Value  # the condition for being here
     values: dict[Register, Value] = field(default_factory=dict)
-    origins: dict[Register, Origins] = field(default_factory=dict)  # the places that each pointer was derived from
+    provenance: dict[Register, Provenance] = field(
+        default_factory=dict
+    )  # the places that each pointer was derived from
 
     def when(self, condition: Value) -> State:
-        return State(all_of(self.reached, condition), dict(self.values), dict(self.origins))
+        return State(all_of(self.reached, condition), dict(self.values), dict(self.provenance))
 
 
 def merge(states: Sequence[State]) -> State | None:
@@ -38,10 +40,11 @@ def merge(states: Sequence[State]) -> State | None:
         common = [fact for fact in conjuncts(merged.reached) if fact in conjuncts(other.reached)]
         here, there = (all_of(*(f for f in conjuncts(state.reached) if f not in common)) for state in (merged, other))
         values = {r: choose(there, other.values[r], value) for r, value in merged.values.items() if r in other.values}
-        origins = {
-            r: merged.origins.get(r, NOWHERE) | other.origins.get(r, NOWHERE) for r in merged.origins | other.origins
+        provenance = {
+            r: merged.provenance.get(r, NOWHERE) | other.provenance.get(r, NOWHERE)
+            for r in merged.provenance | other.provenance
         }
-        merged = State(all_of(*common, any_of(here, there)), values, origins)
+        merged = State(all_of(*common, any_of(here, there)), values, provenance)
     return merged
 
 

@@ -30,7 +30,7 @@ Size = int | str
 
 
 @dataclass(frozen=True)
-class Place:
+class MemoryObject:
     """A buffer or a variable: what a pointer that was derived from it may reach."""
 
     name: str
@@ -39,7 +39,7 @@ class Place:
     size: Value
 
 
-class World:
+class SymbolicLaunch:
     def __init__(
         self,
         launch: Launch,
@@ -69,8 +69,8 @@ class World:
         self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
         self._ids()
         self.map = AddressMap(self.kernel.module, self.kernel.function)
-        self.places: list[Place] = []
-        self._variables: dict[tuple[str, str], Place] = {}
+        self.places: list[MemoryObject] = []
+        self._variables: dict[tuple[str, str], MemoryObject] = {}
         self._place_variables()
         self._place_arguments()
 
@@ -114,7 +114,7 @@ class World:
             "%dynamic_smem_size": self.shared_bytes,
         }
 
-    def _add(self, place: Place) -> Place:
+    def _add(self, place: MemoryObject) -> MemoryObject:
         self.places.append(place)
         return place
 
@@ -124,13 +124,13 @@ class World:
             local = [variable for variable in function.variables if variable.space == "local"]
             starts, end = pack(local, end)
             for variable in local:
-                place = Place(variable.name, "local", starts[variable.name], variable.size)
+                place = MemoryObject(variable.name, "local", starts[variable.name], variable.size)
                 self._variables[function.name, variable.name] = self._add(place)
         for placed in (*self.map.globals, *self.map.constants, *self.map.shared):
             size = self.shared_bytes if placed.is_dynamic else placed.variable.size
-            self._add(Place(placed.variable.name, placed.variable.space, placed.address, size))
+            self._add(MemoryObject(placed.variable.name, placed.variable.space, placed.address, size))
         for parameter, offset in zip(self.kernel.parameters, self.kernel.parameter_offsets, strict=True):
-            place = Place(parameter.name, "param", offset, parameter.size)
+            place = MemoryObject(parameter.name, "param", offset, parameter.size)
             self._variables[self.kernel.name, parameter.name] = self._add(place)
 
     def _place_arguments(self) -> None:
@@ -145,9 +145,9 @@ class World:
                 if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
                     raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
                 size = self.sizes.get(name, nbytes)
-                buffers[name] = self._add(Place(name, "global", start + offset, size))
+                buffers[name] = self._add(MemoryObject(name, "global", start + offset, size))
         self._packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
-        self._pointers: dict[int, Place] = {}
+        self._pointers: dict[int, MemoryObject] = {}
         self.tensor_maps: dict[int, TensorMap] = {}
         scratch = iter(buffers[allocation.name] for allocation in found if allocation.is_scratch)
         for offset, argument in zip(self.kernel.parameter_offsets, launch.args, strict=True):
@@ -167,7 +167,7 @@ class World:
         size = self.sizes.get(self.launch.name_of(tensor_map.array), _span(tensor_map.array))
         return (last + 1) * tensor_map.element.size <= bounds(size)[0]
 
-    def symbol(self, function: Function, symbol: Symbol) -> tuple[Value, Place] | None:
+    def symbol(self, function: Function, symbol: Symbol) -> tuple[Value, MemoryObject] | None:
         """A variable's address in its own state space."""
         place = self._variables.get((function.name, symbol.name))
         if place is None and (placed := self.map.find(function.name, symbol.name)):
@@ -177,7 +177,7 @@ class World:
         rank = self.rank << RANK_SHIFT if place.space == "shared" else 0
         return place.start + symbol.offset + rank, place
 
-    def parameter(self, offset: int, size: int) -> tuple[Value, Place | None] | None:
+    def parameter(self, offset: int, size: int) -> tuple[Value, MemoryObject | None] | None:
         """Some bytes of the parameters, and the buffer that they point to; None if they are not known."""
         opaque = any(start - size < offset < start + TENSOR_MAP_BYTES for start in self.tensor_maps)
         if opaque or not 0 <= offset <= len(self._packed) - size:

@@ -17,7 +17,7 @@ from lanewise.sim.plan import Plan
 from lanewise.specs.errors import LanewiseError
 from lanewise.verify.terms.evaluation import Point, evaluate, evaluate_all
 
-from .symbolic_launch import World
+from .symbolic_launch import SymbolicLaunch
 
 MAX_BYTES = 1 << 28  # of a counterexample's buffers together
 MAX_INSTRUCTIONS = 2_000_000
@@ -30,7 +30,7 @@ class Witness:
     trouble: str = ""  # why the simulator could not say
 
 
-def launch_at(world: World, point: Point) -> Launch:
+def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
     """The launch with the unknowns at `point`. A resized buffer keeps as much of its data as fits."""
     original = world.launch.copy()
     buffers = dict(original.buffers)
@@ -74,7 +74,7 @@ class _BadAccesses(Bounds):
 class Witnesses:
     """Many instructions often fail in one launch, so each is built and run once."""
 
-    def __init__(self, world: World, arch: str, only: str) -> None:
+    def __init__(self, world: SymbolicLaunch, arch: str, only: str) -> None:
         self.world, self.arch, self.only = world, arch, only
         self._made: dict[tuple[int, ...], Witness] = {}
 

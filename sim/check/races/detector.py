@@ -21,7 +21,7 @@ from . import conflicts
 from .clocks import Agent
 from .history import History
 from .knowledge import active_threads
-from .mbarriers import Phases
+from .mbarriers import MbarrierPhases
 from .memory_model import Site, Strength
 from .ordering import Ordering
 
@@ -49,14 +49,14 @@ class Access:
     size: int
     writes: bool
     queue: str | None
-    listed: bool
+    per_warp: bool
     values: Array
 
 
 class Races(Observer):
     """`written` names the global allocations known to be written. Reads of the others need no record."""
 
-    def __init__(self, ordering: Ordering, phases: Phases, log: Log, written: set[int]) -> None:
+    def __init__(self, ordering: Ordering, phases: MbarrierPhases, log: Log, written: set[int]) -> None:
         self.ordering, self.phases, self.log, self.written = ordering, phases, log, written
         self.model, self.clocks = ordering.model, ordering.clocks
         self.histories: dict[Region, History] = {}
@@ -81,13 +81,13 @@ class Races(Observer):
             )
             log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
         for span in spans:
             if mode in ("read", "update"):
-                self._take(Access(lanes, span, size, mode == "update", queue, listed, _NO_VALUES), mode)
+                self._take(Access(lanes, span, size, mode == "update", queue, per_warp, _NO_VALUES), mode)
 
-    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, listed: bool) -> None:
-        self._take(Access(lanes, span, len(words) * words.itemsize, True, queue, listed, words), "write")
+    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool) -> None:
+        self._take(Access(lanes, span, len(words) * words.itemsize, True, queue, per_warp, words), "write")
 
     def before(self, lanes: Lanes) -> None:
         op = lanes.step.op
@@ -103,7 +103,7 @@ class Races(Observer):
         accesses, self._unsignalled = self._unsignalled, []
         for access in accesses:
             if np.array_equal(access.lanes.ctas, lanes.ctas):
-                named = offsets.max(2, keepdims=True) if access.listed else offsets
+                named = offsets.max(2, keepdims=True) if access.per_warp else offsets
                 self._record(access, self.phases.columns(lanes.batch, np.where(named == ABSENT, named.max(), named)))
 
     def _take(self, access: Access, mode: str) -> None:
@@ -140,10 +140,10 @@ class Races(Observer):
         lanes, region, number = access.lanes, access.span.region, self._site(access)
         site, knowledge = self.sites[number], self.ordering.batches[lanes.batch]
         threads, active = lanes.threads, lanes.active
-        if access.listed:
+        if access.per_warp:
             threads, active = threads[..., :1] + active.argmax(2)[..., None], np.asarray(active.any(2, keepdims=True))
         offsets, values = access.span.offsets, access.values if columns is None else _NO_VALUES
-        shape = (*lanes.shape[:2], offsets.shape[2] if access.listed else WARP_SIZE)
+        shape = (*lanes.shape[:2], offsets.shape[2] if access.per_warp else WARP_SIZE)
         if offsets.shape != shape:
             if values.size:
                 spread = np.broadcast_to(values.reshape(-1, *offsets.shape), (len(values), *shape))

@@ -41,13 +41,15 @@ class Knowledge:
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
         self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
         self.observed: dict[int, Array] = defaultdict(self._zeros)
-        self.vouched: dict[int, Array] = defaultdict(self._zeros)  # what others had fenced before a common barrier
+        self.fenced_by_others: dict[int, Array] = defaultdict(
+            self._zeros
+        )  # what others had fenced before a common barrier
 
     def _zeros(self) -> Array:
         return np.zeros(self.count, np.int32)
 
     def roots(self) -> Iterator[Array]:
-        yield from (self.clock, *self.fenced.values(), *self.observed.values(), *self.vouched.values())
+        yield from (self.clock, *self.fenced.values(), *self.observed.values(), *self.fenced_by_others.values())
         yield np.fromiter(self.held.values(), np.int32)
 
     def column(self, agent: Agent, threads: Array) -> Array:
@@ -71,17 +73,20 @@ class Knowledge:
     def published_at_fence(self, scope: int, threads: Array, groups: Array, count: int) -> Array:
         """What a relaxed operation publishes: the same, as it stood at the last fence."""
         times = self.fenced_at[scope][threads]
-        fenced, vouched = times > 0, self.clocks.join_groups(groups, self.vouched[scope][threads], count)
+        fenced, fenced_by_others = (
+            times > 0,
+            self.clocks.join_groups(groups, self.fenced_by_others[scope][threads], count),
+        )
         if not fenced.any():
-            return vouched
+            return fenced_by_others
         threads = threads[fenced]
         own = self.published(threads, groups[fenced], count, times[fenced], self.fenced[scope][threads])
-        return self.clocks.join(vouched, own)
+        return self.clocks.join(fenced_by_others, own)
 
     def share_fences(self, threads: Array, groups: Array, count: int) -> None:
         """At a barrier. After "all fence, barrier, one signals", the signal covers all; and likewise in reverse."""
         for scope in list(self.fenced_at):
-            self.vouched[scope][threads] = self.published_at_fence(scope, threads, groups, count)[groups]
+            self.fenced_by_others[scope][threads] = self.published_at_fence(scope, threads, groups, count)[groups]
         for observed in self.observed.values():
             observed[threads] = self.clocks.join_groups(groups, observed[threads], count)[groups]
 

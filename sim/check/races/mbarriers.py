@@ -25,7 +25,7 @@ MAX_MBARRIERS = 256  # in one CTA
 WARPGROUP_SIZE = 128
 
 
-class Phases(Observer):
+class MbarrierPhases(Observer):
     def __init__(self, ordering: Ordering, log: Log) -> None:
         self.ordering, self.clocks, self.log = ordering, ordering.clocks, log
         self._columns: dict[int, int] = {}  # by offset in a cluster's shared memory

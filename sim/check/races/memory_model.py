@@ -54,7 +54,7 @@ def scope_of(step: Step) -> int:
     return _SCOPES.get(step.op.scope, GPU)
 
 
-class Model:
+class MemoryModel:
     """The parts of the memory model that a program uses."""
 
     def __init__(self, program: Program, dependence: Dependence) -> None:

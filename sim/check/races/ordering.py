@@ -12,14 +12,14 @@ from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent, Clocks
 from .knowledge import CLUSTER, Knowledge, active_threads
-from .memory_model import Model, scope_of
-from .release_acquire import Signals
+from .memory_model import MemoryModel, scope_of
+from .release_acquire import ReleaseAcquire
 
 _QUEUE_AGENTS = {"cp.async": (Agent.COPY,), "wgmma": (Agent.WGMMA,), "bulk": (Agent.BULK_READ, Agent.BULK)}
 
 
 class Ordering(Observer):
-    def __init__(self, clocks: Clocks, model: Model, signals: Signals | None) -> None:
+    def __init__(self, clocks: Clocks, model: MemoryModel, signals: ReleaseAcquire | None) -> None:
         self.clocks, self.model, self.signals = clocks, model, signals
         self.batches: dict[Batch, Knowledge] = {}
         self.now = 0

@@ -10,13 +10,13 @@ from lanewise.sim.engine.memory import Span
 
 from .clocks import Clocks
 from .knowledge import CLUSTER, CTA, GPU, Knowledge
-from .memory_model import Model, scope_of
+from .memory_model import MemoryModel, scope_of
 
 
-class Signals:
+class ReleaseAcquire:
     """For each location and scope, what the writes that led to its value have released."""
 
-    def __init__(self, clocks: Clocks, model: Model) -> None:
+    def __init__(self, clocks: Clocks, model: MemoryModel) -> None:
         self.clocks, self.model = clocks, model
         self.held: dict[tuple[int, int, int, int], int] = {}  # by region, scope, the CTA or cluster, and offset
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
 from lanewise.sim.engine.lanes import LANE, Lanes
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES
@@ -32,7 +32,7 @@ def _common(opcode: str) -> dict[str, Any]:
     return {"sync": "warp", "requires": MATRIX_REQUIRES[opcode], "evidence": lambda op: fragment_evidence(op.arch)}
 
 
-def _require_shared(lanes: Lanes, op: Op, address: Address) -> None:
+def _require_shared(lanes: Lanes, op: Op, address: Pointer) -> None:
     if not (op.space or address.space):
         outside = address.value >> WINDOW_BITS != WINDOWS["shared"]
         outside = outside if op.suppliers is None else outside & op.suppliers
@@ -47,13 +47,13 @@ MEMORY: dict[str, Any] = {
 
 
 @effect("ldmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "d:b32*count = [row]", **MEMORY, **_common("ldmatrix"))
-def ldmatrix(lanes: Lanes, op: Op, row: Address) -> Registers:
+def ldmatrix(lanes: Lanes, op: Op, row: Pointer) -> Registers:
     _require_shared(lanes, op, row)
     return read_atoms(lanes.reach(op.space, row, ROW_BYTES, where=op.suppliers), op.count, op.trans)
 
 
 @effect("stmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "[row], a:b32*count", **MEMORY, **_common("stmatrix"))
-def stmatrix(lanes: Lanes, op: Op, row: Address, a: Registers) -> None:
+def stmatrix(lanes: Lanes, op: Op, row: Pointer, a: Registers) -> None:
     _require_shared(lanes, op, row)
     shape = common_shape(a)
     rows = unpack(a, matrix_fragment(op.count, op.trans), shape).view(np.uint64).reshape(*shape[:2], -1, 2)

@@ -135,8 +135,8 @@ def _per_warp(lanes: Lanes, descriptors: Array) -> Array:
 
 
 def _reach(lanes: Lanes, addresses: list[Array], ctas: int) -> list[Span]:
-    listed = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
-    return lanes.reach("shared", listed, CHUNK_BYTES, listed=True, queue="wgmma")
+    per_warp = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
+    return lanes.reach("shared", per_warp, CHUNK_BYTES, per_warp=True, queue="wgmma")
 
 
 def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:

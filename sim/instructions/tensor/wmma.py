@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.engine.spaces import Address
+from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.table import Illegal, Op, effect, pure
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
@@ -60,7 +60,7 @@ def _alignment(op: Op, space: str, run_bits: int) -> int:
     return 16 if is_ldmatrix else bits // 8
 
 
-def _addresses(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> tuple[list[Address], np.dtype]:
+def _addresses(lanes: Lanes, op: Op, start: Pointer, stride: Array | None) -> tuple[list[Pointer], np.dtype]:
     """Where each of a lane's runs is, and a dtype of their size."""
     fragment = op.fragment
     pitch = np.full((1, 1, 1), fragment.shape[op.order == "row"]) if stride is None else stride.astype(np.int64)
@@ -72,7 +72,7 @@ def _addresses(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> tu
         lanes.fault("misaligned", misfit != 0, f"the {name} of this wmma must be a multiple of {size} bytes")
     offsets = [(line * pitch + place) * fragment.bits // 8 for line, place in zip(lines, places, strict=True)]
     bases = [start.base + offset.astype(start.base.dtype) for offset in offsets]
-    return [Address(base, start.offset, start.space) for base in bases], unsigned(bits)
+    return [Pointer(base, start.offset, start.space) for base in bases], unsigned(bits)
 
 
 def _move(syntax: str, operands: str, **choices: str) -> Any:
@@ -90,7 +90,7 @@ def _move(syntax: str, operands: str, **choices: str) -> Any:
     operand="a b c",
     type="f16 bf16 tf32 f32 f64 s8 u8 s4 u4 b1 s32",
 )
-def load(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> Registers:
+def load(lanes: Lanes, op: Op, start: Pointer, stride: Array | None) -> Registers:
     addresses, run = _addresses(lanes, op, start, stride)
     once = addresses[: len(addresses) // op.fragment.layout.copies]
     runs = np.broadcast_arrays(*(lanes.load(op.space, address, run)[0] for address in once))
@@ -99,7 +99,7 @@ def load(lanes: Lanes, op: Op, start: Address, stride: Array | None) -> Register
 
 
 @_move("wmma.store.d", "[start], d:word*count, stride:s32?", type="f16 f32 f64 s32")
-def store(lanes: Lanes, op: Op, start: Address, d: Registers, stride: Array | None) -> None:
+def store(lanes: Lanes, op: Op, start: Pointer, d: Registers, stride: Array | None) -> None:
     addresses, run = _addresses(lanes, op, start, stride)
     runs = np.stack(np.broadcast_arrays(*d), -1).view(run)
     for i, address in enumerate(addresses):

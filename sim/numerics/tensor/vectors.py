@@ -19,7 +19,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 BYTES = 128
 
 
-class Vector(types.Type):
+class VectorType(types.Type):
     def __init__(self, element: Any) -> None:
         self.element, self.count = element, 8 * BYTES // element.bitwidth
         self.is_float = isinstance(element, types.Float)
@@ -30,13 +30,13 @@ class Vector(types.Type):
         return ir.VectorType(ir.FloatType() if self.is_float else ir.IntType(self.element.bitwidth), self.count)
 
 
-@register_model(Vector)
+@register_model(VectorType)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         super().__init__(manager, vector, vector.llvm)
 
 
-FLOATS, WORDS, HALVES = Vector(types.float32), Vector(types.int32), Vector(types.int16)
+FLOATS, WORDS, HALVES = VectorType(types.float32), VectorType(types.int32), VectorType(types.int16)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, indices: Iterable[int]) -> Any:
@@ -49,8 +49,8 @@ def _repeat(builder: Any, scalar: Any, count: int) -> Any:
     return _shuffle(builder, one, one, [0] * count)
 
 
-def _vector_among(*kinds: Any) -> Vector | None:
-    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+def _vector_among(*kinds: Any) -> VectorType | None:
+    return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
 
 
 def _widened(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
@@ -71,7 +71,7 @@ def _compare(builder: Any, sign: str, left: Any, right: Any) -> Any:
 def _binary(function: Callable[..., Any], emit: Callable[..., Any], compares: bool = False) -> None:
     """Gives `function` a meaning on vectors: emit(builder, result type, left, right)."""
 
-    def result(left: Any, right: Any) -> Vector | None:
+    def result(left: Any, right: Any) -> VectorType | None:
         vector = _vector_among(left, right)
         return WORDS if compares and vector == FLOATS else vector
 
@@ -79,7 +79,7 @@ def _binary(function: Callable[..., Any], emit: Callable[..., Any], compares: bo
         return emit(builder, signature.return_type, *_widened(context, builder, signature.args, values))
 
     type_callable(function)(lambda context: result)
-    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
         lower_builtin(function, *kinds)(lower)
 
 
@@ -128,7 +128,7 @@ def _unary(result: Any, emit: Callable[[Any, Any], Any]) -> Any:
     """A function of one argument for compiled code: emit(builder, value)."""
 
     def define(typing: Any, argument: Any) -> Any:
-        argument = argument if isinstance(argument, Vector) else types.intp
+        argument = argument if isinstance(argument, VectorType) else types.intp
         return result(argument), lambda context, builder, signature, values: emit(builder, values[0])
 
     return intrinsic(define)

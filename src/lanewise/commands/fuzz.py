@@ -114,7 +114,7 @@ def conform(
 ) -> None:
     """Run every instruction on the simulator and the GPU, and write a report. The exit code is 1 if any differs."""
     from lanewise.backend.conform import suite
-    from lanewise.backend.conform.report import Report
+    from lanewise.backend.conform.report import SuiteReport
     from lanewise.sim.progress import Progress
     from lanewise.specs.architectures import architecture
 
@@ -122,7 +122,7 @@ def conform(
         print("\n".join(suite.chosen_kernels(architecture(arch or "sm_90"), kernels)))
         return
     _check_folder(output)
-    sides, report = _sides(arch, against), Report()
+    sides, report = _sides(arch, against), SuiteReport()
     names = suite.chosen_kernels(sides.common, kernels)
     with Progress(len(names), "kernels") as progress:
         for part in suite.run(sides, names, seed, lanes, output, workers):

@@ -9,8 +9,8 @@ import numpy as np
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import phase_degrees
 from lanewise.specs.errors import InputError
-from lanewise.verify.copies.claim import Region
-from lanewise.verify.copies.deliveries import Deliveries, Fault, byte_offsets, deliveries, elements_at
+from lanewise.verify.copies.claim import CopyEnd
+from lanewise.verify.copies.deliveries import Counterexample, Deliveries, byte_offsets, deliveries, elements_at
 from lanewise.verify.copies.follow import CopyCase
 from lanewise.verify.proof import Proof, given, named
 
@@ -43,7 +43,7 @@ class CopyView:
         if values := given(unknowns):
             self.notes.append(f"Drawn {values.removesuffix(': ')}.")
 
-    def _region(self, number: int) -> Region:
+    def _region(self, number: int) -> CopyEnd:
         return self.claim.source if self.accesses[number].stored is None else self.claim.destination
 
     def _by_warp(self, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +58,7 @@ class CopyView:
             return np.zeros(self.warps, int)
         return phase_degrees(addresses, access.size, active).max(axis=1)
 
-    def _name(self, region: Region, element: int) -> str:
+    def _name(self, region: CopyEnd, element: int) -> str:
         return "outside" if element < 0 else region.describe(element, self.point)[len(region.name) :].replace(" ", "")
 
     def _part(self, count: int, what: str, focus: int) -> range:
@@ -113,7 +113,7 @@ class CopyView:
         slot = self.blamed.get("slot", 0)
         try:
             moved = deliveries(claim, self.flow)
-        except Fault:
+        except Counterexample:
             moved = None
         actual = meant if moved is None or not other.in_memory else self._met(moved, other, meant, loads)
         wrong = actual != meant
@@ -134,7 +134,7 @@ class CopyView:
         title = "elements received" if loads else "elements written"
         return Panel(title, self.lanes, heads, cells, mark="the wrong element, beside the right one")
 
-    def _met(self, moved: Deliveries, memory: Region, meant: np.ndarray, loads: bool) -> np.ndarray:
+    def _met(self, moved: Deliveries, memory: CopyEnd, meant: np.ndarray, loads: bool) -> np.ndarray:
         """For each thread and slot, the element at the place in memory that it really reads or writes."""
         ends, slots = (moved.source, moved.destination) if loads else (moved.destination, moved.source)
         offsets = self.offsets[ends.access, ends.thread] // memory.element.size + ends.position

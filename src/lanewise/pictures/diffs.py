@@ -8,7 +8,7 @@ import numpy as np
 
 from lanewise.backend.compare import BufferDifference, Difference, is_float, ulps
 
-from .grids import LINE, WINDOW, Window, by, coordinates, split
+from .grids import LINE, WINDOW, Viewport, by, coordinates, split
 from .model import Cell, Panel, Picture
 
 MAX_BUFFERS = 8
@@ -33,7 +33,7 @@ def _brief(number: int) -> str:
 def _map(buffer: BufferDifference) -> Panel:
     shape = buffer.mask.shape or (1,)
     title = f"{buffer.name}: {by(shape)} {buffer.actual.dtype}"
-    window = Window.of(shape)
+    window = Viewport.of(shape)
     if window.note or max(len(window.rows), len(window.columns)) > 2 * WINDOW:
         return _blocks(title, buffer.mask)
     cells = [SAME] * buffer.mask.size

@@ -38,7 +38,7 @@ def split(shape: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Window:
+class Viewport:
     """Some rows and columns of the grid of `shape`."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Window:
     columns: range
 
     @classmethod
-    def of(cls, shape: Sequence[int], focus: int = 0) -> Window:
+    def of(cls, shape: Sequence[int], focus: int = 0) -> Viewport:
         """All of it, or if that is too much, the part around the element `focus`."""
         size = math.prod(shape)
         pitch = math.prod(shape[split(shape) :]) if len(shape) > 1 else min(size, LINE)

@@ -11,7 +11,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
 from lanewise.specs.layouts.layout import AXES, Layout
 
-from .grids import FOLDED_COLUMNS, Window, by, span, split
+from .grids import FOLDED_COLUMNS, Viewport, by, span, split
 from .model import SHADES, Cell, Picture
 
 MAX_HOLDERS = 1 << 20  # in one window
@@ -126,7 +126,7 @@ def key(layout: Layout) -> str:
 
 def layout_picture(layout: Layout, shape: tuple[int, ...]) -> Picture:
     check_drawable(layout)
-    window = Window.of(shape)
+    window = Viewport.of(shape)
     holders = Holders(layout, window.indices)
     shared = holders.shared()
     run = 1 if shared.any() else holders.run(len(window.columns))

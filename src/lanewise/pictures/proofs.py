@@ -15,7 +15,7 @@ from lanewise.verify.copies.follow import CopyCase
 from lanewise.verify.proof import LayoutCase, Proof
 
 from .copies import CopyView
-from .grids import Window, by, coordinates
+from .grids import Viewport, by, coordinates
 from .layouts import SHARED, Holders, check_drawable, has_threads, key
 from .model import Cell, Panel, Picture
 
@@ -50,7 +50,7 @@ def _layout(case: LayoutCase, values: dict[str, Any]) -> tuple[list[Panel], list
     check_drawable(layout)
     blamed = [values[name] for name in ("first", "second", "element") if isinstance(values.get(name), tuple)]
     indices = [flatten(element, case.shape) for element in blamed]
-    windows = list(dict.fromkeys(Window.of(shape, index) for index in indices or [0]))
+    windows = list(dict.fromkeys(Viewport.of(shape, index) for index in indices or [0]))
     views = [Holders(layout, window.indices) for window in windows]
     title, panels = f"{layout}, as {by(shape)}", []
     for window, view in zip(windows, views, strict=True):
@@ -84,7 +84,7 @@ def _owners(case: LayoutCase, thread: int, m: int) -> list[Panel]:
     shape = (height, width) if has_threads(layout) else (width,)
     if math.prod(shape) >= 1 << 62:
         return []
-    window = Window.of(shape, thread * width + m)
+    window = Viewport.of(shape, thread * width + m)
     places = np.where((slots >= 0) & (slots < width), threads * width + slots, -1)
     owners: dict[int, set[int]] = {place: set() for place in window.indices.tolist()}
     for element, copy in np.argwhere(np.isin(places, window.indices)).tolist():
@@ -106,5 +106,5 @@ def _thread(proof: Proof) -> Panel:
     culprit = values["warp"] * WARP_SIZE + values["lane"]
     count = math.prod(proof.launch.block) if proof.launch else (values["warp"] + 1) * WARP_SIZE
     cells = [Cell("×", marked=True) if thread == culprit else Cell("·") for thread in range(count)]
-    window = Window.of((-(-count // WARP_SIZE), WARP_SIZE))
+    window = Viewport.of((-(-count // WARP_SIZE), WARP_SIZE))
     return window.panel(f"the threads of CTA {values['cta']}", cells, "the counterexample; others may fail too", "W\\L")

@@ -13,9 +13,9 @@ import pytest
 import lanewise as lw
 from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.conform import suite
-from lanewise.backend.conform.report import Report
+from lanewise.backend.conform.report import SuiteReport
 from lanewise.backend.fuzz.builder import build
-from lanewise.backend.fuzz.programs import Branch, Loop, Program, Special
+from lanewise.backend.fuzz.programs import Branch, CountedLoop, RandomProgram, SpecialStatement
 from lanewise.backend.fuzz.search import search
 from lanewise.backend.sides import Sides, unoptimised_cubin
 from lanewise.cli import main
@@ -43,7 +43,7 @@ def command(capsys, *arguments):
 
 
 def report_of(sides, *patterns):
-    report = Report()
+    report = SuiteReport()
     for part in suite.run(sides, suite.chosen_kernels(sides.common, list(patterns)), lanes=256, workers=1):
         report.merge(part)
     return report
@@ -73,9 +73,10 @@ def test_a_seed_gives_the_same_programs_and_each_is_well_defined():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_every_kind_of_statement_is_legal_and_clean_inside_divergent_code(arch):
-    every = tuple(Special(kind, kind) for kind in range(11))
+    every = tuple(SpecialStatement(kind, kind) for kind in range(11))
     launch = build(
-        Program((*every, Loop(1, (Branch(2, (every[:2], every[2:4], (Loop(3, every[:5]),))),))), 4), architecture(arch)
+        RandomProgram((*every, CountedLoop(1, (Branch(2, (every[:2], every[2:4], (CountedLoop(3, every[:5]),))),))), 4),
+        architecture(arch),
     )
     report = lw.check(launch, arch)
     assert report.complete and not report.findings
@@ -94,7 +95,7 @@ def test_a_difference_that_only_the_optimiser_makes_is_set_apart(capsys, tmp_pat
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 def test_the_second_opinion_is_assembled_without_the_optimiser():
-    launch = build(Program((Special(0, 0),), 0), SAME.arch)
+    launch = build(RandomProgram((SpecialStatement(0, 0),), 0), SAME.arch)
     assert len(unoptimised_cubin(launch)) > len(assemble(launch.kernel.ptx, "sm_90a"))
 
 

@@ -11,7 +11,7 @@ import lanewise as lw
 from lanewise.lang import dispatch
 from lanewise.ptx.ir import Address, Immediate
 from lanewise.verify.copies.addresses import address_fault, misplaced
-from lanewise.verify.copies.deliveries import Fault, deliveries
+from lanewise.verify.copies.deliveries import Counterexample, deliveries
 from lanewise.verify.copies.follow import follow
 from lanewise.verify.copies.prove import prove_copy
 from lanewise.verify.errors import Unfollowable
@@ -59,7 +59,7 @@ def z3_and_enumeration(claim, code):
     try:
         for group in range(claim.group.high + 1):
             address_fault(claim, moved, {claim.group: group})
-    except Fault:
+    except Counterexample:
         return by_z3, False
     return by_z3, True
 
@@ -83,7 +83,7 @@ def test_whatever_dispatch_emits_moves_every_element_and_verdicts_match_enumerat
                 assert "store" in proof.detail or not simulates_rightly(copy, code), (seed, proof)
             try:
                 by_z3, by_enumeration = z3_and_enumeration(claim, code)
-            except (Fault, Unfollowable):
+            except (Counterexample, Unfollowable):
                 continue
             assert by_z3 == by_enumeration, seed
             seen["z3 against enumeration"] += 1
