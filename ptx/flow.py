@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from lanewise.specs.errors import InputError
 
@@ -22,6 +23,8 @@ from .ir import (
     Targets,
     Vector,
 )
+
+Node = TypeVar("Node", bound=Hashable)
 
 MAX_LOOP_DEPTH = 100
 
@@ -44,6 +47,18 @@ def leaves(operand: Operand | None) -> Iterator[Operand]:
             yield register
         case _ if operand is not None:
             yield operand
+
+
+def reachable(roots: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
+    """The roots and all that they lead to, as an ordered set. From uses to definitions, this is a backward slice."""
+    found = dict.fromkeys(roots)
+    waiting = list(found)
+    for node in waiting:
+        for other in edges(node):
+            if other not in found:
+                found[other] = None
+                waiting.append(other)
+    return found
 
 
 def has_result(instruction: Instruction) -> bool:

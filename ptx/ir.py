@@ -6,8 +6,9 @@ so a name means one thing throughout a function. Equality ignores PTX line numbe
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from lanewise.specs.types import ElementType
 
@@ -119,9 +120,46 @@ class Instruction:
     location: Location | None = None
     line: int = field(default=0, compare=False)  # in the PTX text, from 1
 
+    @staticmethod
+    def of(
+        spelling: str, *operands: Operand, guard: Register | Not | None = None, location: Location | None = None
+    ) -> Instruction:
+        opcode, *modifiers = spelling.split(".")
+        return Instruction(opcode, tuple(modifiers), operands, guard, location)
+
     @property
     def spelling(self) -> str:
         return ".".join((self.opcode, *self.modifiers))
+
+    def derived(self, spelling: str, *operands: Operand) -> Instruction:
+        """Another instruction, with this one's guard, line and location."""
+        return replace(Instruction.of(spelling, *operands, guard=self.guard, location=self.location), line=self.line)
+
+    def mapped(self, change: Callable[[Operand], Operand], skip: int = 0) -> Instruction:
+        """With `change` applied to each register, symbol and constant, bar those of the first `skip` operands."""
+        operands = (*self.operands[:skip], *(_mapped(operand, change) for operand in self.operands[skip:]))
+        return replace(self, operands=operands, guard=_mapped(self.guard, change))
+
+
+def _mapped(operand: Any, change: Callable[[Operand], Operand]) -> Any:
+    """`change` must leave a register wherever only a register can stand."""
+    match operand:
+        case None:
+            return None
+        case Vector(items) | Arguments(items):
+            return type(operand)(tuple(_mapped(item, change) for item in items))
+        case Pair(first, second):
+            return Pair(_mapped(first, change), _mapped(second, change))
+        case Not(predicate):
+            return Not(_mapped(predicate, change))
+        case Part(register):
+            return replace(operand, register=_mapped(register, change))
+        case Address(base, offset, extra):
+            base = _mapped(base, change)
+            if isinstance(base, Symbol):
+                base, offset = Symbol(base.name), offset + base.offset
+            return Address(base, offset, tuple(_mapped(part, change) for part in extra))
+    return change(operand)
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +238,10 @@ class Function:
     body: tuple[Statement, ...] | None = None  # None: declared, and defined elsewhere
     directives: tuple[tuple[str, tuple[int, ...]], ...] = ()  # (("reqntid", (128,)), ("noreturn", ()))
     linkage: str = ""
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [statement for statement in self.body or () if isinstance(statement, Instruction)]
 
 
 @dataclass(frozen=True)

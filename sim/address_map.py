@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lanewise.ptx.flow import leaves
-from lanewise.ptx.ir import Function, Instruction, Module, Symbol, Variable
+from lanewise.ptx.calls import in_reach
+from lanewise.ptx.ir import Function, Module, Variable
 from lanewise.specs.errors import UnsupportedError
 
 WINDOW_BITS = 40
@@ -61,7 +61,8 @@ class AddressMap:
     """The functions that an entry can reach, and the place of every variable that they use, bar local ones."""
 
     def __init__(self, module: Module, entry: Function) -> None:
-        self.functions, used = _reachable(module, entry)
+        callees, used = in_reach(module, entry, entry.instructions)
+        self.functions = [entry, *callees]
         self._places: dict[tuple[str, str], Placed] = {}
         self.globals: list[Placed] = []
         self.constants: list[Placed] = []
@@ -108,35 +109,6 @@ class AddressMap:
 
     def shared_end(self, dynamic_bytes: int) -> int:
         return self.dynamic_start + dynamic_bytes if dynamic_bytes else self.static_end
-
-
-def _reachable(module: Module, entry: Function) -> tuple[list[Function], set[tuple[str, str]]]:
-    """The functions in reach, the entry first, and the variables named there as (function or "", name)."""
-    defined = {f.name: f for f in sorted(module.functions, key=lambda f: f.body is not None)}
-    variables = {v.name: v for v in module.variables}
-    functions: list[Function] = [entry]
-    used: set[tuple[str, str]] = set()
-    for function in functions:
-        own = {v.name: v for v in (*function.variables, *function.parameters, *function.results)}
-        names = [
-            leaf.name
-            for statement in function.body or ()
-            if isinstance(statement, Instruction)
-            for operand in statement.operands
-            for leaf in leaves(operand)
-            if isinstance(leaf, Symbol)
-        ]
-        for name in names:
-            key = (function.name if name in own else "", name)
-            if key in used:
-                continue
-            used.add(key)
-            target = own.get(name) or variables.get(name)
-            if isinstance(target, Variable):
-                names.extend(item.name for item in target.initialiser or () if isinstance(item, Symbol))
-            elif name in defined and not defined[name].is_entry:
-                functions.append(defined[name])
-    return functions, used
 
 
 def plain_name(name: str) -> str:

@@ -53,7 +53,7 @@ class Progress:
             self._bar.stop()
 
 
-class _CompileNotice(event.Listener):
+class _CompileNotice(event.Listener):  # type: ignore[misc]
     said = False
 
     def on_start(self, happening: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from .architectures import ARCHITECTURES, Architecture
 from .data import read_table
@@ -47,7 +48,7 @@ class Arithmetic:
         return replace(self, length=min(self.length, k))
 
 
-def index_steps(rows: list[dict]) -> dict[tuple[str, str, str], dict]:
+def index_steps(rows: list[dict[str, Any]]) -> dict[tuple[str, str, str], dict[str, Any]]:
     """The table's rows, checked, by architecture, instruction and operand type."""
     steps = {}
     for row in rows:

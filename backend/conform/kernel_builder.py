@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,7 +70,7 @@ class Bench:
         self.add(f"st.global.{type} {self._next_row(buffer, self._rows, type)}, {register};")
         self._rows[buffer].append(probe)
 
-    def _next_row(self, buffer: str, rows: dict[str, list], type: ElementType) -> str:
+    def _next_row(self, buffer: str, rows: Mapping[str, Sized], type: ElementType) -> str:
         return f"[%{buffer}+{len(rows[buffer]) * self.lanes * type.size}]"
 
     def case(self, shared_bytes: int = 0) -> Case:

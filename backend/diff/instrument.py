@@ -154,9 +154,8 @@ class _Writer:
         return replace(function, parameters=parameters, directives=directives, body=tuple(self._body))
 
     def _emit(self, spelling: str, *operands: Operand | int, guard: Register | None = None) -> None:
-        opcode, *modifiers = spelling.split(".")
         given = tuple(Immediate(operand) if isinstance(operand, int) else operand for operand in operands)
-        self._body.append(Instruction(opcode, tuple(modifiers), given, guard))
+        self._body.append(Instruction.of(spelling, *given, guard=guard))
 
     def _clear_registers(self, function: Function) -> None:
         """ptxas may give a register that was never written one value in the trace and another in the instruction."""

@@ -125,14 +125,12 @@ class Builder:
         self.spend(1)
 
     def emit(self, spelling: str, *operands: ir.Operand, guard: ir.Register | ir.Not | None = None) -> None:
-        opcode, *modifiers = spelling.split(".")
-        self.block.statements.append(ir.Instruction(opcode, tuple(modifiers), operands, guard, self.location))
+        self.block.statements.append(ir.Instruction.of(spelling, *operands, guard=guard, location=self.location))
         self.spend(1)
 
     def leave(self, spelling: str, *operands: ir.Operand, guard: ir.Register | ir.Not | None = None) -> None:
         """Add to the end of the block, after whatever may still be emitted into it."""
-        opcode, *modifiers = spelling.split(".")
-        self.block.exit.append(ir.Instruction(opcode, tuple(modifiers), operands, guard, self.location))
+        self.block.exit.append(ir.Instruction.of(spelling, *operands, guard=guard, location=self.location))
 
     def spend(self, instructions: int) -> None:
         self.cost += instructions

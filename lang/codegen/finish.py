@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lanewise.ptx import ir
-from lanewise.ptx.flow import reads, writes
+from lanewise.ptx.flow import reachable, reads, writes
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES
 
@@ -111,27 +111,6 @@ def _linear(blocks: list[Block]) -> Iterator[ir.Instruction | ir.Label | ir.Comm
         yield from block.exit
 
 
-def _mapped(operand: ir.Operand, change: Callable[[ir.Operand], ir.Operand]) -> ir.Operand:
-    if isinstance(operand, ir.Vector | ir.Arguments):
-        return type(operand)(tuple(map(change, operand.items)))
-    if isinstance(operand, ir.Address) and operand.base:
-        base = change(operand.base)
-        if isinstance(base, ir.Symbol):
-            return ir.Address(ir.Symbol(base.name), operand.offset + base.offset)
-        return replace(operand, base=base)  # type: ignore[arg-type]
-    if isinstance(operand, ir.Not):
-        return ir.Not(change(operand.predicate))  # type: ignore[arg-type]
-    return change(operand)
-
-
-def _rewritten(
-    instruction: ir.Instruction, change: Callable[[ir.Operand], ir.Operand], keep: int = 0
-) -> ir.Instruction:
-    operands = instruction.operands[:keep] + tuple(_mapped(o, change) for o in instruction.operands[keep:])
-    guard = instruction.guard and _mapped(instruction.guard, change)
-    return replace(instruction, operands=operands, guard=guard)  # type: ignore[arg-type]
-
-
 def _forward_copies(code: Code) -> Code:
     """After `mov a, b`, read b for a until either changes or paths meet. The move is then usually dead."""
     original: dict[ir.Operand, ir.Operand] = {}
@@ -143,7 +122,7 @@ def _forward_copies(code: Code) -> Code:
         if isinstance(statement, ir.Instruction):
             written = writes(statement)
             if original and any(register in original for register in reads(statement)):
-                statement = _rewritten(statement, lambda operand: original.get(operand, operand), keep=bool(written))
+                statement = statement.mapped(lambda operand: original.get(operand, operand), skip=bool(written))
             for register in written:
                 for stale in (register, *copies.pop(register, ())):
                     original.pop(stale, None)
@@ -160,21 +139,21 @@ def _forward_copies(code: Code) -> Code:
 
 def _without_dead_code(code: Code) -> Code:
     writers: dict[str, list[int]] = defaultdict(list)
-    waiting = []
+    kept = []
     for index, statement in enumerate(code):
-        written = writes(statement) if isinstance(statement, ir.Instruction) else []
-        for register in written:
-            writers[register.name].append(index)
-        if not written or (statement.opcode in _EFFECTS and "param" not in statement.modifiers):  # type: ignore[union-attr]
-            waiting.append(index)
-    needed = set(waiting)
-    while waiting:
-        statement = code[waiting.pop()]
-        for register in reads(statement) if isinstance(statement, ir.Instruction) else ():
-            fresh = [index for index in writers.pop(register.name, ()) if index not in needed]
-            needed.update(fresh)
-            waiting += fresh
-    return [code[index] for index in sorted(needed)]
+        if isinstance(statement, ir.Instruction) and (written := writes(statement)):
+            for register in written:
+                writers[register.name].append(index)
+            if statement.opcode not in _EFFECTS or "param" in statement.modifiers:
+                continue
+        kept.append(index)
+
+    def sources(index: int) -> list[int]:
+        statement = code[index]
+        read = reads(statement) if isinstance(statement, ir.Instruction) else ()
+        return [writer for register in read for writer in writers.pop(register.name, ())]
+
+    return [code[index] for index in sorted(reachable(kept, sources))]
 
 
 def _target(statement: ir.Statement) -> str | None:
@@ -189,20 +168,20 @@ def _tidy_jumps(code: Code) -> Code:
         places = {statement.name: index for index, statement in enumerate(code) if isinstance(statement, ir.Label)}
         used = set(map(_target, code))
         result: Code = []
-        reachable = True
+        is_reached = True
         for index, statement in enumerate(code):
             if isinstance(statement, ir.Label):
                 if statement.name not in used:
                     continue
-                reachable = True
-            elif not reachable:
+                is_reached = True
+            elif not is_reached:
                 continue
             elif isinstance(statement, ir.Instruction):
                 if target := _target(statement):
                     if _landing(code, places[target]) == _landing(code, index + 1):
                         continue
                     statement = replace(statement, operands=(ir.Symbol(_final(code, places, target)),))
-                reachable = statement.opcode not in ("bra", "ret") or statement.guard is not None
+                is_reached = statement.opcode not in ("bra", "ret") or statement.guard is not None
             result.append(statement)
         if result == code:
             return result
@@ -248,6 +227,6 @@ def _renamed(code: Code, hints: dict[str, str], symbols: dict[str, ir.Symbol]) -
     def renamed(statement: ir.Statement) -> ir.Statement:
         if isinstance(statement, ir.Label):
             return ir.Label(symbols[statement.name].name)
-        return _rewritten(statement, change) if isinstance(statement, ir.Instruction) else statement
+        return statement.mapped(change) if isinstance(statement, ir.Instruction) else statement
 
     return tuple(map(renamed, code))

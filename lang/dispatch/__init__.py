@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Protocol
 
-from lanewise.ptx.ir import Address, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Vector
+from lanewise.ptx.ir import Immediate, Instruction, Operand, Register, Special, Symbol
 from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.types import ElementType
 from lanewise.verify.copies.claim import CopyEnd
@@ -88,12 +87,6 @@ def _install(target: Target, code: Sequence[Instruction], actual: dict[Operand, 
     hoisted: set[Operand] = set()
 
     def renamed(operand: Operand) -> Operand:
-        if isinstance(operand, Vector):
-            return Vector(tuple(map(renamed, operand.items)))
-        if isinstance(operand, Address):
-            return replace(operand, base=actual[operand.base])  # type: ignore[arg-type, index]
-        if isinstance(operand, Not):
-            return Not(actual[operand.predicate])  # type: ignore[arg-type]
         if isinstance(operand, Register) and operand not in actual:
             actual[operand] = target.register(operand.type)
         return actual.get(operand, operand)
@@ -106,5 +99,4 @@ def _install(target: Target, code: Sequence[Instruction], actual: dict[Operand, 
             actual[result] = target.hoist(instruction.opcode, instruction.modifiers, operands, result.type)
             hoisted.add(result)
         else:
-            guard = instruction.guard and renamed(instruction.guard)
-            target.append(replace(instruction, operands=tuple(map(renamed, instruction.operands)), guard=guard))  # type: ignore[arg-type]
+            target.append(instruction.mapped(renamed))

@@ -34,8 +34,7 @@ class TermWriter:
         return Register(f"%t{self._registers}", TYPES[type])
 
     def append(self, spelling: str, *operands: Operand, guard: Register | Not | None = None) -> None:
-        opcode, *modifiers = spelling.split(".")
-        self.code.append(Instruction(opcode, tuple(modifiers), operands, guard))
+        self.code.append(Instruction.of(spelling, *operands, guard=guard))
 
     def _compute(self, spelling: str, type: str, *sources: Operand | int) -> Register:
         operands = tuple(Immediate(source) if isinstance(source, int) else source for source in sources)

@@ -115,4 +115,5 @@ def binary(op: ast.operator, in_place: bool = False) -> Callable[[Any, Any], Any
 
 
 def unary(op: ast.unaryop) -> Callable[[Any], Any]:
-    return lambda operand: exact(_UNARY.get(type(op), _negated)(operand), operand)
+    function: Callable[[Any], Any] = _UNARY.get(type(op), _negated)
+    return lambda operand: exact(function(operand), operand)

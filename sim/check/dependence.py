@@ -48,13 +48,10 @@ class Dependence:
         )
 
     def leads_to(self, start: Step, goal: Step) -> bool:
-        steps, seen = [start.pc], {start.pc}
-        for pc in steps:
-            step = self.program.steps[pc]
-            onward = set(step.successors) - seen
-            steps += onward
-            seen |= onward
-        return goal.pc in seen or start.routine is not goal.routine
+        steps = self.program.steps
+        return start.routine is not goal.routine or goal.pc in flow.reachable(
+            [start.pc], lambda pc: steps[pc].successors
+        )
 
     def origins(self, step: Step, address: ir.Address) -> frozenset[Origin]:
         """Everything that an address may be derived from. Empty if that is not known."""

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.sim.address_map import Placed
-from lanewise.sim.engine.batch import plain_name
+from lanewise.sim.address_map import Placed, plain_name
 from lanewise.sim.engine.grid import Grid
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
-from lanewise.sim.numerics.compiled import compiled
+from lanewise.sim.numerics.compiled import compiled, intrinsic
 from lanewise.specs.architectures import WARP_SIZE
 
 ABSENT = -1  # the offset of a lane that takes no part

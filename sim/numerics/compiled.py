@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
+
+Result = TypeVar("Result")
 
 
-class Compiled:
+class Compiled(Generic[Result]):
     """A function that numba compiles at its first call, and not before: importing numba takes half a second."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Result], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self.py_func, self._options = function, options
 
@@ -29,10 +31,14 @@ class Compiled:
         """Lets one compiled function call another."""
         return self.dispatcher._numba_type_
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Result:
         return self.dispatcher(*arguments)
 
 
+@overload
+def compiled(function: Callable[..., Result], /) -> Compiled[Result]: ...
+@overload
+def compiled(**options: Any) -> Callable[[Callable[..., Result]], Compiled[Result]]: ...
 def compiled(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`@compiled`, or `@compiled(forceinline=True)` with more of numba.njit's options.
 
@@ -42,3 +48,10 @@ def compiled(function: Callable[..., Any] | None = None, /, **options: Any) -> A
     if function is None:
         return lambda later: Compiled(later, options)
     return Compiled(function, options)
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's decorator for a function written in LLVM, with a type. Using it loads numba."""
+    from numba import extending
+
+    return extending.intrinsic(definition)

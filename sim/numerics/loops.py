@@ -6,20 +6,20 @@ for each combination. One fixed signature each keeps the first compilation short
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 from numpy import float32, float64, int32, ndarray as Array, uint16, uint32
 
-from .compiled import compiled
+from .compiled import Compiled, compiled, intrinsic
 
 _NAN = 0x7FFFFFFF
 _SIGN = 0x80000000
 
 
-def _loop(result: str, *operands: str, flags: int = 0) -> Any:
+def _loop(result: str, *operands: str, flags: int = 0) -> Callable[[Callable[..., None]], Compiled[None]]:
     inputs = (types.Array(getattr(types, name), 1, "C", readonly=True) for name in operands)
     signature = types.void(getattr(types, result)[::1], *inputs, *[types.int64] * flags)
     return compiled(signature_or_function=signature)

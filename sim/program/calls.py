@@ -5,33 +5,13 @@ The callee works on those variables in place, so a call copies nothing.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lanewise.ptx import ir
-from lanewise.ptx.flow import has_result
+from lanewise.ptx.calls import Call
 from lanewise.specs.types import TYPES, ElementType
 
 ALLOCA_AREA = ir.Variable("<alloca>", "local", TYPES["b8"], (4096,), align=1024)
-
-
-@dataclass(frozen=True)
-class Call:
-    """The operands of a call instruction."""
-
-    results: tuple[ir.Operand, ...]
-    target: ir.Operand | None
-    arguments: tuple[ir.Operand, ...]
-
-    @staticmethod
-    def of(instruction: ir.Instruction) -> Call:
-        operands = list(instruction.operands)
-        results = operands.pop(0) if has_result(instruction) else None
-        arguments = operands[1] if len(operands) > 1 else None
-        return Call(_items(results), operands[0] if operands else None, _items(arguments))
-
-
-def _items(operand: ir.Operand | None) -> tuple[ir.Operand, ...]:
-    return operand.items if isinstance(operand, ir.Arguments) else ()
 
 
 def through_memory(function: ir.Function) -> ir.Function:

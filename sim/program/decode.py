@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lanewise.ptx import flow, ir
+from lanewise.ptx.calls import Call
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, pack
 from lanewise.sim.engine.binding import Binding, Reader, Writer
@@ -28,7 +29,7 @@ from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, UnsupportedError
 from lanewise.specs.evidence import Evidence
 
-from .calls import Call, through_memory
+from .calls import through_memory
 from .spins import idle_steps
 
 if TYPE_CHECKING:

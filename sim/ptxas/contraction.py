@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from lanewise.sim.isa.table import forms
 from lanewise.sim.numerics.approx import HUGE, TINY
 from lanewise.specs.types import TYPES, ElementType
 
-from .definitions import ReachingDefinitions, derived, is_plain
+from .definitions import ReachingDefinitions, is_plain
 from .folding import Constants, flushing, is_division, is_reciprocal, literal
 
 Fused = list[tuple[Instruction, Instruction]]
@@ -91,31 +92,30 @@ def _products(values: ReachingDefinitions) -> list[Multiplication]:
         for pc in values.pcs
         if _is_product(code[pc]) and code[pc].guard is None and pc not in constants.results
     }
-    waiting = [pc for pc in values.pcs if _has_effect(code[pc])]
-    waiting += [
+    kept = [pc for pc in values.pcs if _has_effect(code[pc])]
+    kept += [
         p
         for result in values.function.results
         if isinstance(result, Register)
         for p in values.writers.get(result.name, ())
     ]
-    for pc in set(waiting) & products.keys():
+    for pc in set(kept) & products.keys():
         products[pc].is_needed = True
-    live = set(waiting)
-    while waiting:
-        pc = waiting.pop()
-        instruction = code[pc]
-        for index, register in _sources(instruction):
+
+    def note_uses(pc: int) -> Iterator[int]:
+        """Tells each product that `pc` reads, and gives all the instructions that it reads."""
+        for index, register in _sources(code[pc]):
             origin = values.origin(pc, register, negations=True)
-            sources = [origin.pc] if origin else values.definitions(pc, register)
-            for source in sources:
+            for source in [origin.pc] if origin else values.definitions(pc, register):
                 if product := products.get(source):
-                    if origin and index in (1, 2) and _can_take_in(instruction, code[source]):
+                    if origin and index in (1, 2) and _can_take_in(code[pc], code[source]):
                         product.uses.append(Addition(pc, index - 1, origin.negated))
                     else:
                         product.is_needed = True
-                if source not in live and source < len(code):
-                    live.add(source)
-                    waiting.append(source)
+                if source < len(code):
+                    yield source
+
+    live = set(flow.reachable(kept, note_uses))
     superblock = _superblocks(values, constants, live)
     for product in products.values():
         product.uses.sort()
@@ -213,7 +213,7 @@ def _factors(values: ReachingDefinitions, product: Multiplication) -> tuple[list
     for factor in multiply.operands[1:]:
         if isinstance(factor, Register) and any(values.is_overwritten(factor, product.pc, u.pc) for u in product.uses):
             factors.append(values.fresh(factor.type.bits))
-            copies.append(derived(multiply, f"mov.b{factor.type.bits}", factors[-1], factor))
+            copies.append(multiply.derived(f"mov.b{factor.type.bits}", factors[-1], factor))
         else:
             factors.append(factor)
     return copies, factors
@@ -225,7 +225,7 @@ def _quotient_factors(values: ReachingDefinitions, division: Instruction) -> tup
 
     def emit(spelling: str, *sources: Operand) -> Operand:
         result = values.fresh(1 if spelling.startswith("setp") else 32)
-        code.append(derived(division, spelling, result, *sources))
+        code.append(division.derived(spelling, result, *sources))
         return result
 
     divisor, ftz = division.operands[-1], flushing(division)
@@ -250,6 +250,6 @@ def _fma(values: ReachingDefinitions, use: Addition, factors: list[Operand]) -> 
     for index, negate in ((0, use.negated ^ (subtracts and use.side == 1)), (2, subtracts and use.side == 0)):
         if negate:
             negative = values.fresh(kind.bits)
-            code.append(replace(derived(addition, f"neg.{kind}", negative, operands[index]), guard=None))
+            code.append(replace(addition.derived(f"neg.{kind}", negative, operands[index]), guard=None))
             operands[index] = negative
-    return [*code, derived(addition, ".".join(("fma", "rn", *addition.modifiers)), addition.operands[0], *operands)]
+    return [*code, addition.derived(".".join(("fma", "rn", *addition.modifiers)), addition.operands[0], *operands)]

@@ -181,9 +181,3 @@ def is_plain(instruction: Instruction, sources: int, bits: int) -> bool:
     if len(operands) != 1 + sources or not isinstance(operands[0], Register) or len(set(modifiers)) < len(modifiers):
         return False
     return all(isinstance(o, Immediate) or (isinstance(o, Register) and o.type.bits == bits) for o in operands)
-
-
-def derived(like: Instruction, spelling: str, *operands: Operand) -> Instruction:
-    """An instruction with the guard, line and location of another."""
-    opcode, *modifiers = spelling.split(".")
-    return replace(like, opcode=opcode, modifiers=tuple(modifiers), operands=operands)

@@ -21,7 +21,7 @@ from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
 from . import approx_exact
-from .definitions import ReachingDefinitions, derived, is_plain
+from .definitions import ReachingDefinitions, is_plain
 
 F32 = TYPES["f32"]
 
@@ -200,20 +200,20 @@ def fold(function: Function) -> Function:
         result, *sources = instruction.operands
         multiply = f"mul{flushing(instruction)}.f32"
         if pc in constants.results:
-            changes[pc] = [derived(instruction, "mov.b32", result, Immediate(constants.results[pc], 32))]
+            changes[pc] = [instruction.derived("mov.b32", result, Immediate(constants.results[pc], 32))]
         elif is_division(instruction) and (divisor := constants.value(pc, sources[1], F32)) is not None:
             with np.errstate(all="ignore"):
                 scale, reciprocal = _factors(instruction, divisor)
             dividend = sources[0] if scale == 1 else values.fresh(32)
-            changes[pc] = [] if scale == 1 else [derived(instruction, multiply, dividend, sources[0], literal(scale))]
-            changes[pc].append(derived(instruction, multiply, result, dividend, literal(reciprocal)))
+            changes[pc] = [] if scale == 1 else [instruction.derived(multiply, dividend, sources[0], literal(scale))]
+            changes[pc].append(instruction.derived(multiply, result, dividend, literal(reciprocal)))
         elif _takes_bare_reciprocal(instruction) and (inner := values.origin(pc, sources[-1])):
             first = values.code[inner.pc]
             if is_reciprocal(first) and flushing(first):
                 number = values.fresh(32)
-                changes.setdefault(inner.pc, [first]).insert(0, derived(first, "mov.b32", number, first.operands[1]))
+                changes.setdefault(inner.pc, [first]).insert(0, first.derived("mov.b32", number, first.operands[1]))
                 spelling = multiply if is_division(instruction) else "mov.b32"
-                changes[pc] = [derived(instruction, spelling, result, *sources[:-1], number)]
+                changes[pc] = [instruction.derived(spelling, result, *sources[:-1], number)]
     return values.rewritten(changes)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register
 
-from .definitions import ReachingDefinitions, derived, is_plain
+from .definitions import ReachingDefinitions, is_plain
 
 _ON_BITS = {"abs.f32": ("and.b32", Immediate(0x7FFFFFFF)), "neg.f32": ("xor.b32", Immediate(0x80000000))}
 
@@ -33,7 +33,7 @@ def merge_signs(function: Function) -> Function:
             twins[source] = values.fresh(32)
             spelling, mask = _ON_BITS[change.spelling]
             changes[source] = [
-                derived(change, spelling, twins[source], on_bits(source, change.operands[1]), mask),
+                change.derived(spelling, twins[source], on_bits(source, change.operands[1]), mask),
                 change,
             ]
         return twins[source]

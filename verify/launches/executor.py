@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lanewise.ptx.calls import Call
 from lanewise.ptx.flow import BasicBlock, Loop, blocks, leaves, nest, writes
 from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
 from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, window_start
-from lanewise.sim.program.calls import Call
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.verify import semantics
 from lanewise.verify.errors import Unfollowable

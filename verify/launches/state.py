@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lanewise.ptx.flow import leaves, reads, writes
+from lanewise.ptx.flow import leaves, reachable, reads, writes
 from lanewise.ptx.ir import Address, Function, Instruction, Operand, Register, Symbol, Vector
 from lanewise.specs.types import TYPES
 from lanewise.verify.terms.terms import Value, all_of, any_of, choose, conjuncts, is_
@@ -108,9 +108,4 @@ def relevant_registers(instructions: Sequence[Instruction]) -> set[Register]:
             stride = instruction.operands[2:] if instruction.opcode == "wmma" else ()
             steering = (instruction.guard, *stride, *(o for o in instruction.operands if isinstance(o, Address)))
             wanted += [leaf for operand in steering for leaf in leaves(operand) if isinstance(leaf, Register)]
-    relevant: set[Register] = set()
-    while wanted:
-        if (register := wanted.pop()) not in relevant:
-            relevant.add(register)
-            wanted += sources.get(register, ())
-    return relevant
+    return set(reachable(wanted, lambda register: sources.get(register, ())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.table import Illegal, Meaning, Op, effect, pure
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
 from lanewise.specs.types import TYPES, ElementType, unsigned
@@ -75,7 +76,7 @@ def _addresses(lanes: Lanes, op: Op, start: Pointer, stride: Array | None) -> tu
     return [Pointer(base, start.offset, start.space) for base in bases], unsigned(bits)
 
 
-def _move(syntax: str, operands: str, **choices: str) -> Any:
+def _move(syntax: str, operands: str, **choices: str) -> Callable[[Meaning], Meaning]:
     """The ISA writes the state space both before and after the order."""
     common: dict[str, Any] = {"sync": "warp", "legal": _legal_move, "evidence": lambda op: fragment_evidence(op.arch)}
     common |= {"shape": SHAPES, "order": ORDERS, "space": "global shared shared::cta", **choices}
@@ -119,7 +120,7 @@ def _legal_mma(op: Op) -> None:
     op.na, op.nb, op.nc, op.nd = (fragment.registers for fragment in op.fragments)
 
 
-def _mma(tail: str, operands: str | None, accumulators: str, **choices: str) -> Any:
+def _mma(tail: str, operands: str | None, accumulators: str, **choices: str) -> Callable[[Meaning], Meaning]:
     types = {"dtype": accumulators, "ctype": accumulators} | (
         {"atype": operands, "btype": operands} if operands else {}
     )

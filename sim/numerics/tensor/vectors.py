@@ -14,12 +14,14 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from lanewise.sim.numerics.compiled import intrinsic
 
 BYTES = 128
 
 
-class VectorType(types.Type):
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, element: Any) -> None:
         self.element, self.count = element, 8 * BYTES // element.bitwidth
         self.is_float = isinstance(element, types.Float)
@@ -31,7 +33,7 @@ class VectorType(types.Type):
 
 
 @register_model(VectorType)
-class _Model(models.PrimitiveModel):
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: VectorType) -> None:
         super().__init__(manager, vector, vector.llvm)
 
