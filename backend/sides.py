@@ -1,29 +1,18 @@
-"""The two sides of a comparison, and running many comparisons at once."""
+"""The two sides of a comparison."""
 
 from __future__ import annotations
 
-import itertools
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, wait
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import TypeVar
 
 from lanewise.ptx.launches.launch import Launch
-from lanewise.sim.simulate import available_cores, simulate
-from lanewise.sim.workers.pool import processes
+from lanewise.sim.simulate import Run, run_quietly
 from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.errors import UnsupportedError
 
-from .compilers.ptxas import assembler, find_ptxas
+from .compilers.ptxas import assemble, assembler
 from .gpu.run import card, run_cubin, run_on_gpu
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _GPU_SECONDS = 20  # our kernels take microseconds, but other processes share the card
 
@@ -37,21 +26,25 @@ class Sides:
     about: dict[str, str]  # the reference, as a launch file's "recorded" describes it
     common: Architecture  # the programs use what this has
     unoptimised: Callable[[Launch], object] | None = None  # the reference, without the assembler's optimiser
+    labels: tuple[str, str] = ("simulator", "GPU")  # for their values, in a message
+    workers: int | None = 1
 
     @classmethod
-    def with_gpu(cls) -> Sides:
+    def with_gpu(cls, arch: str | None = None, timeout: float = _GPU_SECONDS, workers: int | None = 1) -> Sides:
         gpu = card()
-        arch = _simulated(gpu.arch)
+        own = _simulated(arch or gpu.arch)
         about = {"gpu": gpu.name, "arch": gpu.arch, "assembler": assembler(False)}
-        return cls(arch, partial(run_on_gpu, timeout=_GPU_SECONDS), about, arch, _run_unoptimised)
+        return cls(own, partial(run_on_gpu, timeout=timeout), about, own, _run_unoptimised, workers=workers)
 
     @classmethod
-    def with_simulator(cls, arch: str, other: str) -> Sides:
+    def with_simulator(cls, arch: str, other: str, workers: int | None = 1) -> Sides:
         first, second = _simulated(arch), _simulated(other)
-        about = {"gpu": f"simulated {second}", "arch": second.name}
-        return cls(
-            first, partial(simulate, arch=second.name, workers=1), about, min(first, second, key=lambda a: a.number)
-        )
+        reference = partial(run_quietly, arch=second.name, workers=workers)
+        about, common = {"gpu": f"simulated {second}", "arch": second.name}, min(first, second, key=lambda a: a.number)
+        return cls(first, reference, about, common, labels=(arch, other), workers=workers)
+
+    def simulator(self, launch: Launch) -> Run:
+        return run_quietly(launch, self.arch.name, self.workers)
 
     @property
     def name(self) -> str:
@@ -69,21 +62,12 @@ class Sides:
 
     def simulated(self, launch: Launch) -> Launch:
         twin = launch.copy()
-        simulate(twin, self.arch.name, workers=1)
+        self.simulator(twin)
         return twin
 
 
-def unoptimised_cubin(launch: Launch) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(launch.kernel.ptx)
-        options = ["-O0", "--fmad=false", f"--gpu-name={launch.kernel.module.target}", f"--output-file={cubin}"]
-        subprocess.run([find_ptxas(), *options, source], check=True, capture_output=True)
-        return cubin.read_bytes()
-
-
 def _run_unoptimised(launch: Launch) -> None:
-    run_cubin(launch, unoptimised_cubin(launch), _GPU_SECONDS)
+    run_cubin(launch, assemble(launch.kernel.ptx, launch.kernel.module.target, optimise=False), _GPU_SECONDS)
 
 
 def _simulated(name: str) -> Architecture:
@@ -91,23 +75,3 @@ def _simulated(name: str) -> Architecture:
     if not arch.simulated:
         raise UnsupportedError(f"only the tensor cores of {arch} are modelled, so it cannot run whole kernels")
     return arch
-
-
-def in_parallel(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int | None, executor: Executor | None = None
-) -> Iterator[Result]:
-    """The results, as they finish. Items are taken only as workers fall idle, so they may depend on the time."""
-    workers, items = workers or available_cores(), iter(items)
-    if workers == 1 and executor is None:
-        yield from map(function, items)
-        return
-    with nullcontext(executor) if executor else processes(workers) as pool:
-        running = {pool.submit(function, item) for item in itertools.islice(items, workers)}
-        try:
-            while running:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                yield from (future.result() for future in done)
-                running |= {pool.submit(function, item) for item in itertools.islice(items, len(done))}
-        finally:
-            for future in running:
-                future.cancel()

@@ -190,8 +190,8 @@ def _shared_accesses(
         scalar_argument(0, k, name) if isinstance(k, DType) else np.zeros(16, np.uint8) for name, k in passed.items()
     ]
     symbolic = {name: list(passed).index(name) for name in _integers(kernel)}
-    world = SymbolicLaunch(make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout)
-    proof = _brief(prove_world(world, arch, timeout, only="shared"))
+    world = SymbolicLaunch(make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout, arch)
+    proof = _brief(prove_world(world, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))
     return replace(
         proof, claim="every access to shared memory is aligned and in bounds", assumptions=assumptions, launch=None

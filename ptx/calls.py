@@ -26,6 +26,10 @@ class Call:
         arguments = operands[1] if len(operands) > 1 else None
         return Call(_items(results), operands[0] if operands else None, _items(arguments))
 
+    @property
+    def passed(self) -> tuple[ir.Operand, ...]:
+        return (*self.results, *self.arguments)
+
 
 def _items(operand: ir.Operand | None) -> tuple[ir.Operand, ...]:
     return operand.items if isinstance(operand, ir.Arguments) else ()

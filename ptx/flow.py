@@ -71,6 +71,10 @@ def has_result(instruction: Instruction) -> bool:
     return instruction.opcode not in _NO_RESULT or "red" in instruction.modifiers
 
 
+def ends_block(instruction: Instruction) -> bool:
+    return instruction.opcode in _ENDS_BLOCK
+
+
 def writes(instruction: Instruction) -> list[Register]:
     written = leaves(instruction.operands[0]) if has_result(instruction) else ()
     return [leaf for leaf in written if isinstance(leaf, Register)]
@@ -108,13 +112,13 @@ def blocks(function: Function) -> list[BasicBlock]:
             tables[statement.name] = statement.names
         elif isinstance(statement, Instruction):
             found[-1].instructions.append(statement)
-            if statement.opcode in _ENDS_BLOCK:
+            if ends_block(statement):
                 found.append(BasicBlock([]))
     if found[-1].instructions:
         found.append(BasicBlock([]))
     for place, block in enumerate(found[:-1]):
         last = block.instructions[-1] if block.instructions else None
-        if last is None or last.guard or last.opcode not in _ENDS_BLOCK:
+        if last is None or last.guard or not ends_block(last):
             block.following = place + 1
         if last and last.opcode in ("bra", "brx"):
             name = last.operands[-1].name if last.operands and isinstance(last.operands[-1], Symbol) else ""

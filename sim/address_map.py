@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import Function, Module, Variable
+from lanewise.ptx.launches.memory_image import Allocation
+from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 
 WINDOW_BITS = 40
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": 5}
 FIRST_GLOBAL_WINDOW = 8
 
-# An H100 keeps the first kibibyte of shared memory for itself, and puts a CTA's rank in its cluster above bit 24.
-SHARED_START = 1024
-RANK_SHIFT = 24
+RANK_SHIFT = 24  # a shared address has its CTA's rank in the cluster from this bit up
 LOCAL_START = 1024
 
 
@@ -60,7 +60,7 @@ class Placed:
 class AddressMap:
     """The functions that an entry can reach, and the place of every variable that they use, bar local ones."""
 
-    def __init__(self, module: Module, entry: Function) -> None:
+    def __init__(self, module: Module, entry: Function, arch: Architecture) -> None:
         callees, used = in_reach(module, entry, entry.instructions)
         self.functions = [entry, *callees]
         self._places: dict[tuple[str, str], Placed] = {}
@@ -68,7 +68,7 @@ class AddressMap:
         self.constants: list[Placed] = []
         self.shared: list[Placed] = []
         self.constant_bytes = 0
-        self.dynamic_start = SHARED_START
+        self.dynamic_start = arch.shared_start
 
         owned = [(f.name, v) for f in self.functions for v in f.variables if (f.name, v.name) in used]
         owned += [("", v) for v in module.variables if ("", v.name) in used]  # ptxas puts these last
@@ -77,7 +77,7 @@ class AddressMap:
             if (owner, variable) not in dynamic:
                 self._place(owner, variable)
         self.dynamic_start = align_up(self.dynamic_start, max([16, *(v.alignment for _, v in dynamic)]))
-        self.static_end = max([SHARED_START, *(p.address + p.variable.size for p in self.shared)])
+        self.static_end = max([arch.shared_start, *(p.address + p.variable.size for p in self.shared)])
         for owner, variable in dynamic:
             self._places[owner, variable.name] = Placed(variable, self.dynamic_start)
             self.shared.append(self._places[owner, variable.name])
@@ -99,6 +99,12 @@ class AddressMap:
         else:
             return
         self._places[owner, variable.name] = placed
+
+    def place(self, allocations: Iterable[Allocation]) -> list[int]:
+        """The address of each of a launch's allocations. They follow the module's variables."""
+        return [
+            global_start(index) + allocation.skew for index, allocation in enumerate(allocations, len(self.globals))
+        ]
 
     def find(self, function: str, name: str) -> Placed | None:
         return self._places.get((function, name)) or self._places.get(("", name))

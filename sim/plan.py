@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,13 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
+from .engine.binding import bind
 from .engine.grid import Grid
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.scheduler import Scheduler
-from .program.decode import Program
+from .program.decode import decode_kernel
+from .program.steps import Program
 
 MAX_INSTRUCTIONS = 10_000_000
 MAX_THREADS = 1 << 36
@@ -28,7 +29,6 @@ BATCH_BYTES = 16 << 20
 BATCH_THREADS = 1 << 17
 
 Ctas = Iterable[int | tuple[int, ...]]
-_decode = lru_cache(maxsize=32)(Program)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Plan:
         if len(clusters) * threads > MAX_THREADS:
             raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
         plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
-        program = plan.program()
+        program = bind(plan.program()).program  # which refuses what the engine lacks
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         # Every step goes through the registers, and only some through part of the shared memory.
         needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes) // 2
@@ -67,10 +67,8 @@ class Plan:
         count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly
         return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)
 
-    def program(self, observer: Observer | None = None) -> Program:
-        return _decode(
-            self.launch.kernel, architecture(self.arch), self.launch.fmad, bool(observer and observer.shadows)
-        )
+    def program(self) -> Program:
+        return decode_kernel(self.launch.kernel, architecture(self.arch), self.launch.fmad)
 
     @property
     def batch_count(self) -> int:
@@ -87,7 +85,7 @@ class Plan:
         )
 
     def machine(self, observer: Observer | None = None) -> Machine:
-        return Machine(Grid(self.launch, self.program(observer)), observer)
+        return Machine(Grid(self.launch, bind(self.program())), observer)
 
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         Scheduler(machine, self._batches(), self.max_instructions, tick).run()

@@ -1,4 +1,4 @@
-"""Tells the user about waits: a bar for a long run on a terminal, and a line when code is first compiled."""
+"""A bar for a long run on a terminal."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ import sys
 import time
 from types import TracebackType
 from typing import Any
-
-from numba.core import event
 
 QUIET_SECONDS = 1.5
 
@@ -51,19 +49,3 @@ class Progress:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if self._bar is not None:
             self._bar.stop()
-
-
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    said = False
-
-    def on_start(self, happening: Any) -> None:
-        ours = happening.data["dispatcher"].py_func.__module__.startswith(__package__)
-        if ours and not self.said and multiprocessing.parent_process() is None:
-            self.said = True
-            print("lanewise: compiling inner loops for this CPU; later runs find them cached", file=sys.stderr)
-
-    def on_end(self, happening: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import time
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lanewise.ptx.launches.launch import Launch
 
@@ -14,6 +13,7 @@ from .engine.machine import Machine
 from .engine.observer import Observer
 from .plan import MAX_INSTRUCTIONS, Ctas, Plan, positive
 from .progress import Progress
+from .workers.pool import available_cores
 
 # Starting workers costs about this much, so they start only once a launch has shown itself to be longer.
 TRIAL_SECONDS = 0.1
@@ -26,6 +26,7 @@ class Run:
 
     inferred: tuple[str, ...]  # instructions and special registers whose results on this architecture are inferred
     fused: tuple[tuple[int, int], ...]  # the PTX lines of each multiply and add that ptxas is predicted to fuse
+    printed: str = field(default="", repr=False)  # by the kernel
 
     def __str__(self) -> str:
         notes = [f"predicted that ptxas fuses {len(self.fused)} multiply-add pairs"] if self.fused else []
@@ -53,6 +54,20 @@ def simulate(
     (with the rest of their clusters). `executor` takes the work instead of local processes. A kernel that is still
     running after `max_instructions` is stopped.
     """
+    run = run_quietly(launch, arch, workers, ctas, executor, max_instructions)
+    print(end=run.printed)
+    return run
+
+
+def run_quietly(
+    launch: Launch,
+    arch: str,
+    workers: int | None = None,
+    ctas: Ctas | None = None,
+    executor: Executor | None = None,
+    max_instructions: int = MAX_INSTRUCTIONS,
+) -> Run:
+    """`simulate`, which shows what the kernel printed only if it fails, as there is then no `Run` to hold it."""
     plan = Plan.of(launch, arch, ctas, max_instructions)
     workers = available_cores() if workers is None else positive("workers", workers)
     machine = plan.machine()
@@ -68,11 +83,12 @@ def simulate(
                 if not run_apart(plan, machine, workers, executor, progress):
                     machine, progress.done = plan.machine(), 0
                     plan.run(machine, progress)
-        finally:
+        except BaseException:
             print(end="".join(machine.printed))
+            raise
     machine.grid.commit()
-    program = machine.program
-    return Run(tuple(program.inferred), tuple((mul.line, add.line) for mul, add in program.fused))
+    fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
+    return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed))
 
 
 def _finishes_soon(plan: Plan, machine: Machine, progress: Progress) -> bool:
@@ -99,7 +115,3 @@ def observe(launch: Launch, arch: str, observer: Observer, ctas: Ctas | None = N
     machine = plan.machine(observer)
     plan.run(machine)
     return machine.grid
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -18,6 +18,9 @@ class Architecture:
     card: str
     shared_bytes: int
     simulated: bool = False
+    multiprocessors: int = 0
+    warps_per_multiprocessor: int = 0
+    shared_start: int = 0
 
     def __str__(self) -> str:
         return self.name
@@ -26,14 +29,26 @@ class Architecture:
     def number(self) -> int:
         return target_number(self.name)
 
+    @property
+    def resident_threads(self) -> int:
+        """The card starts no more CTAs until some of this many threads have finished."""
+        return self.multiprocessors * self.warps_per_multiprocessor * WARP_SIZE
+
     def has(self, target: str) -> bool:
-        """Whether this card has what `target` introduced. A target such as sm_90a names one architecture only."""
-        number = target_number(target)
-        return self.number == number if target.endswith("a") else self.number >= number
+        """Whether this card has what `target` introduced."""
+        return runs_on(target, self.name)
 
     def require(self, target: str, feature: str) -> None:
         if not self.has(target):
             raise UnsupportedError(f"{feature} requires {target}, and the architecture is {self}")
+
+
+def runs_on(target: str, card: str) -> bool:
+    """A plain target runs on every later card, sm_100f on the later ones of its family, and sm_90a on sm_90 alone."""
+    needed, present = target_number(target), target_number(card)
+    if target.endswith("a"):
+        return present == needed
+    return present >= needed and (not target.endswith("f") or present // 10 == needed // 10)
 
 
 def target_number(target: str) -> int:

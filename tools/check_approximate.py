@@ -82,7 +82,7 @@ next:
 
 def simulated(spelling: str, inputs: np.ndarray) -> np.ndarray:
     opcode, *modifiers = spelling.split(".")
-    form, op = matches(opcode, tuple(modifiers), architecture("sm_90"))[0]
+    form, op, _ = matches(opcode, tuple(modifiers), architecture("sm_90"))[0]
     with np.errstate(all="ignore"):
         if op.type.bits == 64:
             return form.meaning(op, (inputs.astype(np.uint64) << 32).view(np.float64)).view(np.uint64) >> 32

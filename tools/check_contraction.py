@@ -26,6 +26,7 @@ from lanewise.ptx.ir import Instruction, Location, Module
 from lanewise.ptx.text.parser import parse
 from lanewise.ptx.text.printer import print_instruction, print_module
 from lanewise.sim.ptxas.rewrite import as_assembled
+from lanewise.specs.architectures import architecture
 
 HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 FLOATS = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
@@ -67,7 +68,7 @@ def machine_code(module: Module, fmad: bool) -> dict[int, str]:
 def differences(text: str) -> Iterator[tuple[str, int, list[str]]]:
     """For each function: its name, the number of fusions predicted, and the instructions at which ptxas differs."""
     module = numbered(parse(text))
-    predictions = [as_assembled(function, fmad=True) for function in module.functions]
+    predictions = [as_assembled(function, True, architecture("sm_90")) for function in module.functions]
     actual = machine_code(module, fmad=True)
     predicted = machine_code(replace(module, functions=tuple(function for function, _ in predictions)), fmad=False)
     for function, (_, pairs) in zip(module.functions, predictions, strict=True):

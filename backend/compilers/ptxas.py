@@ -45,13 +45,13 @@ def assembler(fmad: bool) -> str:
 
 
 @lru_cache(maxsize=64)
-def assemble(ptx: str, target: str, fmad: bool = False) -> bytes:
+def assemble(ptx: str, target: str, fmad: bool = False, optimise: bool = True) -> bytes:
     """The cubin of `ptx` for a target such as "sm_90a"."""
     with tempfile.TemporaryDirectory() as folder:
         # ptxas refuses anything but ASCII, even in a comment.
         Path(folder, "kernel.ptx").write_bytes(ptx.encode("ascii", errors="replace"))
         options = [f"--gpu-name={target}", _fmad_option(fmad), "kernel.ptx", "--output-file=kernel.cubin"]
-        result = _run(find_ptxas(), options, folder)
+        result = _run(find_ptxas(), options if optimise else ["-O0", *options], folder)
         if result.returncode:
             lines = result.stdout.replace("ptxas kernel.ptx, line", "PTX line").splitlines()
             complaints = [" ".join(line.split()) for line in lines if "aborted due to errors" not in line]

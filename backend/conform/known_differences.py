@@ -12,7 +12,6 @@ from lanewise.sim.numerics.formats import is_nan
 from lanewise.sim.numerics.integers import elements
 
 from .kernel_builder import Probe
-from .spelling import type_of
 
 _EVERY_LANE = np.ones(1, bool)
 
@@ -24,7 +23,7 @@ def loses_its_guard(op: Op) -> bool:
 
 def explain(probe: Probe, ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
     """Each cause that applies to this instruction, with the lanes that it covers."""
-    op, result = probe.op, type_of(probe.form.results[0], probe.op).element
+    op, result = probe.op, probe.form.results[0].type_in(probe.op).element
     if probe.skipped is not None and loses_its_guard(op):
         yield "ptxas loses the instruction's guard", probe.skipped
     constants = [bits if isinstance(bits, int) else None for _, bits in probe.operands]

@@ -15,7 +15,7 @@ from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES
 from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import THREADS, Bench, Case, Probe
-from .spelling import PRED, count_of, instruction, type_of, vector
+from .spelling import PRED, instruction, vector
 from .values import matrix_values
 
 _B32, _B64 = TYPES["b32"], TYPES["b64"]
@@ -88,7 +88,7 @@ def product(form: Form, op: Op, arch: Architecture, rng: Generator, lanes: int) 
         _by_warpgroups(bench, rng, form, op) if op.opcode == "wgmma" else (_by_warps(bench, rng, form, op), 0)
     )
     for register in d:
-        bench.store(type_of(form.results[0], op), register, Probe(form, op))
+        bench.store(form.results[0].type_in(op), register, Probe(form, op))
     return bench.case(shared_bytes)
 
 
@@ -96,9 +96,9 @@ def _by_warps(bench: Bench, rng: Generator, form: Form, op: Op) -> list[str]:
     given = _sparse_operands(bench, rng, op)
     for role, type in zip(form.sources, (op.atype, op.btype, op.ctype), strict=False):
         given[role.name] = vector(
-            _load(bench, rng, type or TYPES["f16"], count_of(role, op), WARP_SIZE, role.name == "c")
+            _load(bench, rng, type or TYPES["f16"], role.count_in(op) or 1, WARP_SIZE, role.name == "c")
         )
-    d = [bench.register(type_of(form.results[0], op)) for _ in range(count_of(form.results[0], op))]
+    d = [bench.register(form.results[0].type_in(op)) for _ in range(form.results[0].count_in(op) or 1)]
     bench.add(instruction(form, op, {"d": vector(d)}, given))
     return d
 

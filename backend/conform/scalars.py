@@ -15,7 +15,7 @@ from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import Bench, Case, Probe
-from .spelling import PRED, has_pair, in_range, instruction, literal, register_type, scalar_spellings, sources, type_of
+from .spelling import PRED, has_pair, in_range, instruction, literal, register_type, scalar_spellings, sources
 from .values import edges, operand_values, random_bits, random_values
 
 _SPELLINGS_PER_KERNEL = 96
@@ -35,7 +35,7 @@ def groups(arch: Architecture) -> dict[str, Spellings]:
     """The spellings of each kernel, under its name. They share an opcode and their source types."""
     by_types = defaultdict(list)
     for form, op in scalar_spellings(arch):
-        by_types["_".join([op.opcode, *(type_of(role, op).name for role in _inputs(form, op))])].append((form, op))
+        by_types["_".join([op.opcode, *(role.type_in(op).name for role in _inputs(form, op))])].append((form, op))
     return {
         f"{name}_{start // _SPELLINGS_PER_KERNEL}" if start else name: members[start : start + _SPELLINGS_PER_KERNEL]
         for name, members in by_types.items()
@@ -47,7 +47,7 @@ class _Operands:
     """The sources of a group, loaded."""
 
     def __init__(self, bench: Bench, rng: Generator, form: Form, op: Op) -> None:
-        self.types = [type_of(role, op) for role in _inputs(form, op)]
+        self.types = [role.type_in(op) for role in _inputs(form, op)]
         self.bits = operand_values(rng, self.types, bench.lanes)
         self.registers = [
             bench.load(register_type(type), _with_noise(rng, bits, type))
@@ -73,7 +73,7 @@ def on_registers(spellings: Spellings, arch: Architecture, rng: Generator, lanes
 
 def _may_widen(form: Form, op: Op) -> bool:
     """Whether the result is an integer that cvt extends into a wider register."""
-    type = type_of(form.results[0], op)
+    type = form.results[0].type_in(op)
     return form.results[0].loose and type.kind != "float" and type.bits < 64 and "bf16" not in op.modifiers
 
 
@@ -124,7 +124,7 @@ def _probe(
             bench.add(f"selp.b32 {scratch}, 1, 0, {given[role.name]};", f"add.cc.u32 {scratch}, {scratch}, -1;")
     results, stored, after = {}, [], []
     for role in form.results:
-        type = _B32 if role.mark == "%" else register_type(TYPES["b64"] if widened else type_of(role, op))
+        type = _B32 if role.mark == "%" else register_type(TYPES["b64"] if widened else role.type_in(op))
         results[role.name] = bench.register(type)
         stored.append((type, results[role.name]))
         if role.mark == "%":

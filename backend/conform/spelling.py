@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
+from lanewise.sim.isa.effects import Depends
 from lanewise.sim.isa.table import Form, Op, Role, forms
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 
 PRED = TYPES["pred"]
-
-# Their results are addresses or opaque handles, which differ from the card's by design.
-_OPAQUE = {"cvta", "mapa", "getctarank", "isspacep", "createpolicy", "mbarrier"}
 
 
 @cache
@@ -20,27 +18,19 @@ def scalar_spellings(arch: Architecture) -> tuple[tuple[Form, Op], ...]:
     """Every spelling whose results depend on one lane's operands alone."""
     return tuple(
         (form, op)
-        for opcode, family in sorted(forms().items())
+        for _, family in sorted(forms().items())
         for form in family
-        if form.results and not (form.is_effect or form.sync or opcode in _OPAQUE)
+        if form.results and not (form.is_effect or form.sync)
         if not any(role.mark in ("[", "@") or role.count for role in (*form.results, *form.sources))
         for op in form.spellings(arch)
-        if all(type_of(role, op).bits <= 64 for role in form.results)
+        if all(role.type_in(op).bits <= 64 for role in form.results)
+        if form.effects_of(op).depends is not Depends.MACHINE
     )
-
-
-def type_of(role: Role, op: Op) -> ElementType:
-    return TYPES.get(role.type) or getattr(op, role.type)
-
-
-def count_of(role: Role, op: Op) -> int:
-    """How many registers a vector operand has."""
-    return int(role.count) if role.count and role.count.isdigit() else getattr(op, role.count or "") or 1
 
 
 def sources(form: Form, op: Op) -> list[Role]:
     """The sources that this spelling has."""
-    return [role for role in form.sources if not role.when or getattr(op, role.when)]
+    return [role for role in form.sources if role.is_in(op)]
 
 
 def has_pair(role: Role, op: Op) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.random import Generator
 
-from lanewise.backend.sides import Sides, in_parallel
+from lanewise.backend.pipeline import in_parallel
+from lanewise.backend.sides import Sides
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, LanewiseError
 

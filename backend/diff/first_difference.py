@@ -1,4 +1,4 @@
-"""The instruction at which two runs part, in the user's terms."""
+"""The instruction at which two runs first differ, in the user's terms."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from lanewise.backend.compare import contrast, show
-from lanewise.ptx.ir import Instruction
 from lanewise.sim.engine.faults import Thread
+from lanewise.sim.isa.decoded import Decoded
+from lanewise.sim.isa.effects import Depends
 from lanewise.specs.types import TYPES
 
 from .instrument import Value
-from .traceable import Depends
 from .traces import Event
 
 _OPERANDS_SHOWN = 12
@@ -45,9 +45,9 @@ class FirstDifference:
 
 def first_difference_at(event: Event, place: str, thread: Thread, names: tuple[str, str]) -> FirstDifference:
     site, (ours, theirs) = event.site, event.records
-    instruction = site.instruction
+    decoded = site.decoded
     result = next(value for value in site.results if _bits(value, ours) != _bits(value, theirs))
-    a, b = _typed(instruction, result, ours), _typed(instruction, result, theirs)
+    a, b = _typed(decoded, result, ours), _typed(decoded, result, theirs)
     element = next(i for i in range(len(a)) if a[i].tobytes() != b[i].tobytes())
     register = result.register.name + (f"[{element}]" if len(a) > 1 else "")
     again = f", on execution {event.occurrence + 1}" if event.occurrence else ""
@@ -59,10 +59,10 @@ def first_difference_at(event: Event, place: str, thread: Thread, names: tuple[s
     # Of a wgmma's accumulators, only the one that differs took part.
     sources = [value for value in site.sources if value.operand or value.register == result.register]
     if event.is_origin:
-        lines += (_operand(instruction, value, ours) for value in sources[:_OPERANDS_SHOWN])
+        lines += (_operand(decoded, value, ours) for value in sources[:_OPERANDS_SHOWN])
         if len(sources) > _OPERANDS_SHOWN:
             lines.append(f"  and {len(sources) - _OPERANDS_SHOWN} more operands")
-    if instruction.opcode == "wgmma":
+    if site.depends is Depends.WARP and site.decoded.effects.accesses:
         lines.append(
             "  its operands in registers were the same on both sides; those in shared memory were not compared"
         )
@@ -71,7 +71,7 @@ def first_difference_at(event: Event, place: str, thread: Thread, names: tuple[s
     elif site.depends in _EXPLANATIONS:
         lines.append(f"  {_EXPLANATIONS[site.depends]}")
     return FirstDifference(
-        instruction.line,
+        site.instruction.line,
         thread.cta,
         thread.warp,
         thread.lane,
@@ -88,18 +88,20 @@ def _bits(value: Value, record: np.ndarray) -> int:
     return int.from_bytes(record[value.words].tobytes(), "little")
 
 
-def _operand(instruction: Instruction, value: Value, record: np.ndarray) -> str:
-    return f"  operand {value.register.name} = {', '.join(map(show, _typed(instruction, value, record)))}"
+def _operand(decoded: Decoded, value: Value, record: np.ndarray) -> str:
+    return f"  operand {value.register.name} = {', '.join(map(show, _typed(decoded, value, record)))}"
 
 
-def _typed(instruction: Instruction, value: Value, record: np.ndarray) -> np.ndarray:
+def _typed(decoded: Decoded, value: Value, record: np.ndarray) -> np.ndarray:
     """The elements in a register, of the type that the instruction takes them for."""
     register = value.register.type
     data = record[value.words].view(np.uint8)[: max(register.size, 1)]
-    written = [TYPES[word].element for word in instruction.modifiers if word in TYPES]
+    written = [TYPES[word].element for word in decoded.op.modifiers if word in TYPES]
     kind = written[min(value.operand, len(written) - 1)] if written else register
     if register.kind != "pred" and kind.kind != "pred" and kind.dtype is not None and kind.size <= data.size:
-        is_packed = data.size <= 4 and (kind.kind == "float" or instruction.opcode in ("mma", "wmma", "wgmma"))
+        is_packed = data.size <= 4 and (
+            kind.kind == "float" or decoded.effects.multiplies or decoded.op.fragment is not None
+        )
         if kind.size == data.size or is_packed:
             return data.view(kind.dtype)
     return data.view(f"u{min(data.size, 8)}")

@@ -7,9 +7,11 @@ entry takes four more parameters: the trace, the first CTA to trace, how many, a
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lanewise.ptx import flow
+from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import (
     Address,
     Function,
@@ -26,13 +28,17 @@ from lanewise.ptx.ir import (
 )
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.isa.decoded import Code, Decoded, decode_function
+from lanewise.sim.isa.effects import Control, Depends
+from lanewise.sim.isa.table import Role
 from lanewise.sim.ptxas.rewrite import as_assembled
+from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES
 
-from .traceable import Depends, dependence, instructions, waiting_instructions
+from .traceable import is_comparable, waiting_instructions
 
 WORD_BYTES = 8
-CARRY = Register("carry", TYPES["pred"])  # stands for the carry flag among a site's sources
+_CARRY = Register("carry", TYPES["pred"])  # stands for the carry flag among a site's sources
 _PREFIX = "lanewise$"
 _PARAMETERS = tuple(Variable(_PREFIX + name, "param", TYPES["u64"]) for name in ("trace", "first", "count", "stride"))
 # A called function cannot read the entry's parameters, so the entry leaves them here.
@@ -53,6 +59,7 @@ class Value:
     """A register in a record."""
 
     register: Register
+    role: str
     operand: int  # which of the instruction's operands holds it
     word: int  # where it starts in the record
 
@@ -63,10 +70,18 @@ class Value:
 
 @dataclass(frozen=True)
 class TracePoint:
-    instruction: Instruction  # with its line in the original PTX
-    depends: Depends
+    decoded: Decoded
     sources: tuple[Value, ...]
     results: tuple[Value, ...]
+
+    @property
+    def instruction(self) -> Instruction:
+        """With its line in the original PTX."""
+        return self.decoded.instruction
+
+    @property
+    def depends(self) -> Depends:
+        return self.decoded.depends
 
     @property
     def size(self) -> int:
@@ -83,15 +98,18 @@ class Instrumented:
         return max((site.size for site in self.sites), default=1)
 
 
-def instrument(launch: Launch) -> Instrumented:
+def instrument(launch: Launch, arch: Architecture) -> Instrumented:
     """The result is for fmad=False. Storing a product would stop ptxas fusing it, so fusions are written out."""
-    module = launch.kernel.module
-    functions = [f for f in module.functions if not f.is_entry or f is launch.kernel.function]
+    module, entry = launch.kernel.module, launch.kernel.function
+    reached = {entry.name, *(function.name for function in in_reach(module, entry, entry.instructions)[0])}
+    functions = [f for f in module.functions if not f.is_entry or f is entry]
     if launch.fmad:
-        functions = [as_assembled(f, True)[0] if f.body else f for f in functions]
+        functions = [as_assembled(f, True, arch)[0] for f in functions]
     module = replace(module, functions=tuple(functions))
-    writer = _Writer(launch, waiting_instructions(module), sum(f.body is not None for f in functions) > 1)
-    rewritten = tuple(f if f.body is None else writer.function(f) for f in functions)
+    traced = [f for f in functions if f.name in reached and f.body is not None]
+    code = {key: decoded for function in traced for key, decoded in decode_function(function, arch).items()}
+    writer = _Writer(launch, code, waiting_instructions(module, code), has_calls=len(traced) > 1)
+    rewritten = tuple(writer.function(f) if f in traced else f for f in functions)
     others = tuple(replace(f, body=None, linkage="extern") for f in _other_entries(launch))
     module = replace(module, variables=(*module.variables, _SETTINGS), functions=(*others, *rewritten))
     return Instrumented(Kernel.from_module(module, launch.kernel.name), writer.sites)
@@ -104,41 +122,37 @@ def _other_entries(launch: Launch) -> list[Function]:
     return [f for f in module.functions if f.is_entry and f.name in named and f is not launch.kernel.function]
 
 
-def _site(instruction: Instruction, depends: Depends) -> TracePoint:
-    word = 1
+def _trace_point(decoded: Decoded) -> TracePoint:
+    form, word = decoded.form, 1
+    positions = [name for name, operand in decoded.operands.items() if operand is not None]
 
-    def values(operands: list[tuple[int, Operand]]) -> tuple[Value, ...]:
+    def values(roles: Iterable[Role]) -> tuple[Value, ...]:
         nonlocal word
         found = []
-        for index, operand in operands:
-            for leaf in flow.leaves(operand):
-                if isinstance(leaf, Register):
-                    found.append(Value(leaf, index, word))
-                    word = found[-1].words.stop
+        for role in roles:
+            for register in [_CARRY] if role.mark == "%" else decoded.registers(role):
+                found.append(Value(register, role.name, positions.index(role.name), word))
+                word = found[-1].words.stop
         return tuple(found)
 
-    operands = list(enumerate(instruction.operands))
-    sources = operands if instruction.opcode == "wgmma" else operands[1:]
-    if instruction.opcode in ("addc", "subc", "madc"):
-        sources = [*sources, (len(operands), CARRY)]
-    return TracePoint(instruction, depends, values(sources), values(operands[:1]))
+    return TracePoint(decoded, values(form.sources), values(role for role in form.results if role.mark != "%"))
 
 
 class _Writer:
-    def __init__(self, launch: Launch, waiting: set[int], has_calls: bool) -> None:
-        self.launch, self.waiting, self.has_calls = launch, waiting, has_calls
+    def __init__(self, launch: Launch, code: Code, waiting: set[int], has_calls: bool) -> None:
+        self.launch, self.code, self.waiting, self.has_calls = launch, code, waiting, has_calls
         self.sites: list[TracePoint] = []
         self._body: list[Statement] = []
 
     def function(self, function: Function) -> Function:
         self._body = []
         self._clear_registers(function)
-        is_traced = function.is_entry or any(id(i) not in self.waiting for i in instructions(function))
+        is_traced = function.is_entry or any(id(i) not in self.waiting for i in function.instructions)
         if is_traced:
             self._begin(function.is_entry)
         for statement in function.body or ():
-            if isinstance(statement, Instruction) and id(statement) not in self.waiting:
-                self._instruction(statement, function.is_entry)
+            if id(statement) in self.code and id(statement) not in self.waiting:
+                self._instruction(self.code[id(statement)], function.is_entry)
             else:
                 self._body.append(statement)
         if not function.is_entry:
@@ -159,7 +173,7 @@ class _Writer:
 
     def _clear_registers(self, function: Function) -> None:
         """ptxas may give a register that was never written one value in the trace and another in the instruction."""
-        read = dict.fromkeys(register for i in instructions(function) for register in flow.reads(i))
+        read = dict.fromkeys(register for i in function.instructions for register in flow.reads(i))
         for register in (register for register in read if register not in function.parameters):
             kind = register.type
             if kind.bits == 8:
@@ -204,14 +218,15 @@ class _Writer:
     def _take_place(self) -> None:
         self._emit("ld.global.u64", _CURSOR, Address(_START), guard=_TRACED)
 
-    def _instruction(self, instruction: Instruction, in_entry: bool) -> None:
-        if depends := dependence(instruction):
-            self._record(_site(instruction, depends))
+    def _instruction(self, decoded: Decoded, in_entry: bool) -> None:
+        if is_comparable(decoded):
+            self._record(_trace_point(decoded))
             return
-        if instruction.opcode == "call" or (instruction.opcode == "ret" and not in_entry):
+        control = decoded.effects.control
+        if control is Control.CALL or (control is Control.RETURN and not in_entry):
             self._keep_place()
-        self._body.append(instruction)
-        if instruction.opcode == "call":
+        self._body.append(decoded.instruction)
+        if control is Control.CALL:
             self._take_place()
 
     def _record(self, site: TracePoint) -> None:
@@ -225,7 +240,7 @@ class _Writer:
         self._emit("st.global.u32", Address(_CURSOR), len(self.sites), guard=_ON)
         for value in site.sources:
             self._store(value)
-        if instruction.opcode == "wgmma":
+        if site.decoded.effects.issues == "wgmma":
             # Its accumulators may be read only once it has finished.
             fence = replace(instruction, modifiers=("fence", "sync", "aligned"), operands=())
             commit = replace(fence, modifiers=("commit_group", "sync", "aligned"))
@@ -243,7 +258,7 @@ class _Writer:
             self._emit("mov.b128", Vector((_LOW, _HIGH)), register)
             self._emit("st.global.b64", Address(_CURSOR, offset + WORD_BYTES), _HIGH, guard=_ON)
             register = _LOW
-        elif register is CARRY:
+        elif register is _CARRY:
             self._emit("addc.u32", _SMALL, 0, 0)
             register = _SMALL
         elif register.type.kind == "pred":

@@ -1,22 +1,21 @@
-"""Finds the instruction at which two runs of a launch part, by running an instrumented kernel on both sides."""
+"""Finds the instruction at which two runs of a launch first differ, by running an instrumented kernel on both sides."""
 
 from __future__ import annotations
 
-import contextlib
-import io
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from lanewise.backend.compare import Difference, compare
+from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import allocations
 from lanewise.sim.engine.faults import Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.simulate import observe
 from lanewise.specs.architectures import WARP_SIZE
 
@@ -27,12 +26,6 @@ from .traces import Event, Trace, first_event
 MAX_TRACE_BYTES = 256 << 20  # for one side of one round
 MAX_ROUNDS = 8
 _USUAL_TRACE_BYTES = 32 << 20
-
-
-@dataclass(frozen=True)
-class Side:
-    name: str
-    run: Callable[[Launch], object]
 
 
 class Survey(Observer):
@@ -50,8 +43,7 @@ class Survey(Observer):
     @classmethod
     def of(cls, launch: Launch, arch: str, difference: Difference) -> Survey:
         survey = cls(launch, difference)
-        with contextlib.redirect_stdout(io.StringIO()):
-            observe(launch, arch, survey)
+        observe(launch, arch, survey)
         return survey
 
     @property
@@ -64,9 +56,9 @@ class Survey(Observer):
         if step.writes:
             self._words[batch] = self._words.get(batch, 0) + 1 + len(step.writes) + sum(map(len, step.reads.values()))
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
-            if mode != "read" and span.region.space == "global" and span.region.name == self._allocation:
+            if access.mode != "read" and span.region.space == "global" and span.region.name == self._allocation:
                 offsets = span.offsets
                 hit = (offsets != ABSENT) & (offsets < self._offset + self._size) & (offsets + size > self._offset)
                 if index := lanes.first(hit.any(-1, keepdims=True) if per_warp else hit):
@@ -74,10 +66,10 @@ class Survey(Observer):
 
 
 def find_first_difference(
-    launch: Launch, sides: tuple[Side, Side], outputs: tuple[Launch, Launch], survey: Survey
+    launch: Launch, sides: Sides, outputs: tuple[Launch, Launch], survey: Survey
 ) -> tuple[FirstDifference | None, list[str]]:
-    """The parting if one is found, and what the reader must know about the search. `outputs` are the plain runs."""
-    program = instrument(launch)
+    """The first difference, if found, and what the reader must know about the search. `outputs` are the plain runs."""
+    program = instrument(launch, sides.arch)
     threads, ctas = math.prod(launch.block), math.prod(launch.grid)
     wanted = 2 * survey.trace_words + 2 * program.longest_record + 2  # the other side may loop for longer
     words = min(wanted, MAX_TRACE_BYTES // WORD_BYTES // threads)
@@ -89,13 +81,16 @@ def find_first_difference(
     traced = 0
     for first in _windows(suspect, count, ctas):
         size = min(count, ctas - first)
-        runs, traces = zip(*(_traced(launch, program, side, first, size, words) for side in sides), strict=True)
+        runs, traces = zip(
+            *(_traced(launch, program, side, first, size, words) for side in (sides.simulator, sides.reference)),
+            strict=True,
+        )
         traced += size
         if not compare(runs[0].buffers, runs[1].buffers):
             return None, [_vanished(launch)]
-        for side, run, output, trace in zip(sides, runs, outputs, traces, strict=True):
+        for label, run, output, trace in zip(sides.labels, runs, outputs, traces, strict=True):
             if compare(run.buffers, output.buffers):
-                notes[f"tracing changed the outputs of {side.name}, so there may be another cause as well"] = None
+                notes[f"tracing changed the outputs of {label}, so there may be another cause as well"] = None
             if trace.longest + program.longest_record >= words:
                 notes[f"only the start of each thread's work fitted in a trace of {MAX_TRACE_BYTES >> 20} MiB"] = None
         event = first_event(traces[0], traces[1], program.sites, threads)
@@ -112,7 +107,7 @@ def find_first_difference(
     cta, thread = divmod(event.thread, threads)
     x, y, z = map(int, np.unravel_index(first + cta, launch.grid, order="F"))
     place, where = launch.kernel.describe(event.site.instruction), Thread((x, y, z), *divmod(thread, WARP_SIZE))
-    return first_difference_at(event, place, where, (sides[0].name, sides[1].name)), list(notes)
+    return first_difference_at(event, place, where, sides.labels), list(notes)
 
 
 def _windows(suspect: int, count: int, ctas: int) -> Iterator[int]:
@@ -123,14 +118,13 @@ def _windows(suspect: int, count: int, ctas: int) -> Iterator[int]:
 
 
 def _traced(
-    launch: Launch, program: Instrumented, side: Side, first: int, count: int, words: int
+    launch: Launch, program: Instrumented, side: Callable[[Launch], object], first: int, count: int, words: int
 ) -> tuple[Launch, Trace]:
     twin = launch.copy()
     trace = np.zeros((count * math.prod(launch.block), words), np.uint64)
     args = [*twin.args, trace, first, count, words * WORD_BYTES]
     traced = Launch(program.kernel, twin.grid, twin.block, args, twin.shared_bytes, twin.cluster, buffers=twin.buffers)
-    with contextlib.redirect_stdout(io.StringIO()):
-        side.run(traced)
+    side(traced)
     return twin, Trace(trace, program.sites)
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 from lanewise.backend.compare import Difference, compare
 from lanewise.backend.errors import NoGpuError
-from lanewise.backend.gpu.run import DEFAULT_TIMEOUT, card, run_on_gpu
+from lanewise.backend.gpu.run import DEFAULT_TIMEOUT, card
+from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
-from lanewise.sim.simulate import simulate
+from lanewise.sim.simulate import Run, simulate
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
 from .first_difference import FirstDifference
-from .locate import Side, Survey, find_first_difference
+from .locate import Survey, find_first_difference
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,18 @@ def diff(
     if against == "recorded":
         return _against_recording(launch, arch, search)
     if against == "gpu":
-        arch = arch or card().arch
-        other = Side("GPU", partial(run_on_gpu, timeout=timeout))
-        title = f"the {card().name}"
-    elif isinstance(against, str) and against.startswith("sm_"):
-        other = Side(against, partial(simulate, arch=against))
-        title = f"simulated {against}"
-    else:
+        return diff_sides(launch, Sides.with_gpu(arch, timeout, workers=None), search)
+    if not (isinstance(against, str) and against.startswith("sm_")):
         raise InputError(f"against is 'gpu', 'recorded' or an architecture such as 'sm_80', not {against!r}")
     arch = arch or ("sm_80" if against == "sm_90" else "sm_90")
-    own = Side("simulator" if against == "gpu" else arch, partial(simulate, arch=arch))
-    return diff_sides(launch, arch, (own, other), title, search)
+    return diff_sides(launch, Sides.with_simulator(arch, against, workers=None), search)
 
 
-def diff_sides(launch: Launch, arch: str, sides: tuple[Side, Side], title: str, search: bool = True) -> Diff:
-    """The first side simulates `arch`, and `title` names the second."""
-    outputs = launch.copy(), launch.copy()
-    premises = str(sides[0].run(outputs[0]) or "")
-    sides[1].run(outputs[1])
-    difference = compare(outputs[0].buffers, outputs[1].buffers, sides[1].name)
+def diff_sides(launch: Launch, sides: Sides, search: bool = True) -> Diff:
+    arch, outputs = sides.arch.name, (launch.copy(), launch.copy())
+    runs = sides.simulator(outputs[0]), sides.reference(outputs[1])
+    print(end="".join(run.printed for run in runs if isinstance(run, Run)))
+    difference = compare(outputs[0].buffers, outputs[1].buffers, sides.labels[1])
     first: FirstDifference | None = None
     notes: list[str] = []
     if difference and search:
@@ -82,7 +75,7 @@ def diff_sides(launch: Launch, arch: str, sides: tuple[Side, Side], title: str, 
             notes = [f"the search for the first instruction failed, as the traced kernel did not run: {error}"]
         if not (first and first.is_origin):
             notes.append(_written_by(survey))
-    return _report(difference, arch, title, first, notes, premises)
+    return _report(difference, arch, f"the {sides.name}" if sides.is_card else sides.name, first, notes, str(runs[0]))
 
 
 def _default_other(launch: Launch) -> str:

@@ -13,13 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from lanewise.ptx.ir import Immediate, Not
+from lanewise.sim.isa.effects import Depends
 from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.types import TYPES
 
 from .instrument import TracePoint, Value
-from .traceable import Depends
-
-# Where a wgmma has its scale-d operand, which says whether the accumulators are read.
-_SCALE_D, _SPARSE_SCALE_D = 3, 5
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ def _any_of(differs: np.ndarray, values: Sequence[Value]) -> np.ndarray:
 def _different_data(site: TracePoint, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Loads whose results differ, unless they may be pointers that were kept in memory."""
     differs = a != b
-    if "f64" not in site.instruction.modifiers:
+    if site.decoded.op.type is not TYPES["f64"]:
         differs &= ~(_could_be_address(a) & _could_be_address(b))
     return _any_of(differs, site.results)
 
@@ -124,25 +122,20 @@ def _could_be_address(words: np.ndarray) -> np.ndarray:
 def _different_operands(
     site: TracePoint, a: np.ndarray, differs: np.ndarray, keys: np.ndarray, block_threads: int, threads: int
 ) -> np.ndarray:
-    if site.instruction.opcode == "wgmma":
-        different = _different_wgmma_operands(site, a, differs)
-    else:
-        different = _any_of(differs, site.sources)
+    described = {access.role for access in site.decoded.effects.accesses}  # descriptors hold addresses
+    sources = [value for value in site.sources if value.role not in described]
+    different = _any_of(differs, [value for value in sources if value.operand])
+    if keep := site.decoded.effects.accumulates:  # accumulators that are not read hold anything
+        different |= _holds(site, keep, a) & _any_of(differs, [value for value in sources if not value.operand])
     if site.depends is Depends.WARP:
         warps = keys - keys % threads % block_threads % WARP_SIZE
         different = np.isin(warps, warps[different])
     return different
 
 
-def _different_wgmma_operands(site: TracePoint, a: np.ndarray, differs: np.ndarray) -> np.ndarray:
-    """Descriptors hold addresses, and accumulators that are not read hold anything."""
-    place = _SPARSE_SCALE_D if "sp" in site.instruction.modifiers else _SCALE_D
-    scale = site.instruction.operands[place]
-    if isinstance(scale, Immediate):
-        accumulates = np.array(bool(scale.value))
-    else:
-        accumulates = a[:, next(value.word for value in site.sources if value.operand == place)] != 0
-        accumulates ^= isinstance(scale, Not)
-    accumulators = [value for value in site.sources if value.operand == 0]
-    others = [value for value in site.sources if value.operand and value.register.type.bits < 64]
-    return (accumulates & _any_of(differs, accumulators)) | _any_of(differs, others)
+def _holds(site: TracePoint, predicate: str, records: np.ndarray) -> np.ndarray:
+    operand = site.decoded.operands[predicate]
+    if isinstance(operand, Immediate):
+        return np.array(bool(operand.value))
+    word = next(value.word for value in site.sources if value.role == predicate)
+    return (records[:, word] != 0) ^ isinstance(operand, Not)

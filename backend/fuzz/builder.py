@@ -20,7 +20,6 @@ from lanewise.backend.conform.spelling import (
     register_type,
     scalar_spellings,
     sources,
-    type_of,
 )
 from lanewise.backend.conform.values import random_values
 from lanewise.ptx.launches.launch import Launch
@@ -83,14 +82,14 @@ class _Builder:
             bench.add(f"add.cc.u32 {scratch}, {registers.read(rng, B32)}, {registers.read(rng, B32)};")
         results, after = {}, []
         for role in form.results:
-            results[role.name] = registers.write(rng, B32 if role.mark == "%" else type_of(role, op))
+            results[role.name] = registers.write(rng, B32 if role.mark == "%" else role.type_in(op))
             if role.mark == "%":
                 after.append(f"addc.u32 {results[role.name]}, {results[role.name]}, 0;")
         is_guarded = rng.random() < 0.15 and not (after or loses_its_guard(op))
         guard = f"@{'!' * rng.integers(2)}{registers.read(rng, PRED)} " if is_guarded else ""
         if has_pair(first := form.results[0], op):
             # Through fresh registers: in a loop, ptxas 13.0 can overlook that a packed setp rewrites a predicate.
-            type = register_type(type_of(first, op))
+            type = register_type(first.type_in(op))
             pair = bench.register(type), bench.register(PRED)
             after += [
                 f"mov.{type} {results[first.name]}, {pair[0]};",
@@ -105,7 +104,7 @@ class _Builder:
     def source(self, rng: Generator, op: Op, role: Role) -> str:
         if role.mark:
             return str(rng.integers(256))
-        type, registers = type_of(role, op), self.registers
+        type, registers = role.type_in(op), self.registers
         if limit := _limit(rng, op, role):
             safe = self.bench.register(register_type(type))
             self.bench.add(f"{limit[0]}.b{type.bits} {safe}, {registers.bits(rng, type)}, {limit[1]};")

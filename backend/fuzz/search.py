@@ -14,7 +14,8 @@ import hypothesis
 from hypothesis.errors import Flaky
 
 from lanewise.backend.compare import Difference, compare
-from lanewise.backend.sides import Sides, in_parallel
+from lanewise.backend.pipeline import in_parallel
+from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import LanewiseError
 

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from lanewise.backend.conform.kernel_builder import THREADS
 from lanewise.backend.conform.matrices import spellings, valid_metadata
-from lanewise.backend.conform.spelling import PRED, count_of, instruction, sources, type_of, vector
+from lanewise.backend.conform.spelling import PRED, instruction, sources, vector
 from lanewise.sim.isa.table import Form, Op, forms
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
@@ -89,10 +89,10 @@ def collective(place: Context, rng: Generator) -> None:
     registers, choices = place.registers, _collectives(place.registers.bench.arch)
     form, op = choices[rng.integers(len(choices))]
     given = {
-        role.name: registers.bits(rng, type_of(role, op)) for role in sources(form, op) if role.name != "membermask"
+        role.name: registers.bits(rng, role.type_in(op)) for role in sources(form, op) if role.name != "membermask"
     }
     result = form.results[0]
-    written = registers.write(rng, type_of(result, op)) + (f"|{registers.write(rng, PRED)}" if result.paired else "")
+    written = registers.write(rng, result.type_in(op)) + (f"|{registers.write(rng, PRED)}" if result.paired else "")
     place.add(instruction(form, op, {result.name: written}, {**given, "membermask": place.members}))
 
 
@@ -205,12 +205,12 @@ def multiply(place: Context, rng: Generator) -> None:
     form, op = family[rng.integers(len(family))]
     given = {}
     for role, type in zip(form.sources, (op.atype, op.btype, op.ctype), strict=False):
-        names = [registers.read(rng, _holder(type)) for _ in range(count_of(role, op))]
+        names = [registers.read(rng, _holder(type)) for _ in range(role.count_in(op) or 1)]
         if type is TYPES["tf32"]:  # cut to tf32, some NaNs are infinities
             names = [registers.exact(name, _holder(type)) for name in names]
         given[role.name] = vector(names)
     if op.sp:
         given["metadata"] = registers.given(B32, valid_metadata(rng, op, registers.bench.lanes))
         given["selector"] = str(rng.integers(op.form.selectors))
-    names, moves = place.fresh(rng, _holder(op.dtype), count_of(form.results[0], op))
+    names, moves = place.fresh(rng, _holder(op.dtype), form.results[0].count_in(op) or 1)
     place.add(instruction(form, op, {"d": vector(names)}, given), *moves)

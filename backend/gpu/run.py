@@ -16,7 +16,7 @@ from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_parameters
 from lanewise.ptx.launches.tensor_map import TensorMap
-from lanewise.specs.architectures import target_number
+from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
 from .driver import Card, Job, TiledMap
@@ -83,7 +83,7 @@ def cubin_for(launch: Launch, gpu: Card) -> bytes:
     where = f"the {gpu.name} is {gpu.arch}"
     if needed > present:
         raise GpuError(f"the PTX is for {target}, but {where}, which is older")
-    if (target.endswith("a") and needed != present) or (target.endswith("f") and needed // 10 != present // 10):
+    if not runs_on(target, gpu.arch):
         raise GpuError(f"PTX for {target} runs on no other architecture, and {where}")
     if launch.cluster != (1, 1, 1) and present < 90:
         raise GpuError(f"clusters require sm_90, and {where}")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 STATIC_SHARED_BYTES = 48 * 1024  # more has to be asked for at launch
 _ARENA = "shared_memory"
 _PREFIXES = {1: "p", 8: "c", 16: "h", 32: "r", 64: "rd"}
-_EFFECTS = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix", "call"))  # they stay even if nothing uses them
+KEPT = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix", "call"))  # they stay even if nothing uses them
 
 Code = list[ir.Instruction | ir.Label | ir.Comment]
 
@@ -144,7 +144,7 @@ def _without_dead_code(code: Code) -> Code:
         if isinstance(statement, ir.Instruction) and (written := writes(statement)):
             for register in written:
                 writers[register.name].append(index)
-            if statement.opcode not in _EFFECTS or "param" in statement.modifiers:
+            if statement.opcode not in KEPT or "param" in statement.modifiers:
                 continue
         kept.append(index)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.program.steps import Step
 
 from .dependence import Dependence
 from .report import Log, Note
@@ -14,7 +14,7 @@ class Advice(Observer):
     def __init__(self, dependence: Dependence, log: Log) -> None:
         self.dependence, self.log = dependence, log
         for step in dependence.program.steps:
-            if step.op.opcode == "mma":
+            if step.effects.multiplies:
                 self._check_operands(step)
 
     def advise(self, lanes: Lanes, kind: str, text: str) -> None:
@@ -33,7 +33,7 @@ class Advice(Observer):
         for role in ("a", "b"):
             slots = step.reads.get(role, [])
             for twice in {slot for slot in slots if slots.count(slot) > 1}:
-                loads = (s for s in self.dependence.program.steps if s.routine is routine and twice in s.writes)
+                loads = (s for s in routine.steps if twice in s.writes)
                 for unread in (slot for load in loads for slot in load.writes if (routine, slot) not in users):
                     given, lost = routine.registers[twice].name, routine.registers[unread].name
                     self._note(

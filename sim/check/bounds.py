@@ -14,9 +14,10 @@ from lanewise.sim.engine.grid import Grid
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.isa.effects import Access
+from lanewise.sim.program.steps import Step
 
-from .dependence import Dependence, Origin
+from .provenance import Origin, Provenance
 from .report import Finding, Log
 
 
@@ -37,17 +38,17 @@ class Extent:
 
 
 class Bounds(Observer):
-    def __init__(self, dependence: Dependence, log: Log) -> None:
-        self.dependence, self.log = dependence, log
-        self._extents: dict[tuple[Step, str, str, int], list[Extent]] = {}
+    def __init__(self, provenance: Provenance, log: Log) -> None:
+        self.provenance, self.log = provenance, log
+        self._extents: dict[tuple[Step, Access, str, int], list[Extent]] = {}
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         self.grid = lanes.machine.grid
         for span in spans:
             region, offsets = span.region, span.offsets
-            key = (lanes.step, region.space, mode, region.start)
+            key = (lanes.step, access, region.space, region.start)
             if key not in self._extents:
-                self._extents[key] = self._find_extents(lanes, region, mode, queue)
+                self._extents[key] = self._find_extents(lanes, region, access)
             extents = self._extents[key]
             if not extents:
                 continue
@@ -58,15 +59,12 @@ class Bounds(Observer):
             if outside.any():
                 self._report(lanes, region, extents[0], within, outside, size, per_warp)
 
-    def _find_extents(self, lanes: Lanes, region: Region, mode: str, queue: str | None) -> list[Extent]:
+    def _find_extents(self, lanes: Lanes, region: Region, access: Access) -> list[Extent]:
         """Where this access may go. Empty where nothing more is known than the engine checks."""
-        step = lanes.step
-        addresses = [operand for operand in step.instruction.operands if isinstance(operand, ir.Address)]
-        if region.space not in ("shared", "global") or not addresses or queue == "tensormap":
+        address = lanes.step.operands[access.role] if access.role and access.proxy != "tensormap" else None
+        if region.space not in ("shared", "global") or not isinstance(address, ir.Address):
             return []
-        # A copy names its destination, its source, and perhaps an mbarrier.
-        address = addresses[-1 if mode == "sync" else min(mode == "read", len(addresses) - 1)]
-        origins = self.dependence.origins(step, address) if not address.extra else frozenset()
+        origins = self.provenance.of(lanes.step, address)
         extents = [self._extent(lanes, region, origin) for origin in sorted(origins, key=str)]
         known = [extent for extent in extents if extent]
         whole = any(e.start == 0 and e.end == region.size and e.holes is None for e in known)

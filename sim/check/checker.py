@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.engine.broadcast import Broadcast
 from lanewise.sim.engine.faults import Fault, Kind
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan
-from lanewise.sim.program.decode import Program
+from lanewise.sim.program.steps import Program
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import RunError
 
@@ -20,6 +19,7 @@ from .bounds import Bounds
 from .confirm import confirmed
 from .convergence import Convergence
 from .dependence import Dependence
+from .provenance import Provenance
 from .races.clocks import Agent, Clocks
 from .races.detector import Races, StartAgain
 from .races.mbarriers import MAX_MBARRIERS, MbarrierPhases
@@ -54,19 +54,19 @@ def check(
 
 
 @lru_cache(maxsize=8)
-def _analysed(program: Program) -> tuple[Dependence, MemoryModel]:
+def _analysed(program: Program) -> tuple[Dependence, Provenance, MemoryModel]:
     dependence = Dependence(program)
-    return dependence, MemoryModel(program, dependence)
+    return dependence, Provenance(dependence), MemoryModel(program, dependence)
 
 
-class Checker(Observer):
-    """Passes each event to the observers that want it."""
+class Checker(Broadcast):
+    """The observers that one launch needs, and their log."""
 
     shadows = True
 
     def __init__(self, plan: Plan, written: set[int], follows_signals: bool) -> None:
-        launch, program = plan.launch, plan.program(self)
-        dependence, self.model = _analysed(program)
+        launch, program = plan.launch, plan.program()
+        dependence, provenance, self.model = _analysed(program)
         log = self.log = Log(launch.kernel)
         self.fatal: list[Finding] = []
         self._lines = {step.instruction.line: step.instruction for step in program.steps}
@@ -77,7 +77,7 @@ class Checker(Observer):
         ordering = Ordering(clocks, self.model, ReleaseAcquire(clocks, self.model) if follows_signals else None)
         phases = MbarrierPhases(ordering, log)
         self.undefined, self.costs = Uninitialized(log), Costs(log)
-        observers = [ordering, Bounds(dependence, log), Convergence(ordering, dependence, log)]
+        observers: list[Observer] = [ordering, Bounds(provenance, log), Convergence(ordering, dependence, log)]
         observers += [
             Races(ordering, phases, log, written),
             phases,
@@ -87,10 +87,7 @@ class Checker(Observer):
         ]
         observers += [WgmmaRules(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
         observers += [Remote(ordering, log)] if size > 1 else []
-        for name, idle in vars(Observer).items():
-            if callable(idle) and name != "survives":
-                order = reversed(observers) if name == "finish" else observers
-                setattr(self, name, _each([getattr(o, name) for o in order if getattr(type(o), name) is not idle]))
+        super().__init__(observers)
 
     def finding(self, fault: Fault) -> Finding:
         return Finding(fault.kind, fault.message, (self.log.place(self._lines[fault.line], fault.thread),))
@@ -98,14 +95,6 @@ class Checker(Observer):
     def survives(self, fault: Fault, count: int) -> bool:
         self.log.add((fault.kind, self.log.cause(self._lines[fault.line])), count, lambda: self.finding(fault))
         return True
-
-
-def _each(methods: list[Callable[..., None]]) -> Callable[..., None]:
-    def call(*arguments: Any) -> None:
-        for method in methods:
-            method(*arguments)
-
-    return methods[0] if len(methods) == 1 else call
 
 
 def _run(plan: Plan, written: set[int], follows_signals: bool) -> Checker:

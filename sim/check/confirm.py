@@ -19,6 +19,7 @@ from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
@@ -67,7 +68,7 @@ class Garbage(Observer):
         batch, routine = group.batch, group.frame.routine
         self._fill(batch.local, batch.live.size, self._local_sizes.get(batch, 0))
         self._local_sizes[batch] = batch.local.size
-        for slot in routine.program.live(routine.entry):
+        for slot in batch.machine.program.live(routine.entry):
             if not routine.registers[slot].name.startswith("<"):
                 group.registers[slot] = self._value(group.registers[slot])
 
@@ -95,17 +96,20 @@ class Garbage(Observer):
             for slot in lanes.step.reads.get(role, ()):
                 self._digest(lanes, role, lanes.group.registers[slot])
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
-        if mode == "update" and "output" in self.roles.get(lanes.step.pc, ()):
-            for slot in (*lanes.step.reads.get("b", ()), *lanes.step.reads.get("c", ())):
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        if access.mode == "update" and "output" in self.roles.get(lanes.step.pc, ()):
+            values = (role.name for role in lanes.step.form.sources if not role.mark)
+            for slot in (slot for name in values for slot in lanes.step.reads[name] if not per_warp):
                 self._digest(lanes, "output", lanes.group.registers[slot])
-        elif mode == "read" and lanes.step.op.operation and per_warp:  # a bulk reduction's source is its operand
+        elif (
+            access.mode == "read" and "update" in lanes.step.effects.modes and per_warp
+        ):  # a bulk reduction's source is its operand
             for span in spans:
                 data = span.region.bytes[span.offsets + np.arange(size).reshape(-1, 1, 1, 1)]
-                self.storing(lanes, span, data, queue, per_warp, any_space=True)
+                self.storing(lanes, span, data, access, per_warp, any_space=True)
 
     def storing(
-        self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool, any_space: bool = False
+        self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool, any_space: bool = False
     ) -> None:
         if (any_space or span.region.space == "global") and "output" in self.roles.get(lanes.step.pc, ()):
             for word in words.reshape(len(words), *span.offsets.shape) * (span.offsets != ABSENT):

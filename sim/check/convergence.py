@@ -10,7 +10,8 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.isa.effects import Access
+from lanewise.sim.program.steps import Step
 
 from .dependence import Dependence
 from .races.ordering import Ordering
@@ -20,12 +21,12 @@ NONE = -1
 
 
 def is_aligned(step: Step) -> bool:
-    return step.op.opcode == "bar" or bool(step.op.aligned)
+    return step.effects.barrier == "aligned"
 
 
 def is_for_whole_cta(step: Step) -> bool:
     """Whether this is an aligned barrier with no thread count, which every thread must execute."""
-    return is_aligned(step) and len(step.instruction.operands) == (3 if step.writes else 1)
+    return is_aligned(step) and step.operands.get("threads") is None
 
 
 class Convergence(Observer):
@@ -46,9 +47,9 @@ class Convergence(Observer):
             marks[lanes.batch] = np.full((*lanes.batch.live.shape, 2), NONE, np.int32)
         marks[lanes.batch].reshape(-1, 2)[lanes.threads[lanes.active]] = lanes.step.pc, self.ordering.now
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         apart = lanes.group.mask is not None or len(lanes.group.warps) < lanes.batch.warp_count
-        if apart and mode in ("write", "update") and any(span.region.space != "local" for span in spans):
+        if apart and access.mode in ("write", "update") and any(span.region.space != "local" for span in spans):
             self._mark(self._writes, lanes)
 
     def exchange(self, lanes: Lanes, members: Array, source: Array | None) -> None:

@@ -10,6 +10,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 
 from .races.clocks import Agent
 from .races.ordering import Ordering
@@ -21,14 +22,14 @@ class Remote(Observer):
         self.ordering, self.log = ordering, log
         self._latest: dict[Batch, Array] = {}  # [time or step, CTA, thread of its cluster] of accesses from outside
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         batch = lanes.batch
         for span in spans:
             if (
                 span.region is not batch.shared
-                or queue
-                or mode == "sync"
-                or lanes.step.op.space in ("shared", "shared::cta")
+                or access.queue
+                or access.mode == "sync"
+                or access.space in ("shared", "shared::cta")
             ):
                 continue
             knowledge, owners = self.ordering.batches[batch], span.offsets // batch.shared_stride

@@ -10,8 +10,9 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.numerics.compiled import compiled
-from lanewise.sim.program.decode import Step
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import conflict_degree
 
@@ -27,14 +28,14 @@ class Costs(Observer):
         self.totals: dict[tuple[Step, str], Counter[str]] = defaultdict(Counter)
         self._degrees: dict[tuple[bytes, int], int] = {}
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
             space, offsets = span.region.space, span.offsets
             if (
                 per_warp
                 or space not in ("shared", "global")
-                or mode == "sync"
-                or queue == "tensormap"
+                or access.mode == "sync"
+                or access.proxy == "tensormap"
                 or size & size - 1
             ):
                 continue

@@ -14,14 +14,16 @@ from numpy import ndarray as Array
 
 from lanewise.ptx.ir import Instruction
 from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.binding import CLEAN
 from lanewise.sim.engine.faults import Kind, Thread
 from lanewise.sim.engine.group import Group, lane_bits
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.instructions.warp import from_lanes
+from lanewise.sim.isa.effects import Access, Control
 from lanewise.sim.numerics.compiled import compiled
-from lanewise.sim.program.decode import CLEAN, Control, Step
+from lanewise.sim.program.steps import Step
 
 from .report import Log
 
@@ -64,6 +66,7 @@ class Uninitialized(Observer):
         self._memory: dict[tuple[Batch, str], Array] = {}
         self._inputs: dict[str, list[Array]] = {}  # the current step's shadows, for the roles that have any
         self._results: list[Array] | None = None
+        self._separate = False  # whether each result has a shadow of its own
 
     def _number(self, key: Hashable, source: Callable[[], Taint]) -> int:
         if key not in self._numbers:
@@ -79,8 +82,8 @@ class Uninitialized(Observer):
     def enter(self, group: Group) -> None:
         routine = group.frame.routine
         count = len(routine.registers)
-        for slot in routine.program.live(routine.entry):
-            name = routine.registers[slot].name if slot < count else "<"
+        for slot in group.batch.machine.program.live(routine.entry):
+            name = routine.registers[slot].name
             if not name.startswith("<"):
                 what, fix = f"the register {name}, which has not been written", "give it a value on every path"
                 number = self._number((routine, slot), lambda: Taint(Kind.UNINITIALIZED, what, None, None, fix))  # noqa: B023
@@ -102,7 +105,7 @@ class Uninitialized(Observer):
 
     def before(self, lanes: Lanes) -> None:
         step, registers, count = lanes.step, lanes.group.registers, len(lanes.step.routine.registers)
-        self._results = None
+        self._results, self._separate = None, False
         self._inputs = {
             role: [registers[count + slot] for slot in slots]
             for role, slots in step.reads.items()
@@ -110,8 +113,8 @@ class Uninitialized(Observer):
         }
         if not self._inputs or not step.form.is_effect:
             return
-        if step.op.opcode == "wgmma" and "d" in self._inputs:
-            self._inputs["d"] = [_worst(self._inputs["d"]) * step.source("keep")(lanes)]
+        if (keep := step.effects.accumulates) and (sums := step.form.results[0].name) in self._inputs:
+            self._inputs[sums] = [_worst(self._inputs[sums]) * lanes.source(keep)]
         for role in step.form.sources:
             if role.name in self._inputs and (role.mark == "[" or step.control is not Control.NONE):
                 self._suspect(lanes, role.name, "an address" if role.mark else "a branch", self._inputs.pop(role.name))
@@ -136,31 +139,30 @@ class Uninitialized(Observer):
             shadow = self._memory[batch, region.space] = grown
         return shadow
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
             tracked = span.region.space in ("shared", "local")
-            if mode in ("read", "update") and tracked:
+            if access.mode in ("read", "update") and tracked:
                 self._load(lanes, span, size, per_warp)
-            if mode == "sync":
+            if access.mode == "sync":
                 self._store(lanes, span, size, [CLEAN])
-            elif mode == "update" and span.region.space == "global":
+            elif access.mode == "update" and span.region.space == "global":
                 self._store(lanes, span, size, self._stored(lanes, per_warp))
-            elif mode == "update" and tracked and (self._inputs or lanes.step.op.operation == "exch"):
-                kept = [] if lanes.step.op.operation == "exch" else self._results or []
+            elif access.mode == "update" and tracked and (self._inputs or lanes.step.effects.update == "exchange"):
+                kept = [] if lanes.step.effects.update == "exchange" else self._results or []
                 self._store(lanes, span, size, [_worst([*self._stored(lanes, per_warp), *kept])])
 
-    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool) -> None:
-        self._store(lanes, span, len(words) * words.itemsize, self._stored(lanes, per_warp))
+    def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
+        self._store(lanes, span, len(words) * words.itemsize, self._stored(lanes, per_warp, len(words)))
 
-    def _stored(self, lanes: Lanes, per_warp: bool) -> list[Array]:
+    def _stored(self, lanes: Lanes, per_warp: bool, words: int = 1) -> list[Array]:
         """The shadows of what a step writes to memory: one for each word, or one for all."""
-        op = lanes.step.op
-        if op.opcode in ("cp", "tensormap") and self._results:
+        if lanes.step.effects.copies and self._results:
             return [_worst(self._results)]
         shadows = [shadow for shadows in self._inputs.values() for shadow in shadows]
         if not shadows or per_warp:
             return [CLEAN]
-        if op.opcode == "st" and len(shadows) == op.count:
+        if not lanes.step.form.sync and len(shadows) == words:
             return shadows
         return [_across_warp(lanes, _worst(shadows)) if lanes.step.form.sync else _worst(shadows)]
 
@@ -184,7 +186,8 @@ class Uninitialized(Observer):
 
     def _load(self, lanes: Lanes, span: Span, size: int, per_warp: bool) -> None:
         step, memory = lanes.step, self._memory_of(lanes.batch, span.region)
-        count = step.op.count if step.op.opcode == "ld" else 1
+        self._separate = bool(step.form.results) and step.effects.modes == {"read"} and not step.form.sync
+        count = (step.form.results[0].count_in(step.op) or 1) if self._separate else 1
         found = np.empty((count, *span.offsets.shape), np.uint8)
         if not _survey(memory, span.offsets.reshape(-1), size, found.reshape(count, -1)):
             return
@@ -202,7 +205,7 @@ class Uninitialized(Observer):
                 return Taint(Kind.UNINITIALIZED, what, step.instruction, index and lanes.thread(index), fix)
 
             found[fresh] = self._number(self.log.cause(step.instruction), source)
-        if per_warp and step.op.opcode == "wgmma":
+        if per_warp and step.writes:
             found = found.max(3, keepdims=True)
         earlier = self._results or [CLEAN] * count
         self._results = [np.maximum(*pair) for pair in zip(found, earlier, strict=True)]
@@ -217,17 +220,17 @@ class Uninitialized(Observer):
             fix = "keep every lane until after the shuffle, and give those without data a neutral value"
             origin = Taint(Kind.DIVERGENCE, what, lanes.step.instruction, lanes.thread(index), fix)
             shadow = np.where(absent, np.uint8(self._number(lanes.step, lambda: origin)), shadow)
-        self._results = [shadow, CLEAN]
+        self._results, self._separate = [shadow, CLEAN], True
 
     def after(self, lanes: Lanes) -> None:
         step, registers, count = lanes.step, lanes.group.registers, len(lanes.step.routine.registers)
         results = self._results or [CLEAN]
-        if self._inputs and step.op.opcode not in ("atom", "bar", "barrier"):
+        if self._inputs and not (step.effects.barrier or "update" in step.effects.modes):
             mixed = self._mix(lanes)
             results = [np.maximum(result, mixed) for result in results]
         if step.guard is not None and (guard := registers[count + step.guard]) is not CLEAN:
             results = [np.maximum(result, guard) for result in results]
-        if step.op.opcode not in ("ld", "shfl") and results[0] is not CLEAN:
+        if not self._separate and results[0] is not CLEAN:
             results = [_across_warp(lanes, _worst(results)) if step.form.sync else _worst(results)]
         for i, slot in enumerate(step.writes):
             new, old = results[min(i, len(results) - 1)], registers[count + slot]
@@ -238,9 +241,9 @@ class Uninitialized(Observer):
 
     def _mix(self, lanes: Lanes) -> Array:
         step, inputs = lanes.step, self._inputs
-        if step.op.opcode == "selp":
-            a, b, c = (inputs.get(role.name, [CLEAN])[0] for role in step.form.sources)
-            return np.maximum(np.where(step.readers[2](lanes), a, b), c)
+        if condition := step.effects.selects:
+            a, b, c = (inputs.get(role, [CLEAN])[0] for role in ("a", "b", condition))
+            return np.maximum(np.where(lanes.source(condition), a, b), c)
         return _worst([shadow for shadows in inputs.values() for shadow in shadows])
 
 

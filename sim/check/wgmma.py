@@ -11,7 +11,7 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.program.steps import Step
 
 from .races.clocks import Agent
 from .races.ordering import Ordering
@@ -39,7 +39,7 @@ class WgmmaRules(Observer):
     def __init__(self, ordering: Ordering, steps: list[Step], log: Log) -> None:
         self.ordering, self.log = ordering, log
         self.states: dict[Batch, Accumulators] = {}
-        self.multiplies = {step for step in steps if step.op.opcode == "wgmma" and step.writes}
+        self.multiplies = {step for step in steps if step.effects.issues == "wgmma"}
         self.routines = {step.routine for step in self.multiplies}
         self.accumulators = {slot for step in self.multiplies for slot in step.writes}
 
@@ -57,13 +57,13 @@ class WgmmaRules(Observer):
         if step in self.multiplies:
             self._check_fenced(lanes, state)
             self._mark(lanes, state.flying, self._per_warp(lanes.batch, knowledge.issued["wgmma"]))
-        elif step.op.spelling.startswith("wgmma.fence"):
+        elif step.effects.fence == "registers":
             state.fenced_at[self._warps(lanes)] = self.ordering.now
-        elif step.op.spelling.startswith("wgmma.wait_group"):
+        elif step.effects.waits == "wgmma":
             done = self._per_warp(lanes.batch, knowledge.own[Agent.WGMMA])
             landed = {mark for mark in set(state.flying.values()) if (mark.values <= done).all()}
             state.flying = {slot: mark for slot, mark in state.flying.items() if mark not in landed}
-        elif step.op.opcode == "mov":
+        elif step.effects.moves:
             marks = [state.flying[slot] for slot in step.reads["a"] if slot in state.flying]
             if marks or not state.flying.keys().isdisjoint(step.writes):
                 self._mark(lanes, state.flying, marks[0].values if marks else 0, marks[0].step if marks else None)
@@ -85,7 +85,7 @@ class WgmmaRules(Observer):
         for slot in lanes.step.writes:
             old = marks.get(slot)
             if old not in new:
-                step = by or (old.step if old and lanes.step.op.opcode == "mov" else lanes.step)
+                step = by or (old.step if old and lanes.step.effects.moves else lanes.step)
                 new[old] = Mark(np.where(here, values, old.values if old else 0), step)
             marks[slot] = new[old]
 

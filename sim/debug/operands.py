@@ -33,12 +33,12 @@ class Product:
     def __init__(self, state: ClusterState, arrival: Arrival, rank: int, warp: int) -> None:
         self.state, self.rank, self.warp = state, rank, warp
         self.lanes, self.step, self.op = arrival.lanes, arrival.step, arrival.step.op
-        if not self.op.atype and self.op.opcode != "mma":
+        if not self.step.effects.multiplies:
             raise InputError(f"matrices are operands of mma, wmma.mma and wgmma.mma_async, not of {self.lanes.place}")
         self.is_here = bool(arrival.active[rank, warp].all())
-        self.is_wgmma = self.op.opcode == "wgmma"
+        self.is_wgmma = self.step.effects.issues == "wgmma"
         self.file = state.files[state.file_number(self.lanes.group.frame)]
-        self.given = [read(self.lanes) for read in self.step.readers]
+        self.given = self.lanes.sources()
         self.operands = {role.name: value for role, value in zip(self.step.form.sources, self.given, strict=True)}
 
     def element(self, operand: str) -> ElementType:
@@ -47,7 +47,7 @@ class Product:
 
     def fragment(self, operand: str) -> Fragment:
         op, is_sum = self.op, operand in "cd"
-        if op.opcode == "wmma":
+        if op.fragments:
             return op.fragments["abcd".index(operand)]
         if op.form is None:
             return m8n8k4_fragment(*(("c", self.element(operand).name) if is_sum else (operand, self._order(operand))))
@@ -87,7 +87,7 @@ class Product:
             addresses = row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, own : own + 2]
         else:
             addresses = row_addresses(descriptor, self.op.form.b.registers, self.op.n // 8, transposed)
-        (span,) = self._alone().reach("shared", addresses.reshape(1, 1, -1), CHUNK_BYTES, per_warp=True)
+        (span,) = self._alone().reach(addresses.reshape(1, 1, -1), CHUNK_BYTES, per_warp=True)
         marks = Region("", "shared", self.state.shared_written.view(np.uint8), 0)
         marked = Span(marks, span.offsets - self.state.first_row * self.state.batch.shared_stride)
         bits, known = (

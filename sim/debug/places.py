@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lanewise.ptx.ir import Instruction
 from lanewise.ptx.text.locations import base_name, frames
 from lanewise.sim.plan import positive
-from lanewise.sim.program.decode import Program, Step
+from lanewise.sim.program.steps import Program, Step
 from lanewise.specs.errors import InputError, InputTypeError
 
 

@@ -14,8 +14,9 @@ from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access, Control
 from lanewise.sim.plan import Plan
-from lanewise.sim.program.decode import Control, Step
+from lanewise.sim.program.steps import Step
 
 from .state import ClusterState
 
@@ -158,7 +159,7 @@ class Session(Observer):
         if lanes.step.control is Control.NONE:  # a call or a branch takes effect later, and may yet fail
             self.arrival = None
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
-        if self.state and mode != "read":
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        if self.state and access.mode != "read":
             for span in spans:
                 self.state.note_shared(span, size)

@@ -15,7 +15,7 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.group import Frame
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
-from lanewise.sim.program.decode import Routine, Step
+from lanewise.sim.program.steps import Routine, Step
 
 
 @dataclass

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.text.locations import base_name
 from lanewise.ptx.text.printer import print_instruction
@@ -17,8 +18,9 @@ from lanewise.sim.engine.execute import guard_of
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import MAX_INSTRUCTIONS
-from lanewise.sim.program.decode import Step
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import TYPES, ElementType
 
@@ -119,10 +121,10 @@ class _Tracer(Observer):
         if lanes.machine.printed:
             self.pass_on(lanes.machine.printed)
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
-        if mode != "read" and self._follows(lanes):
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        if access.mode != "read" and self._follows(lanes):
             for span in spans:
-                old = _bytes(span.region, span.offsets, size) if mode == "sync" else None
+                old = _bytes(span.region, span.offsets, size) if access.mode == "sync" else None
                 self.writes.append(_Write(lanes, span, size, per_warp, old))
 
     def after(self, lanes: Lanes) -> None:
@@ -138,12 +140,12 @@ class _Tracer(Observer):
         self.writes.clear()
 
     def _start(self, lanes: Lanes, row: int, column: int, active: str) -> str:
-        thread = lanes.thread((row, column, 0))
-        return f"cta={','.join(map(str, thread.cta))} warp={thread.warp} lanes={active} {self.heading(lanes.step)}"
+        thread, heading = lanes.thread((row, column, 0)), self.heading(lanes.machine.kernel, lanes.step)
+        return f"cta={','.join(map(str, thread.cta))} warp={thread.warp} lanes={active} {heading}"
 
 
-def _heading(step: Step) -> str:
-    source = step.routine.program.kernel.user_location(step.instruction)
+def _heading(kernel: Kernel, step: Step) -> str:
+    source = kernel.user_location(step.instruction)
     name = "".join(c if c.isprintable() else "?" for c in base_name(source.file)) if source else ""
     place = f" {name}:{source.line}" if source else ""
     return f"ptx={step.instruction.line}{place} {print_instruction(step.instruction)}"

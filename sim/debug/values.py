@@ -10,13 +10,12 @@ import ml_dtypes
 import numpy as np
 
 from lanewise.ptx import flow, ir
-from lanewise.sim.program.decode import Routine, Step
+from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import InputTypeError
 from lanewise.specs.types import TYPES, ElementType
 
 _NARROW = {"s4": np.dtype(ml_dtypes.int4), "u4": np.dtype(ml_dtypes.uint4)}
 _MATRIX_ROLES = {"a": "atype", "b": "btype", "c": "ctype", "d": "dtype"}
-_MOVES = ("mov", "selp")
 
 
 def dtype_of(element: ElementType) -> np.dtype:
@@ -58,13 +57,13 @@ def masked(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 @lru_cache(maxsize=16)
 def _register_types(routine: Routine) -> list[ElementType]:
     """For each slot, its declared type; or for untyped bits, as compilers declare most, the type that it is used as."""
-    steps = [step for step in routine.program.steps if step.routine is routine]
+    steps = routine.steps
     types = {slot: register.type for slot, register in enumerate(routine.registers) if register.type.kind != "bits"}
     for results in (True, False):
         for step in steps:
             for slot, element in _uses(step, results):
                 types.setdefault(slot, element)
-    moves = [step for step in steps if step.instruction.opcode in _MOVES and len(step.writes) == 1]
+    moves = [step for step in steps if (step.effects.moves or step.effects.selects) and len(step.writes) == 1]
     for step in (*moves, *reversed(moves)):
         bits = routine.registers[step.writes[0]].type.bits
         slots = [*step.writes, *(slot for read in step.reads.values() for slot in read)]
@@ -83,7 +82,7 @@ def written_types(step: Step) -> dict[int, ElementType]:
 
 def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
     """The type that an instruction gives to each register that it writes, or reads, where that fills the register."""
-    is_product = step.op.atype is not None and step.form.sync == "warp"
+    is_product = step.effects.multiplies and step.op.atype is not None
     written = {role.name: step.writes for role in step.form.results[:1]}
     for role in step.form.results[:1] if results else step.form.sources:
         if role.mark not in ("", "@"):
@@ -91,7 +90,7 @@ def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
         if is_product and role.type != "b64" and role.name in _MATRIX_ROLES:
             element = getattr(step.op, _MATRIX_ROLES[role.name])
         else:
-            element = TYPES.get(role.type) or getattr(step.op, role.type)
+            element = role.type_in(step.op)
         if not isinstance(element, ElementType) or element.kind == "bits":
             continue
         for slot in (written if results else step.reads).get(role.name, ()):

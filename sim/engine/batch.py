@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import LOCAL_START, SHARED_START, WINDOWS, align_up, plain_name
+from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, plain_name
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import RunError
 
@@ -45,8 +45,8 @@ class Batch:
         self.cta_ids = [o * np.uint32(c) + i for o, c, i in zip(outer, launch.cluster, inner, strict=True)]
         self.live = grid.exists.repeat(self.cta_count, 0)
 
-        start = 0 if machine.program.uses_reserved_shared else SHARED_START
-        size = SHARED_START + grid.shared_bytes - start
+        start = 0 if machine.executable.uses_reserved_shared else machine.program.arch.shared_start
+        size = machine.program.arch.shared_start + grid.shared_bytes - start
         self.shared_stride = align_up(size, 128)
         self.shared_rows = rows * self.shared_stride
         data = np.zeros(self.cta_count * self.shared_stride, np.uint8)

@@ -32,6 +32,6 @@ def _wait(group: Group) -> tuple[Lanes, str]:
             )
     if group.spins and group.spins.poll:
         lanes.step = group.spins.poll
-        if group.why and lanes.step.op.opcode == "mbarrier":
+        if group.why and "sync" in lanes.step.effects.modes:
             return lanes, group.why()
     return lanes, f"goes round a loop in which nothing will change\n    at {lanes.place}"

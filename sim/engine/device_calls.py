@@ -12,6 +12,7 @@ import numpy as np
 from lanewise.specs.errors import RunError
 
 from .memory import ABSENT
+from .spaces import Pointer
 
 if TYPE_CHECKING:
     from .lanes import Lanes
@@ -20,8 +21,8 @@ MAX_PRINTED = 1 << 16  # calls of printf whose text is kept; a GPU's buffer over
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d{0,4})(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|t|j|L)?([diuxXocspeEfFgGaA%])")
 
 
-def _uniform(address: int) -> np.ndarray:
-    return np.full((1, 1, 1), address, np.uint64)
+def _uniform(address: int, space: str | None = None) -> Pointer:
+    return Pointer(np.full((1, 1, 1), address, np.uint64), space=space)
 
 
 class _Thread:
@@ -32,11 +33,11 @@ class _Thread:
 
     def read(self, address: int, code: str, space: str | None = None) -> int:
         size = struct.calcsize(code)
-        word = self.lanes.load(space, _uniform(address), np.dtype(f"u{size}"), where=self.lanes.active).max()
+        word = self.lanes.load(_uniform(address, space), np.dtype(f"u{size}"), where=self.lanes.active).max()
         return struct.unpack(code, word.tobytes())[0]
 
     def text(self, address: int) -> str:
-        for span in self.lanes.reach(None, _uniform(address), 1, where=self.lanes.active):
+        for span in self.lanes.reach(_uniform(address), 1, where=self.lanes.active):
             start = int(span.offsets.max())
             if start != ABSENT:
                 return span.region.bytes[start : start + 4096].tobytes().partition(b"\0")[0].decode(errors="replace")
@@ -94,7 +95,7 @@ def vprintf(lanes: Lanes, result: int, template: int, arguments: int) -> None:
     for thread in _threads(lanes):
         form = thread.text(thread.read(template, "Q", "local"))
         text, taken = _format(thread, form, thread.read(arguments, "Q", "local"))
-        thread.lanes.store("local", _uniform(result), [np.full((1, 1, 1), taken, np.uint32)])
+        thread.lanes.store(_uniform(result, "local"), [np.full((1, 1, 1), taken, np.uint32)])
         if len(lanes.machine.printed) < MAX_PRINTED:
             lanes.machine.printed.append(text)
 

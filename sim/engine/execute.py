@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.sim.program.decode import Step
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from .faults import Kind
@@ -23,7 +23,7 @@ def execute(lanes: Lanes) -> Wait | None:
     step = lanes.step
     if lanes.observer:
         lanes.observer.before(lanes)
-    operands = [read(lanes) for read in step.readers]
+    operands = [read(lanes) for read in lanes.machine.bound[step.pc].readers]
     form = step.form
     result = form.meaning(lanes, step.op, *operands) if form.is_effect else form.meaning(step.op, *operands)
     if isinstance(result, Wait):
@@ -35,12 +35,12 @@ def execute(lanes: Lanes) -> Wait | None:
 def write(lanes: Lanes, result: Any) -> None:
     """Lanes of the group that did not execute keep what they had."""
     step, group = lanes.step, lanes.group
-    registers = group.registers
+    registers, writers = group.registers, lanes.machine.bound[step.pc].writers
     kept = [] if lanes.mask is group.mask else [(s, registers[s]) for s in step.writes]
-    if len(step.writers) == 1:
-        step.writers[0](lanes, result)
-    elif step.writers:
-        for writer, value in zip(step.writers, result, strict=True):
+    if len(writers) == 1:
+        writers[0](lanes, result)
+    elif writers:
+        for writer, value in zip(writers, result, strict=True):
             writer(lanes, value)
     for slot, old in kept:
         assert lanes.mask is not None
@@ -53,7 +53,7 @@ def members_of(lanes: Lanes) -> np.ndarray:
     step = lanes.step
     if step.form.sync == "warp":
         return EVERY_LANE
-    return step.source("membermask")(lanes).view(np.uint32)
+    return lanes.source("membermask").view(np.uint32)
 
 
 def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
@@ -102,7 +102,7 @@ def meet(groups: list[Group], steps: list[Step]) -> np.ndarray | None:
     ready = everyone.mask & (absent(everyone, members) == 0) & (members >> LANE & 1 == 1)
     if not ready.any():
         return None
-    operands = [combined([part.step.readers[i](part) for part in parts]) for i in range(len(steps[0].readers))]
+    operands = [combined(list(values)) for values in zip(*(part.sources() for part in parts), strict=True)]
     parts_ready = [part.only(ready) for part in parts]
     if observer := everyone.observer:
         for part in parts_ready:

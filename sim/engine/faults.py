@@ -32,6 +32,8 @@ class Thread:
 class Fault(RunError):
     """The kernel did something that a GPU leaves undefined."""
 
+    space: str | None = None  # of the memory that a bad access was aimed at, if it was aimed at any
+
     def __init__(self, kind: Kind, message: str, line: int, thread: Thread) -> None:
         super().__init__(kind, message, line, thread)
         self.kind, self.message, self.line, self.thread = kind, message, line, thread

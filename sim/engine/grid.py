@@ -9,13 +9,13 @@ import numpy as np
 from lanewise.ptx import ir
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import allocations, pack_parameters
-from lanewise.sim.address_map import FIRST_GLOBAL_WINDOW, SHARED_START, WINDOWS, Placed, global_start, window_start
+from lanewise.sim.address_map import WINDOW_BITS, WINDOWS, Placed, window_start
 from lanewise.sim.isa.literals import OperandMismatch, constant
-from lanewise.sim.program.decode import Program
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
 
 from . import tensor_maps
+from .binding import Executable
 from .memory import Region, StagedRegion
 
 MAX_VARIABLE_BYTES = 1 << 32
@@ -26,10 +26,10 @@ class Grid:
     shared_bytes: int  # for each CTA
     explicit_cluster: bool
 
-    def __init__(self, launch: Launch, program: Program) -> None:
-        self.launch, self.program = launch, program
-        addresses, arch = program.addresses, program.arch
-        self.shared_bytes = addresses.shared_end(launch.shared_bytes) - SHARED_START
+    def __init__(self, launch: Launch, executable: Executable) -> None:
+        self.launch, self.executable, self.program = launch, executable, executable.program
+        addresses, arch = self.program.addresses, self.program.arch
+        self.shared_bytes = addresses.shared_end(launch.shared_bytes) - arch.shared_start
         if self.shared_bytes > arch.shared_bytes:
             raise InputError(f"a CTA needs {self.shared_bytes} bytes of shared memory; {arch} has {arch.shared_bytes}")
         self.cluster_size = math.prod(launch.cluster)
@@ -48,12 +48,12 @@ class Grid:
         self.regions: dict[int, Region] = {}
         self._place_variables()
         self.allocations = allocations(launch)
-        self.staged: list[StagedRegion] = []
-        for index, allocation in enumerate(self.allocations, len(addresses.globals)):
-            start = global_start(index) + allocation.skew
-            self.staged.append(StagedRegion(allocation.name, allocation.data, start, allocation.writable))
-            self.regions[FIRST_GLOBAL_WINDOW + index] = self.staged[-1]
-        block = pack_parameters(launch, self.allocations, [region.start for region in self.staged], tensor_maps.encode)
+        starts = addresses.place(self.allocations)
+        self.staged = [
+            StagedRegion(a.name, a.data, start, a.writable) for a, start in zip(self.allocations, starts, strict=True)
+        ]
+        self.regions |= {region.start >> WINDOW_BITS: region for region in self.staged}
+        block = pack_parameters(launch, self.allocations, starts, tensor_maps.encode)
         self.regions[WINDOWS["param"]] = Region("the parameters", "param", np.frombuffer(block, np.uint8).copy(), 0)
 
     def _place_variables(self) -> None:
@@ -62,9 +62,9 @@ class Grid:
             raise InputError(f"the constants take {addresses.constant_bytes} bytes; a GPU has {MAX_CONSTANT_BYTES}")
         if (total := sum(placed.variable.size for placed in addresses.globals)) > MAX_VARIABLE_BYTES:
             raise InputError(f"the module's variables take {total} bytes; the limit is {MAX_VARIABLE_BYTES}")
-        for index, placed in enumerate(addresses.globals):
+        for placed in addresses.globals:
             region = StagedRegion(placed.variable.name, self._initial(placed), placed.address, True)
-            self.regions[FIRST_GLOBAL_WINDOW + index] = region
+            self.regions[placed.address >> WINDOW_BITS] = region
         constants = np.zeros(addresses.constant_bytes, np.uint8)
         for placed in addresses.constants:
             constants[placed.address : placed.address + placed.variable.size] = self._initial(placed)

@@ -12,7 +12,7 @@ import numpy as np
 from lanewise.specs.architectures import WARP_SIZE
 
 if TYPE_CHECKING:
-    from lanewise.sim.program.decode import Routine, Step
+    from lanewise.sim.program.steps import Routine, Step
 
     from .batch import Batch
     from .lanes import Wait
@@ -57,7 +57,7 @@ class Group:
         self.batch, self.frame, self.pc = batch, Frame(routine), routine.entry
         self.ctas, self.warps = np.arange(batch.cta_count), np.arange(batch.warp_count)
         self.mask: np.ndarray | None = None if batch.live.all() else batch.live[:1].copy()
-        self.registers = list(routine.blank)
+        self.registers = list(batch.machine.blank[routine])
         self.laps: dict[int, Lap] = {}
         self.suspended: list[tuple[Registers, dict[int, Lap]]] = []  # the callers', outermost first
         self.waiting: Wait | None = None  # set once the step at `pc` has begun
@@ -101,7 +101,7 @@ class Group:
 
     def shrink(self) -> None:
         """Drops CTAs and warps with no lane here, once the work wasted on them outweighs the copying."""
-        if self.mask is None or self.age < len(self.batch.machine.program.live(self.pc)):
+        if self.mask is None or self.age < len(self.batch.machine.live(self.pc)):
             return
         self.age = 0
         present = np.broadcast_to(self.mask.any(2), (len(self.ctas), len(self.warps)))
@@ -127,7 +127,7 @@ class Group:
         frames = list(self._frames())
         for (registers, live), frame in zip(self._files(), frames, strict=True):
             kept = {slot: pick(registers[slot]) for slot in live}
-            registers[:] = frame.routine.blank
+            registers[:] = self.batch.machine.blank[frame.routine]
             for slot, values in kept.items():
                 registers[slot] = values
         self.mask = None if self.mask is None else pick(self.mask)
@@ -141,10 +141,10 @@ class Group:
 
     def _files(self) -> Iterator[tuple[Registers, list[int]]]:
         """The registers of each frame, innermost first, with the slots that are live in it."""
-        program = self.batch.machine.program
-        yield self.registers, program.live(self.pc)
+        machine = self.batch.machine
+        yield self.registers, machine.live(self.pc)
         for (registers, _), call in zip(reversed(self.suspended), reversed(self.frame.path), strict=True):
-            yield registers, program.live(program.steps[call].next)
+            yield registers, machine.live(machine.program.steps[call].next)
 
     def repeats(self, lap: Lap, ignored: frozenset[int]) -> bool:
         """Whether the same lanes hold the same values as on that lap."""
@@ -157,7 +157,7 @@ class Group:
         return not any(
             self.registers[slot] is not lap.registers[slot]
             and ((self.registers[slot] != lap.registers[slot]) & mask).any()
-            for slot in self.batch.machine.program.live(self.pc)
+            for slot in self.batch.machine.live(self.pc)
             if slot < count and slot not in ignored
         )
 

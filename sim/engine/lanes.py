@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lanewise.sim.isa.effects import Mode
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import B128
 
@@ -16,7 +17,7 @@ from .memory import ABSENT, Span, copy_across, gather, scatter
 from .spaces import Index, Pointer, resolve
 
 if TYPE_CHECKING:
-    from lanewise.sim.program.decode import Step
+    from lanewise.sim.program.steps import Step
 
     from .batch import Batch
     from .group import Group
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
 
 LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
 EVERY_LANE = np.full((1, 1, 1), 0xFFFFFFFF, np.uint32)
-
-# Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Observers are
-# told which queue an access belongs to, and so know that it could have happened as late as the wait.
-Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier", "tensormap"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,14 @@ class Lanes:
     def threads(self) -> np.ndarray:
         """Each lane's index in flat arrays of the batch's threads."""
         return (self.ctas[:, None, None] * self.batch.warp_count + self.warps[:, None]) * WARP_SIZE + LANE
+
+    def sources(self) -> list[Any]:
+        """The values of the step's sources, as its meaning gets them."""
+        return [read(self) for read in self.machine.bound[self.step.pc].readers]
+
+    def source(self, name: str) -> Any:
+        index = [role.name for role in self.step.form.sources].index(name)
+        return self.machine.bound[self.step.pc].readers[index](self)
 
     def take(self, values: np.ndarray) -> np.ndarray:
         """These CTAs' and warps' part of an array over the whole batch."""
@@ -138,59 +143,55 @@ class Lanes:
 
     def reach(
         self,
-        space: str | None,
         address: Pointer | np.ndarray,
         size: int,
-        mode: Literal["read", "write", "update", "sync"] = "read",
+        mode: Mode = "read",
         *,
+        role: str | None = None,
         where: np.ndarray | None = None,
-        queue: Queue | None = None,
         per_warp: bool = False,
         alignment: int | None = None,
     ) -> list[Span]:
         """Checks an access of `size` bytes by the active lanes in `where`, and says where it lands.
 
-        `space` is a state space as PTX writes it, or None for a generic address. Shared memory gives one span,
-        unless the kernel is at fault. Offsets keep a 1 on each axis along which they are uniform. With `per_warp`,
-        the last axis is not lanes: it lists any number of addresses for each warp, as for wgmma and bulk copies.
+        Its state space, queue and proxy are those that the form declares for this mode, or for `role` if it has
+        several. Shared memory gives one span, unless the kernel is at fault. Offsets keep a 1 on each axis along
+        which they are uniform. With `per_warp`, the last axis is not lanes: it lists any number of addresses for each
+        warp, as for wgmma and bulk copies.
         """
+        access, active = self.step.effects.access(mode, role), self.mask
         if not isinstance(address, Pointer):
             address = Pointer(address)
-        active = self.mask
         if per_warp and active is not None:
             active = np.asarray(active.any(-1, keepdims=True))
         if where is not None:
             active = where if active is None else active & where
-        elif mode == "read" and address.base.size == 1 and queue is None:
+        elif mode == "read" and address.base.size == 1 and access.queue is None:
             active = None  # some lane is active, and so a uniform value stays uniform
-        spans = resolve(self, address.space or space, address, active, size, alignment or size, mode, per_warp)
+        spans = resolve(self, address.space or access.space, address, active, size, alignment or size, mode, per_warp)
         if self.observer:
-            self.observer.access(self, spans, size, mode, queue, per_warp)
+            self.observer.access(self, spans, size, access, per_warp)
         return spans
 
-    def load(
-        self, space: str | None, address: Pointer | np.ndarray, dtype: np.dtype, count: int = 1, **how: Any
-    ) -> np.ndarray:
+    def load(self, address: Pointer | np.ndarray, dtype: np.dtype, count: int = 1, **how: Any) -> np.ndarray:
         """`count` consecutive words for each lane, along a new first axis. Other lanes get zeros."""
         word = np.dtype(dtype)
         if word == B128:
-            halves = self.load(space, address, np.dtype(np.uint64), 2 * count, **how)
+            halves = self.load(address, np.dtype(np.uint64), 2 * count, **how)
             return np.stack([halves[0::2], halves[1::2]], -1).view(B128)[..., 0]
         total = None
-        for span in self.reach(space, address, word.itemsize * count, **how):
+        for span in self.reach(address, word.itemsize * count, **how):
             words = np.empty((count, *span.offsets.shape), f"u{word.itemsize}")
             gather(span.region.bytes, span.offsets.reshape(-1), words.reshape(count, -1))
             total = words if total is None else total | words
         return np.zeros((count, 1, 1, 1), word) if total is None else total.view(word)
 
-    def store(
-        self, space: str | None, address: Pointer | np.ndarray, values: Sequence[np.ndarray] | np.ndarray, **how: Any
-    ) -> None:
+    def store(self, address: Pointer | np.ndarray, values: Sequence[np.ndarray] | np.ndarray, **how: Any) -> None:
         """Writes `values` to consecutive words for each lane."""
         if values[0].dtype == B128:
             values = [value[half] for value in values for half in ("low", "high")]
         size = values[0].itemsize
-        for span in self.reach(space, address, size * len(values), "write", **how):
+        for span in self.reach(address, size * len(values), "write", **how):
             shape = np.broadcast(span.offsets, *values).shape
             offsets = span.offsets
             if offsets.shape != shape:
@@ -203,19 +204,15 @@ class Lanes:
                     row[...] = value
             flat = words.view(f"u{size}").reshape(len(values), -1)
             if self.observer:
-                self.observer.storing(
-                    self, Span(span.region, offsets), flat, how.get("queue"), how.get("per_warp", False)
-                )
+                access = self.step.effects.access("write", how.get("role"))
+                self.observer.storing(self, Span(span.region, offsets), flat, access, how.get("per_warp", False))
             if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
                 self.machine.changed()
 
-    def copy(self, space: str, to: Pointer, source: Pointer, size: int, where: np.ndarray | None, queue: Queue) -> None:
-        """From global memory, with zeros for the lanes outside `where`."""
+    def copy(self, to: Pointer, source: Pointer, size: int, where: np.ndarray | None) -> None:
+        """From global to shared memory, with zeros for the lanes outside `where`."""
         if not self.observer:
-            origins, (places,) = (
-                self.reach("global", source, size, where=where, queue=queue),
-                self.reach(space, to, size, "write"),
-            )
+            origins, (places,) = self.reach(source, size, where=where), self.reach(to, size, "write")
             if len(origins) == 1 and origins[0].offsets.shape == places.offsets.shape == self.shape:
                 ends = (
                     origins[0].region.bytes,
@@ -226,8 +223,7 @@ class Lanes:
                 if copy_across(*ends, size):
                     self.machine.changed()
                 return
-        words = self.load("global", source, np.dtype(np.uint32), size // 4, where=where, queue=queue)
-        self.store(space, to, words, queue=queue)
+        self.store(to, self.load(source, np.dtype(np.uint32), size // 4, where=where))
 
     def present(self, span: Span) -> np.ndarray:
         """The active lanes that have a place in `span`, in the full shape."""
@@ -235,11 +231,11 @@ class Lanes:
 
     # Asynchronous groups
 
-    def commit(self, queue: Queue) -> None:
-        if self.observer:
+    def commit(self) -> None:
+        if self.observer and (queue := self.step.effects.commits):
             self.observer.commit(self, queue)
 
-    def wait(self, queue: Queue, pending: int, reads_only: bool = False) -> None:
+    def wait(self, pending: int, reads_only: bool = False) -> None:
         """All but the latest `pending` committed groups are complete."""
-        if self.observer:
+        if self.observer and (queue := self.step.effects.waits):
             self.observer.wait(self, queue, pending, reads_only)

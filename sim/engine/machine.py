@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.program.steps import Program
 
 from .grid import Grid
 
 if TYPE_CHECKING:
     from .observer import Observer
 
-# glibc hands freed memory back to the system, to be faulted in again for the next register, until it has once seen
-# a block this large freed. The block is never touched.
-np.empty(30 << 20, np.uint8)
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system, to be faulted in again for the next register, until it has once
+    seen a block this large freed. The block is never touched."""
+    np.empty(30 << 20, np.uint8)
 
 
 class Machine:
     grid: Grid
     launch: Launch
+    program: Program
 
     def __init__(self, grid: Grid, observer: Observer | None = None) -> None:
         self.grid, self.observer = grid, observer
         self.launch, self.program, self.kernel = grid.launch, grid.program, grid.launch.kernel
+        self.executable, self.bound = grid.executable, grid.executable.bound
+        self._shadows = bool(observer and observer.shadows)
+        self.blank = {routine: self.executable.blank(routine, self._shadows) for routine in self.program.routines}
         self.writes = 0  # how often memory has changed
         self.events = 0  # how often anything has happened that a blocked lane might be waiting for
         self.printed: list[str] = []
+        _keep_freed_memory()
+
+    def live(self, pc: int) -> list[int]:
+        return self.executable.live(pc, self._shadows)
 
     def changed(self) -> None:
         self.writes += 1

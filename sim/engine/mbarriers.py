@@ -17,6 +17,7 @@ from .lanes import Lanes
 from .memory import ABSENT, gather, peek, poke
 from .spaces import Pointer
 
+MBARRIER_BYTES = 8
 MAX_COUNT = (1 << 20) - 1
 _BYTES = (1 << 21) - 1
 _PENDING_AT, _EXPECTED_AT, _PARITY_AT, _VALID_AT = 21, 41, 61, 63
@@ -45,9 +46,9 @@ class Found:
     offsets: Array
 
     @staticmethod
-    def at(lanes: Lanes, space: str | None, address: Pointer) -> Found:
+    def at(lanes: Lanes, address: Pointer) -> Found:
         offsets = np.full(lanes.shape, ABSENT)
-        for span in lanes.reach(space, address, 8, "sync"):
+        for span in lanes.reach(address, MBARRIER_BYTES, "sync"):
             lanes.fault(Kind.INVALID_OPERAND, span.region.space != "shared", "an mbarrier must be in shared memory")
             offsets[...] = span.offsets
         return Found(offsets)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lanewise.sim.isa.effects import Access
+
 if TYPE_CHECKING:
     from .batch import Batch
     from .faults import Fault
@@ -44,10 +46,10 @@ class Observer:
     def advise(self, lanes: Lanes, kind: str, text: str) -> None:
         """The step is legal, and probably not what its author meant."""
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         """Memory is about to be touched; see `Lanes.reach`."""
 
-    def storing(self, lanes: Lanes, span: Span, words: np.ndarray, queue: str | None, per_warp: bool) -> None:
+    def storing(self, lanes: Lanes, span: Span, words: np.ndarray, access: Access, per_warp: bool) -> None:
         """After `access`, a store is about to write words[i, j] as word i of the span's j-th place."""
 
     def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:

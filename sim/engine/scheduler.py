@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lanewise.sim.address_map import align_up, window_start
-from lanewise.sim.program.decode import Control, Routine, Step
+from lanewise.sim.isa.effects import Control
+from lanewise.sim.numerics.elementwise import counting_calls
+from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import RunError
 
 from .batch import Batch
@@ -21,7 +23,6 @@ from .machine import Machine
 
 MAX_CALL_DEPTH = 1024
 PATIENCE = 64  # laps of a polling loop, after which other lanes get a turn
-RESIDENT_THREADS = 132 * 2048  # an H100 starts no more CTAs until some of these finish
 _NO_STOP = 1 << 62
 
 
@@ -40,7 +41,7 @@ class Scheduler:
         self.resident: list[Batch] = []
 
     def run(self) -> None:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), counting_calls():
             while self.groups or self._admit():
                 group = self._choose()
                 if group:
@@ -77,7 +78,8 @@ class Scheduler:
         for group in patient:
             group.polls = 0
         resident = sum(int(batch.live.any((1, 2)).sum()) * batch.live[0].size for batch in self.resident)
-        admitted = self.machine.program.communicates and resident < RESIDENT_THREADS and self._admit()
+        program = self.machine.program
+        admitted = program.communicates and resident < program.arch.resident_threads and self._admit()
         return admitted or bool(patient)
 
     def _advance(self, group: Group) -> None:
@@ -89,7 +91,7 @@ class Scheduler:
         ahead = (g.pc for g in self.groups if g.batch is group.batch and g.frame.path == group.frame.path)
         stop = min((pc for pc in ahead if pc > group.pc), default=_NO_STOP)
         lanes, steps, count = Lanes(group), self.steps, 0
-        registers, blank = group.registers, group.frame.routine.blank
+        registers, blank = group.registers, self.machine.blank[group.frame.routine]
         going = True
         while going and group.pc < stop:
             step = lanes.step = steps[group.pc]
@@ -251,7 +253,7 @@ class Scheduler:
 
     def _dispatch(self, lanes: Lanes, step: Step) -> None:
         """Sends each lane where its own operand says: a branch through a table, or a call."""
-        choice = step.form.meaning(lanes, step.op, *(read(lanes) for read in step.readers))
+        choice = step.form.meaning(lanes, step.op, *lanes.sources())
         if step.control is Control.TABLE:
             count = len(step.targets)
             lanes.fault(Kind.INVALID_OPERAND, choice >= count, f"the index is past the {count} labels of the table")
@@ -270,7 +272,7 @@ class Scheduler:
         lanes = Lanes(group)
         lanes.step = step
         callee = self._callee(lanes, address)
-        passed = tuple(read(lanes).item() for read in step.passed)
+        passed = tuple(read(lanes).item() for read in self.machine.bound[step.pc].passed)
         if callee.function.body is None:
             LIBRARY[callee.function.name](lanes, *passed)
             group.pc = step.next
@@ -280,7 +282,7 @@ class Scheduler:
             raise RunError(f"calls are nested more than {MAX_CALL_DEPTH} deep\n  at {lanes.place}")
         group.suspended.append((group.registers, group.laps))
         group.frame = Frame(callee, align_up(frame.top, callee.alignment), passed, frame, (*frame.path, step.pc))
-        group.pc, group.registers, group.laps = callee.entry, list(callee.blank), {}
+        group.pc, group.registers, group.laps = callee.entry, list(self.machine.blank[callee]), {}
         group.batch.make_room(group.frame)
         if lanes.observer:
             lanes.observer.enter(group)

@@ -120,6 +120,7 @@ def resolve_plainly(
         if region:
             target = f"{batch.name_place(region, int(offsets[cta, warp, item]), lanes.group.frame)} ({target})"
         fault = lanes.error(kind, index, f"{_VERBS[mode]} {size} bytes at {target}, {why}")
+        fault.space = region.space if region else None
         if not (lanes.observer and lanes.observer.survives(fault, int(wrong.sum()))):
             raise fault
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lanewise.sim.address_map import SHARED_START, align_up
+from lanewise.sim.address_map import align_up
 
 from .lanes import LANE, Lanes
 
@@ -14,7 +14,6 @@ Special = Callable[["Lanes"], np.ndarray]
 
 _OWN_BIT = np.uint32(1) << LANE
 _BELOW = _OWN_BIT - np.uint32(1)
-MULTIPROCESSORS = 132  # an H100 SXM
 
 
 def _uniform(value: Callable[[Lanes], int]) -> Special:
@@ -57,8 +56,8 @@ def _total_shared(lanes: Lanes) -> int:
 # These depend on where and when a CTA runs. They get a possible value, and a run that reads one says so.
 UNREPEATABLE: dict[str, Special] = {
     "%warpid": lambda lanes: lanes.warps.reshape(1, -1, 1),
-    "%smid": lambda lanes: lanes.take(lanes.batch.numbers) % MULTIPROCESSORS,
-    "%nsmid": _uniform(lambda lanes: MULTIPROCESSORS),
+    "%smid": lambda lanes: lanes.take(lanes.batch.numbers) % lanes.machine.program.arch.multiprocessors,
+    "%nsmid": _uniform(lambda lanes: lanes.machine.program.arch.multiprocessors),
     "%gridid": _uniform(lambda lanes: 1),
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _uniform(_clock)),
     **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), _uniform(lambda lanes: _clock(lanes) >> 32)),
@@ -76,7 +75,7 @@ UNREPEATABLE: dict[str, Special] = {
         _uniform(lambda lanes: 0),
     ),
     "%reserved_smem_offset_end": _uniform(lambda lanes: 0x120),
-    "%reserved_smem_offset_cap": _uniform(lambda lanes: SHARED_START),
+    "%reserved_smem_offset_cap": _uniform(lambda lanes: lanes.machine.program.arch.shared_start),
 }
 
 SPECIALS: dict[str, Special] = {
@@ -88,12 +87,14 @@ SPECIALS: dict[str, Special] = {
     "%lanemask_le": lambda lanes: _BELOW | _OWN_BIT,
     "%lanemask_gt": lambda lanes: ~(_BELOW | _OWN_BIT),
     "%lanemask_ge": lambda lanes: ~_BELOW,
-    "%nwarpid": _uniform(lambda lanes: 64),
+    "%nwarpid": _uniform(lambda lanes: lanes.machine.program.arch.warps_per_multiprocessor),
     "%cluster_ctarank": lambda lanes: lanes.take(lanes.batch.ranks),
     "%cluster_nctarank": _uniform(lambda lanes: lanes.batch.cluster_size),
     "%is_explicit_cluster": _uniform(lambda lanes: lanes.machine.grid.explicit_cluster),
     "%dynamic_smem_size": _uniform(lambda lanes: lanes.machine.launch.shared_bytes),
     "%total_smem_size": _uniform(_total_shared),
-    "%aggr_smem_size": _uniform(lambda lanes: lanes.machine.grid.shared_bytes + SHARED_START),
+    "%aggr_smem_size": _uniform(
+        lambda lanes: lanes.machine.grid.shared_bytes + lanes.machine.program.arch.shared_start
+    ),
     **UNREPEATABLE,
 }

@@ -1,4 +1,4 @@
-"""cp.async, bulk copies, and stores that signal an mbarrier. All take effect when issued; see `Queue`."""
+"""cp.async, bulk copies, and stores that signal an mbarrier. All take effect when issued."""
 
 from __future__ import annotations
 
@@ -13,22 +13,49 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import Found
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.effects import (
+    Access,
+    Effects,
+    Mode,
+    Queue,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
+from lanewise.specs.types import ElementType
 
 from . import atomic
 from .evidence import isa_defined
-from .load_store import HINT, PREFETCH, vector_count
+from .load_store import HINT, PREFETCH, vector_access, vector_count
+from .mbarrier import mbarrier_at
 
 SIGNAL = "mbarrier::complete_tx::bytes"
 MULTICAST = "multicast::cluster"
 CHUNK = 16
 _WORD, _LONG = np.dtype(np.uint32), np.dtype(np.uint64)
 _COPY = "cp.async.cache.space.global{.hint}{.prefetch}"
-_COPY_CHOICES: dict[str, Any] = {"cache": "ca cg", "space": "shared shared::cta", "hint": HINT, "prefetch": PREFETCH}
 
 
-@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", evidence=isa_defined, **_COPY_CHOICES)
-@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", evidence=isa_defined, **_COPY_CHOICES)
+def _copies(op: Op) -> Effects:
+    """How much of the source is read depends on the optional operand."""
+    return Effects(
+        (
+            Access("to", "write", op.space, "size", queue="cp.async"),
+            Access("source", "read", "global", queue="cp.async"),
+        )
+    )
+
+
+_COPY_CHOICES: dict[str, Any] = {
+    "cache": "ca cg",
+    "space": "shared shared::cta",
+    "hint": HINT,
+    "prefetch": PREFETCH,
+    "effects": _copies,
+    "evidence": isa_defined,
+}
+
+
+@effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", **_COPY_CHOICES)
+@effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", **_COPY_CHOICES)
 def copy(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int, wanted: Array | None, _: object) -> None:
     sizes = (16,) if op.cache == "cg" else (4, 8, 16)
     if size not in sizes:
@@ -36,45 +63,45 @@ def copy(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int, wanted: 
     if wanted is not None and wanted.dtype == bool:
         wanted = size * ~wanted
     if wanted is None or (whole := wanted == size).all():
-        return lanes.copy(op.space, to, source, size, None, "cp.async")
+        return lanes.copy(to, source, size, None)
     if (whole | (wanted == 0)).all():
-        return lanes.copy(op.space, to, source, size, whole, "cp.async")
+        return lanes.copy(to, source, size, whole)
     lanes.fault(Kind.INVALID_OPERAND, wanted > size, f"the source size is larger than the copy's {size} bytes")
-    words = lanes.load("global", source, _WORD, size // 4, where=whole, queue="cp.async")
+    words = lanes.load(source, _WORD, size // 4, where=whole)
     for part in np.unique(wanted[(wanted > 0) & (wanted < size)]).tolist():
-        some = lanes.load(
-            "global", source, np.dtype(np.uint8), part, where=wanted == part, queue="cp.async", alignment=size
-        )
+        some = lanes.load(source, np.dtype(np.uint8), part, where=wanted == part, alignment=size)
         padded = np.zeros((*some.shape[1:], size), np.uint8)
         padded[..., :part] = np.moveaxis(some, 0, -1)
         words = words | np.moveaxis(padded.view(_WORD), -1, 0)
-    lanes.store(op.space, to, words, queue="cp.async")
+    lanes.store(to, words)
 
 
-@effect("cp.async.commit_group", evidence=isa_defined)
+@effect("cp.async.commit_group", evidence=isa_defined, effects=Effects(commits="cp.async"))
 def commit(lanes: Lanes, op: Op) -> None:
-    lanes.commit("cp.async")
+    lanes.commit()
 
 
-@effect("cp.async.wait_group", "#pending", evidence=isa_defined)
+@effect("cp.async.wait_group", "#pending", evidence=isa_defined, effects=Effects(waits="cp.async"))
 def wait(lanes: Lanes, op: Op, pending: int) -> None:
-    lanes.wait("cp.async", pending)
+    lanes.wait(pending)
 
 
-@effect("cp.async.wait_all", evidence=isa_defined)
+@effect("cp.async.wait_all", evidence=isa_defined, effects=Effects(commits="cp.async", waits="cp.async"))
 def wait_all(lanes: Lanes, op: Op) -> None:
-    lanes.commit("cp.async")
-    lanes.wait("cp.async", 0)
+    lanes.commit()
+    lanes.wait(0)
 
 
-@effect("cp.async.bulk.commit_group", evidence=isa_defined, requires="sm_90")
+@effect("cp.async.bulk.commit_group", evidence=isa_defined, requires="sm_90", effects=Effects(commits="bulk"))
 def bulk_commit(lanes: Lanes, op: Op) -> None:
-    lanes.commit("bulk")
+    lanes.commit()
 
 
-@effect("cp.async.bulk.wait_group{.read}", "#pending", evidence=isa_defined, requires="sm_90")
+@effect(
+    "cp.async.bulk.wait_group{.read}", "#pending", evidence=isa_defined, requires="sm_90", effects=Effects(waits="bulk")
+)
 def bulk_wait(lanes: Lanes, op: Op, pending: int) -> None:
-    lanes.wait("bulk", pending, reads_only=op.read)
+    lanes.wait(pending, reads_only=op.read)
 
 
 @pure("cp.async.bulk.prefetch.L2.global{.hint}", "[a], size:u32, policy:b64?hint", hint=HINT, requires="sm_90")
@@ -96,16 +123,30 @@ def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> It
             yield part, to & own | rank << RANK_SHIFT, Pointer(signal & own | rank << RANK_SHIFT)
 
 
-def deliver(lanes: Lanes, op: Op, space: str | None, to: Array | Pointer, words: Any, **how: Any) -> None:
-    """Stores words, or reduces them into memory if the instruction has an operation."""
+def delivery(op: Op) -> Mode:
+    return "update" if op.operation else "write"
+
+
+def deliver(lanes: Lanes, op: Op, element: ElementType, to: Array | Pointer, words: Any, **how: Any) -> None:
+    """Stores words, or reduces them into memory as `element` if the instruction has an operation."""
     if op.operation:
-        atomic.apply(lanes, op, space, to, words, **how)
+        atomic.apply(lanes, op.operation, element, to, words, **how)
     else:
-        lanes.store(space, to, words, **how)
+        lanes.store(to, words, **how)
 
 
-def signal_bytes(lanes: Lanes, space: str | None, signal: Pointer, size: Array | int) -> None:
-    Found.at(lanes, space, signal).update(lanes, expect=-np.asarray(size, np.int64))
+def signal_bytes(lanes: Lanes, signal: Pointer, size: Array | int) -> None:
+    Found.at(lanes, signal).update(lanes, expect=-np.asarray(size, np.int64))
+
+
+def _bulk_copies(op: Op) -> Effects:
+    """A copy to shared memory signals an mbarrier, and one to global memory joins a bulk group."""
+    queue: Queue = "bulk" if op.to == "global" else "mbarrier"
+    ends = (
+        Access("to", delivery(op), op.to, "size", CHUNK, queue, "async"),
+        Access("source", "read", op.source, "size", CHUNK, queue, "async"),
+    )
+    return Effects(ends if queue == "bulk" else (*ends, mbarrier_at("signal", op.to)))
 
 
 def _bulk_reduction(op: Op) -> None:
@@ -114,7 +155,7 @@ def _bulk_reduction(op: Op) -> None:
         raise Illegal(".noftz goes with .add of 16-bit floats")
 
 
-_BULK: dict[str, Any] = {"hint": HINT, "requires": "sm_90"}
+_BULK: dict[str, Any] = {"hint": HINT, "requires": "sm_90", "effects": _bulk_copies}
 _REDUCE: dict[str, Any] = {"operation": atomic.REDUCTIONS, "legal": _bulk_reduction, **_BULK}
 _SIGNALLED = "[to], [source], size:u32, [signal], ranks:b16?multicast, policy:b64?hint"
 
@@ -152,16 +193,16 @@ def bulk_copy(
     word = op.type.carrier if op.operation else _LONG
     for one, pick in lanes.one_by_one():
         steps = np.arange(0, max(pick(size).max(), CHUNK), CHUNK).reshape(1, 1, -1)
-        how: dict[str, Any] = {"where": steps < pick(size), "per_warp": True, "queue": "mbarrier" if signal else "bulk"}
-        words = one.load(op.source, pick(source.value) + steps, word, CHUNK // word.itemsize, **how)
+        how: dict[str, Any] = {"where": steps < pick(size), "per_warp": True}
+        words = one.load(pick(source.value) + steps, word, CHUNK // word.itemsize, **how)
         if signal is None:
-            deliver(one, op, op.to, pick(to.value) + steps, words, **how)
+            deliver(one, op, op.type, pick(to.value) + steps, words, **how)
             continue
         for part, start, barrier in receivers(
             one, pick(to.value), pick(signal.value), None if ranks is None else pick(ranks)
         ):
-            deliver(part, op, op.to, start + steps, words, **how)
-            signal_bytes(part, op.to, barrier, pick(size))
+            deliver(part, op, op.type, start + steps, words, **how)
+            signal_bytes(part, barrier, pick(size))
 
 
 @effect(
@@ -184,9 +225,15 @@ def bulk_store(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: Array, 
     bulk_copy(lanes, op, to, source, size, None, None, policy)
 
 
+@derives("count")
 def _remote_reduction(op: Op) -> None:
     atomic.check_operation(op)
     op.count = 1
+
+
+def _signalling(op: Op) -> Effects:
+    accesses = vector_access(op, delivery(op), "mbarrier"), mbarrier_at("signal", op.space)
+    return Effects(accesses, strength="atomic" if op.operation else "weak")
 
 
 @effect(
@@ -198,6 +245,7 @@ def _remote_reduction(op: Op) -> None:
     type="b32 b64 u32 u64 s32 s64 f32 f64",
     legal=vector_count,
     requires="sm_90",
+    effects=_signalling,
 )
 @effect(
     f"red.async.relaxed.cluster{{.space}}.{SIGNAL}.operation.type",
@@ -208,7 +256,8 @@ def _remote_reduction(op: Op) -> None:
     type="b32 u32 s32 u64",
     legal=_remote_reduction,
     requires="sm_90",
+    effects=_signalling,
 )
 def signalling_store(lanes: Lanes, op: Op, a: Pointer, b: list[Array], signal: Pointer) -> None:
-    deliver(lanes, op, op.space, a, b, queue="mbarrier")
-    signal_bytes(lanes, op.space, signal, op.count * op.type.size)
+    deliver(lanes, op, op.type, a, b)
+    signal_bytes(lanes, signal, op.count * op.type.size)

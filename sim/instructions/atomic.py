@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy import ndarray as Array
@@ -13,11 +14,16 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Illegal, Op, effect
+from lanewise.sim.isa.effects import (
+    Effects,
+    ordered,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect
 from lanewise.specs.evidence import Evidence
+from lanewise.specs.types import ElementType
 
 from .evidence import isa_defined, machine_specific
-from .load_store import GATES, HINT, SCOPES, SHARED, vector_count
+from .load_store import GATES, HINT, SCOPES, SHARED, vector_access, vector_count
 
 HALVES = "f16 f16x2 bf16 bf16x2"
 TYPES_OF = {
@@ -30,6 +36,13 @@ TYPES_OF = {
 }
 REDUCTIONS = "add min max and or xor inc dec"
 ALL_TYPES = f"b16 b32 b64 b128 u32 s32 u64 s64 f32 f64 {HALVES}"
+_UPDATES: dict[str, Literal["exchange", "compare", "count"]] = {
+    "exch": "exchange",
+    "cas": "compare",
+    "add": "count",
+    "inc": "count",
+    "dec": "count",
+}
 
 
 def check_operation(op: Op) -> None:
@@ -37,6 +50,7 @@ def check_operation(op: Op) -> None:
         raise Illegal(f".{op.operation} takes {TYPES_OF[op.operation]}")
 
 
+@derives("compares")
 def _legal(op: Op) -> None:
     check_operation(op)
     vector_count(op)
@@ -53,14 +67,24 @@ def _evidence(op: Op) -> Evidence:
     return machine_specific(op) if op.type.kind == "float" else isa_defined(op)
 
 
+def _effects(op: Op) -> Effects:
+    effects = ordered(op.order, op.scope, vector_access(op, "update"), default="relaxed")
+    return replace(effects, update=_UPDATES.get(op.operation), polls=True)
+
+
 def apply(
-    lanes: Lanes, op: Op, space: str | None, a: Pointer | Array, b: Sequence[Array], c: Array | None = None, **how: Any
+    lanes: Lanes,
+    operation: str,
+    element: ElementType,
+    a: Pointer | Array,
+    b: Sequence[Array],
+    c: Array | None = None,
+    **how: Any,
 ) -> list[Array]:
-    """Updates consecutive elements with `op.operation`, and returns what they held."""
-    element = op.type
+    """Updates consecutive elements, and returns what they held."""
     shape = np.broadcast_shapes(b[0].shape, (*lanes.shape[:2], 1)) if how.get("per_warp") else lanes.shape
     found = [np.zeros(shape, element.carrier) for _ in b]
-    for span in lanes.reach(space, a, element.size * len(b), "update", **how):
+    for span in lanes.reach(a, element.size * len(b), "update", **how):
         region = span.region
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
@@ -69,7 +93,7 @@ def apply(
         for i, value in enumerate(b):
             flat = [np.full(shape, v).reshape(-1) for v in (value, value if c is None else c)]
             places = np.where(here, offsets + i * element.size, ABSENT)
-            old, changed = atomics.update(region.for_writing(), places, op.operation, element, flat[0], flat[1], unit)
+            old, changed = atomics.update(region.for_writing(), places, operation, element, flat[0], flat[1], unit)
             found[i].reshape(-1)[here] = old[here]
             if changed:
                 lanes.machine.changed()
@@ -83,6 +107,7 @@ _CHOICES: dict[str, Any] = {
     "vector": "v2 v4 v8",
     "type": ALL_TYPES,
     "legal": _legal,
+    "effects": _effects,
     "requires": GATES | dict.fromkeys(("bf16", "bf16x2", "b128", "v2", "v4", "v8"), "sm_90"),
 }
 
@@ -96,7 +121,7 @@ _CHOICES: dict[str, Any] = {
     **_CHOICES,
 )
 def atom(lanes: Lanes, op: Op, a: Pointer, b: list[Array], c: Array | None, policy: Array | None) -> list[Array]:
-    return apply(lanes, op, op.space, a, b, c)
+    return apply(lanes, op.operation, op.type, a, b, c)
 
 
 @effect(
@@ -108,4 +133,4 @@ def atom(lanes: Lanes, op: Op, a: Pointer, b: list[Array], c: Array | None, poli
     **_CHOICES,
 )
 def red(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
-    apply(lanes, op, op.space, a, b)
+    apply(lanes, op.operation, op.type, a, b)

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes, Wait
+from lanewise.sim.isa.effects import (
+    CLUSTER,
+    CTA,
+    Depends,
+    Effects,
+)
 from lanewise.sim.isa.table import Op, effect
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 
@@ -15,6 +23,11 @@ from .evidence import isa_defined
 
 _EVERYONE = np.full((1, 1, 1), ALL_WARPS, np.uint32)
 _NO_VOTE = np.zeros((1, 1, 1), bool)
+
+
+def _cta_barrier(op: Op) -> Effects:
+    barrier: Literal["aligned", "unaligned"] = "aligned" if op.opcode == "bar" or op.aligned else "unaligned"
+    return Effects(barrier=barrier, acquires=True, releases=True, scope=CTA, depends=Depends.MEMORY)
 
 
 def _warps_wanted(lanes: Lanes, number: Array, threads: Array | None) -> Array:
@@ -48,35 +61,60 @@ def _pass_together(lanes: Lanes, number: Array, wanted: Array, stays: bool, vote
     return whole
 
 
-@effect("bar{.cta}.action", "a:u32, b:u32?", evidence=isa_defined, action="sync arrive")
-@effect("barrier{.cta}.action{.aligned}", "a:u32, b:u32?", evidence=isa_defined, action="sync arrive")
-def barrier(lanes: Lanes, op: Op, a: Array, b: Array | None) -> Wait | None:
-    whole = _pass_together(lanes, a, _warps_wanted(lanes, a, b), op.action == "sync", _NO_VOTE)
+@effect("bar{.cta}.action", "a:u32, threads:u32?", evidence=isa_defined, action="sync arrive", effects=_cta_barrier)
+@effect(
+    "barrier{.cta}.action{.aligned}",
+    "a:u32, threads:u32?",
+    evidence=isa_defined,
+    action="sync arrive",
+    effects=_cta_barrier,
+)
+def barrier(lanes: Lanes, op: Op, a: Array, threads: Array | None) -> Wait | None:
+    whole = _pass_together(lanes, a, _warps_wanted(lanes, a, threads), op.action == "sync", _NO_VOTE)
     return None if whole else Wait(_released, _why)
 
 
-@effect("bar{.cta}.red.popc.u32", "d = a, b?, c:pred", evidence=isa_defined)
-@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, b?, c:pred", evidence=isa_defined)
-@effect("bar{.cta}.red.operation.pred", "d = a:u32, b:u32?, c", evidence=isa_defined, operation="and or")
-@effect("barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, b:u32?, c", operation="and or")
-def barrier_reduce(lanes: Lanes, op: Op, a: Array, b: Array | None, c: Array) -> Array | Wait:
+@effect("bar{.cta}.red.popc.u32", "d = a, threads?, c:pred", evidence=isa_defined, effects=_cta_barrier)
+@effect("barrier{.cta}.red.popc{.aligned}.u32", "d = a, threads?, c:pred", evidence=isa_defined, effects=_cta_barrier)
+@effect(
+    "bar{.cta}.red.operation.pred",
+    "d = a:u32, threads:u32?, c",
+    evidence=isa_defined,
+    operation="and or",
+    effects=_cta_barrier,
+)
+@effect(
+    "barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, threads:u32?, c", operation="and or", effects=_cta_barrier
+)
+def barrier_reduce(lanes: Lanes, op: Op, a: Array, threads: Array | None, c: Array) -> Array | Wait:
     def outcome(ayes: Array, voters: Array) -> Array:
         return {"and": ayes == voters, "or": ayes != 0, None: ayes}[op.operation]
 
     barriers = lanes.batch.barriers
-    if _pass_together(lanes, a, _warps_wanted(lanes, a, b), True, c):
+    if _pass_together(lanes, a, _warps_wanted(lanes, a, threads), True, c):
         return outcome(*(mask.sum((1, 2), np.uint32, keepdims=True) for mask in (lanes.active & c, lanes.active)))
     return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes), lanes.take(barriers.voters)))
 
 
-@effect("barrier.cluster.arrive{.order}{.aligned}", evidence=isa_defined, order="release relaxed", requires="sm_90")
+@effect(
+    "barrier.cluster.arrive{.order}{.aligned}",
+    evidence=isa_defined,
+    order="release relaxed",
+    requires="sm_90",
+    effects=lambda op: Effects(releases=op.order != "relaxed", scope=CLUSTER),
+)
 def cluster_arrive(lanes: Lanes, op: Op) -> None:
     if lanes.observer:
         lanes.observer.arrive(lanes, None)
     lanes.batch.cluster_barrier.arrive(lanes)
 
 
-@effect("barrier.cluster.wait{.acquire}{.aligned}", evidence=isa_defined, requires="sm_90")
+@effect(
+    "barrier.cluster.wait{.acquire}{.aligned}",
+    evidence=isa_defined,
+    requires="sm_90",
+    effects=Effects(acquires=True, scope=CLUSTER),
+)
 def cluster_wait(lanes: Lanes, op: Op) -> Wait:
     state = lanes.batch.cluster_barrier
     state.waits.flat[lanes.threads[lanes.active]] += 1

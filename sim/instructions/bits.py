@@ -5,6 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.effects import (
+    keeps_pointer,
+)
 from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
@@ -17,9 +20,9 @@ LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _NOT_FOUND = np.uint32(0xFFFFFFFF)
 
 
-@pure("and.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
-@pure("or.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
-@pure("xor.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined)
+@pure("and.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
+@pure("or.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
+@pure("xor.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
 def logic(op: Op, a: Array, b: Array) -> Array:
     return LOGIC[op.opcode](a, b)
 

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.effects import (
+    Effects,
+)
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import to_f32
 from lanewise.sim.numerics.elementwise import select
@@ -116,7 +119,13 @@ def set_value(op: Op, a: Array, b: Array, c: Array | None) -> Array:
     return packed(d) if is_pair else d
 
 
-@pure("selp.type", "d = a, b, c:pred", type=_SELECTABLE, evidence=isa_defined)
+@pure(
+    "selp.type",
+    "d = a, b, c:pred",
+    type=_SELECTABLE,
+    evidence=isa_defined,
+    effects=Effects(pointer_from=("a", "b"), selects="c"),
+)
 def selp(op: Op, a: Array, b: Array, c: Array) -> Array:
     return select(c, a, b)
 

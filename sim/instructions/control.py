@@ -8,22 +8,31 @@ from numpy import ndarray as Array
 from lanewise.sim.address_map import LOCAL_START
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.isa.effects import (
+    OPAQUE,
+    Access,
+    Control,
+    Effects,
+)
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.sim.program.calls import ALLOCA_AREA
 from lanewise.specs.errors import RunError
 
 from .evidence import isa_defined
 
+# The functions that the driver supplies make their accesses in the name of the call.
+_CALL = Effects((Access(None, "read"), Access(None, "write", "local")), Control.CALL)
 
-@effect("bra{.uni}", "@target", evidence=isa_defined)
-@effect("ret{.uni}", evidence=isa_defined)
-@effect("exit", evidence=isa_defined)
+
+@effect("bra{.uni}", "@target", evidence=isa_defined, effects=Effects(control=Control.JUMP))
+@effect("ret{.uni}", evidence=isa_defined, effects=Effects(control=Control.RETURN))
+@effect("exit", evidence=isa_defined, effects=Effects(control=Control.EXIT))
 def transfer(lanes: Lanes, op: Op, *operands: object) -> None:
     pass
 
 
-@effect("brx.idx{.uni}", "index:u32, @targets", evidence=isa_defined)
-@effect("call{.uni}", "function:u64", evidence=isa_defined)
+@effect("brx.idx{.uni}", "index:u32, @targets", evidence=isa_defined, effects=Effects(control=Control.TABLE))
+@effect("call{.uni}", "function:u64", evidence=isa_defined, effects=_CALL)
 def choose(lanes: Lanes, op: Op, choice: Array, *operands: object) -> Array:
     return choice
 
@@ -42,7 +51,9 @@ def no_effect(op: Op, *operands: object) -> None:
     """These concern time, counters, other launches and the register file: no bit depends on them."""
 
 
-@effect("alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", evidence=isa_defined, type="u32 u64")
+@effect(
+    "alloca.type", "d, %used:u32 = size, #alignment?, %used:u32", evidence=isa_defined, type="u32 u64", effects=OPAQUE
+)
 def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array) -> tuple[Array, Array]:
     start = used + (-used & (alignment or 8) - 1)
     beyond = (size > ALLOCA_AREA.size) | (start + size > ALLOCA_AREA.size)
@@ -52,7 +63,7 @@ def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array
     return (area + start).astype(op.type.raw), (start + size).astype(np.uint32)
 
 
-@effect("stacksave.type", "d = %used:u32", evidence=isa_defined, type="u32 u64")
+@effect("stacksave.type", "d = %used:u32", evidence=isa_defined, type="u32 u64", effects=OPAQUE)
 def stacksave(lanes: Lanes, op: Op, used: Array) -> Array:
     return used.astype(op.type.raw)
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.effects import (
+    keeps_pointer,
+)
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
 from lanewise.sim.numerics.formats import (
@@ -83,7 +86,15 @@ def _limit(op: Op, d: Array, type: ElementType) -> Array:
     return relu(d, type) if op.relu else d
 
 
-@pure("cvt{.sat}.dtype.atype", _ONE, dtype=_INTEGERS, atype=_INTEGERS, legal=_can_overflow, evidence=isa_defined)
+@pure(
+    "cvt{.sat}.dtype.atype",
+    _ONE,
+    dtype=_INTEGERS,
+    atype=_INTEGERS,
+    legal=_can_overflow,
+    evidence=isa_defined,
+    effects=keeps_pointer("a"),
+)
 def integer_from_integer(op: Op, a: Array) -> Array:
     return (clamp(a, op.dtype) if op.sat else a).astype(op.dtype.carrier, copy=False)
 

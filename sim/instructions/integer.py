@@ -5,7 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.table import Illegal, Op, pure
+from lanewise.sim.isa.effects import (
+    Effects,
+    keeps_pointer,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, pure
 from lanewise.sim.numerics.integers import clamp, divide, elements, multiply_high, multiply_wide, packed, raw
 from lanewise.specs.types import TYPES
 
@@ -15,6 +19,8 @@ INTEGERS = "u16 u32 u64 s16 s32 s64"
 _SIGNED = "s16 s32 s64"
 _WORDS = "u32 s32"
 _CARRYING = "u32 s32 u64 s64"
+_EITHER, _ADDEND = keeps_pointer("a", "b"), keeps_pointer("c")
+_DIFFERENCE = Effects(pointer_from=("a", "b"), pointer_cancels="b")
 
 
 def _saturate(wide: Array) -> Array:
@@ -25,11 +31,12 @@ def _half_product(op: Op, a: Array, b: Array) -> Array:
     return a * b if op.half == "lo" else multiply_high(a, b)
 
 
+@derives("double")
 def _doubles(op: Op) -> None:
     op.double = TYPES[f"{op.type.name[0]}{2 * op.type.bits}"]
 
 
-@pure("add.type", "d = a, b", type=INTEGERS, evidence=isa_defined)
+@pure("add.type", "d = a, b", type=INTEGERS, evidence=isa_defined, effects=_EITHER)
 def add(op: Op, a: Array, b: Array) -> Array:
     return a + b
 
@@ -44,7 +51,7 @@ def add_saturating(op: Op, a: Array, b: Array) -> Array:
     return _saturate(a.astype(np.int64) + b)
 
 
-@pure("sub.type", "d = a, b", type=INTEGERS, evidence=isa_defined)
+@pure("sub.type", "d = a, b", type=INTEGERS, evidence=isa_defined, effects=_DIFFERENCE)
 def sub(op: Op, a: Array, b: Array) -> Array:
     return a - b
 
@@ -64,12 +71,19 @@ def mul_wide(op: Op, a: Array, b: Array) -> Array:
     return multiply_wide(a, b)
 
 
-@pure("mad.half.type", "d = a, b, c", half="lo hi", type=INTEGERS, evidence=isa_defined)
+@pure("mad.half.type", "d = a, b, c", half="lo hi", type=INTEGERS, evidence=isa_defined, effects=_ADDEND)
 def mad(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _half_product(op, a, b) + c
 
 
-@pure("mad.wide.type", "d:double = a, b, c:double", type="u16 u32 s16 s32", legal=_doubles, evidence=isa_defined)
+@pure(
+    "mad.wide.type",
+    "d:double = a, b, c:double",
+    type="u16 u32 s16 s32",
+    legal=_doubles,
+    evidence=isa_defined,
+    effects=_ADDEND,
+)
 def mad_wide(op: Op, a: Array, b: Array, c: Array) -> Array:
     return multiply_wide(a, b) + c
 
@@ -141,6 +155,7 @@ _EXTREME_GATES = dict.fromkeys(("relu", "u16x2", "s16x2"), "sm_90")
     legal=_relu_is_signed,
     requires=_EXTREME_GATES,
     evidence=isa_defined,
+    effects=_EITHER,
 )
 @pure(
     "max{.relu}.type",
@@ -149,6 +164,7 @@ _EXTREME_GATES = dict.fromkeys(("relu", "u16x2", "s16x2"), "sm_90")
     legal=_relu_is_signed,
     requires=_EXTREME_GATES,
     evidence=isa_defined,
+    effects=_EITHER,
 )
 def extreme(op: Op, a: Array, b: Array) -> Array:
     is_pair = op.type.count == 2
@@ -188,8 +204,8 @@ def dp2a(op: Op, a: Array, b: Array, c: Array) -> Array:
 # which shows when a chain mixes additions and subtractions.
 
 
-@pure("add.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific)
-@pure("sub.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific)
+@pure("add.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific, effects=_EITHER)
+@pure("sub.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific, effects=_DIFFERENCE)
 @pure("addc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
 @pure("subc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
 def add_carrying(op: Op, a: Array, b: Array, carry: Array | None = None) -> tuple[Array, Array]:
@@ -216,7 +232,9 @@ def _half_first(op: Op) -> None:
         raise Illegal(f".{op.half} must come straight after madc")
 
 
-@pure("mad.half.cc.type", "d, %carry = a, b, c", half="lo hi", type=_CARRYING, evidence=machine_specific)
+@pure(
+    "mad.half.cc.type", "d, %carry = a, b, c", half="lo hi", type=_CARRYING, evidence=machine_specific, effects=_ADDEND
+)
 @pure(
     "madc.half.cc.type",
     "d, %carry = a, b, c, %carry",

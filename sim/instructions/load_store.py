@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.effects import (
+    CLUSTER,
+    OPAQUE,
+    Access,
+    Depends,
+    Effects,
+    Mode,
+    Queue,
+    ordered,
+    scope_named,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 
 from .evidence import isa_defined
 
@@ -26,6 +39,7 @@ _CHOICES = {
 _PRIORITIES = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged"
 
 
+@derives("count")
 def vector_count(op: Op) -> None:
     op.count = int(op.vector[1:]) if op.vector else 1
     if op.count * op.type.size > 16:
@@ -40,6 +54,21 @@ def _access(op: Op) -> None:
         raise Illegal(".nc is for .global")
 
 
+def vector_access(op: Op, mode: Mode, queue: Queue | None = None) -> Access:
+    """Of `op.count` elements at the operand `a`."""
+    return Access("a", mode, op.space, op.count * op.type.size, queue=queue)
+
+
+def _loads(op: Op) -> Effects:
+    effects = ordered(op.order, op.scope, vector_access(op, "read"), default="relaxed" if op.mmio else "weak")
+    is_parameter = (op.space or "").startswith("param")  # and so, often, an address
+    return replace(effects, polls=effects.is_strong, depends=Depends.MACHINE if is_parameter else None)
+
+
+def _stores(op: Op) -> Effects:
+    return ordered(op.order, op.scope, vector_access(op, "write"), default="relaxed" if op.mmio else "weak")
+
+
 @effect(
     "ld{.mmio}{.order}{.scope}{.space}{.cache}{.nc}{.eviction}{.hint}{.prefetch}{.vector}.type",
     "d:~type*count = [a], policy:b64?hint",
@@ -50,10 +79,11 @@ def _access(op: Op) -> None:
     prefetch=PREFETCH,
     legal=_access,
     requires=GATES,
+    effects=_loads,
     **_CHOICES,
 )
 def ld(lanes: Lanes, op: Op, a: Pointer, policy: Array | None = None) -> Array:
-    return lanes.load(op.space, a, op.type.raw, op.count)
+    return lanes.load(a, op.type.raw, op.count)
 
 
 effect(
@@ -63,6 +93,7 @@ effect(
     vector="v2 v4",
     type=_CHOICES["type"],
     legal=vector_count,
+    effects=_loads,
 )(ld)
 
 
@@ -75,32 +106,66 @@ effect(
     cache="wb cg cs wt",
     legal=_access,
     requires=GATES,
+    effects=_stores,
     **_CHOICES,
 )
 def st(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
-    lanes.store(op.space, a, b)
+    lanes.store(a, b)
 
 
-@effect("membar.scope", scope="cta gl sys")
-@effect("membar.proxy.alias")
-@effect("fence{.order}.scope", order="sc acq_rel acquire release", scope=SCOPES, requires=GATES)
-@effect("fence.mbarrier_init.release.cluster", requires="sm_90")
+def _memory_fence(op: Op) -> Effects:
+    """Without an order, and with .sc, it is .acq_rel."""
+    return Effects(
+        fence="generic",
+        acquires=op.order != "release",
+        releases=op.order != "acquire",
+        scope=scope_named(op.scope, CLUSTER),
+    )
+
+
+def _async_proxy_fence(op: Op) -> Effects:
+    return Effects(fence="async", fenced_spaces=(op.space.partition("::")[0],) if op.space else ("shared", "global"))
+
+
+@effect("membar.scope", scope="cta gl sys", effects=_memory_fence)
+@effect("membar.proxy.alias", effects=Effects(fence="alias"))
+@effect("fence{.order}.scope", order="sc acq_rel acquire release", scope=SCOPES, requires=GATES, effects=_memory_fence)
+@effect(
+    "fence.mbarrier_init.release.cluster",
+    requires="sm_90",
+    effects=Effects(fence="generic", releases=True, scope=CLUSTER),
+)
 @effect(
     "fence.order.limit.cluster",
     order="acquire release",
     limit="sync_restrict::shared::cluster sync_restrict::shared::cta",
     requires="sm_90",
+    effects=_memory_fence,
 )
-@effect("fence.proxy.alias")
-@effect("fence.proxy.async{.space}", space="global shared::cta shared::cluster", requires="sm_90")
+@effect("fence.proxy.alias", effects=Effects(fence="alias"))
+@effect(
+    "fence.proxy.async{.space}",
+    space="global shared::cta shared::cluster",
+    requires="sm_90",
+    effects=_async_proxy_fence,
+)
 @effect(
     "fence.proxy.async::generic.order.limit.cluster",
     order="acquire release",
     limit="sync_restrict::shared::cluster sync_restrict::shared::cta",
     requires="sm_90",
+    effects=Effects(fence="async", fenced_spaces=("shared",)),
 )
-@effect("fence.proxy.tensormap::generic.release.scope", scope=SCOPES, requires="sm_90")
-@effect("fence.proxy.tensormap::generic.acquire.scope", "[a], #size", scope=SCOPES, requires="sm_90")
+@effect(
+    "fence.proxy.tensormap::generic.release.scope", scope=SCOPES, requires="sm_90", effects=Effects(fence="tensormap")
+)
+@effect(
+    "fence.proxy.tensormap::generic.acquire.scope",
+    "[a], #size",
+    scope=SCOPES,
+    requires="sm_90",
+    effects=Effects(fence="tensormap"),
+)
 def fence(lanes: Lanes, op: Op, *operands: object) -> None:
     if lanes.observer:
         lanes.observer.fence(lanes)
@@ -110,19 +175,26 @@ def fence(lanes: Lanes, op: Op, *operands: object) -> None:
 @pure("prefetch{.space}.tensormap", "[a]", space="const param", requires="sm_90")
 @pure("prefetchu.L1", "[a]")
 @pure("applypriority{.global}.L2::evict_normal", "[a], #size")
-@pure("discard{.global}.L2", "[a], #size")
+@pure("discard{.global}.L2", "[a], #size", effects=Effects((Access("a", "write", "global"),)))
 def cache_hint(op: Op, *operands: object) -> None:
     """No bit depends on a cache. After `discard` the data is undefined, and keeping it is one possibility."""
 
 
-@pure("createpolicy.fractional.first{.second}.b64", "d = fraction:f32?", first=_PRIORITIES, second=_PRIORITIES)
+@pure(
+    "createpolicy.fractional.first{.second}.b64",
+    "d = fraction:f32?",
+    first=_PRIORITIES,
+    second=_PRIORITIES,
+    effects=OPAQUE,
+)
 @pure(
     "createpolicy.range{.global}.first{.second}.b64",
     "d = [a], some:b32, total:b32",
     first=_PRIORITIES,
     second=_PRIORITIES,
+    effects=OPAQUE,
 )
-@pure("createpolicy.cvt.L2.b64", "d = property")
+@pure("createpolicy.cvt.L2.b64", "d = property", effects=OPAQUE)
 def createpolicy(op: Op, *operands: object) -> Array:
     """A policy is opaque."""
     return np.zeros((1, 1, 1), np.uint64)

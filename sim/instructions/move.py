@@ -7,7 +7,12 @@ from numpy import ndarray as Array
 
 from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.effects import (
+    OPAQUE,
+    Depends,
+    Effects,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.specs.types import B128, TYPES
 
 from .evidence import isa_defined
@@ -16,29 +21,33 @@ WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
 SPACES = "const global local shared shared::cta shared::cluster param param::entry"
 CLUSTER = {"shared::cluster": "sm_90"}
 _RANK_BITS = 0xFF << RANK_SHIFT
+_MOVE = Effects(pointer_from=("a",), moves=True)
+_NEW_ADDRESS = Effects(pointer_from=("a",), depends=Depends.MACHINE)
 
 
-@pure("mov.type", "d = a", evidence=isa_defined, type=f"pred b128 {WORDS}")
+@pure("mov.type", "d = a", evidence=isa_defined, type=f"pred b128 {WORDS}", effects=_MOVE)
 def mov(op: Op, a: Array) -> Array:
     return a
 
 
-@pure("mov.v2.type", "d*2 = a*2", evidence=isa_defined, type=WORDS)
-@pure("mov.v4.type", "d*4 = a*4", evidence=isa_defined, type=WORDS)
+@pure("mov.v2.type", "d*2 = a*2", evidence=isa_defined, type=WORDS, effects=_MOVE)
+@pure("mov.v4.type", "d*4 = a*4", evidence=isa_defined, type=WORDS, effects=_MOVE)
 def mov_vector(op: Op, a: list[Array]) -> list[Array]:
     return a
 
 
+@derives("part", "parts")
 def _halves(op: Op) -> None:
     op.part, op.parts = TYPES[f"b{op.type.bits // 2}"], 2
 
 
+@derives("part", "parts")
 def _quarters(op: Op) -> None:
     op.part, op.parts = TYPES[f"b{op.type.bits // 4}"], 4
 
 
-@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b32 b64 b128", legal=_quarters)
-@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves)
+@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b32 b64 b128", legal=_quarters, effects=_MOVE)
+@pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves, effects=_MOVE)
 def pack(op: Op, a: list[Array]) -> Array:
     if op.type.raw == B128:
         return np.stack(np.broadcast_arrays(*a), -1).view(B128)[..., 0]
@@ -48,14 +57,15 @@ def pack(op: Op, a: list[Array]) -> Array:
     return d
 
 
-@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b32 b64 b128", legal=_quarters)
-@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves)
+@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b32 b64 b128", legal=_quarters, effects=_MOVE)
+@pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves, effects=_MOVE)
 def unpack(op: Op, a: Array) -> list[Array]:
     if op.type.raw == B128:
         return list(np.moveaxis(a.copy()[..., None].view(op.part.raw), -1, 0).copy())
     return [(a >> place * op.part.bits if place else a).astype(op.part.raw) for place in range(op.parts)]
 
 
+@derives("start")
 def _window(op: Op) -> None:
     space = op.space.partition("::")[0]
     op.start = 0 if space == "global" else window_start(space)
@@ -64,7 +74,14 @@ def _window(op: Op) -> None:
 
 
 @pure(
-    "cvta{.to}.space.type", "d = a", evidence=isa_defined, space=SPACES, type="u32 u64", legal=_window, requires=CLUSTER
+    "cvta{.to}.space.type",
+    "d = a",
+    evidence=isa_defined,
+    space=SPACES,
+    type="u32 u64",
+    legal=_window,
+    requires=CLUSTER,
+    effects=_NEW_ADDRESS,
 )
 def cvta(op: Op, a: Array) -> Array:
     if not op.start:
@@ -72,7 +89,7 @@ def cvta(op: Op, a: Array) -> Array:
     return a - op.start if op.to else (a & 0xFFFFFFFF) + op.start
 
 
-@effect("isspacep.space", "p:pred = a:u64", evidence=isa_defined, space=SPACES, requires=CLUSTER)
+@effect("isspacep.space", "p:pred = a:u64", evidence=isa_defined, space=SPACES, requires=CLUSTER, effects=OPAQUE)
 def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
     window = a >> WINDOW_BITS
     if op.space == "global":  # the parameters' window lies inside the global one
@@ -90,6 +107,7 @@ def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
     space="shared::cluster",
     type="u32 u64",
     requires="sm_90",
+    effects=_NEW_ADDRESS,
 )
 def mapa(op: Op, a: Array, rank: Array) -> Array:
     # CUTLASS maps ranks that do not exist and never uses the result, so only an access can be at fault.
@@ -103,6 +121,7 @@ def mapa(op: Op, a: Array, rank: Array) -> Array:
     space="shared::cluster",
     type="u32 u64",
     requires="sm_90",
+    effects=OPAQUE,
 )
 def getctarank(op: Op, a: Array) -> Array:
     return ((a & _RANK_BITS) >> RANK_SHIFT).astype(np.uint32)

@@ -15,21 +15,28 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import EVERY_LANE, LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.effects import (
+    Access,
+    Effects,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.sim.numerics.formats import F32, encode, flush
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.layouts.layout import Swizzle
 from lanewise.specs.types import TYPES, ElementType
 
 from . import atomic
-from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, receivers, signal_bytes
+from .async_copy import CHUNK, MULTICAST, SIGNAL, deliver, delivery, receivers, signal_bytes
 from .evidence import isa_defined
 from .load_store import HINT, SCOPES
+from .mbarrier import mbarrier_at
 from .warp import warp_sync
 
 _LONG = np.dtype(np.uint64)
 _NAN_FILL = 0x7FF7  # repeated, it is a NaN in every float format
 _TF32_BITS = 0xFFFFE000
+BOX_ALIGNMENT = 128
+_READS_MAP = Access("tensor", "read", None, DESCRIPTOR.itemsize, 64, proxy="tensormap")
 _SHAPE_FIELDS = ["box_dim", "element_stride", "rank", "elemtype", "interleave_layout", "swizzle_mode", "fill_mode"]
 Pick = Callable[[Array], Array]
 
@@ -69,9 +76,15 @@ def _box(extents: tuple[int, ...], steps: tuple[int, ...], size: int, piece: int
 def _transfers(lanes: Lanes, op: Op, tensor: Pointer, shared: Pointer) -> Iterator[BoxTransfer]:
     rank = int(op.dimensions[0])
     lanes.fault(Kind.INVALID_OPERAND, len(tensor.coordinates) != rank, f"a .{rank}d copy takes {rank} coordinates")
-    lanes.fault(Kind.MISALIGNED, shared.value % 128 != 0, "a box in shared memory must start at a multiple of 128")
+    lanes.fault(
+        Kind.MISALIGNED,
+        shared.value % BOX_ALIGNMENT != 0,
+        f"a box in shared memory must start at a multiple of {BOX_ALIGNMENT}",
+    )
     for one, pick in lanes.one_by_one():
-        words = one.load(None, pick(tensor.value), _LONG, DESCRIPTOR.itemsize // 8, alignment=64, queue="tensormap")
+        words = one.load(
+            pick(tensor.value), _LONG, DESCRIPTOR.itemsize // 8, role="tensor", alignment=_READS_MAP.alignment
+        )
         maps = np.full((len(one.ctas), len(words)), words.max((2, 3)).T).view(DESCRIPTOR)[:, 0]
         left = np.ones(len(maps), bool)
         while left.any():
@@ -110,7 +123,7 @@ def _plan(lanes: Lanes, pick: Pick, op: Op, maps: Array, start: Array, corner: l
     for origin, place, limit, stride in zip(corner, places, limits, strides, strict=False):
         address = address + (origin + place) * stride
         inside = inside & (origin + place >= 0) & (origin + place < limit)
-    if "bulk_group" in op.modifiers and piece < CHUNK:
+    if lanes.step.effects.issues == "bulk" and piece < CHUNK:
         # A store does not stop at the end of a row, but at the end of that row's last 16 bytes.
         rows = [(o + p >= 0) & (o + p < limit) for o, p, limit in zip(corner[1:], places[1:], limits[1:], strict=False)]
         tail = reduce(np.logical_and, rows, (corner[0] + places[0]) * size // CHUNK * CHUNK < limits[0] * size)
@@ -138,6 +151,17 @@ def _converted(words: Array, box: BoxTransfer) -> Array:
     return words
 
 
+def _loads(op: Op) -> Effects:
+    box = Access("to", "write", op.to, None, BOX_ALIGNMENT, "mbarrier", "async")
+    tensor = Access(None, "read", "global", queue="mbarrier", proxy="async")
+    return Effects((box, tensor, _READS_MAP, mbarrier_at("signal", op.to)))
+
+
+def _stores(op: Op) -> Effects:
+    box = Access("source", "read", "shared::cta", None, BOX_ALIGNMENT, "bulk", "async")
+    return Effects((box, Access(None, delivery(op), "global", queue="bulk", proxy="async"), _READS_MAP))
+
+
 _TILED: dict[str, Any] = {"dimensions": "1d 2d 3d 4d 5d", "hint": HINT, "requires": "sm_90"}
 
 
@@ -147,22 +171,23 @@ _TILED: dict[str, Any] = {"dimensions": "1d 2d 3d 4d 5d", "hint": HINT, "require
     evidence=isa_defined,
     to="shared::cta shared::cluster",
     multicast=MULTICAST,
+    effects=_loads,
     **_TILED,
 )
 def load(lanes: Lanes, op: Op, to: Pointer, tensor: Pointer, signal: Pointer, ranks: Array | None, _: object) -> None:
     for box in _transfers(lanes, op, tensor, to):
-        how: dict[str, Any] = {"per_warp": True, "queue": "mbarrier"}
-        words = _converted(box.lanes.load("global", box.address, box.word, box.count, where=box.inside, **how), box)
+        words = _converted(box.lanes.load(box.address, box.word, box.count, where=box.inside, per_warp=True), box)
         named = None if ranks is None else box.pick(ranks)
         for part, places, barrier in receivers(box.lanes, box.shared, box.pick(signal.value), named):
-            part.store(op.to, places, words, **how)
-            signal_bytes(part, op.to, barrier, box.size)
+            part.store(places, words, per_warp=True)
+            signal_bytes(part, barrier, box.size)
 
 
 @effect(
     "cp.async.bulk.tensor.dimensions.global.shared::cta{.tile}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
     evidence=isa_defined,
+    effects=_stores,
     **_TILED,
 )
 @effect(
@@ -170,22 +195,22 @@ def load(lanes: Lanes, op: Op, to: Pointer, tensor: Pointer, signal: Pointer, ra
     "[tensor], [source], policy:b64?hint",
     evidence=isa_defined,
     operation=atomic.REDUCTIONS,
+    effects=_stores,
     **_TILED,
 )
 def store(lanes: Lanes, op: Op, tensor: Pointer, source: Pointer, _: object) -> None:
     for corner in tensor.coordinates:
         lanes.fault(Kind.INVALID_OPERAND, corner < 0, "a box that is stored cannot start at a negative coordinate")
     for box in _transfers(lanes, op, tensor, source):
-        how: dict[str, Any] = {"per_warp": True, "queue": "bulk", "where": box.inside}
-        words = box.lanes.load("shared::cta", box.shared, box.word, box.count, **how)
-        typed = Op(op.opcode, op.modifiers, op.arch)
-        typed.operation, typed.type = op.operation, F32 if box.element.name == "tf32" else box.element
+        how: dict[str, Any] = {"per_warp": True, "where": box.inside}
+        words = box.lanes.load(box.shared, box.word, box.count, **how)
+        element = F32 if box.element.name == "tf32" else box.element
         if op.operation:
-            name = f"b{typed.type.bits}" if op.operation in ("and", "or", "xor") else typed.type.name
+            name = f"b{element.bits}" if op.operation in ("and", "or", "xor") else element.name
             unfit = name not in atomic.TYPES_OF[op.operation].split()
             box.lanes.fault(Kind.INVALID_OPERAND, unfit, f"a tensor of {box.element} cannot take .{op.operation}")
-            words = words.view(typed.type.carrier)
-        deliver(box.lanes, typed, "global", box.address, words, **how)
+            words = words.view(element.carrier)
+        deliver(box.lanes, op, element, box.address, words, **how)
 
 
 @pure("cp.async.bulk.prefetch.tensor.dimensions.L2.global{.tile}{.hint}", "[tensor], policy:b64?hint", **_TILED)
@@ -193,6 +218,7 @@ def prefetch(op: Op, *operands: object) -> None:
     pass
 
 
+@derives("field_type", "field_offset", "is_array")
 def _field(op: Op) -> None:
     op.field_type, op.field_offset = DESCRIPTOR.fields[op.field]  # type: ignore[index, misc]
     op.is_array = bool(op.field_type.shape)
@@ -209,11 +235,12 @@ def _field(op: Op) -> None:
     type="b32 b64",
     legal=_field,
     requires="sm_90a",
+    effects=lambda op: Effects((Access("a", "write", op.space, DESCRIPTOR.itemsize),)),
 )
 def replace(lanes: Lanes, op: Op, a: Pointer, dimension: int | None, value: Array) -> None:
     lanes.fault(Kind.INVALID_OPERAND, not 0 <= (dimension or 0) < 5, "a tensor map has dimensions 0 to 4")
     word = op.field_type.base
-    lanes.store(op.space, a.value + op.field_offset + (dimension or 0) * word.itemsize, [value.astype(word)])
+    lanes.store(a.value + op.field_offset + (dimension or 0) * word.itemsize, [value.astype(word)])
 
 
 @effect(
@@ -223,10 +250,16 @@ def replace(lanes: Lanes, op: Op, a: Pointer, dimension: int | None, value: Arra
     scope=SCOPES,
     sync="warp",
     requires="sm_90",
+    effects=Effects(
+        (
+            Access("to", "write", "global", DESCRIPTOR.itemsize),
+            Access("source", "read", "shared::cta", DESCRIPTOR.itemsize),
+        )
+    ),
 )
 def publish(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int) -> None:
     """The warp copies the map, a word for each lane."""
     warp_sync(lanes, op, EVERY_LANE)
-    word = lanes.load("shared::cta", source.value + 4 * LANE, np.dtype(np.uint32))
-    lanes.store("global", to.value + 4 * LANE, word)
+    word = lanes.load(source.value + 4 * LANE, np.dtype(np.uint32))
+    lanes.store(to.value + 4 * LANE, word)
     warp_sync(lanes, op, EVERY_LANE)

@@ -7,10 +7,18 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.group import lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
-from lanewise.sim.isa.table import Illegal, Op, effect
+from lanewise.sim.isa.effects import (
+    Depends,
+    Effects,
+)
+from lanewise.sim.isa.table import Illegal, Op, derives, effect
 from lanewise.specs.architectures import WARP_SIZE
 
 from .evidence import isa_defined
+
+_ACROSS_WARP = Effects(depends=Depends.WARP)
+_SHUFFLE = Effects(pointer_from=("a",), depends=Depends.WARP)
+_BY_SCHEDULE = Effects(depends=Depends.SCHEDULE)
 
 
 def _per_lane(values: Array) -> Array:
@@ -28,13 +36,18 @@ def _partners(lanes: Lanes, membermask: Array) -> Array:
     return membermask & _here(lanes)
 
 
-@effect("activemask.b32", "d = ", evidence=isa_defined)
+@effect("activemask.b32", "d = ", evidence=isa_defined, effects=_BY_SCHEDULE)
 def activemask(lanes: Lanes, op: Op) -> Array:
     return _here(lanes)
 
 
 @effect(
-    "shfl.sync.mode.b32", "d|p = a, b, c, membermask", evidence=isa_defined, mode="up down bfly idx", sync="members"
+    "shfl.sync.mode.b32",
+    "d|p = a, b, c, membermask",
+    evidence=isa_defined,
+    mode="up down bfly idx",
+    sync="members",
+    effects=_SHUFFLE,
 )
 def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) -> tuple[Array, Array]:
     lane, b, c = LANE.view(np.int32), b.view(np.int32) & 31, c.view(np.int32)
@@ -63,14 +76,14 @@ def vote(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     return {"all": ayes == voters, "any": ayes != 0, "uni": (ayes == voters) | (ayes == 0), None: ayes}[op.mode]
 
 
-@effect("shfl.mode.b32", "d|p = a, b, c", mode="up down bfly idx")
+@effect("shfl.mode.b32", "d|p = a, b, c", mode="up down bfly idx", effects=_SHUFFLE)
 def old_shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array) -> tuple[Array, Array]:
     """PTX for targets before sm_70 may leave out .sync, and then means the lanes that happen to be here."""
     return shfl(lanes, op, a, b, c, _here(lanes))
 
 
-@effect("vote.mode.pred", "d = a", mode="all any uni")
-@effect("vote.ballot.b32", "d = a:pred")
+@effect("vote.mode.pred", "d = a", mode="all any uni", effects=_ACROSS_WARP)
+@effect("vote.ballot.b32", "d = a:pred", effects=_ACROSS_WARP)
 def old_vote(lanes: Lanes, op: Op, a: Array) -> Array:
     return vote(lanes, op, a, _here(lanes))
 
@@ -92,6 +105,7 @@ def match_all(lanes: Lanes, op: Op, a: Array, membermask: Array) -> tuple[Array,
     return partners * agree, agree
 
 
+@derives("function", "identity")
 def _reduction(op: Op) -> None:
     if (op.operation in ("and", "or", "xor")) != (op.type.kind == "bits"):
         raise Illegal(".and, .or and .xor take .b32; the others .u32 or .s32")
@@ -121,7 +135,14 @@ def redux(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     return op.function.reduce(terms, axis=3, dtype=a.dtype)
 
 
-@effect("elect.sync", "d|p:b32 = membermask:b32", evidence=isa_defined, sync="members", requires="sm_90")
+@effect(
+    "elect.sync",
+    "d|p:b32 = membermask:b32",
+    evidence=isa_defined,
+    sync="members",
+    requires="sm_90",
+    effects=_BY_SCHEDULE,
+)
 def elect(lanes: Lanes, op: Op, membermask: Array) -> tuple[Array, Array]:
     partners = _partners(lanes, membermask)
     leader = np.bitwise_count((partners & -partners) - 1).astype(np.uint32)

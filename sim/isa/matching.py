@@ -7,12 +7,13 @@ from functools import lru_cache
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 
+from .effects import Effects
 from .refused import reason_refused
 from .table import Form, Illegal, Op, forms
 
 
 @lru_cache(maxsize=1 << 14)
-def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list[tuple[Form, Op]]:
+def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list[tuple[Form, Op, Effects]]:
     spelling = ".".join((opcode, *modifiers))
     candidates = forms().get(opcode, [])
     found, reasons = [], []
@@ -29,7 +30,7 @@ def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list
             name = opcode if gated and all(other.requires for other in candidates) else spelling
             reasons.insert(0, f"{name} requires {target}, and the architecture is {arch}")
         else:
-            found.append((form, op))
+            found.append((form, op, form.effects_of(op)))
     if found:
         return found
     if reason := reason_refused(opcode, modifiers):

@@ -3,13 +3,15 @@
     @pure("add{.rnd}{.ftz}{.sat}.f32", "d = a, b", rnd="rn rz rm rp")
     def add(op, a, b): ...
 
-    @effect("st.space.type", "[address], value:~type", space="global shared", type="b32 b64")
-    def store(lanes, op, address, value): ...
+    @effect("st.space.b32", "[a], b", space="global shared",
+            effects=lambda op: Effects((Access("a", "write", op.space, 4),)))
+    def store(lanes, op, a, b): ...
 
 **Syntax** is written as in the ISA. A word that is also a keyword argument stands for one of that argument's
 words; braces make it optional. As in ptxas, modifiers may come in any order, except that types, state spaces
 and row/col keep theirs. `op` holds what was written: `op.rnd` is a word or None, `op.ftz` a bool, and a word
 that names a type is its `ElementType`. `op.type` is the last type written, unless a choice has that name.
+A `legal` function may add attributes, which it names with `@derives`.
 
 **Operands** are "results = sources", separated by commas:
 
@@ -23,6 +25,8 @@ that names a type is its `ElementType`. `op.type` is the last type written, unle
     c?          may be left out, and is then None; `c?hint` is there exactly when `op.hint` is true
     %carry      a hidden register, not written in the PTX: a predicate, unless it has a type
     @target     the IR operand itself
+
+**Effects** (effects.py) say what the form touches and orders, as a value or as a function of `op`.
 
 A source with the name of a result is that same operand, read before it is written.
 
@@ -44,7 +48,9 @@ from typing import Any, Literal, TypeVar
 
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.evidence import Evidence
-from lanewise.specs.types import TYPES
+from lanewise.specs.types import TYPES, ElementType
+
+from .effects import NO_EFFECTS, Effects
 
 Meaning = TypeVar("Meaning", bound=Callable[..., Any])
 
@@ -60,20 +66,34 @@ class Illegal(Exception):
     """Raised by a `legal` function: these modifiers do not go together, for the reason given."""
 
 
+_ATTRIBUTES = {"opcode", "modifiers", "arch", "spelling", "type"}  # grows with each form's syntax, and by `derives`
+
+
 class Op:
-    """The modifiers of one instruction, and whatever its `legal` function added. Any other attribute is None."""
+    """The modifiers of one instruction, and whatever its `legal` function added.
+
+    An attribute that only other forms declare is None, so that forms can share a meaning.
+    """
 
     def __init__(self, opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> None:
         self.opcode, self.modifiers, self.arch = opcode, modifiers, arch
         self.spelling = ".".join((opcode, *modifiers))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
+        if name not in _ATTRIBUTES:
+            raise AttributeError(f"no form declares op.{name}")
         return None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _ATTRIBUTES:
+            raise AttributeError(f"no form declares op.{name}; name it with @derives")
         self.__dict__[name] = value
+
+
+def derives(*names: str) -> Callable[[Meaning], Meaning]:
+    """Declares the attributes that a `legal` function adds to `op`."""
+    _ATTRIBUTES.update(names)
+    return lambda legal: legal
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,19 @@ class Role:
     paired: bool
     when: str | None  # None: always there; "": optional; otherwise an attribute of `op`
 
+    def type_in(self, op: Op) -> ElementType:
+        return TYPES.get(self.type) or getattr(op, self.type)
+
+    def count_in(self, op: Op) -> int | None:
+        """The length of a vector; None for a scalar."""
+        if self.count is None:
+            return None
+        return int(self.count) if self.count.isdigit() else getattr(op, self.count)
+
+    def is_in(self, op: Op) -> bool:
+        """Whether this spelling can have the operand."""
+        return not self.when or bool(getattr(op, self.when))
+
 
 @dataclass(frozen=True, eq=False)
 class Form:
@@ -112,6 +145,7 @@ class Form:
     legal: Callable[[Op], None] | None
     requires: str | Mapping[str, str] | Callable[[Op], str | None] | None
     evidence: Evidence | Callable[[Op], Evidence]
+    effects: Effects | Callable[[Op], Effects]
 
     @cached_property
     def opcode(self) -> str:
@@ -175,6 +209,9 @@ class Form:
     def evidence_for(self, op: Op) -> Evidence:
         return self.evidence(op) if callable(self.evidence) else self.evidence
 
+    def effects_of(self, op: Op) -> Effects:
+        return self.effects(op) if callable(self.effects) else self.effects
+
     def spellings(self, arch: Architecture) -> Iterator[Op]:
         """Every legal way to write this form on `arch`."""
         for words in itertools.product(*(("",) * f.optional + f.words for f in self.fields)):
@@ -210,12 +247,15 @@ def _decorator(is_effect: bool) -> Callable[..., Callable[[Meaning], Meaning]]:
         legal: Callable[[Op], None] | None = None,
         requires: str | Mapping[str, str] | Callable[[Op], str | None] | None = None,
         evidence: Evidence | Callable[[Op], Evidence] = Evidence.PUBLISHED,
+        effects: Effects | Callable[[Op], Effects] = NO_EFFECTS,
         **choices: str,
     ) -> Callable[[Meaning], Meaning]:
         """`legal` raises `Illegal`, and may add attributes to `op`. `requires` is a target, or one per modifier."""
 
         def register(meaning: Meaning) -> Meaning:
-            _FORMS.append(Form(syntax, operands, choices, meaning, is_effect, sync, legal, requires, evidence))
+            form = Form(syntax, operands, choices, meaning, is_effect, sync, legal, requires, evidence, effects)
+            _ATTRIBUTES.update(field.name for field in form.fields if field.is_choice or field.optional)
+            _FORMS.append(form)
             return meaning
 
         return register

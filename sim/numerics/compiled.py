@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, overload
 
@@ -20,6 +22,7 @@ class Compiled(Generic[Result]):
     def dispatcher(self) -> Any:
         import numba
 
+        _announce_compilation()
         options = {"nogil": True, "fastmath": False, "error_model": "numpy", **self._options}
         try:
             return numba.njit(cache=True, **options)(self.py_func)
@@ -33,6 +36,26 @@ class Compiled(Generic[Result]):
 
     def __call__(self, *arguments: Any) -> Result:
         return self.dispatcher(*arguments)
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    """Tells the user why the first run is slow, once, if numba finds no cached code."""
+    from numba.core import event
+
+    class Notice(event.Listener):  # type: ignore[misc]
+        said = False
+
+        def on_start(self, happening: Any) -> None:
+            ours = happening.data["dispatcher"].py_func.__module__.startswith("lanewise.")
+            if ours and not self.said and multiprocessing.parent_process() is None:
+                self.said = True
+                print("lanewise: compiling inner loops for this CPU; later runs find them cached", file=sys.stderr)
+
+        def on_end(self, happening: Any) -> None:
+            pass
+
+    event.register("numba:compile", Notice())
 
 
 @overload

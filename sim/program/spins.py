@@ -1,16 +1,30 @@
-"""Finds what in a polling loop has no bearing on whether it ends, such as a back-off's counter and timer."""
+"""Loops that poll, and what in them has no bearing on whether they end, such as a back-off's counter and timer."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from lanewise.sim.isa.effects import Control
 
-if TYPE_CHECKING:
-    from .decode import Step
+from .steps import Step
 
 LONGEST = 300  # steps; a loop that only waits is short
 
 
-def idle_steps(body: list[Step]) -> list[Step]:
+def mark_polls(steps: list[Step]) -> None:
+    """Gives each poll to the innermost loop round it."""
+    unclaimed: list[Step] = []
+    for step in steps:
+        while step.control is Control.LATCH and unclaimed and unclaimed[-1].pc >= step.next:
+            step.poll = unclaimed.pop()
+        if step.poll:
+            idle = _idle_steps(steps[step.next : step.pc + 1])
+            step.ignored = frozenset(slot for other in idle for slot in other.writes)
+            for other in idle:
+                other.idle = True
+        if step.polls:
+            unclaimed.append(step)
+
+
+def _idle_steps(body: list[Step]) -> list[Step]:
     """The steps of a loop, its latch last, on which no effect and no way out of it depends."""
     if len(body) > LONGEST:
         return []

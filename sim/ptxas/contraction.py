@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from lanewise.ptx import flow
 from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Operand, Register, Symbol
+from lanewise.sim.isa.matching import matches
 from lanewise.sim.isa.table import forms
 from lanewise.sim.numerics.approx import HUGE, TINY
+from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
 from .definitions import ReachingDefinitions, is_plain
@@ -19,8 +22,8 @@ from .folding import Constants, flushing, is_division, is_reciprocal, literal
 Fused = list[tuple[Instruction, Instruction]]
 
 _TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
-# Instructions with a result that are kept even if nothing reads it.
-_KEPT = {"atom", "call", "mbarrier", "wgmma", "bar", "barrier", "alloca"}
+# Instructions that ptxas keeps for reasons of its own, even if nothing reads their result.
+_KEPT = {"wgmma", "alloca"}
 
 
 class Addition(NamedTuple):
@@ -40,12 +43,12 @@ class Multiplication:
     is_needed: bool = False  # something reads it that cannot take it in
 
 
-def contract(function: Function) -> tuple[Function, Fused]:
+def contract(function: Function, arch: Architecture) -> tuple[Function, Fused]:
     """The function with an fma in place of each addition that ptxas fuses, and the (mul, add) pairs."""
     if not any(isinstance(s, Instruction) and _is_product(s) for s in function.body or ()):
         return function, []
     values = ReachingDefinitions(function)
-    chosen = _choose(_products(values))
+    chosen = _choose(_products(values, arch))
     changes: dict[int, list[Instruction]] = {}
     pairs = []
     for product in chosen:
@@ -79,20 +82,25 @@ def _can_take_in(addition: Instruction, multiply: Instruction) -> bool:
     return kind is not None and kind.name in multiply.modifiers and flushing(addition) == flushing(multiply)
 
 
-def _has_effect(instruction: Instruction) -> bool:
-    is_ordered = not {"volatile", "relaxed", "acquire", "mmio", "cc"}.isdisjoint(instruction.modifiers)
-    return is_ordered or instruction.opcode in _KEPT or not flow.has_result(instruction)
+def _has_effect(instruction: Instruction, arch: Architecture) -> bool:
+    if instruction.opcode in _KEPT or "cc" in instruction.modifiers or not flow.has_result(instruction):
+        return True
+    try:
+        *_, effects = matches(instruction.opcode, instruction.modifiers, arch)[0]
+    except UnsupportedError:
+        return True  # it is refused later, with its line
+    return effects.is_strong or bool(effects.barrier or effects.modes - {"read"})
 
 
-def _products(values: ReachingDefinitions) -> list[Multiplication]:
+def _products(values: ReachingDefinitions, arch: Architecture) -> list[Multiplication]:
     """The products that the function's effects depend on, in order, each with what reads it."""
-    code, constants = values.code, Constants(values)
+    code, constants = values.code, Constants(values, arch)
     products = {
         pc: Multiplication(pc)
         for pc in values.pcs
         if _is_product(code[pc]) and code[pc].guard is None and pc not in constants.results
     }
-    kept = [pc for pc in values.pcs if _has_effect(code[pc])]
+    kept = [pc for pc in values.pcs if _has_effect(code[pc], arch)]
     kept += [
         p
         for result in values.function.results
@@ -143,16 +151,16 @@ def _superblocks(values: ReachingDefinitions, constants: Constants, live: set[in
             current = at_end[before[0]]
         for pc in values.spans[number]:
             superblock[pc] = current
-            if pc in live and _hides_branch(values.code[pc], constants.bits(pc, values.code[pc].guard)):
+            if pc in live and _hides_branch(values.code[pc], constants.bits(pc, values.code[pc].guard), constants.arch):
                 current = pc
         at_end[number] = current
     return superblock
 
 
-def _hides_branch(instruction: Instruction, known_guard: int | None) -> bool:
+def _hides_branch(instruction: Instruction, known_guard: int | None, arch: Architecture) -> bool:
     """Whether ptxas has a branch round this instruction, or inside it, at the time when it contracts."""
     opcode, words = instruction.opcode, set(instruction.modifiers)
-    if instruction.guard and known_guard is None and (_has_effect(instruction) or not _is_arithmetic(opcode)):
+    if instruction.guard and known_guard is None and (_has_effect(instruction, arch) or not _is_arithmetic(opcode)):
         return True
     if opcode in ("div", "rem", "rcp", "sqrt"):
         return words.isdisjoint({"approx", "full", "u32"})

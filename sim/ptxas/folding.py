@@ -16,7 +16,7 @@ from lanewise.ptx.ir import Function, Immediate, Instruction, Not, Operand, Regi
 from lanewise.sim.isa.literals import OperandMismatch, constant
 from lanewise.sim.isa.matching import matches
 from lanewise.sim.numerics import approx, floats
-from lanewise.specs.architectures import architecture
+from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
@@ -90,8 +90,8 @@ def literal(value: np.ndarray | np.floating | float) -> Immediate:
 class Constants:
     """The instructions whose results ptxas knows."""
 
-    def __init__(self, values: ReachingDefinitions) -> None:
-        self.values = values
+    def __init__(self, values: ReachingDefinitions, arch: Architecture) -> None:
+        self.values, self.arch = values, arch
         self.results: dict[int, int] = {}  # bits, by pc
         self._names: set[str] = set()
         with np.errstate(all="ignore"):
@@ -145,23 +145,21 @@ class Constants:
 
     def _by_table(self, pc: int, instruction: Instruction) -> np.ndarray | None:
         try:
-            form, op = matches(instruction.opcode, instruction.modifiers, architecture("sm_90"))[0]
+            form, op, _ = matches(instruction.opcode, instruction.modifiers, self.arch)[0]
         except UnsupportedError:
             return None
         roles = [role for role in form.sources if role.when is None or getattr(op, role.when)]
         target, *sources = instruction.operands
         if form.is_effect or len(roles) != len(sources) or any(role.mark or role.count for role in roles):
             return None
-        arguments = [
-            self.value(pc, s, TYPES.get(r.type) or getattr(op, r.type)) for r, s in zip(roles, sources, strict=True)
-        ]
+        arguments = [self.value(pc, s, r.type_in(op)) for r, s in zip(roles, sources, strict=True)]
         if any(argument is None for argument in arguments):
             return None
         result = form.meaning(op, *arguments, *[None] * (len(form.sources) - len(roles)))
         result = np.asarray(result[0] if isinstance(result, tuple) else result)
         if not isinstance(target, Register) or result.itemsize == target.type.raw.itemsize:
             return result
-        kind = TYPES.get(form.results[0].type) or getattr(op, form.results[0].type)
+        kind = form.results[0].type_in(op)
         is_extended = form.results[0].loose and kind.kind != "float" and kind.bits < target.type.bits <= 64
         return result.view(kind.carrier).astype(target.type.raw) if is_extended else None
 
@@ -185,13 +183,13 @@ def _with_count_cut(statement: Statement) -> Statement:
     return statement
 
 
-def fold(function: Function) -> Function:
+def fold(function: Function, arch: Architecture) -> Function:
     """The function with each instruction whose bits ptxas changes replaced."""
     function = replace(function, body=tuple(map(_with_count_cut, function.body or ())))
     if not any(isinstance(s, Instruction) and (_is_foldable(s) or is_division(s)) for s in function.body or ()):
         return function
     values = ReachingDefinitions(function)
-    constants = Constants(values)
+    constants = Constants(values, arch)
     changes: dict[int, list[Instruction]] = {}
     for pc in values.pcs:
         instruction = values.code[pc]

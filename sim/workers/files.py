@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
@@ -11,6 +9,8 @@ from typing import Any, TypeVar
 
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import LanewiseError
+
+from .pool import in_flight
 
 Result = TypeVar("Result")
 Loader = Callable[[Path], Launch]
@@ -28,11 +28,10 @@ def each_launch(
     if executor is None:
         yield from (_attempt(job, _attempt(load, path), *arguments) for path in paths)
         return
-    futures = (executor.submit(_attempt, job, _attempt(load, path), *arguments) for path in paths)
-    running = deque(itertools.islice(futures, IN_FLIGHT))
-    while running:
-        yield running.popleft().result()
-        running.extend(itertools.islice(futures, 1))
+    for _, future in in_flight(
+        lambda path: executor.submit(_attempt, job, _attempt(load, path), *arguments), paths, IN_FLIGHT
+    ):
+        yield future.result()
 
 
 def _attempt(job: Callable[..., Result], subject: Any, *arguments: Any) -> Result | LanewiseError:

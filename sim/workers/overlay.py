@@ -10,6 +10,7 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.numerics.compiled import compiled
 
 PAGE = 4096
@@ -53,10 +54,10 @@ class Overlay(Region):
 class OverlayRecorder(Observer):
     """Watches a grid whose global regions are overlays."""
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
             if isinstance(span.region, Overlay):
-                span.region.note(span.offsets.reshape(-1), size, mode != "read")
+                span.region.note(span.offsets.reshape(-1), size, access.mode != "read")
 
 
 def overlap(runs: Array, others: Array) -> bool:

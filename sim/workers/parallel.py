@@ -6,12 +6,10 @@ batches' order. If a task read what an earlier one wrote, the kernel has a race,
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +19,7 @@ from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
 from .overlay import Overlay, OverlayRecorder, Use, move_runs, overlap
-from .pool import FORKS, processes
+from .pool import FORKS, in_flight, processes
 
 TASKS_PER_WORKER = 4
 MAX_TASK_BATCHES = 32  # bounds what a task holds
@@ -65,28 +63,24 @@ def run_apart(
 ) -> bool:
     """Leaves the result in `machine`. Returns False, with that result void, if the batches must run in order."""
     size = min(max(plan.batch_count // (workers * TASKS_PER_WORKER), 1), MAX_TASK_BATCHES)
-    firsts = iter(range(0, plan.batch_count, size))
+    firsts = range(0, plan.batch_count, size)
     written: dict[int, list[np.ndarray]] = {}
-    with _submitter(plan, min(workers, plan.batch_count), executor) as submit:
-        running = deque((first, submit(first, size)) for first in itertools.islice(firsts, 2 * workers))
-        try:
-            while running:
-                first, future = running.popleft()
-                outcome = _result(future, tick)
-                running.extend((later, submit(later, size)) for later in itertools.islice(firsts, 1))
-                for window, use in outcome.uses.items():
-                    if any(overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
-                        return False
-                    if use.data.size:
-                        move_runs(machine.grid.regions[window].for_writing(), use.written, use.data, True)
-                        written.setdefault(window, []).append(use.written)
-                machine.printed += outcome.printed
-                if outcome.error:
-                    raise outcome.error
-                tick(plan.part(first, size).cta_count)
-        finally:
-            for _, future in running:
-                future.cancel()
+    with (
+        _submitter(plan, min(workers, plan.batch_count), executor) as submit,
+        closing(in_flight(lambda first: submit(first, size), firsts, 2 * workers + 1)) as tasks,
+    ):
+        for first, future in tasks:
+            outcome = _result(future, tick)
+            for window, use in outcome.uses.items():
+                if any(overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
+                    return False
+                if use.data.size:
+                    move_runs(machine.grid.regions[window].for_writing(), use.written, use.data, True)
+                    written.setdefault(window, []).append(use.written)
+            machine.printed += outcome.printed
+            if outcome.error:
+                raise outcome.error
+            tick(plan.part(first, size).cta_count)
     return True
 
 

@@ -1,22 +1,29 @@
-"""A pool of worker processes that Ctrl-C, or any error, ends at once."""
+"""Worker processes, and the feeding of any executor."""
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
+import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
+from typing import TypeVar
 
 from lanewise.specs.errors import RunError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 FORKS = sys.platform == "linux"  # elsewhere, forking is not safe
 
 
 @contextmanager
 def processes(workers: int) -> Iterator[Executor]:
+    """A pool that Ctrl-C, or any error, ends at once."""
     context = multiprocessing.get_context("fork" if FORKS else "spawn")
     pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:
@@ -31,3 +38,28 @@ def processes(workers: int) -> Iterator[Executor]:
         for process in list(getattr(pool, "_processes", {}).values()):
             process.kill()
         pool.shutdown(cancel_futures=True)
+
+
+def in_flight(
+    submit: Callable[[Item], Future[Result]], items: Iterable[Item], limit: int, ordered: bool = True
+) -> Generator[tuple[Item, Future[Result]]]:
+    """Each item with its future, in order or as they finish. Closing this cancels the rest.
+
+    An item is taken only when fewer than `limit` are under way, so the items may be large, or depend on the time.
+    """
+    items = iter(items)
+    running: dict[Future[Result], Item] = {}
+    try:
+        while True:
+            running.update((submit(item), item) for item in itertools.islice(items, limit - len(running)))
+            if not running:
+                return
+            future = next(iter(running if ordered else wait(running, return_when=FIRST_COMPLETED).done))
+            yield running.pop(future), future
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

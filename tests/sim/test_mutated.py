@@ -10,7 +10,7 @@ import pytest
 import lanewise as lw
 from support.paths import RECORDINGS
 
-CASES = sorted(path for topic in ("engine", "fixed") for path in (RECORDINGS / topic).glob("*.zip"))
+CASES = sorted(path for topic in ("engine", "twins/fixed") for path in (RECORDINGS / topic).glob("*.zip"))
 COUNT = int(os.environ.get("LANEWISE_MUTANTS", 200))
 NUMBERS = ["0", "1", "3", "-1", "33", "255", "4096", "0x7fffffff", "0xffffffff", "0x8000000000000000", "-99999999999"]
 KINDS = [r"(?<![\w%.$:])-?\d\w*", r"%[a-z]+\d+", r"\.[a-z][\w:]*", r"\[[^\]]*\]", r"(?<=[;\n])[^;\n{}]*;"]

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lanewise.ptx.calls import Call
-from lanewise.ptx.flow import BasicBlock, Loop, blocks, leaves, nest, writes
+from lanewise.ptx.flow import BasicBlock, Loop, blocks, ends_block, leaves, nest, writes
 from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
 from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, window_start
+from lanewise.sim.isa.decoded import Decoded, decode_function
+from lanewise.sim.isa.effects import Control
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.verify import semantics
 from lanewise.verify.errors import Unfollowable
@@ -31,14 +33,13 @@ from lanewise.verify.terms.terms import (
 )
 
 from . import induction
-from .footprints import Footprint, NotModelled, access_bytes, address_of, footprints, spaces, touches_memory, types_of
+from .footprints import Footprint, NotModelled, address_of, footprints, named_accesses
 from .state import NOWHERE, Provenance, State, merge, relevant_registers, with_parameters_in_registers
 from .symbolic_launch import SymbolicLaunch
 
 MAX_NESTING = 8  # of loops and calls together; each loop is walked twice
 MAX_STEPS = 400_000
 
-_KEEP_POINTERS = {"mov", "add", "sub", "mad", "cvt", "selp", "and", "or", "xor", "cvta", "mapa", "min", "max", "shfl"}
 
 Edges = dict[int, list[State]]
 
@@ -69,19 +70,21 @@ class SymbolicExecutor:
         self.reasons: dict[Term, str] = {}  # what each unknown that the walk made stands for
         self.iterations: set[Term] = set()
         self.unfollowed_call: str | None = None
-        self.instructions: dict[int, Instruction] = {}
+        self.code: dict[int, Decoded] = {}
+        self.instructions: dict[int, Decoded] = {}  # those that touch memory
         self._bodies = {f.name: self._prepare(f) for f in world.map.functions if f.body is not None}
         self._stack: list[_Body] = []
         self._loops: list[Term | None] = []  # None while a loop is only being summarised
         self._steps = 0
 
     def _prepare(self, function: Function) -> _Body:
-        found = blocks(with_parameters_in_registers(function))
+        self.code |= decode_function(function, self.world.arch)
+        found = blocks(with_parameters_in_registers(function, self.code))
         instructions = [instruction for block in found for instruction in block.instructions]
-        self.instructions |= {
-            id(instruction): instruction for instruction in instructions if touches_memory(instruction)
-        }
-        return _Body(function, found, nest([block.successors for block in found]), relevant_registers(instructions))
+        decoded = (self.code[id(instruction)] for instruction in instructions if id(instruction) in self.code)
+        self.instructions |= {id(each.instruction): each for each in decoded if named_accesses(each)}
+        order = nest([block.successors for block in found])
+        return _Body(function, found, order, relevant_registers(instructions, self.code))
 
     def walk(self) -> None:
         self._function(self._bodies[self.world.kernel.name], State(self.world.condition))
@@ -107,15 +110,16 @@ class SymbolicExecutor:
         if self._steps > MAX_STEPS:
             raise Unfollowable(f"the kernel takes more than {MAX_STEPS} steps to walk")
         for instruction in block.instructions:
-            if instruction.opcode not in ("bra", "brx", "ret", "exit", "trap"):
+            if not ends_block(instruction):
                 self._execute(instruction, state)
                 continue
             taken = self._guard(instruction, state)
-            if instruction.opcode == "brx":
+            control = self.code[id(instruction)].effects.control
+            if control is Control.TABLE:
                 index = unsigned(self._read(instruction.operands[0], state), 32)
                 for number, target in enumerate(block.targets):
                     edges[target].append(state.when(all_of(taken, equal(index, number))))
-            elif instruction.opcode in ("bra", "ret"):
+            elif control in (Control.JUMP, Control.RETURN):
                 edges[block.targets[0] if block.targets else -1].append(state.when(taken))
             state.reached = all_of(state.reached, negate(taken))
         edges[-1 if block.following is None else block.following].append(state)
@@ -223,13 +227,13 @@ class SymbolicExecutor:
     def _execute(self, instruction: Instruction, state: State) -> None:
         if id(instruction) in self.instructions and None not in self._loops:
             self._record(instruction, state)
-        if instruction.opcode == "call":
+        if id(instruction) in self.code and self.code[id(instruction)].effects.control is Control.CALL:
             self._call(instruction, state)
             return
         wanted = [register for register in writes(instruction) if register in self._stack[-1].relevant]
         if not wanted:
             return
-        what = "data loaded" if touches_memory(instruction) else f"the result of {instruction.spelling}"
+        what = "data loaded" if id(instruction) in self.instructions else f"the result of {instruction.spelling}"
         reason = f"{what} at PTX line {instruction.line}"
         values, provenance = self._results(instruction, state, reason)
         for register in wanted:
@@ -247,28 +251,36 @@ class SymbolicExecutor:
     def _results(
         self, instruction: Instruction, state: State, reason: str
     ) -> tuple[dict[Register, Value], dict[Register, Provenance]]:
-        opcode, operands, written = instruction.opcode, instruction.operands, writes(instruction)
-        if opcode in ("ld", "ldu"):
-            return self._loaded(instruction, state, reason)
-        if opcode in ("cvta", "mapa", "shfl"):
-            value = self._converted(instruction, state) if opcode != "shfl" else self._broadcast(instruction, state)
+        decoded, written = self.code.get(id(instruction)), writes(instruction)
+        if decoded and instruction.opcode in ("ld", "ldu"):
+            return self._loaded(decoded, state, reason)
+        if decoded and instruction.opcode in ("cvta", "mapa", "shfl"):
+            value = self._broadcast(decoded, state) if instruction.opcode == "shfl" else self._converted(decoded, state)
             values = {} if value is None or written[0].type.kind == "pred" else {written[0]: value}
         else:
             found = semantics.results(instruction, lambda o: self._read(o, state), partial(self._fresh, reason=reason))
             values = found or {}
-        sources = operands[-1:] if opcode == "mad" else operands[1:] if opcode in _KEEP_POINTERS else ()
-        each = [self._provenance(leaf, state) for operand in sources for leaf in leaves(operand)]
-        # The difference of two pointers is no pointer.
-        provenance = NOWHERE if opcode == "sub" and each[1] else NOWHERE.union(*each)
-        return values, dict.fromkeys(values, provenance)
+        # What is not decoded is the move of a call's parameter.
+        kept = self._kept(decoded, state) if decoded else self._provenance(instruction.operands[1], state)
+        return values, dict.fromkeys(values, kept)
+
+    def _kept(self, decoded: Decoded, state: State) -> Provenance:
+        def through(*roles: str) -> Provenance:
+            found = (leaf for role in roles for leaf in leaves(decoded.operands[role]))
+            return NOWHERE.union(*(self._provenance(leaf, state) for leaf in found))
+
+        effects = decoded.effects
+        is_distance = effects.pointer_cancels and through(effects.pointer_cancels)
+        return NOWHERE if is_distance else through(*effects.pointer_from)
 
     def _loaded(
-        self, instruction: Instruction, state: State, reason: str
+        self, decoded: Decoded, state: State, reason: str
     ) -> tuple[dict[Register, Value], dict[Register, Provenance]]:
         """Parameters are known. Any other value is anything that its type allows."""
+        instruction = decoded.instruction
         items, operand = list(leaves(instruction.operands[0])), instruction.operands[1]
         assert isinstance(operand, Address)
-        type, space = types_of(instruction)[-1], next(iter(spaces(instruction)), "")
+        type, space = decoded.op.type, decoded.op.space or ""
         address = address_of(operand, lambda base: self._read(base, state))
         start = address if space.startswith("param") else address - window_start("param") if not space else None
         values, provenance = {}, {}
@@ -280,22 +292,22 @@ class SymbolicExecutor:
                 provenance[register] = frozenset([place]) if place else NOWHERE
         return values, provenance
 
-    def _converted(self, instruction: Instruction, state: State) -> Value | None:
-        space = next(iter(spaces(instruction)), "").partition("::")[0]
+    def _converted(self, decoded: Decoded, state: State) -> Value | None:
+        instruction, space = decoded.instruction, (decoded.op.space or "").partition("::")[0]
         value = self._read(instruction.operands[1], state)
         if instruction.opcode == "mapa":
             rank = unsigned(self._read(instruction.operands[2], state), 32)
             return value + (rank - unsigned(value, 32) // (1 << RANK_SHIFT) << RANK_SHIFT)
         if space not in WINDOWS:
             return value
-        if "to" in instruction.modifiers:
+        if decoded.op.to:
             return value - window_start(space)
-        return window_start(space) + unsigned(value, access_bytes(instruction) * 8)
+        return window_start(space) + unsigned(value, decoded.op.type.bits)
 
-    def _broadcast(self, instruction: Instruction, state: State) -> Value | None:
+    def _broadcast(self, decoded: Decoded, state: State) -> Value | None:
         """shfl.idx across the whole warp, of a value that the ids and parameters determine."""
-        value, lane, limits = (self._read(operand, state) for operand in instruction.operands[1:4])
-        if "idx" not in instruction.modifiers or not is_(limits, WARP_SIZE - 1) or self.world.lane.high < WARP_SIZE - 1:
+        value, lane, limits = (self._read(operand, state) for operand in decoded.instruction.operands[1:4])
+        if decoded.op.mode != "idx" or not is_(limits, WARP_SIZE - 1) or self.world.lane.high < WARP_SIZE - 1:
             return None
         if any(term in self.reasons for term in unknowns(value)) or not isinstance(lane, int):
             return None
@@ -304,7 +316,7 @@ class SymbolicExecutor:
     def _record(self, instruction: Instruction, state: State) -> None:
         reached = all_of(state.reached, self._guard(instruction, state))
         try:
-            found = list(footprints(instruction, self.world, lambda operand: self._read(operand, state)))
+            found = list(footprints(self.code[id(instruction)], self.world, lambda operand: self._read(operand, state)))
         except NotModelled as reason:
             self.unmodelled[id(instruction)] = str(reason)
             return

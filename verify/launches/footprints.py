@@ -6,23 +6,18 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from lanewise.ptx.ir import Address, Instruction, Not, Operand, Register, Vector
+from lanewise.ptx.ir import Address, Operand, Register
 from lanewise.sim.address_map import window_start
 from lanewise.sim.instructions.tensor.descriptors import row_addresses
-from lanewise.specs.banks import ROW_BYTES
-from lanewise.specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wmma_fragment
+from lanewise.sim.isa.decoded import Decoded
+from lanewise.sim.isa.effects import Access
+from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
-from lanewise.specs.types import TYPES, ElementType
 from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.lookup import lookup
 from lanewise.verify.terms.terms import Value, choose, equal, less, negate, signed, unknown, unsigned
 
 from .symbolic_launch import SymbolicLaunch
-
-_SPACES = ("global", "shared", "local", "const", "param")
-_HINTS = {"prefetch", "prefetchu", "applypriority", "createpolicy", "fence"}
-BARRIER_BYTES = 8
-TENSOR_ALIGNMENT = 128
 
 Read = Callable[[Operand], Value]
 
@@ -45,25 +40,17 @@ class NotModelled(Exception):
     pass
 
 
-def touches_memory(instruction: Instruction) -> bool:
-    if instruction.opcode == "wgmma":
-        return "mma_async" in instruction.modifiers
-    if instruction.opcode in _HINTS or "prefetch" in instruction.modifiers:
-        return False
-    return any(isinstance(operand, Address) for operand in instruction.operands)
+def named_accesses(decoded: Decoded) -> list[Access]:
+    """Those that an operand points to. A tensor map is read whole by the hardware, and not through an offset."""
+    return [access for access in decoded.effects.accesses if access.role and access.proxy != "tensormap"]
 
 
-def spaces(instruction: Instruction) -> list[str]:
-    return [name for name in instruction.modifiers if name.partition("::")[0] in _SPACES]
-
-
-def types_of(instruction: Instruction) -> list[ElementType]:
-    return [TYPES[name] for name in instruction.modifiers if name in TYPES]
-
-
-def access_bytes(instruction: Instruction) -> int:
-    count = next((int(name[1]) for name in instruction.modifiers if name in ("v2", "v4", "v8")), 1)
-    return count * types_of(instruction)[-1].size
+def steering_roles(decoded: Decoded) -> set[str]:
+    """The operands that its footprints may depend on."""
+    accesses = named_accesses(decoded)
+    if any(access.size is None for access in accesses):
+        return {role.name for role in decoded.form.sources if role.count is None}
+    return {name for access in accesses for name in (access.role, access.size) if isinstance(name, str)}
 
 
 def address_of(operand: Address, read: Read) -> Value:
@@ -72,90 +59,79 @@ def address_of(operand: Address, read: Read) -> Value:
     return (unsigned(base, 32) if is_short else base) + operand.offset
 
 
-def footprints(instruction: Instruction, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
-    opcode, modifiers = instruction.opcode, instruction.modifiers
-    named = spaces(instruction) or [""]
-    # Each address in the space that the instruction names for it. Any past those are mbarriers.
-    ends = [
-        Footprint(
-            address_of(operand, read), operand.base, named[i if i < len(named) else 0], BARRIER_BYTES, BARRIER_BYTES
-        )
-        for i, operand in enumerate(operand for operand in instruction.operands if isinstance(operand, Address))
-    ]
-    if opcode in ("ld", "ldu", "st", "atom", "red"):
-        size = access_bytes(instruction)
-        yield from (replace(ends[0], size=size, alignment=size), *ends[1:])
-    elif opcode in ("ldmatrix", "stmatrix"):
-        rows = 8 * next(count for count in (1, 2, 4) if f"x{count}" in modifiers)
-        yield replace(ends[0], size=ROW_BYTES, alignment=ROW_BYTES, when=less(world.lane, rows), rows=rows)
-    elif opcode == "mbarrier" or (opcode == "cp" and "mbarrier" in modifiers):
-        yield ends[0]
-    elif opcode == "tensormap":
-        yield from (replace(end, size=128, alignment=TENSOR_ALIGNMENT) for end in ends)
-    elif opcode == "cp" and "tensor" in modifiers:
-        yield from (_box(instruction, ends, world), *ends[2:])
-    elif opcode == "cp" and "bulk" in modifiers:
-        length = unsigned(read(instruction.operands[2]), 32)
-        yield from (*(replace(end, size=length, alignment=16) for end in ends[:2]), *ends[2:])
-    elif opcode == "cp":
-        yield from _cp_async(instruction, ends, read)
-    elif opcode == "wmma":
-        yield _wmma(instruction, ends[0], read)
-    elif opcode == "wgmma":
-        yield from _wgmma(instruction, read)
-    else:
-        raise NotModelled(f"the memory that {opcode} touches is not modelled")
+def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
+    """From what the form declares. Where that is not a run of bytes, the prover needs a rule of its own."""
+    for access in named_accesses(decoded):
+        operand = decoded.operands[access.role or ""]
+        if not isinstance(operand, Address):
+            yield _matrix_operand(decoded, access, read)
+            continue
+        start = Footprint(address_of(operand, read), operand.base, access.space or "", 0, access.alignment or 0)
+        if access.size is not None:
+            size = access.size if isinstance(access.size, int) else unsigned(_value(decoded, access.size, read), 32)
+            rows = access.lanes if access.is_row else 0
+            run = replace(start, size=size, when=less(world.lane, access.lanes), rows=rows)
+            yield run if access.alignment else _aligned_to(run, size)
+        elif access.queue == "cp.async":
+            yield _cp_async_source(decoded, start, read)
+        elif "tensor" in decoded.operands:
+            yield _box(decoded, start, world, read)
+        elif decoded.op.fragment:
+            yield _wmma(decoded, start, read)
+        else:
+            raise NotModelled(f"the memory that {decoded.op.opcode} touches is not modelled")
 
 
-def _cp_async(instruction: Instruction, ends: list[Footprint], read: Read) -> Iterator[Footprint]:
-    size, *extra = instruction.operands[2 : -1 if "L2::cache_hint" in instruction.modifiers else None]
-    whole = taken = read(size)
-    assert isinstance(whole, int)
-    if extra and (isinstance(extra[0], Not) or (isinstance(extra[0], Register) and extra[0].type.kind == "pred")):
-        taken = choose(read(extra[0]), 0, whole)
-    elif extra:
-        taken = unsigned(read(extra[0]), 32)
-    yield replace(ends[0], size=whole, alignment=whole)
-    yield replace(ends[1], size=taken, alignment=whole, when=negate(less(taken, 1)))
+def _value(decoded: Decoded, role: str, read: Read) -> Value:
+    operand = decoded.operands[role]
+    return 0 if operand is None else read(operand)
 
 
-def _box(instruction: Instruction, ends: list[Footprint], world: SymbolicLaunch) -> Footprint:
+def _aligned_to(footprint: Footprint, size: Value) -> Footprint:
+    if not isinstance(size, int):
+        raise NotModelled("its alignment is not a constant")
+    return replace(footprint, alignment=size)
+
+
+def _cp_async_source(decoded: Decoded, start: Footprint, read: Read) -> Footprint:
+    whole = taken = _value(decoded, "size", read)
+    if ignored := decoded.operands.get("ignored"):
+        taken = choose(read(ignored), 0, whole)
+    elif wanted := decoded.operands.get("wanted"):
+        taken = unsigned(read(wanted), 32)
+    return _aligned_to(replace(start, size=taken, when=negate(less(taken, 1))), whole)
+
+
+def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) -> Footprint:
     """The hardware clips the tensor's side of a copy, so only the box in shared memory can be out of bounds."""
-    tensor, box = sorted(ends[:2], key=lambda end: end.space != "global")
-    tensor_map = (
-        world.tensor_maps.get(tensor.address - window_start("param")) if isinstance(tensor.address, int) else None
-    )
-    if tensor_map is None or max(tensor_map.element_strides) > 1 or any("im2col" in m for m in instruction.modifiers):
+    tensor = decoded.operands["tensor"]
+    assert isinstance(tensor, Address)
+    address = address_of(tensor, read)
+    tensor_map = world.tensor_maps.get(address - window_start("param")) if isinstance(address, int) else None
+    if tensor_map is None or max(tensor_map.element_strides) > 1:
         raise NotModelled("the box's size is known only for a dense, tiled tensor map among the parameters")
     if not world.holds(tensor_map):
         raise NotModelled("its tensor map may describe more than its buffer holds")
-    return replace(box, size=math.prod(tensor_map.box) * tensor_map.element.size, alignment=TENSOR_ALIGNMENT)
+    return replace(start, size=math.prod(tensor_map.box) * tensor_map.element.size)
 
 
-def _shape(instruction: Instruction) -> str:
-    return next(name for name in instruction.modifiers if name[0] == "m" and name[1].isdigit())
-
-
-def _wmma(instruction: Instruction, start: Footprint, read: Read) -> Footprint:
+def _wmma(decoded: Decoded, start: Footprint, read: Read) -> Footprint:
     """Any one row of the matrix, or any one column."""
-    operand = next((name for name in ("a", "b") if name in instruction.modifiers), "c")
-    fragment = wmma_fragment(operand, _shape(instruction), types_of(instruction)[-1])
-    lines, length = fragment.shape if "row" in instruction.modifiers else fragment.shape[::-1]
-    pitch = signed(read(instruction.operands[2]), 32) if len(instruction.operands) > 2 else length
+    fragment, stride = decoded.op.fragment, decoded.operands["stride"]
+    lines, length = fragment.shape if decoded.op.order == "row" else fragment.shape[::-1]
+    pitch = signed(read(stride), 32) if stride else length
     address = start.address + unknown("line", 0, lines - 1) * pitch * fragment.bits // 8
     size = length * fragment.bits // 8
     return replace(start, address=address, size=size, alignment=min(size, 16))
 
 
-def _wgmma(instruction: Instruction, read: Read) -> Iterator[Footprint]:
-    _, a, b, *rest = instruction.operands
-    _, n, k = parse_shape(_shape(instruction))
-    element = types_of(instruction)[1]
-    flags = [bool(read(flag)) for flag in rest[-2:]] if element.bits == 16 else [False, False]
-    if not isinstance(a, Vector):
-        yield _described(read(a), 2, 2 * WARPGROUP_WARPS, flags[0])
-    depth = mma_form(f"m16n8k{k}", element, "sp" in instruction.modifiers).b.registers
-    yield _described(read(b), depth, n // 8, flags[1])
+def _matrix_operand(decoded: Decoded, access: Access, read: Read) -> Footprint:
+    """Of a wgmma, which names it by a descriptor."""
+    if access.queue != "wgmma" or access.role is None:
+        raise NotModelled(f"the memory that {decoded.op.opcode} touches is not modelled")
+    op, transposed = decoded.op, bool(_value(decoded, f"trans_{access.role}", read))
+    depth, blocks = (2, 2 * WARPGROUP_WARPS) if access.role == "a" else (op.form.b.registers, op.n // 8)
+    return _described(_value(decoded, access.role, read), depth, blocks, transposed)
 
 
 def _described(descriptor: Value, depth: int, blocks: int, transposed: bool) -> Footprint:

@@ -29,7 +29,7 @@ from lanewise.verify.terms.terms import (
 )
 
 from .executor import SymbolicExecutor, Visit
-from .footprints import spaces
+from .footprints import named_accesses
 from .symbolic_launch import MemoryObject, Size, SymbolicLaunch
 
 PATIENCE = 3  # after this many timeouts, each further question gets a tenth of the time
@@ -59,44 +59,45 @@ def prove_launch(
     check_timeout(timeout)
     if not isinstance(symbolic, Mapping):
         symbolic = {name: name for name in ([symbolic] if isinstance(symbolic, str) else symbolic)}
-    world = SymbolicLaunch(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout)
-    return prove_world(world, arch, timeout)
+    world = SymbolicLaunch(launch, symbolic, grid, sizes or {}, shared_bytes, assume, timeout, arch)
+    return prove_world(world, timeout)
 
 
-def prove_world(world: SymbolicLaunch, arch: str, timeout: float, only: str = "") -> Proof:
+def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:
         raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
-    prover = _Prover(world, arch, timeout, only)
+    prover = _Prover(world, timeout, only)
     claim = f"every access of {world.kernel.name} is aligned and in bounds"
     return conjunction(claim, prover.parts(), world.statements)
 
 
 class _Prover:
-    def __init__(self, world: SymbolicLaunch, arch: str, timeout: float, only: str) -> None:
+    def __init__(self, world: SymbolicLaunch, timeout: float, only: str) -> None:
         # These load every instruction, which proofs of layouts and copies can do without.
         from lanewise.sim.plan import Plan
 
         from .witness import Witnesses
 
-        Plan.of(world.launch, arch, [0])  # refuses PTX that is illegal or not modelled, by name and line
+        Plan.of(world.launch, world.arch.name, [0])  # refuses PTX that is illegal or not modelled, by name and line
         self.world, self.timeout, self.only = world, timeout, only
         self.executor = SymbolicExecutor(world)
-        self.witnesses = Witnesses(world, arch, only)
+        self.witnesses = Witnesses(world, world.arch.name, only)
         self.timeouts = 0
         self.order = [*world.assumptions.unknowns, *world.cta[::-1], world.warp, world.lane]
 
     def parts(self) -> list[Proof]:
         executor, describe = self.executor, self.world.kernel.describe
-        instructions = sorted(executor.instructions.values(), key=lambda instruction: instruction.line)
-        instructions = [i for i in instructions if self.only in " ".join(spaces(i))]
+        code = sorted(executor.instructions.values(), key=lambda decoded: decoded.instruction.line)
+        spaces = {decoded: [access.space or "" for access in named_accesses(decoded)] for decoded in code}
+        code = [decoded for decoded in code if any(self.only in space for space in spaces[decoded])]
         try:
             executor.walk()
         except Unfollowable as reason:
-            return [Proof(describe(instruction), "unknown", str(reason)) for instruction in instructions]
-        proofs = [(instruction, self._instruction(instruction)) for instruction in instructions]
+            return [Proof(describe(decoded.instruction), "unknown", str(reason)) for decoded in code]
+        proofs = {decoded: self._instruction(decoded.instruction) for decoded in code}
         # That a parameter is read from its own place is not worth a line.
-        return [proof for i, proof in proofs if not (proof and i.opcode == "ld" and "param" in i.modifiers)]
+        return [proof for decoded, proof in proofs.items() if not (proof and spaces[decoded] == ["param"])]
 
     def _instruction(self, instruction: Instruction) -> Proof:
         claim, key = self.world.kernel.describe(instruction), id(instruction)
@@ -206,7 +207,7 @@ class _Prover:
         if not self._is_exact(same, visit.reached, first_trip=point):
             return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}")
         proof = self._refuted(visit, point, story, self.witnesses.at(point).launch)
-        loads = instruction.opcode == "ldmatrix"
+        loads = "read" in self.executor.code[id(instruction)].effects.modes
         return replace(proof, notes=("the hardware allows this, and loads the row twice",) if loads else ())
 
     def _is_exact(self, *values: Value, first_trip: Point | None = None) -> bool:

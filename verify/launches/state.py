@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lanewise.ptx.flow import leaves, reachable, reads, writes
-from lanewise.ptx.ir import Address, Function, Instruction, Operand, Register, Symbol, Vector
+from lanewise.ptx.flow import ends_block, leaves, reachable, reads, writes
+from lanewise.ptx.ir import Address, Function, Instruction, Register, Statement, Symbol
+from lanewise.sim.isa.decoded import Code, Decoded, items_of
+from lanewise.sim.isa.effects import Access, Control
 from lanewise.specs.types import TYPES
 from lanewise.verify.terms.terms import Value, all_of, any_of, choose, conjuncts, is_
 
-from .footprints import access_bytes, spaces, touches_memory
+from .footprints import named_accesses, steering_roles
 from .symbolic_launch import MemoryObject
 
 Provenance = frozenset[MemoryObject]
@@ -53,59 +55,46 @@ def slot(name: str, offset: int, size: int) -> Register:
     return Register(f"{name}+{offset}", TYPES[f"b{8 * size}"])
 
 
-def with_parameters_in_registers(function: Function) -> Function:
-    """The function with moves in place of its loads and stores of the parameters of calls."""
+def with_parameters_in_registers(function: Function, code: Code) -> Function:
+    """The function with moves in place of its loads and stores of the parameters of calls. They are not in `code`."""
     own = () if function.is_entry else (*function.parameters, *function.results)
     names = {v.name for v in (*function.variables, *own) if not isinstance(v, Register) and v.space == "param"}
-    body = []
+    body: list[Statement] = []
     for statement in function.body or ():
-        if isinstance(statement, Instruction) and (address := _parameter_address(statement, names)):
-            body += _as_moves(statement, address)
-        else:
-            body.append(statement)  # type: ignore[arg-type]
+        body += (_as_moves(code[id(statement)], names) if id(statement) in code else None) or [statement]
     return replace(function, body=tuple(body))
 
 
-def _parameter_address(instruction: Instruction, names: set[str]) -> Address | None:
-    if instruction.opcode not in ("ld", "st") or not any(space.startswith("param") for space in spaces(instruction)):
-        return None
-    address = instruction.operands[instruction.opcode == "ld"]
-    return (
-        address
-        if isinstance(address, Address) and isinstance(address.base, Symbol) and address.base.name in names
-        else None
-    )
-
-
-def _as_moves(instruction: Instruction, address: Address) -> list[Instruction]:
-    assert isinstance(address.base, Symbol)
-    data = instruction.operands[instruction.opcode == "st"]
-    items: tuple[Operand, ...] = data.items if isinstance(data, Vector) else (data,)
-    size, name = access_bytes(instruction) // len(items), instruction.modifiers[-1]
+def _as_moves(decoded: Decoded, names: set[str]) -> list[Instruction]:
+    """Empty, unless it loads or stores one of these parameters."""
+    match named_accesses(decoded):
+        case [Access(str(role), mode, str(space))] if space.startswith("param"):
+            address = decoded.operands[role]
+        case _:
+            return []
+    if not (isinstance(address, Address) and isinstance(address.base, Symbol) and address.base.name in names):
+        return []
+    instruction, element, loads = decoded.instruction, decoded.op.type, mode == "read"
     moves = []
-    for i, item in enumerate(items):
-        home = slot(address.base.name, address.base.offset + address.offset + i * size, size)
-        operands = (item, home) if instruction.opcode == "ld" else (home, item)
-        moves.append(replace(instruction, opcode="cvt", modifiers=(name, name), operands=operands))
+    for i, item in enumerate(items_of(instruction.operands[not loads])):
+        home = slot(address.base.name, address.base.offset + address.offset + i * element.size, element.size)
+        moves.append(instruction.derived(f"cvt.{element}.{element}", *((item, home) if loads else (home, item))))
     return moves
 
 
-def relevant_registers(instructions: Sequence[Instruction]) -> set[Register]:
+def relevant_registers(instructions: Sequence[Instruction], code: Code) -> set[Register]:
     """Those that an address, a branch or a call may depend on. The rest, such as all the data, need no terms."""
     sources: dict[Register, list[Register]] = {}
     wanted: list[Register] = []
     for instruction in instructions:
-        in_memory = touches_memory(instruction)
+        decoded = code.get(id(instruction))
+        in_memory = decoded is not None and bool(named_accesses(decoded))
         for register in writes(instruction):
             sources.setdefault(register, []).extend(() if in_memory else reads(instruction))
             wanted += [register] if "+" in register.name else []
-        if instruction.opcode in ("bra", "brx", "ret", "exit", "trap", "call", "cp"):
-            wanted += reads(instruction)
-        elif instruction.opcode == "wgmma" and in_memory:
-            wanted += [operand for operand in instruction.operands[1:3] if isinstance(operand, Register)]
-            wanted += [leaf for leaf in leaves(instruction.guard) if isinstance(leaf, Register)]
-        elif in_memory:
-            stride = instruction.operands[2:] if instruction.opcode == "wmma" else ()
-            steering = (instruction.guard, *stride, *(o for o in instruction.operands if isinstance(o, Address)))
+        if decoded and in_memory:
+            steering = (instruction.guard, *(decoded.operands[role] for role in steering_roles(decoded)))
             wanted += [leaf for operand in steering for leaf in leaves(operand) if isinstance(leaf, Register)]
+        elif ends_block(instruction) or (decoded and decoded.effects.control is Control.CALL):
+            wanted += reads(instruction)
     return set(reachable(wanted, lambda register: sources.get(register, ())))

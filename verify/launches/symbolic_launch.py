@@ -18,8 +18,8 @@ from lanewise.ptx.launches.memory_image import allocations, pack_parameters
 from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from lanewise.ptx.launches.values import Scratch, Struct
 from lanewise.ptx.limits import MAX_GRID
-from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, global_start, pack
-from lanewise.specs.architectures import WARP_SIZE
+from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, pack
+from lanewise.specs.architectures import WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.expressions import Expression, names_in
 from lanewise.verify.layouts.prove import read_size
@@ -49,8 +49,9 @@ class SymbolicLaunch:
         shared_bytes: Size | None,
         assume: str | Sequence[str],
         timeout: float,
+        arch: str,
     ) -> None:
-        self.launch, self.kernel = launch, launch.kernel
+        self.launch, self.kernel, self.arch = launch, launch.kernel, architecture(arch)
         self.symbolic = {_parameter(launch, name, which): name for name, which in symbolic.items()}
         if len(self.symbolic) < len(symbolic):
             raise InputError("two symbolic names are given to one parameter")
@@ -68,7 +69,7 @@ class SymbolicLaunch:
         strided = [name for name, array in launch.buffers.items() if array.size and array.nbytes < _span(array)]
         self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
         self._ids()
-        self.map = AddressMap(self.kernel.module, self.kernel.function)
+        self.map = AddressMap(self.kernel.module, self.kernel.function, self.arch)
         self.places: list[MemoryObject] = []
         self._variables: dict[tuple[str, str], MemoryObject] = {}
         self._place_variables()
@@ -136,7 +137,7 @@ class SymbolicLaunch:
     def _place_arguments(self) -> None:
         launch = self.launch
         found = allocations(launch)
-        starts = [global_start(len(self.map.globals) + i) + allocation.skew for i, allocation in enumerate(found)]
+        starts = self.map.place(found)
         if strays := [name for name in self.sizes if name not in launch.buffers]:
             raise InputError(f"the launch has no buffer {strays[0]!r}; it has {', '.join(launch.buffers) or 'none'}")
         buffers = {}

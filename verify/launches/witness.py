@@ -11,6 +11,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.values import with_arrays
 from lanewise.sim.check.bounds import Bounds
 from lanewise.sim.check.dependence import Dependence
+from lanewise.sim.check.provenance import Provenance
 from lanewise.sim.check.report import Log
 from lanewise.sim.engine.faults import Fault, Kind
 from lanewise.sim.plan import Plan
@@ -56,12 +57,12 @@ class _BadAccesses(Bounds):
     """The checker's bounds for each variable and view, and the engine's own faults, instruction by instruction."""
 
     def __init__(self, run: Plan, only: str) -> None:
-        super().__init__(Dependence(run.program(self)), _EachLine(run.launch.kernel))
+        super().__init__(Provenance(Dependence(run.program())), _EachLine(run.launch.kernel))
         self.only = only
         self.faulted: set[int] = set()
 
     def survives(self, fault: Fault, count: int) -> bool:
-        elsewhere = self.only and f"{self.only} memory" not in fault.message
+        elsewhere = self.only and fault.space != self.only
         if fault.kind is Kind.MISALIGNED or (fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere):
             self.faulted.add(fault.line)
         return True

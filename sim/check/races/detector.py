@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from lanewise.sim.engine.faults import Kind, Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.isa.effects import Access
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from . import conflicts
 from .clocks import Agent
-from .history import History
+from .history import SITE, History
 from .knowledge import active_threads
 from .mbarriers import MbarrierPhases
 from .memory_model import Site, Strength
@@ -43,14 +44,15 @@ class StartAgain(Exception):
 
 
 @dataclass(frozen=True)
-class Access:
+class Touch:
+    """One execution of an access."""
+
     lanes: Lanes
     span: Span
     size: int
-    writes: bool
-    queue: str | None
+    access: Access
     per_warp: bool
-    values: Array
+    values: Array = field(default_factory=lambda: _NO_VALUES)
 
 
 class Races(Observer):
@@ -61,10 +63,10 @@ class Races(Observer):
         self.model, self.clocks = ordering.model, ordering.clocks
         self.histories: dict[Region, History] = {}
         self.sites: list[Site] = []
-        self._numbers: dict[tuple[Step, bool, str | None, str], int] = {}
-        self._table = np.zeros((0, 6), np.int32)
+        self._numbers: dict[tuple[Step, Access, str], int] = {}
+        self._table = np.zeros(0, SITE)
         self._unrecorded: set[int] = set()
-        self._unsignalled: list[Access] = []  # made by a copy that has yet to name its mbarrier
+        self._unsignalled: list[Touch] = []  # made by a copy that has yet to name its mbarrier
 
     def finish(self, batch: Batch) -> None:
         """Shared memory ends with its CTA, which must therefore outlive the copies that read it."""
@@ -81,69 +83,72 @@ class Races(Observer):
             )
             log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, per_warp: bool) -> None:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
-            if mode in ("read", "update"):
-                self._take(Access(lanes, span, size, mode == "update", queue, per_warp, _NO_VALUES), mode)
+            if access.mode in ("read", "update"):
+                self._take(Touch(lanes, span, size, access, per_warp))
 
-    def storing(self, lanes: Lanes, span: Span, words: Array, queue: str | None, per_warp: bool) -> None:
-        self._take(Access(lanes, span, len(words) * words.itemsize, True, queue, per_warp, words), "write")
+    def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
+        self._take(Touch(lanes, span, len(words) * words.itemsize, access, per_warp, words))
 
     def before(self, lanes: Lanes) -> None:
-        op = lanes.step.op
-        queue = "wgmma" if op.opcode == "wgmma" and lanes.step.writes else None
-        if op.opcode == "cp":
-            queue = "cp.async" if op.cache else "bulk" if "bulk_group" in op.modifiers else None
-        if queue:
+        if queue := lanes.step.effects.issues:
             knowledge, threads = self.ordering.batches[lanes.batch], active_threads(lanes)
             knowledge.issued[queue][threads] += 1
             knowledge.issued_by[queue][threads] = lanes.step.pc
 
     def mbarrier(self, lanes: Lanes, offsets: Array, event: str, detail: Any = None) -> None:
-        accesses, self._unsignalled = self._unsignalled, []
-        for access in accesses:
-            if np.array_equal(access.lanes.ctas, lanes.ctas):
-                named = offsets.max(2, keepdims=True) if access.per_warp else offsets
-                self._record(access, self.phases.columns(lanes.batch, np.where(named == ABSENT, named.max(), named)))
+        touches, self._unsignalled = self._unsignalled, []
+        for touch in touches:
+            if np.array_equal(touch.lanes.ctas, lanes.ctas):
+                named = offsets.max(2, keepdims=True) if touch.per_warp else offsets
+                self._record(touch, self.phases.columns(lanes.batch, np.where(named == ABSENT, named.max(), named)))
 
-    def _take(self, access: Access, mode: str) -> None:
-        lanes, region = access.lanes, access.span.region
+    def _take(self, touch: Touch) -> None:
+        lanes, region = touch.lanes, touch.span.region
         if region.space not in ("global", "shared"):
             return
         if region.space == "global" and region.start not in self.written:
-            if not access.writes:
+            if touch.access.mode == "read":
                 self._unrecorded.add(region.start)
                 return
             self.written.add(region.start)
             if region.start in self._unrecorded:
                 raise StartAgain
-        if access.queue == "mbarrier":
-            self._unsignalled.append(access)
+        if touch.access.queue == "mbarrier":
+            self._unsignalled.append(touch)
             return
-        self._record(access)
-        if self.ordering.signals and lanes.step.is_strong:
+        self._record(touch)
+        if self.ordering.signals and lanes.step.effects.is_strong:
             self.ordering.signals.access(
-                lanes, self.ordering.batches[lanes.batch], access.span, mode, self.ordering.now
+                lanes, self.ordering.batches[lanes.batch], touch.span, touch.access.mode, self.ordering.now
             )
 
-    def _site(self, access: Access) -> int:
-        key = (access.lanes.step, access.writes, access.queue, access.span.region.space)
+    def _site(self, touch: Touch) -> int:
+        key = (touch.lanes.step, touch.access, touch.span.region.space)
         if key not in self._numbers:
             self._numbers[key] = len(self.sites)
             site = self.model.site(*key)
             self.sites.append(site)
-            row = (site.writes, site.strength, site.scope, site.agent, site.is_async_proxy, site.observes)
-            self._table = np.vstack([self._table, np.array(row, np.int32)])
+            row = (
+                site.writes,
+                site.strength,
+                site.step.effects.scope,
+                site.agent,
+                site.needs_proxy_fence,
+                site.observes,
+            )
+            self._table = np.append(self._table, np.array(row, SITE))
         return self._numbers[key]
 
-    def _record(self, access: Access, columns: Array | None = None) -> None:
-        lanes, region, number = access.lanes, access.span.region, self._site(access)
+    def _record(self, touch: Touch, columns: Array | None = None) -> None:
+        lanes, region, number = touch.lanes, touch.span.region, self._site(touch)
         site, knowledge = self.sites[number], self.ordering.batches[lanes.batch]
         threads, active = lanes.threads, lanes.active
-        if access.per_warp:
+        if touch.per_warp:
             threads, active = threads[..., :1] + active.argmax(2)[..., None], np.asarray(active.any(2, keepdims=True))
-        offsets, values = access.span.offsets, access.values if columns is None else _NO_VALUES
-        shape = (*lanes.shape[:2], offsets.shape[2] if access.per_warp else WARP_SIZE)
+        offsets, values = touch.span.offsets, touch.values if columns is None else _NO_VALUES
+        shape = (*lanes.shape[:2], offsets.shape[2] if touch.per_warp else WARP_SIZE)
         if offsets.shape != shape:
             if values.size:
                 spread = np.broadcast_to(values.reshape(-1, *offsets.shape), (len(values), *shape))
@@ -153,25 +158,38 @@ class Races(Observer):
         if site.agent in (Agent.THREAD, Agent.MBARRIER):
             stamps = np.full((len(threads), 1), self.ordering.now, np.int32)
         else:
-            stamps = knowledge.issued[access.queue or ""][threads]
+            stamps = knowledge.issued[touch.access.queue or ""][threads]
         columns = knowledge.column(site.agent, threads) if columns is None else columns.reshape(len(threads), -1)
 
         past = self.histories.get(region) or self.histories.setdefault(region, History(region))
-        past.prepare(access.size, offsets.size)
-        tally = np.zeros((len(self.sites), 2, conflicts.FIELDS), np.int64)
-        geometry = (past.skew, past.shift, access.size, past.items, knowledge.per_cta, knowledge.per_cluster)
-        scans_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
-        offsets = offsets.reshape(len(threads), -1)
-        past.items = past.items + offsets.size & 0x7FFFFFFF
-        conflicts.record(
-            *(past.heads, past.entries, geometry, self._table, number, scans_strong),
-            *(offsets, threads, stamps, columns.astype(np.int32), region.bytes, values.view(np.uint8)),
-            *(lanes.batch.clusters, knowledge.clock, knowledge.own, self.clocks.rows, self.clocks.starts, tally),
-            np.empty((64, 2), np.int64),
+        lists = past.prepared(self._table, touch.size, offsets.size)
+        order = conflicts.Order(
+            knowledge.clock,
+            knowledge.own,
+            self.clocks.rows,
+            self.clocks.starts,
+            lanes.batch.clusters,
+            knowledge.per_cta,
+            knowledge.per_cluster,
         )
-        for other, why in zip(*np.nonzero(tally[..., conflicts.COUNT]), strict=True):
+        meets_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
+        offsets = offsets.reshape(len(threads), -1)
+        items = conflicts.Items(
+            number,
+            touch.size,
+            meets_strong,
+            offsets,
+            threads,
+            stamps,
+            columns.astype(np.int32),
+            values.view(np.uint8),
+            region.bytes,
+        )
+        tally = np.zeros((len(self.sites), 2), conflicts.CONFLICT)
+        conflicts.record(lists, order, items, tally, np.empty((64, 2), np.int64))
+        for other, why in zip(*np.nonzero(tally["count"]), strict=True):
             found = tally[other, why]
-            thread = np.broadcast_to(threads, offsets.shape).flat[found[conflicts.EXAMPLE]]
+            thread = np.broadcast_to(threads, offsets.shape).flat[found["item"]]
             self._report(lanes, region, self.sites[other], site, thread, found, why == conflicts.UNFENCED)
 
     def _report(
@@ -187,10 +205,8 @@ class Races(Observer):
             return
 
         def describe() -> Finding:
-            other = Batch(lanes.machine, 0, found[conflicts.OTHER_CLUSTER, None]).thread_at(
-                found[conflicts.OTHER_THREAD]
-            )
-            thread, offset = batch.thread_at(index), int(found[conflicts.OFFSET])
+            other = Batch(lanes.machine, 0, found["cluster"][None]).thread_at(int(found["thread"]))
+            thread, offset = batch.thread_at(index), int(found["offset"])
             name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
             is_async = unfenced or earlier.agent is not Agent.THREAD or later.agent is not Agent.THREAD
             kind = Kind.ASYNC_HAZARD if is_async else Kind.RACE
@@ -211,7 +227,7 @@ class Races(Observer):
             return Finding(kind, message, (log.place(one, other), log.place(two, thread)))
 
         key = ("race", frozenset((log.cause(one), log.cause(two))), region.name)
-        log.add(key, int(found[conflicts.COUNT]), describe, int(found[conflicts.DISTANCE]))
+        log.add(key, int(found["count"]), describe, int(found["distance"]))
 
 
 def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfenced: bool) -> tuple[str, str]:

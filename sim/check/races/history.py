@@ -7,6 +7,8 @@ stands for some lanes of one warp at one moment; for wgmma, whose agents are war
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -16,95 +18,131 @@ from lanewise.sim.numerics.compiled import compiled
 from lanewise.specs.architectures import WARP_SIZE
 
 MAX_BYTES = 6 << 30
+LAST_ITEM = 0x7FFFFFFF
 WRITES, READS, STRONG = range(3)
-# The fields of an entry. Entry 0 ends a list, and holds the free list and the number of entries ever used.
-NEXT, SITE, CLUSTER_NUMBER, THREAD, LANES, STAMP, COLUMN, ITEM, DEPTH = range(9)
-# The fields of a site.
-IS_WRITE, STRENGTH, SCOPE, AGENT, IS_ASYNC_PROXY, OBSERVES = range(6)
+
+# Entry 0 ends a list. Its `next` starts the free list, and its `depth` counts the entries ever used.
+ENTRY = np.dtype(
+    [
+        ("next", np.int32),
+        ("site", np.int32),
+        ("cluster", np.int32),  # its number in the grid
+        ("thread", np.int32),  # the first of the 32, counted in its cluster
+        ("lanes", np.uint32),
+        ("stamp", np.int32),  # what a clock must have reached for the access to be over
+        ("column", np.int32),  # of the clocks, for the first lane
+        ("item", np.int32),  # how many accesses to the region came before, modulo 2**31
+        ("depth", np.int32),  # about how long the list is from here on
+    ]
+)
+# A `Site`, for compiled code.
+SITE = np.dtype(
+    [(name, np.int32) for name in ("writes", "strength", "scope", "agent", "needs_proxy_fence", "observes")]
+)
+
+
+class Lists(NamedTuple):
+    """A history, for compiled code. A byte's granule is (offset + skew) >> shift."""
+
+    heads: Array  # by granule and list
+    entries: Array
+    sites: Array
+    skew: int
+    shift: int
+    items: int
 
 
 class History:
     def __init__(self, region: Region) -> None:
         self.region, self.skew, self.shift = region, region.start % 16, 4
         self.heads = np.zeros(((region.bytes.size + 31) // 16, 3), np.int32)
-        self.entries = np.zeros((1, 9), np.int32)
-        self.items = 0  # accesses so far, modulo 2**31
+        self.entries = np.zeros(1, ENTRY)
+        self.items = 0
 
-    def prepare(self, size: int, count: int) -> None:
-        """Makes room for `count` accesses of `size` bytes."""
+    def prepared(self, sites: Array, size: int, count: int) -> Lists:
+        """With room for `count` more accesses of `size` bytes."""
         shift = min(self.shift, (size & -size).bit_length() - 1)
         if shift < self.shift:
             factor = 1 << self.shift - shift
-            self._reserve(int(self.entries[0, SITE]) * (factor - 1), self.heads.nbytes * factor)
+            self._reserve(self._used * (factor - 1), self.heads.nbytes * factor)
             self.heads, self.shift = _refined(self.heads, self.entries, factor), shift
         self._reserve(count * (size >> self.shift), self.heads.nbytes)
+        before, self.items = self.items, self.items + count & LAST_ITEM
+        return Lists(self.heads, self.entries, sites, self.skew, self.shift, before)
+
+    @property
+    def _used(self) -> int:
+        return int(self.entries["depth"][0])
 
     def _reserve(self, count: int, other_bytes: int) -> None:
-        used = int(self.entries[0, SITE]) + 1
-        if (used + count) * self.entries[0].nbytes + other_bytes > MAX_BYTES:
+        used = self._used + 1
+        if (used + count) * ENTRY.itemsize + other_bytes > MAX_BYTES:
             raise Incomplete(f"the accesses to {self.region.name} take over {MAX_BYTES >> 30} GiB to track")
         if used + count > len(self.entries):
-            grown = np.empty((4 * (used + count), 9), np.int32)  # pages that are never used cost nothing
-            grown[:used] = self.entries[:used]
+            grown = np.empty(4 * (used + count), ENTRY)  # pages that are never used cost nothing
+            grown.view(np.uint8)[: used * ENTRY.itemsize] = self.entries[:used].view(np.uint8)
             self.entries = grown
 
 
 @compiled(forceinline=True, _nrt=False)
 def new_entry(entries: Array) -> int:
-    entry = entries[0, NEXT]
-    if entry:
-        entries[0, NEXT] = entries[entry, NEXT]
-        return entry
-    entries[0, SITE] += 1
-    return entries[0, SITE]
+    pool = entries[0]
+    index = pool.next
+    if index:
+        pool.next = entries[index].next
+        return index
+    pool.depth += 1
+    return pool.depth
 
 
 @compiled(forceinline=True, _nrt=False)
-def remove(heads: Array, entries: Array, granule: int, which: int, previous: int, entry: int) -> None:
+def remove(lists: Lists, granule: int, which: int, previous: int, index: int) -> None:
+    entries = lists.entries
     if previous:
-        entries[previous, NEXT] = entries[entry, NEXT]
+        entries[previous].next = entries[index].next
     else:
-        heads[granule, which] = entries[entry, NEXT]
-    entries[entry, NEXT], entries[0, NEXT] = entries[0, NEXT], entry
+        lists.heads[granule, which] = entries[index].next
+    entries[index].next, entries[0].next = entries[0].next, index
 
 
 @compiled
 def _refined(heads: Array, entries: Array, factor: int) -> Array:
+    """Cuts each granule into `factor`, which all start with its lists."""
     finer = np.zeros((len(heads) * factor, 3), np.int32)
     for granule in range(len(heads)):
         for which in range(3):
             finer[granule * factor, which] = heads[granule, which]
             for part in range(granule * factor + 1, (granule + 1) * factor):
-                entry, last = heads[granule, which], 0
-                while entry:
+                index, last = heads[granule, which], 0
+                while index:
                     twin = new_entry(entries)
-                    for i in range(9):
-                        entries[twin, i] = entries[entry, i]
+                    entries[twin] = entries[index]
                     if last:
-                        entries[last, NEXT] = twin
+                        entries[last].next = twin
                     else:
                         finer[part, which] = twin
-                    entry, last = entries[entry, NEXT], twin
+                    index, last = entries[index].next, twin
     return finer
 
 
 @compiled(_nrt=False)
-def prune(heads: Array, entries: Array, sites: Array, granule: int, which: int, seen: Array) -> None:
-    """Drops the entries whose lanes have all made a later access of the same kind."""
+def prune(lists: Lists, granule: int, which: int, seen: Array) -> None:
+    """Drops the entries whose lanes have all made a later access of the same kind. `seen` is a small hash table."""
     for slot in range(len(seen)):
         seen[slot, 0] = -1
-    entry, previous, depth = heads[granule, which], 0, 0
-    while entry:
-        following, site = entries[entry, NEXT], entries[entry, SITE]
-        kind = sites[site, IS_WRITE] + 2 * sites[site, STRENGTH] + 8 * sites[site, SCOPE] + 32 * sites[site, OBSERVES]
-        key = (np.int64(entries[entry, CLUSTER_NUMBER]) << 20 | entries[entry, COLUMN]) << 6 | kind
-        slot = (entries[entry, THREAD] // WARP_SIZE + 7 * entries[entry, CLUSTER_NUMBER] + 13 * kind) % len(seen)
+    index, previous, depth = lists.heads[granule, which], 0, 0
+    while index:
+        entry = lists.entries[index]
+        following, site = entry.next, lists.sites[entry.site]
+        kind = site.writes + 2 * site.strength + 8 * site.scope + 32 * site.observes
+        key = (np.int64(entry.cluster) << 20 | entry.column) << 6 | kind
+        slot = (entry.thread // WARP_SIZE + 7 * entry.cluster + 13 * kind) % len(seen)
         if seen[slot, 0] != key:
             seen[slot, 0], seen[slot, 1] = key, 0
-        if entries[entry, LANES] & ~seen[slot, 1] == 0:
-            remove(heads, entries, granule, which, previous, entry)
+        if entry.lanes & ~seen[slot, 1] == 0:
+            remove(lists, granule, which, previous, index)
         else:
-            seen[slot, 1] |= entries[entry, LANES]
-            previous, depth = entry, depth + 1
-        entry = following
-    entries[heads[granule, which], DEPTH] = depth
+            seen[slot, 1] |= entry.lanes
+            previous, depth = index, depth + 1
+        index = following
+    lists.entries[lists.heads[granule, which]].depth = depth

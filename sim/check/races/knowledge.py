@@ -13,9 +13,6 @@ from lanewise.sim.engine.lanes import Lanes
 
 from .clocks import Agent, Clocks, runs
 
-# Scopes, from narrow to wide.
-CTA, CLUSTER, GPU = range(3)
-
 
 def active_threads(lanes: Lanes) -> Array:
     return lanes.threads.reshape(-1) if lanes.mask is None else lanes.threads[lanes.active]

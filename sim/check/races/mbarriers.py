@@ -14,11 +14,12 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.program.decode import Step
+from lanewise.sim.isa.effects import CTA
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent, runs
-from .knowledge import CLUSTER, CTA, Knowledge
+from .knowledge import Knowledge
 from .ordering import Ordering
 
 MAX_MBARRIERS = 256  # in one CTA
@@ -69,7 +70,7 @@ class MbarrierPhases(Observer):
                 latest = waits.setdefault(column, np.zeros((knowledge.count, 2), np.int32))
                 latest[threads[columns[groups] == column]] = now, lanes.step.pc
             done = knowledge.holding(_keys("done", unique))[groups]
-            if "relaxed" in lanes.step.op.modifiers:
+            if not lanes.step.effects.acquires:
                 knowledge.observed[CTA][threads] = self.clocks.join(knowledge.observed[CTA][threads], done)
             else:
                 knowledge.learn(threads, done)
@@ -82,20 +83,20 @@ class MbarrierPhases(Observer):
             knowledge.deposit(_keys("done", completed), self.clocks.add(rows))
 
     def _arrive(self, lanes: Lanes, knowledge: Knowledge, threads: Array, barriers: Array, groups: Array) -> None:
-        op, count = lanes.step.op, barriers.size
-        if op.spelling.startswith("cp.async.mbarrier"):
+        effects, count = lanes.step.effects, barriers.size
+        if effects.arrives == "cp.async":
             if Agent.COPY not in self.clocks.agents:
                 return
             rows = self.clocks.copies(np.zeros(count, np.int32))
             rows[groups, knowledge.column(Agent.COPY, threads)] = knowledge.issued["cp.async"][threads]
             given = self.clocks.add(rows)
-        elif op.action not in ("arrive", "arrive_drop"):
+        elif not effects.arrives:
             return
-        elif op.order == "relaxed":
-            given = knowledge.published_at_fence(CLUSTER if op.scope == "cluster" else CTA, threads, groups, count)
+        elif not effects.releases:
+            given = knowledge.published_at_fence(effects.scope, threads, groups, count)
         else:
             given = knowledge.published(threads, groups, count, self.ordering.now)
-        if Agent.WGMMA in self.clocks.agents and op.action:
+        if Agent.WGMMA in self.clocks.agents and effects.arrives == "thread":
             given = self._for_whole_warpgroups(knowledge, threads, groups, given)
         knowledge.deposit(_keys("open", barriers), given)
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+from lanewise.ptx.ir import Immediate
 from lanewise.sim.check.dependence import Dependence
-from lanewise.sim.program.decode import Program, Step
+from lanewise.sim.isa.effects import GPU, Access, Queue
+from lanewise.sim.program.steps import Program, Step
 
 from .clocks import Agent
-from .knowledge import CLUSTER, CTA, GPU
-
-_SCOPES = {"cta": CTA, "cluster": CLUSTER}
 
 
 class Strength(IntEnum):
@@ -26,92 +25,112 @@ class Strength(IntEnum):
 SAFE = 2 * Strength.VOLATILE
 
 
+_AGENTS: dict[Queue | None, Agent] = {
+    None: Agent.THREAD,
+    "cp.async": Agent.COPY,
+    "wgmma": Agent.WGMMA,
+    "mbarrier": Agent.MBARRIER,
+    "bulk": Agent.BULK,
+}
+_MAX_COMMIT_DEPTH = 64
+
+
+def agent_of(access: Access) -> Agent:
+    """Who must be known to have got past an access."""
+    return Agent.BULK_READ if (access.queue, access.mode) == ("bulk", "read") else _AGENTS[access.queue]
+
+
 @dataclass(frozen=True)
 class Site:
     """One kind of access by one step: a cp.async has two."""
 
     step: Step
-    writes: bool
+    access: Access
     strength: Strength
-    scope: int
-    agent: Agent  # who must be known to have got past it
-    is_async_proxy: bool
+    needs_proxy_fence: bool
+
+    @property
+    def writes(self) -> bool:
+        return self.access.mode != "read"
+
+    @property
+    def agent(self) -> Agent:
+        return agent_of(self.access)
 
     @property
     def observes(self) -> bool:
         """Whether its thread learns the value there, and so comes after the atomics that made that value."""
-        return self.strength >= Strength.VOLATILE and any(slot not in self.step.dead for slot in self.step.writes)
+        return self.strength >= Strength.VOLATILE and self.step.result_is_used
 
     @property
     def noun(self) -> str:
-        verb = "atomic" if self.writes and self.step.op.operation else "write" if self.writes else "read"
+        verb = "atomic" if self.access.mode == "update" else self.access.mode
         if self.agent is Agent.THREAD:
             return verb
-        return f"{ {Agent.COPY: 'cp.async', Agent.WGMMA: 'wgmma'}.get(self.agent, 'asynchronous') } {verb}"
-
-
-def scope_of(step: Step) -> int:
-    return _SCOPES.get(step.op.scope, GPU)
+        return f"{self.access.queue if self.agent in (Agent.COPY, Agent.WGMMA) else 'asynchronous'} {verb}"
 
 
 class MemoryModel:
-    """The parts of the memory model that a program uses."""
+    """The parts of the memory model that a program uses. The checker pays for no others."""
 
     def __init__(self, program: Program, dependence: Dependence) -> None:
         self.dependence = dependence
         steps = program.steps
-        spellings = {step.op.spelling for step in steps}
+        accesses = {access for step in steps for access in step.effects.accesses}
+        self.uses_async_proxy = any(access.proxy == "async" for access in accesses)
+        self.agents = _agents(accesses, self.uses_async_proxy)
+        self.commit_depth = 1 + min(max(map(_groups_left_pending, steps)), _MAX_COMMIT_DEPTH)
+        self._fences_global_proxy = any(
+            step.effects.fence == "async" and "global" in step.effects.fenced_spaces for step in steps
+        )
 
-        def uses(*starts: str) -> bool:
-            return any(spelling.startswith(starts) for spelling in spellings)
-
-        copies = any(step.op.opcode == "cp" and step.op.cache for step in steps)
-        self.uses_async_proxy = uses("cp.async.bulk", "cp.reduce", "wgmma")
-        wanted = {
-            Agent.COPY: copies,
-            Agent.FENCED_THREAD: self.uses_async_proxy,
-            Agent.FENCED_COPY: self.uses_async_proxy and copies,
-            Agent.BULK_READ: any("bulk_group" in spelling for spelling in spellings),
-            Agent.BULK: any("bulk_group" in spelling for spelling in spellings),
-            Agent.WGMMA: uses("wgmma"),
-            Agent.MBARRIER: any("mbarrier" in spelling for spelling in spellings),
-        }
-        self.agents = [agent for agent in Agent if wanted.get(agent, True)]
-        self.signals = any(step.is_strong for step in steps)
-        self.waits_on_memory = any(step.is_strong and dependence.is_spin(step) for step in steps)
-        self.has_narrow_scopes = any(step.is_strong and scope_of(step) < GPU for step in steps)
-        self.fences_global_proxy = bool(spellings & {"fence.proxy.async", "fence.proxy.async.global"})
-        waits = [step for step in steps if "wait_group" in step.op.modifiers]
-        self.commit_depth = 1 + min(max([0, *(step.readers[0](None) for step in waits)]), 64)  # type: ignore[arg-type]
+        strong = [step for step in steps if step.effects.is_strong]
+        self.signals = bool(strong)
+        self.waits_on_memory = any(map(dependence.is_spin, strong))
+        self.has_narrow_scopes = any(step.effects.scope < GPU for step in strong)
+        self._compares = any(step.effects.update == "compare" for step in strong)
 
         # Waiting on a volatile flag is synchronisation. Passing data through volatile memory is not.
-        volatile = [step for step in steps if step.op.opcode == "ld" and step.op.order == "volatile"]
-        spins = any(dependence.is_spin(step) for step in volatile)
+        volatile = [step for step in strong if step.effects.strength == "volatile" and "read" in step.effects.modes]
+        spins = any(map(dependence.is_spin, volatile))
         self._volatile_data = {step for step in volatile if not (spins and dependence.branches_on(step))}
-        self._compares = any(step.op.compares for step in steps)
 
     @property
     def reads_imply_fences(self) -> bool:
         """Volatile loads pass by the cache, so code in CUDA's manual puts no fence between a flag and them."""
         return bool(self._volatile_data)
 
-    def site(self, step: Step, writes: bool, queue: str | None, space: str) -> Site:
-        agents = {"cp.async": Agent.COPY, "wgmma": Agent.WGMMA, "mbarrier": Agent.MBARRIER}
-        agent = (
-            (Agent.BULK if writes else Agent.BULK_READ) if queue == "bulk" else agents.get(queue or "", Agent.THREAD)
-        )
-        is_async_proxy = queue == "wgmma" or "bulk" in step.op.modifiers
-        checked = is_async_proxy and queue != "tensormap" and (space == "shared" or not self.fences_global_proxy)
-        return Site(step, writes, self._strength(step, writes), scope_of(step), agent, checked)
+    def site(self, step: Step, access: Access, space: str) -> Site:
+        """`space` is where the access landed. Proxy fences for global memory are not followed, but trusted."""
+        needs_fence = access.proxy == "async" and (space == "shared" or not self._fences_global_proxy)
+        return Site(step, access, self._strength(step, access), needs_fence)
 
-    def _strength(self, step: Step, writes: bool) -> Strength:
+    def _strength(self, step: Step, access: Access) -> Strength:
         if step in self._volatile_data:
             steers = any(role == "guard" for _, role in self.dependence.uses(step))
             return Strength.VOLATILE_PEEK if steers else Strength.PLAIN
-        if step.op.order == "volatile":
+        if step.effects.strength == "volatile":
             return Strength.VOLATILE
-        if step.is_strong or (writes and step.op.operation):
+        if step.effects.is_strong or access.mode == "update" or self._starts_a_swap(step):
             return Strength.ATOMIC
-        # A compare-and-swap loop starts from a plain load, and the swap fails if that was stale.
-        guesses = self._compares and any(use.op.compares and role == "b" for use, role in self.dependence.uses(step))
-        return Strength.ATOMIC if guesses and step.op.opcode == "ld" else Strength.PLAIN
+        return Strength.PLAIN
+
+    def _starts_a_swap(self, step: Step) -> bool:
+        """A compare-and-swap loop starts from a plain load, and the swap fails if that was stale."""
+        if not self._compares or step.form.sync:
+            return False
+        return any(use.effects.update == "compare" and role == "b" for use, role in self.dependence.uses(step))
+
+
+def _agents(accesses: set[Access], uses_async_proxy: bool) -> list[Agent]:
+    found = {Agent.THREAD, *map(agent_of, accesses)}
+    if any(access.mode == "sync" for access in accesses):
+        found.add(Agent.MBARRIER)
+    if uses_async_proxy:
+        found |= {Agent.FENCED_THREAD, Agent.FENCED_COPY} if Agent.COPY in found else {Agent.FENCED_THREAD}
+    return sorted(found)
+
+
+def _groups_left_pending(step: Step) -> int:
+    pending = step.operands.get("pending") if step.effects.waits else None
+    return pending.value if isinstance(pending, Immediate) else 0

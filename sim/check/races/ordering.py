@@ -8,11 +8,12 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import CLUSTER
 from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent, Clocks
-from .knowledge import CLUSTER, Knowledge, active_threads
-from .memory_model import MemoryModel, scope_of
+from .knowledge import Knowledge, active_threads
+from .memory_model import MemoryModel
 from .release_acquire import ReleaseAcquire
 
 _QUEUE_AGENTS = {"cp.async": (Agent.COPY,), "wgmma": (Agent.WGMMA,), "bulk": (Agent.BULK_READ, Agent.BULK)}
@@ -51,16 +52,14 @@ class Ordering(Observer):
             self.batches[lanes.batch].complete(queue, agent, active_threads(lanes), pending)
 
     def fence(self, lanes: Lanes) -> None:
-        knowledge, threads, op = self.batches[lanes.batch], active_threads(lanes), lanes.step.op
-        if "proxy" in op.modifiers:
-            if self.model.uses_async_proxy and op.spelling.startswith("fence.proxy.async") and op.space != "global":
-                knowledge.fence_proxy(threads, self.now)
-            return
-        scopes = range((CLUSTER if "cluster" in op.modifiers else scope_of(lanes.step)) + 1)
-        if "release" not in op.modifiers:
+        knowledge, threads, effects = self.batches[lanes.batch], active_threads(lanes), lanes.step.effects
+        if effects.fence == "async" and "shared" in effects.fenced_spaces and self.model.uses_async_proxy:
+            knowledge.fence_proxy(threads, self.now)
+        scopes = range(effects.scope + 1)
+        if effects.acquires:
             for scope in set(scopes) & knowledge.observed.keys():
                 knowledge.learn(threads, knowledge.observed[scope][threads])
-        if "acquire" not in op.modifiers:
+        if effects.releases:
             for scope in scopes:
                 knowledge.fenced[scope][threads], knowledge.fenced_at[scope][threads] = (
                     knowledge.clock[threads],
@@ -82,7 +81,7 @@ class Ordering(Observer):
         name, size = ("cluster", knowledge.per_cluster) if barrier is None else ("warp", WARP_SIZE)
         numbers = 0 if barrier is None else np.broadcast_to(barrier, lanes.shape)[lanes.active]
         keys, groups = np.unique(threads // size * 16 + numbers, return_inverse=True)
-        if "relaxed" in lanes.step.op.modifiers:
+        if not lanes.step.effects.releases:
             clocks = knowledge.published_at_fence(CLUSTER, threads, groups, keys.size)
         else:
             clocks = knowledge.published(threads, groups, keys.size, self.now)

@@ -7,10 +7,11 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
+from lanewise.sim.isa.effects import CLUSTER, CTA, GPU
 
 from .clocks import Clocks
-from .knowledge import CLUSTER, CTA, GPU, Knowledge
-from .memory_model import MemoryModel, scope_of
+from .knowledge import Knowledge
+from .memory_model import MemoryModel
 
 
 class ReleaseAcquire:
@@ -28,17 +29,15 @@ class ReleaseAcquire:
         present = lanes.present(span)
         threads, offsets = lanes.threads[present], np.broadcast_to(span.offsets, lanes.shape)[present]
         clusters = batch.clusters[threads // knowledge.per_cluster]
-        everyone, order = np.arange(threads.size), step.op.order
+        everyone, effects = np.arange(threads.size), step.effects
         # An acquire whose value nobody looks at orders things by luck alone.
-        reads = any(slot not in step.dead for slot in step.writes)
-        acquires = order in ("acquire", "acq_rel") or self.model.reads_imply_fences
-        released = (
-            knowledge.published(threads, everyone, threads.size, now) if order in ("release", "acq_rel") else None
-        )
+        reads = step.result_is_used
+        acquires = effects.acquires or self.model.reads_imply_fences
+        released = knowledge.published(threads, everyone, threads.size, now) if effects.releases else None
 
         scopes = [CTA, CLUSTER] if batch.cluster_size > 1 else [CTA]
         scopes += [GPU] if span.region.space == "global" and clocks.rows.shape[1] > clocks.foreign else []
-        for scope in (scope for scope in scopes if scope <= scope_of(step)):
+        for scope in (scope for scope in scopes if scope <= effects.scope):
             domains = (batch.numbers.flat[threads // knowledge.per_cta], clusters, 0 * clusters)[scope]
             unique, location = np.unique(np.stack([domains, offsets], 1), axis=0, return_inverse=True)
             region = id(span.region) if span.region.space == "global" else 0

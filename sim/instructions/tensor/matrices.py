@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
+from lanewise.sim.isa.effects import (
+    Effects,
+)
 from lanewise.sim.isa.table import Op
 from lanewise.sim.numerics.tensor.atoms import gather_atoms
 from lanewise.sim.numerics.tensor.core import TensorCore, tensor_core
@@ -28,6 +32,8 @@ from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, Fra
 from lanewise.specs.types import unsigned
 
 Registers = Sequence[Array] | Array
+
+PRODUCT: dict[str, Any] = {"sync": "warp", "effects": Effects(multiplies=True)}  # of registers alone
 Shape = tuple[int, ...]
 
 

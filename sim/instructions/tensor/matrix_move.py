@@ -9,7 +9,12 @@ import numpy as np
 from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Op, effect, pure
+from lanewise.sim.isa.effects import (
+    Access,
+    Effects,
+    Mode,
+)
+from lanewise.sim.isa.table import Op, derives, effect, pure
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES
 from lanewise.specs.fragments import (
@@ -23,9 +28,14 @@ from lanewise.specs.fragments import (
 from .matrices import Registers, common_shape, pack, read_atoms, unpack
 
 
+@derives("count", "suppliers")
 def _legal(op: Op) -> None:
     op.count = int(op.number[1:])
     op.suppliers = None if op.count == 4 else np.isin(LANE, matrix_suppliers(op.count).holders()[0])
+
+
+def _rows(op: Op, mode: Mode) -> Effects:
+    return Effects((Access("row", mode, op.space, ROW_BYTES, lanes=8 * op.count, is_row=True),))
 
 
 def _common(opcode: str) -> dict[str, Any]:
@@ -46,20 +56,32 @@ MEMORY: dict[str, Any] = {
 }
 
 
-@effect("ldmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "d:b32*count = [row]", **MEMORY, **_common("ldmatrix"))
+@effect(
+    "ldmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16",
+    "d:b32*count = [row]",
+    effects=lambda op: _rows(op, "read"),
+    **MEMORY,
+    **_common("ldmatrix"),
+)
 def ldmatrix(lanes: Lanes, op: Op, row: Pointer) -> Registers:
     _require_shared(lanes, op, row)
-    return read_atoms(lanes.reach(op.space, row, ROW_BYTES, where=op.suppliers), op.count, op.trans)
+    return read_atoms(lanes.reach(row, ROW_BYTES, where=op.suppliers), op.count, op.trans)
 
 
-@effect("stmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16", "[row], a:b32*count", **MEMORY, **_common("stmatrix"))
+@effect(
+    "stmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16",
+    "[row], a:b32*count",
+    effects=lambda op: _rows(op, "write"),
+    **MEMORY,
+    **_common("stmatrix"),
+)
 def stmatrix(lanes: Lanes, op: Op, row: Pointer, a: Registers) -> None:
     _require_shared(lanes, op, row)
     shape = common_shape(a)
     rows = unpack(a, matrix_fragment(op.count, op.trans), shape).view(np.uint64).reshape(*shape[:2], -1, 2)
     words = np.zeros((2, *shape[:2], WARP_SIZE), np.uint64)
     words[..., matrix_suppliers(op.count).holders()[0][:, 0]] = rows.transpose(3, 0, 1, 2)
-    lanes.store(op.space, row, words, where=op.suppliers)
+    lanes.store(row, words, where=op.suppliers)
 
 
 @pure("movmatrix.sync.aligned.m8n8.trans.b16", "d:b32 = a:b32", **_common("movmatrix"))

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.isa.table import Illegal, Op, effect, pure
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.sim.numerics.formats import encode
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_form
 from lanewise.specs.types import TYPES
 
 from .matrices import (
+    PRODUCT,
     Registers,
     common_shape,
     core_of,
@@ -27,6 +28,7 @@ from .matrices import (
 )
 
 
+@derives("form", "accumulator", "word", "na", "nb", "nc")
 def _legal(op: Op) -> None:
     try:
         op.form = mma_form(op.shape, op.atype, sparse=bool(op.sp))
@@ -48,7 +50,7 @@ def _family(operands: str, accumulators: str, sparse: bool = False) -> dict[str,
     forms = [form for form in MMAS if form.sparse == sparse and form.types[0].name in operands.split()]
     shapes = " ".join(dict.fromkeys(form.shape for form in forms))
     choices = {"shape": shapes, "atype": operands, "btype": operands, "ctype": accumulators, "dtype": accumulators}
-    return {"sync": "warp", "legal": _legal, "requires": _requires, "evidence": product_evidence, **choices}
+    return {"legal": _legal, "requires": _requires, "evidence": product_evidence, **PRODUCT, **choices}
 
 
 FLOATS, INTEGERS = "f16 bf16 tf32 e4m3 e5m2", "s8 u8 s4 u4"
@@ -80,6 +82,7 @@ def mma_sparse(
     return pack(d, tile, shape)
 
 
+@derives("nc", "nd")
 def _legal_m8n8k4(op: Op) -> None:
     if op.dtype.bits < op.ctype.bits:
         raise Illegal("D must be f32 when C is")
@@ -89,13 +92,13 @@ def _legal_m8n8k4(op: Op) -> None:
 @pure(
     "mma.sync.aligned.m8n8k4.aorder.border.dtype.f16.f16.ctype",
     "d:b32*nd = a:b32*2, b:b32*2, c:b32*nc",
-    sync="warp",
     legal=_legal_m8n8k4,
     evidence=lambda op: fragment_evidence(op.arch),
     aorder="row col",
     border="row col",
     dtype="f16 f32",
     ctype="f16 f32",
+    **PRODUCT,
 )
 def mma_m8n8k4(op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
     """From sm_80 on there is no such tensor-core instruction: these are the f32 operations that ptxas emits."""

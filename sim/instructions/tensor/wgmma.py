@@ -12,7 +12,11 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
-from lanewise.sim.isa.table import Illegal, Op, effect
+from lanewise.sim.isa.effects import (
+    Access,
+    Effects,
+)
+from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES
 from lanewise.specs.evidence import Evidence
@@ -37,6 +41,7 @@ WARPGROUP: dict[str, Any] = {"sync": "warp", "requires": INSTRUCTION_REQUIRES["w
 _SIGNS = {8: 0x80808080, 16: 0x80008000, 32: 0x80000000}
 
 
+@derives("n", "form", "accumulator", "nd", "scalable", "transposable", "never")
 def _legal(op: Op) -> None:
     if op.shape not in wgmma_shapes(op.atype, bool(op.sp)):
         raise Illegal(f"{op.atype} has no shape {op.shape}")
@@ -51,7 +56,12 @@ def _legal(op: Op) -> None:
     op.scalable, op.transposable = op.atype.kind == "float", op.atype.bits == 16
 
 
-def _forms(meaning: Any) -> Any:
+def _effects(*described: str) -> Effects:
+    accesses = tuple(Access(role, "read", "shared", queue="wgmma", proxy="async") for role in described)
+    return Effects(accesses, multiplies=True, accumulates="keep")
+
+
+def _forms(meaning: Meaning) -> Meaning:
     """Registers every family of types, dense and sparse, with A in shared memory and in registers."""
     families = (
         ("f16 bf16 tf32 e4m3 e5m2", "f16 f32", "", (False, True)),
@@ -64,12 +74,18 @@ def _forms(meaning: Any) -> Any:
             choices: dict[str, Any] = {"shape": " ".join(shapes), "dtype": accumulators, "atype": types, "btype": types}
             choices |= {"sp": "sp"} if sparse else {}
             syntax = f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.shape.dtype.atype.btype{extra}"
-            for a, trans_a in (("a:b64", "transposable"), ("a:b32*4", "never")):
+            for a, trans_a, effects in (
+                ("a:b64", "#trans_a?transposable", _effects("a", "b")),
+                ("a:b32*4", "#trans_a?never", _effects("b")),
+            ):
                 operands = (
                     f"d:b32*nd = d:b32*nd, {a}, b:b64, metadata:b32?sp, #selector?sp, keep:pred, "
-                    f"#scale_a?scalable, #scale_b?scalable, #trans_a?{trans_a}, #trans_b?transposable"
+                    f"#scale_a?scalable, #scale_b?scalable, {trans_a}, #trans_b?transposable"
                 )
-                effect(syntax, operands, legal=_legal, evidence=product_evidence, **WARPGROUP, **choices)(meaning)
+                declare = effect(
+                    syntax, operands, legal=_legal, evidence=product_evidence, effects=effects, **WARPGROUP, **choices
+                )
+                declare(meaning)
     return meaning
 
 
@@ -135,8 +151,8 @@ def _per_warp(lanes: Lanes, descriptors: Array) -> Array:
 
 
 def _reach(lanes: Lanes, addresses: list[Array], ctas: int) -> list[Span]:
-    per_warp = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
-    return lanes.reach("shared", per_warp, CHUNK_BYTES, per_warp=True, queue="wgmma")
+    rows = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
+    return lanes.reach(rows, CHUNK_BYTES, per_warp=True)
 
 
 def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:
@@ -161,16 +177,18 @@ def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array
     return atoms if atoms.shape == whole else np.full(whole, atoms)
 
 
-@effect("wgmma.fence.sync.aligned", evidence=Evidence.MEASURED, **WARPGROUP)
+@effect("wgmma.fence.sync.aligned", evidence=Evidence.MEASURED, effects=Effects(fence="registers"), **WARPGROUP)
 def fence(lanes: Lanes, op: Op) -> None:
     """Orders register accesses before the next wgmma, which here are never out of order."""
 
 
-@effect("wgmma.commit_group.sync.aligned", evidence=Evidence.MEASURED, **WARPGROUP)
+@effect("wgmma.commit_group.sync.aligned", evidence=Evidence.MEASURED, effects=Effects(commits="wgmma"), **WARPGROUP)
 def commit_group(lanes: Lanes, op: Op) -> None:
-    lanes.commit("wgmma")
+    lanes.commit()
 
 
-@effect("wgmma.wait_group.sync.aligned", "#pending", evidence=Evidence.MEASURED, **WARPGROUP)
+@effect(
+    "wgmma.wait_group.sync.aligned", "#pending", evidence=Evidence.MEASURED, effects=Effects(waits="wgmma"), **WARPGROUP
+)
 def wait_group(lanes: Lanes, op: Op, pending: int) -> None:
-    lanes.wait("wgmma", pending)
+    lanes.wait(pending)

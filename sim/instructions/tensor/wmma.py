@@ -11,12 +11,17 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.table import Illegal, Meaning, Op, effect, pure
+from lanewise.sim.isa.effects import (
+    Access,
+    Effects,
+    Mode,
+)
+from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect, pure
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
 from lanewise.specs.types import TYPES, ElementType, unsigned
 
-from .matrices import Registers, common_shape, pack, product_evidence, product_of, unpack
+from .matrices import PRODUCT, Registers, common_shape, pack, product_evidence, product_of, unpack
 
 SHAPES = " ".join(dict.fromkeys(shape for shape, _ in WMMAS))
 ORDERS = "row col"
@@ -36,6 +41,7 @@ def _check_operand(operand: str, shape: str, element: ElementType, order: str) -
         raise Illegal(f"with {element}, A must be .row and B .col")
 
 
+@derives("fragment", "word", "count")
 def _legal_move(op: Op) -> None:
     operand = op.operand or "c"
     _check_operand(operand, op.shape, op.type, op.order)
@@ -76,10 +82,11 @@ def _addresses(lanes: Lanes, op: Op, start: Pointer, stride: Array | None) -> tu
     return [Pointer(base, start.offset, start.space) for base in bases], unsigned(bits)
 
 
-def _move(syntax: str, operands: str, **choices: str) -> Callable[[Meaning], Meaning]:
+def _move(syntax: str, operands: str, mode: Mode, **choices: str) -> Callable[[Meaning], Meaning]:
     """The ISA writes the state space both before and after the order."""
     common: dict[str, Any] = {"sync": "warp", "legal": _legal_move, "evidence": lambda op: fragment_evidence(op.arch)}
     common |= {"shape": SHAPES, "order": ORDERS, "space": "global shared shared::cta", **choices}
+    common["effects"] = lambda op: Effects((Access("start", mode, op.space),))
     after = effect(f"{syntax}.sync.aligned.shape.order{{.space}}.type", operands, **common)
     before = effect(f"{syntax}.sync.aligned.shape.space.order.type", operands, **common)
     return lambda meaning: before(after(meaning))
@@ -88,25 +95,27 @@ def _move(syntax: str, operands: str, **choices: str) -> Callable[[Meaning], Mea
 @_move(
     "wmma.load.operand",
     "d:word*count = [start], stride:s32?",
+    "read",
     operand="a b c",
     type="f16 bf16 tf32 f32 f64 s8 u8 s4 u4 b1 s32",
 )
 def load(lanes: Lanes, op: Op, start: Pointer, stride: Array | None) -> Registers:
     addresses, run = _addresses(lanes, op, start, stride)
     once = addresses[: len(addresses) // op.fragment.layout.copies]
-    runs = np.broadcast_arrays(*(lanes.load(op.space, address, run)[0] for address in once))
+    runs = np.broadcast_arrays(*(lanes.load(address, run)[0] for address in once))
     words = np.stack(runs, -1).view(op.word.raw)
     return [*np.ascontiguousarray(np.moveaxis(words, -1, 0))] * op.fragment.layout.copies
 
 
-@_move("wmma.store.d", "[start], d:word*count, stride:s32?", type="f16 f32 f64 s32")
+@_move("wmma.store.d", "[start], d:word*count, stride:s32?", "write", type="f16 f32 f64 s32")
 def store(lanes: Lanes, op: Op, start: Pointer, d: Registers, stride: Array | None) -> None:
     addresses, run = _addresses(lanes, op, start, stride)
     runs = np.stack(np.broadcast_arrays(*d), -1).view(run)
     for i, address in enumerate(addresses):
-        lanes.store(op.space, address, [runs[..., i]])
+        lanes.store(address, [runs[..., i]])
 
 
+@derives("form", "word", "accumulator", "fragments", "na", "nb", "nc", "nd")
 def _legal_mma(op: Op) -> None:
     op.atype, op.btype = op.atype or TYPES["f16"], op.btype or TYPES["f16"]
     if op.atype is not op.btype:
@@ -129,7 +138,7 @@ def _mma(tail: str, operands: str | None, accumulators: str, **choices: str) -> 
         f"wmma.mma.sync.aligned.aorder.border.shape{tail}",
         "d:word*nd = a:word*na, b:word*nb, c:word*nc",
     )
-    return pure(syntax, registers, sync="warp", legal=_legal_mma, evidence=product_evidence, **common)
+    return pure(syntax, registers, legal=_legal_mma, evidence=product_evidence, **PRODUCT, **common)
 
 
 @_mma(".dtype.atype.btype.ctype.logic.popc", "b1", "s32", logic="and xor")

@@ -11,6 +11,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.simulate import observe
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import phase_degrees
@@ -31,8 +32,8 @@ class WorstRequests(Observer):
     def __init__(self) -> None:
         self.worst: dict[int, tuple[Instruction, Request]] = {}
 
-    def access(self, lanes: Lanes, spans: list[Span], size: int, mode: str, queue: str | None, listed: bool) -> None:
-        if listed or mode == "sync" or queue == "tensormap" or size not in SIZES:
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        if per_warp or access.mode == "sync" or access.proxy == "tensormap" or size not in SIZES:
             return
         instruction = lanes.step.instruction
         for span in spans:
@@ -53,14 +54,16 @@ def traffic_picture(launch: Launch, arch: str) -> Picture:
     found = sorted(observer.worst.values(), key=lambda pair: (-pair[1].degree, pair[0].line))
     if not found:
         return Picture(f"{launch.kernel.name}: no lane accesses shared memory by an address of its own", [])
-    listed = found[:MAX_LISTED]
+    per_warp = found[:MAX_LISTED]
     cells = [
         [Cell(f"{request.degree}-way", instruction.spelling, None, request.degree > 1)]
-        for instruction, request in listed
+        for instruction, request in per_warp
     ]
-    lines = [str(instruction.line) for instruction, _ in listed]
+    lines = [str(instruction.line) for instruction, _ in per_warp]
     panels = [Panel("each instruction at its worst", lines, [""], cells, "PTX line", "has conflicts")]
-    notes = [f"Only the worst {len(listed)} of {len(found)} instructions are listed." * (len(found) > len(listed))]
+    notes = [
+        f"Only the worst {len(per_warp)} of {len(found)} instructions are per_warp." * (len(found) > len(per_warp))
+    ]
     drawn: set[tuple[str, int]] = set()
     for instruction, (degree, size, addresses) in found:
         if degree > 1 and len(drawn) < MAX_DRAWN and (instruction.spelling, degree) not in drawn:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -6,9 +7,9 @@ import pytest
 
 import lanewise as lw
 from lanewise.backend.diff import locate
-from lanewise.backend.diff.locate import Side
 from lanewise.backend.diff.run import diff_sides
 from lanewise.backend.gpu.run import has_gpu
+from lanewise.backend.sides import Sides
 from lanewise.cli import main
 from lanewise.sim.instructions import floating
 from lanewise.sim.numerics import floats
@@ -19,21 +20,25 @@ SUSPECT = "mul.rp.f32 %f1, %f1, 0f3F800001;"
 LOAD, STORE = "ld.global.f32 %f1, [%at];\n", "\nst.global.f32 [%at], %f1;"
 
 
-def faulty_simulate(launch):
-    """The simulator with one rounding changed: mul.rp rounds to nearest."""
+SAME = Sides.with_simulator("sm_90", "sm_90")
 
-    def mul(a, b, type, rounding, ftz):
-        return floats.mul(a, b, type, "rn" if rounding == "rp" else rounding, ftz)
 
-    with mock.patch.dict(floating._ARITHMETIC, mul=mul):
-        lw.simulate(launch, workers=1)
+class Faulty(Sides):
+    def simulator(self, launch):
+        """With one rounding changed: mul.rp rounds to nearest."""
+
+        def mul(a, b, type, rounding, ftz):
+            return floats.mul(a, b, type, "rn" if rounding == "rp" else rounding, ftz)
+
+        with mock.patch.dict(floating._ARITHMETIC, mul=mul):
+            return super().simulator(launch)
 
 
 @pytest.fixture
 def planted(run_launch):
     """Compares the faulty simulator with the sound one, and again with the GPU."""
     return partial(
-        diff_sides, arch="sm_90", sides=(Side("faulty", faulty_simulate), Side("sound", run_launch)), title="sound"
+        diff_sides, sides=Faulty(SAME.arch, run_launch, {"gpu": "sound"}, SAME.arch, labels=("faulty", "sound"))
     )
 
 
@@ -117,8 +122,7 @@ def test_a_difference_from_memory_blames_no_instruction():
         lw.simulate(launch)
 
     kernel = over_array("\n" + LOAD + SUSPECT + STORE)
-    sides = Side("one", lw.simulate), Side("other", with_other_input)
-    report = diff_sides(with_one_inexact(kernel, 1, 32, 0), "sm_90", sides, "other")
+    report = diff_sides(with_one_inexact(kernel, 1, 32, 0), replace(SAME, reference=with_other_input))
     assert (report.first.line, report.first.lane, report.first.is_origin) == (line_of(kernel, "ld.global"), 4, False)
 
 
@@ -128,8 +132,7 @@ def test_a_fusion_that_was_not_predicted_is_not_pinned_on_an_instruction():
         lw.simulate(launch)
 
     kernel = over_array(LOAD + "mul.f32 %f2, %f1, %f1; sub.f32 %f1, %f2, 0f3F9AE148;" + STORE)
-    sides = Side("one", lw.simulate), Side("other", never_fusing)
-    report = diff_sides(with_one_inexact(kernel, 1, 32, 0, fmad=True), "sm_90", sides, "other")
+    report = diff_sides(with_one_inexact(kernel, 1, 32, 0, fmad=True), replace(SAME, reference=never_fusing))
     assert report and report.first is None and "otherwise than predicted" in report.notes[0]
 
 

@@ -17,7 +17,7 @@ from lanewise.backend.conform.report import SuiteReport
 from lanewise.backend.fuzz.builder import build
 from lanewise.backend.fuzz.programs import Branch, CountedLoop, RandomProgram, SpecialStatement
 from lanewise.backend.fuzz.search import search
-from lanewise.backend.sides import Sides, unoptimised_cubin
+from lanewise.backend.sides import Sides
 from lanewise.cli import main
 from lanewise.specs.architectures import architecture
 from lanewise.specs.errors import RunError
@@ -96,7 +96,7 @@ def test_a_difference_that_only_the_optimiser_makes_is_set_apart(capsys, tmp_pat
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 def test_the_second_opinion_is_assembled_without_the_optimiser():
     launch = build(RandomProgram((SpecialStatement(0, 0),), 0), SAME.arch)
-    assert len(unoptimised_cubin(launch)) > len(assemble(launch.kernel.ptx, "sm_90a"))
+    assert len(assemble(launch.kernel.ptx, "sm_90a", optimise=False)) > len(assemble(launch.kernel.ptx, "sm_90a"))
 
 
 @pytest.mark.parametrize("path", sorted(PTXAS_FAULTS.glob("*.zip")), ids=lambda path: path.stem)

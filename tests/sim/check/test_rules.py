@@ -28,6 +28,15 @@ def message(send, receive):
 
 
 CASES = {
+    **{
+        f"one past an array, through {step.partition('.')[0]}": (
+            f"mov.u32 %r0, near; {step}; mad.lo.u32 %r2, %t, 4, %r1; st.shared.u32 [%r2+«0¦4»], %t;"
+            "st.shared.u32 [far+64], 0;",
+            {"module": ".shared .align 4 .b8 near[128], far[128];"},
+            "out-of-bounds: near+128",
+        )
+        for step in ("shfl.sync.idx.b32 %r1, %r0, 0, 31, -1", "min.u32 %r1, %r0, 0x7fffffff")
+    },
     "a flag without a release": (
         message("st.«release¦relaxed».gpu.global.u32 [%a1+4092], 1;", SPIN.format(load="ld.acquire.gpu.global")),
         {"grid": 3, "block": 64},

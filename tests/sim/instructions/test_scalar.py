@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from lanewise.backend.conform.spelling import instruction, register_type, scalar_spellings, sources, type_of
+from lanewise.backend.conform.spelling import instruction, register_type, scalar_spellings, sources
 from lanewise.sim.isa.matching import matches
 from lanewise.sim.isa.table import forms
 from lanewise.specs.architectures import architecture
@@ -34,7 +34,7 @@ def test_every_spelling_gives_the_cards_bits(opcode):
 
 def _line(form, op):
     def operand(role):
-        return "1" if role.mark == "#" else f"%{register_type(type_of(role, op))}"
+        return "1" if role.mark == "#" else f"%{register_type(role.type_in(op))}"
 
     results = {role.name: operand(role) for role in form.results}
     if (op.opcode == "setp" and op.type.count == 2) or (op.opcode == "lop3" and op.combine):

@@ -39,7 +39,7 @@ def quiet():
 
 def execute(spelling, bits, arch="sm_90"):
     opcode, *modifiers = spelling.split(".")
-    form, op = matches(opcode, tuple(modifiers), architecture(arch))[0]
+    form, op, _ = matches(opcode, tuple(modifiers), architecture(arch))[0]
     return form.meaning(op, bits.astype(op.type.raw).view(op.type.carrier)).view(op.type.raw)
 
 

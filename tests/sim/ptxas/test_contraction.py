@@ -6,6 +6,7 @@ import pytest
 import lanewise as lw
 from lanewise.sim.numerics import approx, floats
 from lanewise.sim.ptxas.contraction import contract
+from lanewise.specs.architectures import architecture
 
 KERNEL = """.version 8.0
 .target sm_90
@@ -83,7 +84,7 @@ def run(body, fmad=True):
     ],
 )
 def test_pairs_are_those_that_ptxas_fuses(body, expected):
-    _, pairs = contract(kernel(body).function)
+    _, pairs = contract(kernel(body).function, architecture("sm_90"))
     assert " ".join(f"{mul.operands[0].name}>{add.operands[0].name}" for mul, add in pairs) == expected
 
 
@@ -106,7 +107,7 @@ def test_last_multiplication_of_a_division_is_fused():
 
 
 def test_fused_instruction_keeps_its_line():
-    function, [(_, addition)] = contract(kernel("mul m, a, b;\nadd r, m, c").function)
+    function, [(_, addition)] = contract(kernel("mul m, a, b;\nadd r, m, c").function, architecture("sm_90"))
     assert [s.line for s in function.body if s.opcode == "fma"] == [addition.line]
 
 

@@ -1,0 +1,140 @@
+"""What a form declares about itself beside its meaning. Whatever analyses PTX asks this, and not the spelling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Literal
+
+from lanewise.specs.architectures import WARP_SIZE
+
+Mode = Literal["read", "write", "update", "sync"]  # an update is atomic; "sync" is any use of an mbarrier
+Proxy = Literal["generic", "async", "tensormap"]
+
+# Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Their queue tells
+# observers how late that could have been: at the wait for their group, or when their mbarrier's phase completes.
+Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier"]
+
+# Scopes, from narrow to wide. One GPU is all there is, so .sys is no wider.
+CTA, CLUSTER, GPU = range(3)
+
+
+def scope_named(word: str | None, default: int = GPU) -> int:
+    return default if word is None else {"cta": CTA, "cluster": CLUSTER}.get(word, GPU)
+
+
+class Control(Enum):
+    NONE = auto()
+    JUMP = auto()
+    TABLE = auto()
+    CALL = auto()
+    RETURN = auto()
+    EXIT = auto()
+    LATCH = auto()  # no instruction's: the step that takes a loop's back edge
+
+
+class Depends(Enum):
+    """What an instruction's result is a function of."""
+
+    LANE = auto()  # its own operands
+    WARP = auto()  # the operands of every lane in its warp
+    MEMORY = auto()  # what was stored earlier
+    SCHEDULE = auto()  # the order in which threads ran
+    MACHINE = auto()  # an address or an opaque handle, which differs between machines by design
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """One way in which an instruction touches memory. Its meaning can make no access that is not declared."""
+
+    role: str | None  # the operand that says where; None if that takes more than an operand
+    mode: Mode
+    space: str | None = None  # as PTX writes it; None for a generic address
+    size: int | str | None = None  # the bytes from there, or the operand that counts them; None if they are not a run
+    alignment: int | None = None  # by default the size
+    queue: Queue | None = None
+    proxy: Proxy = "generic"
+    lanes: int = WARP_SIZE  # only this many, the first of each warp, give an address
+    is_row: bool = False  # each address is that of one row of a matrix
+
+    @property
+    def may_be_global(self) -> bool:
+        return self.space in (None, "global")
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The defaults describe plain arithmetic. Operands are named by their roles."""
+
+    accesses: tuple[Access, ...] = ()
+    control: Control = Control.NONE
+
+    # Ordering, in the terms of the ISA's memory model.
+    strength: Literal["weak", "volatile", "atomic"] = "weak"
+    acquires: bool = False
+    releases: bool = False
+    scope: int = GPU
+    update: Literal["exchange", "compare", "count"] | None = None  # with the operand `b`; None for any other atomic
+    fence: Proxy | Literal["alias", "registers"] | None = None  # the proxy that it orders; "registers" are wgmma's
+    fenced_spaces: tuple[str, ...] = ("shared", "global")
+    barrier: Literal["aligned", "unaligned"] | None = None  # a CTA's; an operand `threads` may limit who takes part
+    arrives: Literal["thread", "cp.async"] | None = None  # whose work so far an arrival on an mbarrier stands for
+    commits: Queue | None = None
+    waits: Queue | None = None  # for all groups but the latest `pending`, if it has that operand
+    polls: bool = False  # its result can show what another thread has done since
+
+    # Values.
+    pointer_from: tuple[str, ...] = ()  # the result keeps the provenance of these
+    pointer_cancels: str | None = None  # if this one is a pointer too, the result is a distance
+    depends: Depends | None = None  # by default, as `Decoded.depends` works it out
+    moves: bool = False  # the results are the bits of the sources
+    selects: str | None = None  # the result is `a` where this predicate holds, and `b` elsewhere
+    multiplies: bool = False  # `a` and `b` are the matrices of a tensor-core product
+    accumulates: str | None = None  # the result's registers are read too, but only where this predicate holds
+
+    @property
+    def is_strong(self) -> bool:
+        """Whether this is an access through which threads may signal one another."""
+        return self.strength != "weak"
+
+    @cached_property
+    def modes(self) -> frozenset[Mode]:
+        return frozenset(access.mode for access in self.accesses)
+
+    @cached_property
+    def issues(self) -> Queue | None:
+        """The queue whose next committed group it joins."""
+        return next((access.queue for access in self.accesses if access.queue not in (None, "mbarrier")), None)
+
+    @cached_property
+    def copies(self) -> bool:
+        """Whether what it writes to memory is what it reads from memory."""
+        return "read" in self.modes and bool(self.modes & {"write", "update"}) and self.control is Control.NONE
+
+    def access(self, mode: Mode, role: str | None = None) -> Access:
+        """The first of this mode, or the one through that operand."""
+        for access in self.accesses:
+            if access.mode == mode and role in (None, access.role):
+                return access
+        raise LookupError(f"the form declares no {mode} access" + (f" through {role}" if role else ""))
+
+
+def ordered(order: str | None, scope: str | None, *accesses: Access, default: str = "weak") -> Effects:
+    """For accesses with a memory order and a scope as PTX writes them."""
+    order = order or default
+    return Effects(
+        accesses,
+        strength="weak" if order == "weak" else "volatile" if order == "volatile" else "atomic",
+        acquires=order in ("acquire", "acq_rel"),
+        releases=order in ("release", "acq_rel"),
+        scope=scope_named(scope),
+    )
+
+
+NO_EFFECTS = Effects()
+OPAQUE = Effects(depends=Depends.MACHINE)
+
+
+def keeps_pointer(*roles: str) -> Effects:
+    return Effects(pointer_from=roles)

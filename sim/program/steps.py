@@ -1,0 +1,128 @@
+"""A decoded kernel as plain data. Nothing here knows how a step is executed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from lanewise.ptx import ir
+from lanewise.ptx.kernel import Kernel
+from lanewise.sim.address_map import AddressMap, pack
+from lanewise.sim.isa.decoded import Decoded
+from lanewise.sim.isa.effects import Control
+from lanewise.specs.architectures import Architecture
+
+
+@dataclass(frozen=True)
+class SymbolAddress:
+    """Where a name points, in its own state space: `offset` bytes past a base that only a running thread knows.
+
+    The base is 0, the thread's frame, the CTA's place in its cluster, or the address of its `index`-th formal.
+    """
+
+    space: str | None  # None for a function
+    offset: int
+    base: Literal["fixed", "frame", "cta", "formal"] = "fixed"
+    index: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Step(Decoded):
+    """An instruction at its place in a program. Registers are slots of its routine, and other steps are pcs."""
+
+    routine: Routine
+    pc: int
+    control: Control = Control.NONE
+    guard: int | None = None
+    negated: bool = False
+    reads: dict[str, list[int]] = field(default_factory=dict)  # by role
+    writes: list[int] = field(default_factory=list)
+    spaces: dict[str, str] = field(default_factory=dict)  # of an address, by role, where the spelling does not say
+    dead: list[int] = field(default_factory=list)  # slots that nothing reads after this step
+    next: int = 0
+    targets: list[int] = field(default_factory=list)
+    passed: list[SymbolAddress] = field(default_factory=list)  # a call's results, then its arguments
+    poll: Step | None = None  # of a latch: the step in its loop that looks for another thread's write
+    ignored: frozenset[int] = frozenset()  # of a latch: the slots that its loop's idle steps write
+    idle: bool = False  # see spins.py
+    written: bool = True  # False for a step that the PTX does not have
+
+    @property
+    def used(self) -> list[int]:
+        """The slots read, the guard among them."""
+        return [slot for slots in self.reads.values() for slot in slots] + ([] if self.guard is None else [self.guard])
+
+    @property
+    def successors(self) -> list[int]:
+        return self.targets if self.next == self.pc else [self.next, *self.targets]
+
+    @property
+    def only_computes(self) -> bool:
+        return not self.form.is_effect or self.control is Control.JUMP
+
+    @property
+    def result_is_used(self) -> bool:
+        return any(slot not in self.dead for slot in self.writes)
+
+    @property
+    def polls(self) -> bool:
+        return self.control is Control.CALL or (self.effects.polls and self.result_is_used)
+
+
+class Routine:
+    """One function's steps, registers and frame."""
+
+    def __init__(self, function: ir.Function) -> None:
+        self.function = function
+        self.steps: list[Step] = []
+        self.registers: list[ir.Register] = []
+        self._slots: dict[str, int] = {}
+        self.symbols: dict[ir.Symbol, SymbolAddress] = {}
+        self.locals = [v for v in function.variables if v.space in ("local", "param")]
+        self.offsets, self.frame_bytes = pack(self.locals)
+        self.alignment = max([16, *(v.alignment for v in self.locals)])
+        self.formals = [v.name for v in (*function.results, *function.parameters)]
+
+    @property
+    def entry(self) -> int:
+        return self.steps[0].pc
+
+    def slot(self, register: ir.Register) -> int:
+        if register.name not in self._slots:
+            self._slots[register.name] = len(self.registers)
+            self.registers.append(register)
+        return self._slots[register.name]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel decoded for one architecture. The entry's routine comes first."""
+
+    kernel: Kernel
+    arch: Architecture
+    addresses: AddressMap
+    routines: list[Routine]
+    steps: list[Step]
+    fused: list[tuple[ir.Instruction, ir.Instruction]]  # each multiply and add that ptxas is predicted to fuse
+    live_bits: list[int]  # for each pc, a bit for each slot whose value matters on entry
+
+    def live(self, pc: int) -> list[int]:
+        count = len(self.steps[pc].routine.registers)
+        bits = np.frombuffer(self.live_bits[pc].to_bytes(count // 8 + 1, "little"), np.uint8)
+        return np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist()
+
+    @cached_property
+    def peak_registers(self) -> int:
+        return max(live.bit_count() for live in self.live_bits)
+
+    @cached_property
+    def communicates(self) -> bool:
+        """Whether CTAs can signal one another, so that their order matters."""
+        return any(
+            access.may_be_global and (step.effects.is_strong or access.mode == "update")
+            for step in self.steps
+            for access in step.effects.accesses
+        )
