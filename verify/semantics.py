@@ -152,6 +152,8 @@ def _multiply(op: _Operation) -> Value:
 @_rule("div rem")
 def _divide(op: _Operation) -> Value:
     a, b = op.number(1), op.number(2)
+    if within(b, 0, 0):
+        return op.arbitrary(0, (1 << op.bits) - 1)
     if op.instruction.opcode == "div":
         size, is_negative = _magnitude(a) // _magnitude(b), _differ(less(a, 0), less(b, 0))
     else:
@@ -234,7 +236,8 @@ def _field(op: _Operation, position: int) -> tuple[int, int] | None:
 @_rule("bfe")
 def _bfe(op: _Operation) -> Value | None:
     if not (field := _field(op, 2)):
-        start, length = (power_of_two(op.count(position) % 256) for position in (2, 3))
+        counts = (op.count(position) for position in (2, 3))  # of 64 bits, all of a count's bits matter
+        start, length = (power_of_two(count if op.bits == 64 else count % 256) for count in counts)
         return None if op.type.kind == "signed" else op.number(1) // start % length
     return (signed if op.type.kind == "signed" else unsigned)(op.raw(1) >> field[0], field[1])
 
