@@ -5,7 +5,6 @@ import re
 import shutil
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +20,9 @@ from lanewise.backend.sides import Sides, unoptimised_cubin
 from lanewise.cli import main
 from lanewise.specs.architectures import architecture
 from lanewise.specs.errors import RunError
+from support import suite_digests
 
 SAME = Sides.with_simulator("sm_90", "sm_90")
-PTXAS_FAULTS = Path(__file__).parent / "ptxas_faults"
 
 
 def rewriting(pattern, replacement):
@@ -99,11 +98,12 @@ def test_the_second_opinion_is_assembled_without_the_optimiser():
     assert len(unoptimised_cubin(launch)) > len(assemble(launch.kernel.ptx, "sm_90a"))
 
 
-@pytest.mark.parametrize("path", sorted(PTXAS_FAULTS.glob("*.zip")), ids=lambda path: path.stem)
-def test_the_known_faults_of_ptxas_account_for_every_difference_on_the_card(path):
-    case, recording = suite.make(path.stem, SAME.arch, 0, 128), lw.Launch.load(path)
-    if any(not np.array_equal(array, recording.buffers[name]) for name, array in case.launch.buffers.items()):
-        pytest.skip("the suite's operands have changed since the recording")
+@pytest.mark.parametrize("name", suite_digests.PTXAS_FAULTS)
+def test_the_known_faults_of_ptxas_account_for_every_difference_on_the_card(name):
+    case, recording = suite_digests.fault_case(name), lw.Launch.load(suite_digests.fault_path(name))
+    # Constant operands are in the PTX, and the others in the buffers.
+    asked, answered = ((x.kernel.ptx, suite_digests.digest(case, x.buffers)) for x in (case.launch, recording))
+    assert asked == answered, suite_digests.changed(name)
     report = suite.judge(replace(case, launch=recording), SAME)
     assert report.passed and len(report.totals()["explained"]) == 1
 

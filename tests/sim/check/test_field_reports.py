@@ -31,7 +31,7 @@ def test_an_mma_given_one_register_twice():
     assert "operand A has %r2 twice, and %r1 is never read" in faulty.notes[0].message
     for launch in launches:
         lw.simulate(launch)
-    assert "8:16" in compare(launches[1].buffers, launches[0].buffers).details().replace("8..15", "8:16")
+    assert "64 of 128 differ, within [8:16, 0:8]" in compare(launches[1].buffers, launches[0].buffers).details()
 
 
 def test_a_swizzle_applied_to_the_offset_instead_of_the_address():

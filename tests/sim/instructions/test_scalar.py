@@ -19,6 +19,7 @@ from support import suite_digests
 from support.snippets import snippet, words
 
 DIGESTS = json.loads(suite_digests.PATH.read_text())
+assert DIGESTS, "pytest would skip a test that has no cases"
 
 
 @pytest.mark.parametrize("opcode", sorted({name.split("_")[0] for name in DIGESTS}))
@@ -26,8 +27,7 @@ def test_every_spelling_gives_the_cards_bits(opcode):
     for name, (question, answer) in DIGESTS.items():
         if name.split("_")[0] == opcode:
             case = suite_digests.case_of(name)
-            if suite_digests.digest(case, case.launch.buffers) != question:
-                pytest.skip("the suite's operands have changed: run support/suite_digests.py on a GPU")
+            assert suite_digests.digest(case, case.launch.buffers) == question, suite_digests.changed(name)
             lw.simulate(case.launch, workers=1)
             assert suite_digests.digest(case, case.launch.buffers) == answer, name
 
