@@ -1,6 +1,6 @@
 """Every test of the kernel language runs its launches through here.
 
-With LANEWISE_SAVE_LAUNCHES set to a folder, each launch is also saved there, for `lanewise record`.
+With LANEWISE_SAVE_LAUNCHES set to a folder, each launch is also saved under it, for tools/record_language.py.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from pathlib import Path
 import lanewise as lw
 from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.errors import MissingToolError
+from lanewise.lang.tile.kernel import TileKernel
 from support.paths import ROOT
 
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -24,15 +25,15 @@ def run(kernel, grid, *args, arch="sm_90", clean=False, twin=True, **keywords):
 
     With `twin`, the kernel is also assembled, and saved, for the other architecture if that has its instructions.
     """
-    launch = kernel.launch(grid, *args, arch=arch, **keywords)
-    keep(launch)
+    launch, tiles = kernel.launch(grid, *args, arch=arch, **keywords), isinstance(kernel, TileKernel)
+    keep(launch, tiles)
     for other in set(ARCHITECTURES) - {arch} if twin else ():
         try:
             second = kernel.launch(grid, *args, arch=other, **keywords)
         except lw.LanewiseError as error:
             assert re.search("(requires|needs) sm_|not supported on", str(error)), error
         else:
-            keep(second)
+            keep(second, tiles)
     if clean:
         report = lw.check(launch, arch)
         assert report.complete and not report.findings, report
@@ -40,19 +41,21 @@ def run(kernel, grid, *args, arch="sm_90", clean=False, twin=True, **keywords):
     return launch
 
 
-def keep(launch):
+def keep(launch, tiles=False):
     """Have ptxas judge the PTX, where it is installed, and save the launch if asked to."""
     target = launch.kernel.module.target
     with contextlib.suppress(MissingToolError):
         assemble(launch.kernel.ptx, target)
-    if folder := os.environ.get("LANEWISE_SAVE_LAUNCHES"):
+    # A recording holds buffers and no printed text, so it would say nothing about a kernel that is there to print.
+    if (root := os.environ.get("LANEWISE_SAVE_LAUNCHES")) and "vprintf" not in launch.kernel.ptx:
         # The source would be the whole test file each time, and its path is this machine's.
         ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*[/\\]', r"\1", launch.kernel.ptx)
         code = re.sub(r"\s*\.(loc|file)\b.*", "", ptx)
         digest = hashlib.sha256(b"".join([code.encode(), *(a.tobytes() for a in launch.buffers.values())])).hexdigest()
         bare = lw.Launch(lw.load_ptx(ptx), launch.grid, launch.block, launch.args, launch.shared_bytes)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        bare.save(Path(folder, f"{launch.kernel.name}_{target}_{digest[:8]}.zip"))
+        folder = Path(root, "tiles" if tiles else "language")
+        folder.mkdir(parents=True, exist_ok=True)
+        bare.save(folder / f"{launch.kernel.name}_{target}_{digest[:8]}.zip")
 
 
 def example(name, monkeypatch):
@@ -64,7 +67,7 @@ def example(name, monkeypatch):
     launches = module.launches = []
 
     def checked(launch, arch):
-        keep(launch)
+        keep(launch, tiles=name.startswith("tile_"))
         report = lw.check(launch, arch)
         assert report.complete and not report.findings, report
         launches.append((launch, report))
