@@ -1,4 +1,4 @@
-"""The manual is true: its generated page is current, its links lead somewhere, and its Python runs."""
+"""The manual is true: its generated page is current, its links and paths lead somewhere, and its Python runs."""
 
 import importlib.util
 import re
@@ -12,13 +12,16 @@ import lanewise as lw
 from lanewise.sim.isa.refused import reason_refused
 from lanewise.sim.isa.table import forms
 from lanewise.specs.data import read_table
-from support.paths import ROOT
+from support.paths import RECORDINGS, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", RECORDINGS / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"(?:<!-- needs: ([\w, ]+) -->\n)?```python\n(.*?)```(?:\s*<!-- prints -->\n```\w*\n(.*?)```)?", re.S
 )
+FENCED, INLINE = re.compile(r"```.*?```", re.S), re.compile(r"`[^`\n]*`")
+FOLDERS = {path.name for path in ROOT.iterdir() if path.is_dir()} - {"build", "dist", ".venv"}
 MODULES = {"triton": "triton", "torch": "torch", "nvrtc": "cuda", "dask": "distributed"}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def is_here(need):
@@ -47,11 +50,52 @@ def test_the_reference_has_every_public_name_and_command():
     assert [name for name in (*lw.__all__, *commands) if not re.search(rf"`(lw\.)?{name}\b", text)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", target.read_text(encoding="utf-8")), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    prose = INLINE.sub("", FENCED.sub("", page.read_text(encoding="utf-8")))
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)", prose) if not leads_somewhere(page, link)] == []
+
+
+def missing_paths(text, folder):
+    """The paths in backticks that lead nowhere from the top of the repository, nor from the page's folder.
+
+    A word is a path if it starts in one of the repository's folders, or is a source file in a folder. So is any folder
+    in running text; in a block, that may be the reader's own. A path may have wildcards.
+    """
+
+    def words(spans):
+        return [
+            word.strip("`") for span in spans for word in span.split() if re.fullmatch(r"`*[\w.-]+/[\w./*-]*`*", word)
+        ]
+
+    inline, fenced = words(INLINE.findall(FENCED.sub("", text))), words(FENCED.findall(text))
+    paths = [word for word in inline if word.endswith("/")]
+    paths += [
+        word for word in inline + fenced if word.split("/")[0] in FOLDERS or word.endswith((".py", ".toml", ".md"))
+    ]
+    return sorted({path for path in paths if not any(any(start.glob(path.rstrip("/"))) for start in (ROOT, folder))})
+
+
+@each_page
+def test_the_paths_that_a_page_names_exist(page):
+    assert missing_paths(page.read_text(encoding="utf-8"), page.parent) == []
+
+
+def test_a_path_that_has_moved_is_noticed():
+    text = """`api/`, `pytest tests/gone`, `engine/gone.py`, `tests/*.gone`; but `sim/`, `tools/*.py`, `add.u16/u32`.
+```sh
+python bench/gone.py cases/
+```"""
+    assert missing_paths(text, ROOT) == ["api/", "bench/gone.py", "engine/gone.py", "tests/*.gone", "tests/gone"]
 
 
 @pytest.mark.parametrize(
