@@ -18,6 +18,7 @@ from lanewise.lang.values.scalar import Operators, Scalar, known
 from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
+from .bytecode import ExtraNode
 from .exactness import exact
 from .frames import PythonFrame, PythonFunction, assigned_names, signature_of
 from .operations import BUILTINS, COMPARISONS, binary, truth, unary
@@ -56,6 +57,8 @@ class Expressions:
         )
 
     def evaluate(self, node: ast.AST) -> Any:
+        if isinstance(node, ExtraNode):
+            return node.run(self)
         return getattr(self, f"_{type(node).__name__}", self.refuse)(node)
 
     def assign(self, target: ast.AST, value: Any) -> None:

@@ -14,7 +14,6 @@ from lanewise.lang.codegen.builder import RunTimeLoop, TooLarge
 from lanewise.ptx.text.locations import base_name, frames
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
-from .bytecode import Goto, JumpTarget, Raw
 from .exactness import marked
 from .expressions import Expressions
 from .frames import RESULT, PythonFrame, PythonFunction, assigned_names
@@ -107,7 +106,7 @@ class Interpreter(Expressions):
 
     def execute(self, body: Sequence[ast.stmt]) -> None:
         for statement in body:
-            if self.paths.alive or isinstance(statement, JumpTarget):
+            if self.paths.alive:
                 self.locate(statement)
                 self.evaluate(statement)
 
@@ -210,15 +209,6 @@ class Interpreter(Expressions):
             ends += self.paths.suspend() if body else edges
         self.locate(node)
         self.paths.join(ends)
-
-    def _Raw(self, node: Raw) -> Any:
-        return next((frame.variables[node.name] for frame in self.frame.chain() if node.name in frame.variables), None)
-
-    def _Goto(self, node: Goto) -> None:
-        self.paths.jump((self.frame, node.name))
-
-    def _JumpTarget(self, node: JumpTarget) -> None:
-        self.paths.land((self.frame, node.name))
 
     def _Break(self, node: ast.Break) -> None:
         self.paths.jump((self.targets[-1], "break"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dis
 import linecache
 import warnings
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from weakref import WeakKeyDictionary
 
-from .bytecode import translate
+from .bytecode import fingerprint, translate
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -57,18 +56,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _fingerprint(code: CodeType) -> list[str]:
-    """The names, numbers and operators of a function, in order: what an edit changes and compiler options do not."""
-    found = []
-    for instruction in dis.get_instructions(code):
-        is_number = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(instruction.argval) in (int, float)
-        if is_number or instruction.opcode in dis.hasname or instruction.opcode in dis.haslocal:
-            found.append(str(instruction.argval))
-        elif instruction.opname in ("BINARY_OP", "COMPARE_OP"):
-            found.append(instruction.argrepr)
-    return found
-
-
 def _find(text: str, code: CodeType) -> Definition | None:
     """None if the text is missing, or has been edited since the function was defined."""
     definitions, compiled = _parsed(text)
@@ -76,7 +63,7 @@ def _find(text: str, code: CodeType) -> Definition | None:
         other for other in compiled if (other.co_name, other.co_firstlineno) == (code.co_name, code.co_firstlineno)
     ]
     rewritten = any("@py" in name for inner in _nested(code) for name in inner.co_names)  # by pytest, for its asserts
-    if not twins or not (rewritten or _fingerprint(code) in map(_fingerprint, twins)):
+    if not twins or not (rewritten or fingerprint(code) in map(fingerprint, twins)):
         return None
     found = []
     for node in definitions:
