@@ -101,6 +101,10 @@ def _loads_and_stores(instruction: dis.Instruction, code: CodeType) -> list[_Spe
             return [("LOAD_CONST", value)]
         case "LOAD_ASSERTION_ERROR" | "LOAD_COMMON_CONSTANT" if "Assertion" in text or "ASSERTION" in name:
             return [("LOAD_ASSERTION_ERROR",)]
+        case "LOAD_COMMON_CONSTANT":
+            # 3.14 writes out all(), any() or tuple() of a generator as a loop, if the name is this constant. With None
+            # in its place the ordinary call is taken. Its other use is in code for annotations, which never runs here.
+            return [("LOAD_CONST", None)]
         case "LOAD_GLOBAL" | "LOAD_ATTR" | "LOAD_METHOD":
             # What is about to be called comes with a second slot, which before 3.13 is under a global.
             load = ("LOAD_NAME" if name == "LOAD_GLOBAL" else "LOAD_ATTR", value)

@@ -108,6 +108,21 @@ def lists_and_closures(x):
 
 
 @program
+def what_each_python_compiles_in_its_own_way(x):
+    def scaled(value: int, factor: int = 3, *rest, **named) -> int:
+        return value * factor + len(rest) + len(named)
+
+    low, high, cells = 1, 3, [x, +x, -x, ~x]
+    cells[low:high] = cells[high:], cells[:low]
+    sizes = {low, high, *{n * n for n in range(high)}}
+    table = {**{n: x + n for n in sizes if n not in cells[:0]}, "name": f"{low!r:>{high}}{high}"}
+    total = scaled(*tuple(x + n for n in range(4)), **{"unused": None}) + scaled(x, factor=len(table["name"]))
+    if any(x == n for n in sorted(sizes)) or all(x > n for n in (17, 20)):
+        total += table[4]
+    return total + cells[1][0] + cells[-1]
+
+
+@program
 def a_long_loop_that_has_to_unroll(x):
     powers = [x]
     for i in range(150):
@@ -204,6 +219,13 @@ def test_a_kernel_computes_what_python_does(function, form):
     x, out = np.arange(-6, 26, dtype=np.int32), np.zeros(32, np.int32)
     run(apply, 1, x, out)
     assert out.tolist() == [function(value) for value in x.tolist()]
+
+
+def test_bytecode_that_cannot_be_translated_is_refused_by_name_and_line():
+    namespace = {"lw": lw}
+    exec(compile("def typed(out: lw.i32[1]):\n    out[0] = 1\n    import math\n", "<stdin>", "exec"), namespace)
+    with pytest.raises(lw.LanewiseError, match=r"source of typed is not available.* IMPORT_NAME \(line 3\)"):
+        lw.kernel(namespace["typed"])
 
 
 @pytest.mark.parametrize("seed", range(6))
