@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,18 +25,23 @@ FORMS = "FILE.npy[:TYPE], zeros:TYPE:SHAPE, random:TYPE:SHAPE[:SEED], a number, 
 Case = Annotated[Path, typer.Argument(help="A launch file, or a .ptx or .cu file.")]
 
 
+def _text(help: str, metavar: str | None = None) -> Any:
+    """An option that counts as not given if it is empty, as a script's unset variable is."""
+    return typer.Option(help=help, metavar=metavar, callback=lambda text: text or None)
+
+
 @dataclass(frozen=True)
 class Given:
     """The options that make a launch of a bare kernel."""
 
-    grid: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="For a bare kernel: its CTAs.")] = None
-    block: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="Its threads. By default, .reqntid.")] = None
+    grid: Annotated[str | None, _text(metavar="X[,Y[,Z]]", help="For a bare kernel: its CTAs.")] = None
+    block: Annotated[str | None, _text(metavar="X[,Y[,Z]]", help="Its threads. By default, .reqntid.")] = None
     arg: Annotated[
         list[str] | None, typer.Option("--arg", "-a", metavar="[NAME=]VALUE", help=f"Its next argument: {FORMS}.")
     ] = None
-    entry: Annotated[str | None, typer.Option(help="Its name, if the file has several.")] = None
+    entry: Annotated[str | None, _text(help="Its name, if the file has several.")] = None
     shared_bytes: Annotated[int, typer.Option(help="Its dynamic shared memory.")] = 0
-    cluster: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="Its CTAs in a cluster.")] = None
+    cluster: Annotated[str | None, _text(metavar="X[,Y[,Z]]", help="Its CTAs in a cluster.")] = None
     fmad: Annotated[bool, typer.Option("--fmad", help="Let ptxas fuse its multiplies with adds.")] = False
     define: Annotated[list[str] | None, typer.Option("-D", metavar="NAME[=VALUE]", help="A macro for a .cu file.")] = (
         None
@@ -72,24 +74,6 @@ class Given:
         cluster = integers("--cluster", self.cluster) if self.cluster else None
         grid, values = integers("--grid", self.grid), [value for _, value in named]
         return Launch(kernel, grid, block, values, self.shared_bytes, cluster, self.fmad, buffers=buffers)
-
-
-def takes_bare_kernels(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns the command's parameter `given` into the options of `Given`."""
-    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "given"]
-    hints = inspect.get_annotations(Given, eval_str=True)
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Given, name), annotation=hint)
-        for name, hint in hints.items()
-    ]
-
-    @functools.wraps(command)
-    def run(**options: Any) -> None:
-        command(given=Given(**{name: options.pop(name) or getattr(Given, name) for name in hints}), **options)
-
-    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
-    return run
 
 
 def _argument(text: str, position: int) -> tuple[str, Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +27,28 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Stop a kernel that runs 
 
 def option(help: str, metavar: str = "TEXT") -> Any:
     return typer.Option(help=help, metavar=metavar, show_default=False)
+
+
+def option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Each parameter of the command that is a dataclass becomes an option for each field, after its other options."""
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    members = {name: inspect.get_annotations(group, eval_str=True) for name, group in groups.items()}
+    parameters = [p for p in own if p.name not in groups] + [
+        inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY, default=getattr(group, field), annotation=hint)
+        for name, group in groups.items()
+        for field, hint in members[name].items()
+    ]
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        for name, group in groups.items():
+            options[name] = group(**{field: options.pop(field) for field in members[name]})
+        command(**options)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 def integers(name: str, text: str) -> tuple[int, ...]:

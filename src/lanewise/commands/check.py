@@ -1,4 +1,4 @@
-"""check."""
+"""The command that finds a launch's races, hazards and bad addresses: check."""
 
 from __future__ import annotations
 
@@ -8,8 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lanewise.inputs import Given, takes_bare_kernels
-from lanewise.options import BAD_INPUT, Arch, Chosen, Limit, Scheduler, chosen_ctas, launch_files, over_files
+from lanewise.inputs import Given
+from lanewise.options import (
+    BAD_INPUT,
+    Arch,
+    Chosen,
+    Limit,
+    Scheduler,
+    chosen_ctas,
+    launch_files,
+    option_groups,
+    over_files,
+)
 
 if TYPE_CHECKING:
     from lanewise.ptx.launches.launch import Launch
@@ -25,7 +35,7 @@ def check_one(launch: Launch, arch: str, options: dict[str, Any]) -> tuple[int, 
     return FINDINGS if report.findings else 0 if report.complete else INCOMPLETE, report
 
 
-@takes_bare_kernels
+@option_groups
 def check(
     paths: Annotated[list[Path], typer.Argument(help="Launch files, folders of them, or a .ptx or .cu file.")],
     given: Given,

@@ -1,4 +1,4 @@
-"""record and diff."""
+"""The commands that run a launch on a GPU, to save its answers or compare them: record and diff."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from lanewise.inputs import Case, Given, takes_bare_kernels
-from lanewise.options import BAD_INPUT, Cases, launch_files
+from lanewise.inputs import Case, Given
+from lanewise.options import BAD_INPUT, Cases, launch_files, option_groups
 from lanewise.specs.errors import InputError, LanewiseError
 
 Timeout = Annotated[float, typer.Option(help="Stop a kernel on the GPU after this many seconds.")]
@@ -49,7 +49,7 @@ def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
     return targets
 
 
-@takes_bare_kernels
+@option_groups
 def diff(
     case: Case,
     given: Given,

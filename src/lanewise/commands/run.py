@@ -1,4 +1,4 @@
-"""run, replay and demo."""
+"""The commands that simulate launches: run, replay and demo."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lanewise.inputs import Case, Given, takes_bare_kernels
+from lanewise.inputs import Case, Given
 from lanewise.options import (
     Arch,
     Cases,
@@ -20,6 +20,7 @@ from lanewise.options import (
     chosen_ctas,
     executor_at,
     launch_files,
+    option_groups,
     over_files,
 )
 from lanewise.specs.errors import InputError
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from lanewise.ptx.launches.launch import Launch
 
 
-@takes_bare_kernels
+@option_groups
 def run(
     case: Case,
     given: Given,

@@ -1,4 +1,4 @@
-"""show."""
+"""The command that draws layouts, fragments, banks and differences: show."""
 
 from __future__ import annotations
 

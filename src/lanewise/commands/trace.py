@@ -1,4 +1,4 @@
-"""trace."""
+"""The command that prints what each instruction of a launch wrote: trace."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from lanewise.inputs import Case, Given, takes_bare_kernels
-from lanewise.options import Arch, Limit, chosen_ctas, integers
+from lanewise.inputs import Case, Given
+from lanewise.options import Arch, Limit, chosen_ctas, integers, option_groups
 
 
 def _filter(metavar: str, help: str) -> object:
@@ -20,7 +20,7 @@ def _numbers(name: str, texts: list[str] | None) -> list[int]:
     return [number for text in texts or () for number in integers(name, text)]
 
 
-@takes_bare_kernels
+@option_groups
 def trace(
     case: Case,
     given: Given,

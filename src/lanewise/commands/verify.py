@@ -1,14 +1,20 @@
-"""verify."""
+"""The command that proves: a layout, a copy, the kernels of a Python file, or a launch.
+
+Each of the four has a group of options and a function. The provers load only when one is called.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Container
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import lanewise as lw
 from lanewise.inputs import FORMS, Given
-from lanewise.options import Arch, integers, option
+from lanewise.options import Arch, integers, option, option_groups
 from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,112 +22,158 @@ if TYPE_CHECKING:
 
 EXIT_CODES = {"proved": 0, "refuted": 1, "unknown": 3}
 
+Shape = tuple[int, ...] | None
 
-def verify(
-    file: Annotated[Path | None, typer.Argument(help="A launch file, or a .py, .ptx or .cu file.")] = None,
-    layout: Annotated[str | None, option("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None,
-    shape: Annotated[str | None, option("The layout's logical shape.", "ROWS,COLUMNS")] = None,
-    one_to_one: Annotated[bool, typer.Option("--one-to-one", help="Ask this beside the other questions.")] = False,
-    within: Annotated[str | None, option("Are all its offsets below this size?", "SIZE")] = None,
-    covers: Annotated[str | None, option("Does every offset below this size have an element?", "SIZE")] = None,
-    equals: Annotated[str | None, option("Is it the same map as this one?", "LAYOUT")] = None,
-    load: Annotated[
-        str | None, option("Prove a copy from --layout in shared memory to these registers.", "LAYOUT")
-    ] = None,
-    store: Annotated[str | None, option("Prove a copy from these registers to --layout.", "LAYOUT")] = None,
-    dtype: Annotated[str | None, option("The copy's element type. By default, f16.")] = None,
-    variant: Annotated[str | None, option("Force this variant of the copy.")] = None,
-    rows: Annotated[str | None, option("Prove your own ldmatrix or stmatrix offsets, in terms of `lane`.")] = None,
-    trans: Annotated[bool, typer.Option("--trans", help="The matrix instruction has .trans.")] = False,
-    banks: Annotated[bool, typer.Option("--banks", help="Also require copies to have no bank conflicts.")] = False,
-    constant: Annotated[list[str] | None, option("A constant of the file's kernels. Repeatable.", "NAME=VALUE")] = None,
-    run: Annotated[bool, typer.Option("--run", help="Run the file as a script, and prove what it launches.")] = False,
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    layout: Annotated[str | None, option("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None
+    shape: Annotated[str | None, option("The layout's logical shape.", "ROWS,COLUMNS")] = None
+    one_to_one: Annotated[bool, typer.Option("--one-to-one", help="Ask this beside the other questions.")] = False
+    within: Annotated[str | None, option("Are all its offsets below this size?", "SIZE")] = None
+    covers: Annotated[str | None, option("Does every offset below this size have an element?", "SIZE")] = None
+    equals: Annotated[str | None, option("Is it the same map as this one?", "LAYOUT")] = None
+
+
+@dataclass(frozen=True)
+class CopyOptions:
+    load: Annotated[str | None, option("Prove a copy from --layout in shared memory to these registers.", "LAYOUT")] = (
+        None
+    )
+    store: Annotated[str | None, option("Prove a copy from these registers to --layout.", "LAYOUT")] = None
+    dtype: Annotated[str | None, option("The copy's element type. By default, f16.")] = None
+    variant: Annotated[str | None, option("Force this variant of the copy.")] = None
+    rows: Annotated[str | None, option("Prove your own ldmatrix or stmatrix offsets, in terms of `lane`.")] = None
+    trans: Annotated[bool, typer.Option("--trans", help="The matrix instruction has .trans.")] = False
+    banks: Annotated[bool, typer.Option("--banks", help="Also require copies to have no bank conflicts.")] = False
+
+
+@dataclass(frozen=True)
+class PythonOptions:
+    constant: Annotated[list[str] | None, option("A constant of the file's kernels. Repeatable.", "NAME=VALUE")] = None
+    run: Annotated[bool, typer.Option("--run", help="Run the file as a script, and prove what it launches.")] = False
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
     symbolic: Annotated[
         list[str] | None,
         option("Leave the parameter with this position or name unknown. Repeatable.", "NAME=PARAMETER"),
-    ] = None,
-    grid: Annotated[str | None, option("The grid, as expressions in the unknowns.", "X[,Y[,Z]]")] = None,
-    size: Annotated[list[str] | None, option("Buffers' size in bytes. Repeatable.", "NAME[,NAME...]=BYTES")] = None,
-    shared_bytes: Annotated[str | None, option("Dynamic shared memory, as an expression.", "BYTES")] = None,
-    block: Annotated[str | None, option("A bare kernel's threads. By default, .reqntid.", "X[,Y[,Z]]")] = None,
-    arg: Annotated[list[str] | None, typer.Option("--arg", "-a", help=f"Its next argument: {FORMS}.")] = None,
-    entry: Annotated[str | None, option("Its name, if the file has several.")] = None,
-    cluster: Annotated[str | None, option("Its CTAs in a cluster.", "X[,Y[,Z]]")] = None,
-    save: Annotated[Path | None, option("Save a launch that shows the fault, if there is one.", "FAULT.zip")] = None,
-    assume: Annotated[list[str] | None, option("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None,
-    arch: Arch = "sm_90",
-    timeout: Annotated[float, typer.Option(help="Seconds that z3 may take on each question.")] = 10.0,
+    ] = None
+    grid: Annotated[str | None, option("The grid, as expressions in the unknowns.", "X[,Y[,Z]]")] = None
+    size: Annotated[list[str] | None, option("Buffers' size in bytes. Repeatable.", "NAME[,NAME...]=BYTES")] = None
+    shared_bytes: Annotated[str | None, option("Dynamic shared memory, as an expression.", "BYTES")] = None
+    block: Annotated[str | None, option("A bare kernel's threads. By default, .reqntid.", "X[,Y[,Z]]")] = None
+    arg: Annotated[list[str] | None, typer.Option("--arg", "-a", help=f"Its next argument: {FORMS}.")] = None
+    entry: Annotated[str | None, option("Its name, if the file has several.")] = None
+    cluster: Annotated[str | None, option("Its CTAs in a cluster.", "X[,Y[,Z]]")] = None
+    save: Annotated[Path | None, option("Save a launch that shows the fault, if there is one.", "FAULT.zip")] = None
+
+
+@dataclass(frozen=True)
+class CommonOptions:
+    assume: Annotated[list[str] | None, option("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None
+    arch: Arch = "sm_90"
+    timeout: Annotated[float, typer.Option(help="Seconds that z3 may take on each question.")] = 10.0
+
+
+@option_groups
+def verify(
+    file: Annotated[Path | None, typer.Argument(help="A launch file, or a .py, .ptx or .cu file.")] = None,
+    *,
+    memory: LayoutOptions,
+    copy: CopyOptions,
+    python: PythonOptions,
+    launch: LaunchOptions,
+    common: CommonOptions,
 ) -> None:
     """Prove a layout, a copy, the kernels of a Python file, or a launch's addresses.
 
     Exit code 0 is proved, 1 refuted, 2 bad input, 3 unknown.
     """
-    options = {name: value for name, value in locals().items() if value not in (None, False, [], ())}
-    for name in ("arch", "timeout", "file"):
-        options.pop(name, None)
-    if (file is None) == (layout is None):
+    if (file is None) == (memory.layout is None):
         raise InputError("give either a file or --layout")
-    extents = integers("--shape", shape) if shape is not None else None
+    shape = None if memory.shape is None else integers("--shape", memory.shape)
+    options = asdict(memory) | asdict(copy) | asdict(python) | asdict(launch)
 
-    from lanewise import prove_copy, prove_launch, prove_layout
+    def only(subject: str, allowed: Container[str]) -> None:
+        """An option that is silently ignored would make a proof seem to say more than it does."""
+        for name, value in options.items():
+            if value not in (None, False, []) and name not in allowed:
+                raise InputError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
-    if layout is not None and load is None and store is None:
-        _only(options, "a layout", "layout shape one_to_one within covers equals assume")
-        questions = {"within": within, "covers": covers, "equals": equals}
-        proof = prove_layout(
-            layout, shape=extents, one_to_one=one_to_one or None, assume=assume or (), timeout=timeout, **questions
-        )
-    elif layout is not None:
-        direction = "store" if load is None else "load"
-        _only(options, f"--{direction}", f"layout shape {direction} within dtype variant rows trans banks assume")
-        proof = prove_copy(
-            layout if load is None else load,
-            layout if store is None else store,
-            dtype or "f16",
-            shape=extents,
-            size=None if within is None else integers("--within", within)[0],
-            assume=assume or (),
-            variant=variant,
-            rows=rows,
-            trans=trans or None,
-            banks=banks,
-            arch=arch,
-            timeout=timeout,
-        )
+    if memory.layout is not None and copy.load is None and copy.store is None:
+        only("a layout", asdict(memory))
+        proof = _prove_layout(memory.layout, shape, memory, common)
+    elif memory.layout is not None:
+        direction, opposite = ("store", "load") if copy.load is None else ("load", "store")
+        only(f"--{direction}", {"layout", "shape", "within", *asdict(copy)} - {opposite})
+        proof = _prove_copy(memory.layout, shape, memory.within, copy, common)
     elif file is not None and file.suffix == ".py":
-        from lanewise.lang.prove_file import prove_file
-
-        _only(options, "a Python file", "constant banks assume run save")
-        constants = dict(_pair("--constant", text) for text in constant or ())
-        proof = prove_file(file, arch, constants, assume or (), banks, run, timeout)
+        only("a Python file", {*asdict(python), "banks", "save"})
+        proof = _prove_python(file, python, copy.banks, common)
     elif file is not None:
-        from lanewise.specs.layouts.notation import split_outside_brackets
-
-        _only(options, "a launch", "symbolic grid size shared_bytes save assume block arg entry cluster")
-        # The grid that is proved may be symbolic, so a bare kernel is first given the smallest one.
-        is_bare = file.suffix.lower() in (".ptx", ".cu")
-        given = Given(
-            cluster or "1" if is_bare and grid is not None else None, block, arg or None, entry, cluster=cluster
-        )
-        unknowns = dict(_pair("--symbolic", text if "=" in text else f"{text}={text}") for text in symbolic or ())
-        sizes = [_pair("--size", text) for text in size or ()]
-        proof = prove_launch(
-            given.launch(file, arch),
-            {name: int(which) if which.isdecimal() else which for name, which in unknowns.items()},
-            grid=None if grid is None else split_outside_brackets(grid, ","),
-            sizes={name.strip(): nbytes for names, nbytes in sizes for name in names.split(",")},
-            shared_bytes=shared_bytes,
-            assume=assume or (),
-            arch=arch,
-            timeout=timeout,
-        )
-    _report(proof, save)
+        only("a launch", asdict(launch))
+        proof = _prove_launch(file, launch, common)
+    _report(proof, launch.save)
 
 
-def _only(options: dict[str, object], subject: str, allowed: str) -> None:
-    """An option that is silently ignored would make a proof seem to say more than it does."""
-    if strays := [name for name in options if name not in allowed.split()]:
-        raise InputError(f"--{strays[0].replace('_', '-')} does not apply to {subject}")
+def _prove_layout(layout: str, shape: Shape, options: LayoutOptions, common: CommonOptions) -> Proof:
+    return lw.prove_layout(
+        layout,
+        shape=shape,
+        one_to_one=options.one_to_one or None,
+        within=options.within,
+        covers=options.covers,
+        equals=options.equals,
+        assume=common.assume or (),
+        timeout=common.timeout,
+    )
+
+
+def _prove_copy(layout: str, shape: Shape, within: str | None, options: CopyOptions, common: CommonOptions) -> Proof:
+    return lw.prove_copy(
+        layout if options.load is None else options.load,
+        layout if options.store is None else options.store,
+        options.dtype or "f16",
+        shape=shape,
+        size=None if within is None else integers("--within", within)[0],
+        assume=common.assume or (),
+        variant=options.variant,
+        rows=options.rows,
+        trans=options.trans or None,
+        banks=options.banks,
+        arch=common.arch,
+        timeout=common.timeout,
+    )
+
+
+def _prove_python(path: Path, options: PythonOptions, banks: bool, common: CommonOptions) -> Proof:
+    from lanewise.lang.prove_file import prove_file
+
+    constants = dict(_pair("--constant", text) for text in options.constant or ())
+    return prove_file(path, common.arch, constants, common.assume or (), banks, options.run, common.timeout)
+
+
+def _prove_launch(path: Path, options: LaunchOptions, common: CommonOptions) -> Proof:
+    from lanewise.specs.layouts.notation import split_outside_brackets
+
+    # The grid that is proved may be symbolic, so a bare kernel is first given the smallest one.
+    is_bare = path.suffix.lower() in (".ptx", ".cu")
+    smallest = (options.cluster or "1") if is_bare and options.grid is not None else None
+    given = Given(smallest, options.block, options.arg or None, options.entry, cluster=options.cluster)
+    unknowns = dict(_pair("--symbolic", text if "=" in text else f"{text}={text}") for text in options.symbolic or ())
+    sizes = [_pair("--size", text) for text in options.size or ()]
+    return lw.prove_launch(
+        given.launch(path, common.arch),
+        {name: int(which) if which.isdecimal() else which for name, which in unknowns.items()},
+        grid=None if options.grid is None else split_outside_brackets(options.grid, ","),
+        sizes={name.strip(): nbytes for names, nbytes in sizes for name in names.split(",")},
+        shared_bytes=options.shared_bytes,
+        assume=common.assume or (),
+        arch=common.arch,
+        timeout=common.timeout,
+    )
 
 
 def _pair(flag: str, text: str) -> tuple[str, str]:
