@@ -12,7 +12,7 @@ from lanewise.specs.errors import InputError, InputTypeError
 from . import integers
 from .casts import adopt, as_scalar, cast, constant, require_value, select
 from .dtypes import DType, bf16, bool_, common_type, f16, f32, f64, i32, is_integer, u32
-from .scalar import Scalar, compute, known
+from .scalar import Binary, Scalar, compute, known
 
 
 def promoted(*values: Any, at_least: DType | None = None) -> list[Scalar]:
@@ -42,7 +42,7 @@ def _float(opcode: str, *operands: Scalar) -> Scalar:
     return compute(f"{opcode}.{dtype.element}", dtype, *operands)
 
 
-def _binary(on_integers: Callable[[Scalar, Scalar], Scalar], opcode: str) -> Callable[[Any, Any], Scalar]:
+def _binary(on_integers: Callable[[Scalar, Scalar], Scalar], opcode: str) -> Binary:
     def function(a: Any, b: Any) -> Scalar:
         a, b = promoted(a, b, at_least=i32)
         return _float(opcode, a, b) if a.dtype.is_float else _integer(on_integers, a, b)
@@ -50,9 +50,9 @@ def _binary(on_integers: Callable[[Scalar, Scalar], Scalar], opcode: str) -> Cal
     return function
 
 
-add = _binary(integers.add, "add.rn")
-subtract = _binary(integers.subtract, "sub.rn")
-multiply = _binary(integers.multiply, "mul.rn")
+add: Binary = _binary(integers.add, "add.rn")
+subtract: Binary = _binary(integers.subtract, "sub.rn")
+multiply: Binary = _binary(integers.multiply, "mul.rn")
 
 
 def _extreme(name: str, a: Any, b: Any) -> Scalar:
@@ -205,7 +205,7 @@ def shift_right(x: Any, places: Any) -> Scalar:
     return _shift(x, places, left=False)
 
 
-def _relation(name: str) -> Callable[[Any, Any], Scalar]:
+def _relation(name: str) -> Binary:
     def function(a: Any, b: Any) -> Scalar:
         a, b = promoted(a, b, at_least=i32)
         if a.dtype.is_integer:
@@ -218,7 +218,10 @@ def _relation(name: str) -> Callable[[Any, Any], Scalar]:
     return function
 
 
-less, less_equal, equal, not_equal = map(_relation, ("lt", "le", "eq", "ne"))
+less: Binary = _relation("lt")
+less_equal: Binary = _relation("le")
+equal: Binary = _relation("eq")
+not_equal: Binary = _relation("ne")
 
 
 def _with_sign(opcode: str, x: Scalar, mask: int) -> Scalar:

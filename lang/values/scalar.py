@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partialmethod
-from importlib import import_module
-from typing import Any
+from functools import cached_property, partialmethod
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -30,19 +29,19 @@ class Atom:
 
 
 Terms = tuple[tuple[Atom, int], ...]
+Binary = Callable[[Any, Any], "Scalar"]
+Value = TypeVar("Value", bound="Operators")
 
 
-@cache
-def _module(name: str) -> Any:
-    """The modules that give the operators their meaning are written in terms of Scalar, so they load after it."""
-    return import_module(f".{name}", __package__)
+def _operator(
+    meaning: Callable[[], Binary], reflected: bool = False
+) -> Callable[[Value, Value | Scalar | float | np.generic], Value]:
+    """`meaning` gives a function of `arithmetic`, which does not exist yet when the class is defined."""
 
-
-def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+    def method(self: Value, other: Any) -> Value:
         if not self._accepts(other):
             return NotImplemented
-        return self._apply(getattr(_module("arithmetic"), name), *((other, self) if reflected else (self, other)))
+        return self._apply(meaning(), *((other, self) if reflected else (self, other)))
 
     return method
 
@@ -57,51 +56,66 @@ class Operators:
     def _accepts(self, other: Any) -> bool:
         return isinstance(other, Scalar) or is_number(other)
 
-    def _apply(self, function: Callable[..., Scalar], *operands: Any) -> Any:
-        return function(*operands)
+    def _apply(self, function: Callable[..., Scalar], *operands: Any) -> Self:
+        raise NotImplementedError
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", True)
-    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", True)
-    __lt__, __gt__ = _operator("less"), _operator("less", True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __add__ = _operator(lambda: arithmetic.add)
+    __radd__ = _operator(lambda: arithmetic.add, reflected=True)
+    __sub__ = _operator(lambda: arithmetic.subtract)
+    __rsub__ = _operator(lambda: arithmetic.subtract, reflected=True)
+    __mul__ = _operator(lambda: arithmetic.multiply)
+    __rmul__ = _operator(lambda: arithmetic.multiply, reflected=True)
+    __truediv__ = _operator(lambda: arithmetic.divide)
+    __rtruediv__ = _operator(lambda: arithmetic.divide, reflected=True)
+    __floordiv__ = _operator(lambda: arithmetic.floor_divide)
+    __rfloordiv__ = _operator(lambda: arithmetic.floor_divide, reflected=True)
+    __mod__ = _operator(lambda: arithmetic.remainder)
+    __rmod__ = _operator(lambda: arithmetic.remainder, reflected=True)
+    __pow__ = _operator(lambda: arithmetic.power)
+    __rpow__ = _operator(lambda: arithmetic.power, reflected=True)
+    __and__ = _operator(lambda: arithmetic.bitwise_and)
+    __rand__ = _operator(lambda: arithmetic.bitwise_and, reflected=True)
+    __or__ = _operator(lambda: arithmetic.bitwise_or)
+    __ror__ = _operator(lambda: arithmetic.bitwise_or, reflected=True)
+    __xor__ = _operator(lambda: arithmetic.bitwise_xor)
+    __rxor__ = _operator(lambda: arithmetic.bitwise_xor, reflected=True)
+    __lshift__ = _operator(lambda: arithmetic.shift_left)
+    __rlshift__ = _operator(lambda: arithmetic.shift_left, reflected=True)
+    __rshift__ = _operator(lambda: arithmetic.shift_right)
+    __rrshift__ = _operator(lambda: arithmetic.shift_right, reflected=True)
+    __lt__ = _operator(lambda: arithmetic.less)
+    __gt__ = _operator(lambda: arithmetic.less, reflected=True)
+    __le__ = _operator(lambda: arithmetic.less_equal)
+    __ge__ = _operator(lambda: arithmetic.less_equal, reflected=True)
+    __eq__ = _operator(lambda: arithmetic.equal)  # type: ignore[assignment]
+    __ne__ = _operator(lambda: arithmetic.not_equal)  # type: ignore[assignment]
 
     def __hash__(self) -> int:
         return id(self)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Self:
         return self
 
-    def __neg__(self) -> Any:
-        return self._apply(_module("arithmetic").negative, self)
+    def __neg__(self) -> Self:
+        return self._apply(arithmetic.negative, self)
 
-    def __invert__(self) -> Any:
-        return self._apply(_module("arithmetic").invert, self)
+    def __invert__(self) -> Self:
+        return self._apply(arithmetic.invert, self)
 
-    def __abs__(self) -> Any:
-        return self._apply(_module("arithmetic").absolute, self)
+    def __abs__(self) -> Self:
+        return self._apply(arithmetic.absolute, self)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any) -> Self:
         """Convert: floats round to nearest even, floats become integers towards zero, and integers wrap."""
         target = as_dtype(dtype)
-        return self if target is self.dtype else self._apply(lambda value: _module("casts").cast(value, target), self)
+        return self if target is self.dtype else self._apply(lambda value: casts.cast(value, target), self)
 
-    def bitcast(self, dtype: Any) -> Any:
+    def bitcast(self, dtype: Any) -> Self:
         """The same bits, as another type of the same width."""
-        return self._apply(lambda value: _module("casts").bitcast(value, as_dtype(dtype)), self)
+        return self._apply(lambda value: casts.bitcast(value, as_dtype(dtype)), self)
 
 
 class Scalar(Operators):
@@ -137,6 +151,9 @@ class Scalar(Operators):
         if facts.low == facts.high and not dtype.is_float:
             return cls(dtype, constant=facts.low)
         return cls(dtype, ((Atom(register, facts, lanes, sources), 1),))
+
+    def _apply(self, function: Callable[..., Scalar], *operands: Any) -> Scalar:
+        return function(*operands)
 
     def astype(self, dtype: Any) -> Scalar:
         return Operators.astype(Scalar(self.dtype, self.terms, self.constant) if self.is_python else self, dtype)
@@ -174,7 +191,7 @@ class Scalar(Operators):
         return float(self.value)
 
     def _whole(self, mode: str) -> Scalar:
-        return self if self.dtype.is_integer else _module("arithmetic").rounded(self, mode).astype(int)
+        return self if self.dtype.is_integer else arithmetic.rounded(self, mode).astype(int)
 
     __round__, __floor__, __ceil__ = (
         partialmethod(_whole, "rni"),
@@ -282,3 +299,7 @@ def known(value: Any) -> Any:
     if isinstance(value, Scalar) and value.is_constant:
         return value.value
     return int(value) if isinstance(value, np.integer) else value
+
+
+# These are written in terms of Scalar, so they load after it. The package sees to that order.
+from . import arithmetic, casts  # noqa: E402
