@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -31,6 +31,10 @@ from .values.dtypes import DType, bool_, is_integer, is_number, u64
 from .values.facts import Facts
 from .values.scalar import Scalar
 
+if TYPE_CHECKING:
+    from .codegen.builder import Record
+    from .dispatch import Attempt
+
 LAUNCH_OPTIONS = ("arch", "grid")
 
 
@@ -48,12 +52,14 @@ class CompiledKernel:
     kernel: Kernel
     block: tuple[int, int, int]
     shared_bytes: int  # dynamic shared memory, which a launch has to ask for
-    records: tuple[tuple[ir.Location | None, Any], ...]
+    records: tuple[tuple[ir.Location | None, Record], ...]
 
     @property
-    def copies(self) -> list[tuple[ir.Location | None, Any]]:
+    def copies(self) -> list[tuple[ir.Location | None, Attempt]]:
         """Each dispatched copy: its place, and its variant, instructions and proof."""
-        return [(place, record) for place, record in self.records if hasattr(record, "proof")]
+        from .dispatch import Attempt  # here, so that a kernel without copies does not load z3
+
+        return [(place, record) for place, record in self.records if isinstance(record, Attempt)]
 
     def explain(self) -> str:
         """Line by line, the layout that each tile got and the instructions that each copy became."""

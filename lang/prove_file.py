@@ -23,7 +23,7 @@ from lanewise.verify.launches.symbolic_launch import SymbolicLaunch
 from lanewise.verify.proof import Proof, conjunction
 from lanewise.verify.terms.solver import check_timeout
 
-from .dispatch import DispatchError
+from .dispatch import Attempt, DispatchError
 from .dispatch.prove import proofs_of
 from .program import CompiledKernel, Decorated, const, launch_watchers, make_launch, scalar_argument
 from .thread.kernel import KernelFunction
@@ -161,7 +161,7 @@ def _kernel(
 
 def _copies(program: CompiledKernel, banks: bool) -> Iterator[Proof]:
     """One proof for each line and way of copying, however often the line is unrolled."""
-    lines: dict[tuple[str, str], list[Any]] = {}
+    lines: dict[tuple[str, str], list[Attempt]] = {}
     for place, attempt in program.copies:
         where = program.kernel.describe(Instruction("ret", location=place)).rpartition(" (PTX line")[0]
         lines.setdefault((where, attempt.summary), []).append(attempt)

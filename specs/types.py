@@ -55,7 +55,7 @@ class ElementType:
 
     @cached_property
     def dtype(self) -> np.dtype | None:
-        """Of an array of such values on the host."""
+        """The numpy dtype of these values, or None if there is none, as for b32 and f16x2."""
         return None if self.dtype_name is None else np.dtype(scalar_type(self.dtype_name))
 
     @cached_property

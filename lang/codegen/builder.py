@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,15 @@ from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 
+if TYPE_CHECKING:
+    from lanewise.lang.dispatch import Attempt
+    from lanewise.lang.storage import Storage
+    from lanewise.lang.tile.pipeline import Pipeline, Transfer
+    from lanewise.lang.tile.tiles import Placement
+    from lanewise.lang.values.scalar import Scalar
+
+    Record = Attempt | Placement | Transfer  # a decision of the compiler, which `explain` prints
+
 MAX_INSTRUCTIONS = 200_000
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
 
@@ -25,21 +34,28 @@ class TooLarge(InputError):
     """A kernel has passed a limit of size, so that there is no use in trying to unroll it."""
 
 
+@dataclass(frozen=True, eq=False)
+class LoopCounter:
+    """The variable of a run-time loop over `range(start, stop, step)`."""
+
+    start: Scalar
+    stop: Scalar
+    step: Scalar
+    index: Scalar
+    iteration: Scalar  # counts from 0
+
+
 @dataclass(eq=False)
 class RunTimeLoop:
     """A run-time loop. The other fields let the tile level prefetch its loads."""
 
     preheader: Block  # the last block before it, into which code is hoisted
-    index: Any = None  # with start, stop and step: a `range`; None for a `while`
-    start: Any = None
-    stop: Any = None
-    step: Any = None
-    iteration: Any = None  # counts from 0
+    counter: LoopCounter | None = None  # a `while` has none
     top: Block | None = None  # the start of the body
     exits: list[Block] = field(default_factory=list)
     complete: bool = False  # the whole body has been seen
     writes: set[int] = field(default_factory=set)  # the allocations that it stores to
-    pipeline: Any = None
+    pipeline: Pipeline | None = None
 
 
 @dataclass(eq=False)
@@ -50,7 +66,7 @@ class Block:
     dominators: int  # bit n is set if every path here has been through block n
     loops: tuple[RunTimeLoop, ...]
     active: np.ndarray  # the threads that may be here
-    conditions: tuple[Any, ...] = ()  # integers that are not negative here
+    conditions: tuple[Scalar, ...] = ()  # integers that are not negative here
     statements: list[ir.Instruction | ir.Comment] = field(default_factory=list)
     exit: list[ir.Instruction] = field(default_factory=list)  # the moves and the branch that end it
     placed: bool = False
@@ -79,18 +95,20 @@ class Builder:
         self.shape = shape
         self.threads = shape[0] * shape[1] * shape[2]
         self.location: ir.Location | None = None
-        self.shared: list[Any] = []  # each Storage in shared memory
-        self.declarations: dict[Any, Any] = {}  # other variables, and functions that the driver supplies
+        self.shared: list[Storage] = []  # what is in shared memory
+        # Other variables, and functions that the driver supplies. Equal keys share one.
+        self.declarations: dict[Hashable, ir.Variable | ir.Function] = {}
         self.names: dict[str, str] = {}  # what the user calls a register
-        self.records: list[tuple[Block, ir.Location | None, Any]] = []  # what a user may ask about afterwards
+        self.records: list[tuple[Block, ir.Location | None, Record]] = []  # what a user may ask about afterwards
         self.finishers: list[Callable[[], None]] = []  # run when the whole function has been seen
-        self.memo: dict[Any, Any] = {}
+        self.thread_id: Scalar | None = None  # computed in the prologue, when it is first needed
+        self.stages = 1  # the buffers that a loop keeps for each load that it prefetches
         self.exited = np.zeros(self.threads, bool)  # threads that may have returned
         self.cost = 0  # about how many instructions there are, or will be
         self._numbers = count()
         self._block_numbers = count(1)
         self._homes: dict[str, Block] = {}
-        self._known: dict[Any, list[ir.Register]] = {}
+        self._known: dict[tuple[str, tuple[ir.Operand, ...]], list[ir.Register]] = {}
         self.prologue = self.block = Block(0, 1, (), np.ones(self.threads, bool), placed=True)
         self.blocks = [self.prologue]
         self.advance()
@@ -160,7 +178,7 @@ class Builder:
         """`pure`, as dispatch calls it."""
         return self.pure(".".join((opcode, *modifiers)), type, *operands)
 
-    def record(self, fact: Any) -> None:
+    def record(self, fact: Record) -> None:
         self.records.append((self.block, self.location, fact))
 
     @contextmanager

@@ -313,7 +313,8 @@ class Interpreter(Expressions):
             leaving: list[Edge] = []
             self.locate(node)
             if isinstance(node, ast.For):
-                self.assign(node.target, marked(loop.index) if constant else copy(loop.index))
+                assert loop.counter is not None
+                self.assign(node.target, marked(loop.counter.index) if constant else copy(loop.counter.index))
             elif (outcome := self.branch(node.test)) is False:
                 return self.paths.suspend()
             elif outcome is not True:

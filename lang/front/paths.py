@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.lang.codegen.builder import Block, Builder, Checkpoint, RunTimeLoop
+from lanewise.lang.codegen.builder import Block, Builder, Checkpoint, LoopCounter, RunTimeLoop
 from lanewise.lang.values import arithmetic, integers
 from lanewise.lang.values.casts import adopt
 from lanewise.lang.values.dtypes import bool_, common_type, i32
@@ -193,13 +193,13 @@ class Paths:
         for _ in range(_MAX_PASSES):
             entry = self._completed(saved.state)
             carriers = {(id(box), key): carrier(seen) for box, key, seen in places([entry])} | carriers
-            loop, header, counters = self._open(over)
+            loop, header, bounds, counters = self._open(over)
             entering = self.builder.block
             variables = [(box, key, carriers[id(box), key], seen[0]) for box, key, seen in places([entry])]
             registers = self._create(header, [variable[:3] for variable in variables])
             self.builder.enter(header)
             self.loops = header.loops
-            leaving = self._enter_range(loop, counters) if counters else []
+            leaving = self._enter_range(loop, bounds, counters) if counters else []
             if self.alive:
                 leaving += body(loop)
             ends = self.suspend()
@@ -217,22 +217,24 @@ class Paths:
         loop.complete = True
         loop.exits = [edge.block for edge in (*leaving, *(edge for _, edge in self.pending[saved.pending :]))]
         registers += counters
+        counter = loop.counter
         if ends:
             last = {(id(box), key): seen[1] for box, key, seen in both}
             values = [(how, last[id(box), key]) for box, key, how, _ in variables if not isinstance(how, Fixed)]
-            steps = [loop.index + loop.step, loop.iteration + 1] if counters else []
+            steps = [counter.index + counter.step, counter.iteration + 1] if counter else []
             self._cross(header, registers, values, steps)
         self.builder.enter(entering)
-        starts = [loop.start, integers.number(0, i32)] if counters else []
+        starts = [counter.start, integers.number(0, i32)] if counter else []
         self._cross(header, registers, [(how, seen) for *_, how, seen in variables], starts)
         return leaving
 
-    def _open(self, over: Range | range | None) -> tuple[RunTimeLoop, Block, list[ir.Register]]:
+    def _open(self, over: Range | range | None) -> tuple[RunTimeLoop, Block, list[Scalar], list[ir.Register]]:
+        """A loop and its header. Of a range, also its start, stop and step, and its index and iteration number."""
         builder = self.builder
         loop = RunTimeLoop(builder.advance())
         header = builder.after(builder.block, loops=(*self.loops, loop))
         if over is None:
-            return loop, header, []
+            return loop, header, [], []
         dtype = common_type(over.start, over.stop, over.step)
         if not dtype.is_integer:
             raise InputTypeError(f"range takes integers, not {dtype}")
@@ -240,12 +242,12 @@ class Paths:
         backwards = not isinstance(over.step, Scalar) and over.step < 0 and not dtype.is_signed
         if backwards:
             raise InputTypeError(f"a range of {dtype} cannot count down; convert its bounds with .astype(lw.i32)")
-        loop.start, loop.stop, loop.step = (adopt(value, dtype) for value in (over.start, over.stop, over.step))
+        bounds = [adopt(value, dtype) for value in (over.start, over.stop, over.step)]
         with builder.at(header):
-            return loop, header, [builder.register(dtype.holder), builder.register(i32.holder)]
+            return loop, header, bounds, [builder.register(dtype.holder), builder.register(i32.holder)]
 
-    def _enter_range(self, loop: RunTimeLoop, counters: list[ir.Register]) -> list[Edge]:
-        start, stop, step = loop.start, loop.stop, loop.step
+    def _enter_range(self, loop: RunTimeLoop, bounds: list[Scalar], counters: list[ir.Register]) -> list[Edge]:
+        start, stop, step = bounds
         raw = Scalar.of(counters[0], start.dtype)
         rising, falling = (step > 0) & (raw < stop), (step < 0) & (raw > stop)
         inside, leaving = self.fork(arithmetic.bitwise_or(rising, falling))
@@ -254,8 +256,9 @@ class Paths:
         high = start.facts.high if step.facts.high <= 0 else stop.facts.high - 1
         high = high if step.facts.low >= 0 else max(high, start.facts.high)
         facts = Facts.of(low, max(low, high), start.facts.either(step.facts).divisor)
-        loop.index = Scalar.of(counters[0], start.dtype, facts, sources=(start, step))
-        loop.iteration = Scalar.of(counters[1], i32, Facts.of(0, i32.limits[1] - 16))
+        index = Scalar.of(counters[0], start.dtype, facts, sources=(start, step))
+        iteration = Scalar.of(counters[1], i32, Facts.of(0, i32.limits[1] - 16))
+        loop.counter = LoopCounter(start, stop, step, index, iteration)
         if self.alive:
             loop.top = self.builder.reserve()
         return leaving

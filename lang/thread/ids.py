@@ -40,11 +40,11 @@ def thread_id(axis: int | None = None) -> Scalar:
     if axis is not None:
         axis = _axis(axis)
         return _special("tid", axis, lanes=np.arange(builder.threads) // steps[axis] % builder.shape[axis])
-    if "thread" not in builder.memo:
+    if builder.thread_id is None:
         with builder.at(builder.prologue):
             x, y, z = (thread_id(i) * steps[i] for i in range(3))
-            builder.memo["thread"] = integers.in_register(x + y + z)
-    return builder.memo["thread"]
+            builder.thread_id = integers.in_register(x + y + z)
+    return builder.thread_id
 
 
 def _part(divisor: int, modulus: int = 1 << 10) -> Scalar:

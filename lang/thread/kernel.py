@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -121,7 +121,13 @@ class KernelFunction(Decorated):
         return self.translate(arch, block_shape(threads), declare)
 
 
-def kernel(function: Callable[..., None] | None = None, /, *, threads: Any = 32) -> Any:
+@overload
+def kernel(function: Callable[..., None], /, *, threads: Any = 32) -> KernelFunction: ...
+@overload
+def kernel(function: None = None, /, *, threads: Any = 32) -> Callable[[Callable[..., None]], KernelFunction]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, threads: Any = 32
+) -> KernelFunction | Callable[[Callable[..., None]], KernelFunction]:
     """Mark a function as a kernel. `threads` is the CTA's size or shape, or the name of a constant that gives it."""
     if function is None:
         return lambda function: KernelFunction(function, threads)

@@ -46,10 +46,10 @@ def print_where(condition: Scalar | None, template: str, values: Sequence[Any]) 
     data = tuple(map(ir.Immediate, text.encode(errors="replace") + b"\0"))
     name = f"$text{len(builder.declarations)}"
     string = ir.Variable(name, "global", TYPES["b8"], (len(data),), initialiser=data)
-    string = builder.declarations.setdefault(("text", text), string)
+    name = builder.declarations.setdefault(("text", text), string).name
     builder.declarations.update({"vprintf": _VPRINTF, "arguments": _ARGUMENTS})
     pointers = (
-        builder.pure("cvta.global.u64", _B64, ir.Symbol(string.name)),
+        builder.pure("cvta.global.u64", _B64, ir.Symbol(name)),
         builder.pure("cvta.local.u64", _B64, ir.Symbol(_ARGUMENTS.name)),
     )
     count = ir.Arguments((builder.register(_B32),))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -61,7 +61,7 @@ class TileKernel(Decorated):
         arrays = {name: as_array(value, name) for name, value in given.items() if is_array(value)}
 
         def declare(parameters: Parameters) -> dict[str, Any]:
-            current().memo["stages"] = self.stages
+            current().stages = self.stages
             seen, allocations = dict(values), _allocations(arrays)
             for name, value in given.items():
                 if name in arrays:
@@ -127,7 +127,15 @@ def _allocations(arrays: dict[str, np.ndarray]) -> dict[str, AliasGroup]:
     return found
 
 
-def kernel(function: Callable[..., None] | None = None, /, *, warps: int = 4, stages: int = 3) -> Any:
+@overload
+def kernel(function: Callable[..., None], /, *, warps: int = 4, stages: int = 3) -> TileKernel: ...
+@overload
+def kernel(
+    function: None = None, /, *, warps: int = 4, stages: int = 3
+) -> Callable[[Callable[..., None]], TileKernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, warps: int = 4, stages: int = 3
+) -> TileKernel | Callable[[Callable[..., None]], TileKernel]:
     """Mark a function as a tile kernel. A loop keeps `stages` buffers for each operand that it loads for mma."""
     if function is None:
         return lambda function: TileKernel(function, warps, stages)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from lanewise.lang.codegen.builder import RunTimeLoop, current
+from lanewise.lang.codegen.builder import LoopCounter, RunTimeLoop, current
 from lanewise.lang.thread.sync import barrier, cp_async_commit, cp_async_wait, start_copy
 from lanewise.lang.values import integers
 from lanewise.lang.values.arithmetic import minimum, where
@@ -64,8 +64,8 @@ def fetch(window: Window, name: str) -> Staged:
     """Bring a window into shared memory, for use from this point on."""
     builder = current()
     loop = builder.block.loops[-1] if builder.block.loops else None
-    if loop and builder.memo["stages"] > 1 and _is_predictable(window, loop):
-        loop.pipeline = loop.pipeline or Pipeline(loop, builder.memo["stages"])
+    if loop and loop.counter and builder.stages > 1 and _is_predictable(window, loop, loop.counter):
+        loop.pipeline = loop.pipeline or Pipeline(loop, loop.counter, builder.stages)
         return loop.pipeline.add(window, name)
     staged, first = _allocate(window, name), len(builder.block.statements)
     barrier()
@@ -77,15 +77,16 @@ def fetch(window: Window, name: str) -> Staged:
     return staged
 
 
-def _is_predictable(window: Window, loop: RunTimeLoop) -> bool:
+def _is_predictable(window: Window, loop: RunTimeLoop, counter: LoopCounter) -> bool:
     """Whether a later iteration's window is known now, and nothing in the loop can change what is in it."""
-    if not loop.complete or loop.index is None or window.array.allocation.number in loop.writes:
+    if not loop.complete or window.array.allocation.number in loop.writes:
         return False
-    if loop.index.dtype is not i32 or loop.index.is_constant or not (loop.step.is_constant and loop.step.constant > 0):
+    index, step = counter.index, counter.step
+    if index.dtype is not i32 or index.is_constant or not (step.is_constant and step.constant > 0):
         return False
-    counter = loop.index.terms[0][0].register
+    varying = index.terms[0][0].register
     registers = [atom.register for at in window.index for atom, _ in at.terms]
-    return all(register == counter or current().is_outside(register, loop) for register in registers)
+    return all(register == varying or current().is_outside(register, loop) for register in registers)
 
 
 @dataclass
@@ -93,6 +94,7 @@ class Pipeline:
     """The prefetched loads of one loop. Each has a ring of buffers, and each iteration's copies are one group."""
 
     loop: RunTimeLoop
+    counter: LoopCounter
     stages: int
     loads: list[tuple[Window, Staged, Location | None]] = field(default_factory=list)
 
@@ -104,36 +106,39 @@ class Pipeline:
             ring = _allocate(window, name, self.stages)
         ring.storage.uses = list(self.loop.exits)
         self.loads.append((window, ring, current().location))
-        return ring.copy_number(self.loop.iteration % self.stages)
+        return ring.copy_number(self.counter.iteration % self.stages)
 
     def _prefetch(self, value: Scalar, stage: Scalar | int, explained: bool = False) -> None:
         """Start the copies of the iteration in which the loop's variable has this value, if there is one."""
-        builder, counter = current(), self.loop.index.terms[0][0].register
+        builder, varying = current(), self.counter.index.terms[0][0].register
         for window, ring, location in self.loads:
             index = []
             for at in window.index:
-                others = integers.total(i32, [term for term in at.terms if term[0].register != counter], at.constant)
-                index.append(others + value * sum(factor for atom, factor in at.terms if atom.register == counter))
+                others = integers.total(i32, [term for term in at.terms if term[0].register != varying], at.constant)
+                index.append(others + value * sum(factor for atom, factor in at.terms if atom.register == varying))
             ahead, first = replace(window, index=tuple(index)), len(builder.block.statements)
             with builder.at(builder.block, location):
-                _start(ahead, ring.copy_number(stage), (value < self.loop.stop) & ahead.is_inside())
+                _start(ahead, ring.copy_number(stage), (value < self.counter.stop) & ahead.is_inside())
                 if explained:
                     report(f"{window.array.name} to shared memory, {self.stages - 1} iterations ahead", first)
         cp_async_commit()
 
     def _write(self) -> None:
-        builder, loop, ahead, location = current(), self.loop, self.stages - 1, self.loads[0][2]
+        builder, loop, counter = current(), self.loop, self.counter
+        ahead, location = self.stages - 1, self.loads[0][2]
         assert loop.top is not None
         if not loop.top.placed:
             return
         with builder.at(loop.preheader, location):
             barrier()
             for stage in range(ahead):
-                self._prefetch(loop.start + stage * loop.step, stage)
+                self._prefetch(counter.start + stage * counter.step, stage)
         with builder.at(loop.top, location):
             cp_async_wait(ahead - 1)
             barrier()  # everyone's copies have arrived, and everyone is done with the buffers that are refilled next
-            self._prefetch(loop.index + ahead * loop.step, (loop.iteration + ahead) % self.stages, explained=True)
+            self._prefetch(
+                counter.index + ahead * counter.step, (counter.iteration + ahead) % self.stages, explained=True
+            )
         for block in loop.exits:
             with builder.at(block, location):
                 cp_async_wait()
