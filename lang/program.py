@@ -195,17 +195,9 @@ class Decorated:
         records = tuple((place, record) for home, place, record in builder.records if home.placed)
         return CompiledKernel(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records)
 
-
-launch_watchers: list[
-    Callable[[CompiledKernel, Launch], None]
-] = []  # how `lanewise verify` sees what a script launches
-
-
-def make_launch(program: CompiledKernel, grid: Any, arguments: Sequence[Any]) -> Launch:
-    launch = Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
-    for watcher in launch_watchers:
-        watcher(program, launch)
-    return launch
+    def make_launch(self, program: CompiledKernel, grid: Any, arguments: Sequence[Any]) -> Launch:
+        """Every launch of either level is made here, which is where `prove_file` listens."""
+        return Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from lanewise.verify.terms.solver import check_timeout
 
 from .dispatch import Attempt, DispatchError
 from .dispatch.prove import proofs_of
-from .program import CompiledKernel, Decorated, const, launch_watchers, make_launch, scalar_argument
+from .program import CompiledKernel, Decorated, const, scalar_argument
 from .thread.kernel import KernelFunction
 from .values import dtypes
 from .values.dtypes import DType
@@ -62,27 +62,47 @@ def _executed(path: Path, name: str) -> Iterator[tuple[dict[str, Any], dict[Laun
     """The file's names, and each launch that it made with its program."""
     source, module = path.read_bytes(), ModuleType(name)
     file = module.__file__ = str(path.resolve())
-    launches: dict[Launch, CompiledKernel | None] = {}
     before = sys.modules.get(name), sys.argv, sys.path
     sys.modules[name], sys.argv, sys.path = module, [file], [str(Path(file).parent), *sys.path]
     try:
-        launch_watchers.append(lambda program, launch: launches.update({launch: program}))
-        try:
-            exec(compile(source, file, "exec", dont_inherit=True), module.__dict__)
-        except LanewiseError:
-            raise
-        except (Exception, SystemExit) as error:
-            if not isinstance(error, SystemExit) or error.code:
-                lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-                where = f"{path}:{lines[-1]}" if lines else str(path)
-                raise InputError(f"{where}: running it raised {type(error).__name__}: {error}") from None
-        finally:
-            launch_watchers.pop()
+        with _recorded_launches() as launches:
+            _execute(source, module, path)
         yield module.__dict__, launches
     finally:
         del sys.modules[name]
         sys.modules.update({name: before[0]} if before[0] else {})
         sys.argv, sys.path = before[1:]
+
+
+def _execute(source: bytes, module: ModuleType, path: Path) -> None:
+    file = str(module.__file__)
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), module.__dict__)
+    except LanewiseError:
+        raise
+    except (Exception, SystemExit) as error:
+        if not isinstance(error, SystemExit) or error.code:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+            where = f"{path}:{lines[-1]}" if lines else str(path)
+            raise InputError(f"{where}: running it raised {type(error).__name__}: {error}") from None
+
+
+@contextmanager
+def _recorded_launches() -> Iterator[dict[Launch, CompiledKernel | None]]:
+    """The method is replaced for the while, as sys.argv is. A context variable would miss the script's own threads."""
+    launches: dict[Launch, CompiledKernel | None] = {}
+    original = Decorated.make_launch
+
+    def make_launch(self: Decorated, program: CompiledKernel, grid: Any, arguments: Sequence[Any]) -> Launch:
+        launch = original(self, program, grid, arguments)
+        launches[launch] = program
+        return launch
+
+    Decorated.make_launch = make_launch  # type: ignore[method-assign]
+    try:
+        yield launches
+    finally:
+        Decorated.make_launch = original  # type: ignore[method-assign]
 
 
 def _outline(launch: Launch) -> tuple[Any, ...]:
@@ -190,7 +210,7 @@ def _shared_accesses(
         scalar_argument(0, k, name) if isinstance(k, DType) else np.zeros(16, np.uint8) for name, k in passed.items()
     ]
     symbolic = {name: list(passed).index(name) for name in _integers(kernel)}
-    world = SymbolicLaunch(make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout)
+    world = SymbolicLaunch(kernel.make_launch(program, 1, arguments), symbolic, _ANY_GRID, {}, None, assume, timeout)
     proof = _brief(prove_world(world, arch, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))
     return replace(

@@ -15,7 +15,6 @@ from lanewise.lang.program import (
     alignment_of,
     block_shape,
     const,
-    make_launch,
     scalar_argument,
 )
 from lanewise.lang.storage import VECTOR_BYTES, Storage
@@ -82,7 +81,7 @@ class KernelFunction(Decorated):
             if kind is not const
         ]
         alignments = {name: alignment_of(array, name) for name, array in arrays.items()}
-        return make_launch(self._build(arch, values, alignments), grid, arguments)
+        return self.make_launch(self._build(arch, values, alignments), grid, arguments)
 
     def _check(self, name: str, array: np.ndarray, values: dict[str, Any]) -> None:
         """Hold an array to its annotation. An extent's name gets its value from the first array that has it."""

@@ -15,7 +15,6 @@ from lanewise.lang.program import (
     Parameters,
     alignment_of,
     const,
-    make_launch,
     scalar_argument,
 )
 from lanewise.lang.values.casts import constant
@@ -49,7 +48,7 @@ class TileKernel(Decorated):
     def launch(self, grid: Any, /, *args: Any, arch: str = "sm_90", **keywords: Any) -> Launch:
         """Compile for these arguments, and return the launch of `grid` CTAs on them. Nothing runs yet."""
         program, arguments = self._build(arch, self.bind(args, keywords))
-        return make_launch(program, grid, arguments)
+        return self.make_launch(program, grid, arguments)
 
     def build(self, *args: Any, arch: str = "sm_90", **keywords: Any) -> CompiledKernel:
         """Compile for these arguments. The result has the `.kernel`, and can `.explain()` its layouts and copies."""

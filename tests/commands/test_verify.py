@@ -124,6 +124,18 @@ def test_run_proves_what_a_script_launches(verify, tmp_path):
         assert found == code and "a launch of staged" in printed and "warp_ldmatrix" in printed, printed
 
 
+def test_run_sees_a_launch_that_the_script_makes_in_a_thread(verify, tmp_path):
+    launching = "Thread(target=lambda: staged.launch(1, x, x.copy(), 2, 24))"
+    script = KERNELS.replace(" = 24", "").replace(
+        'raise SystemExit("this part does not run")',
+        f"import numpy as np, threading; x = np.zeros((16, 16), np.float16); t = threading.{launching}\n"
+        "    t.start(); t.join()",
+    )
+    (tmp_path / "script.py").write_text(script)
+    code, printed = verify(tmp_path / "script.py", "--run")
+    assert code == 0 and "a launch of staged" in printed, printed
+
+
 def test_a_launch_file_is_proved_or_refuted_with_a_launch_that_faults(verify, tmp_path):
     case, fault = tmp_path / "case.zip", tmp_path / "fault.zip"
     snippet("setp.lt.s32 %p0, %g, %n1; @%p0 st.global.u32 [%w0], 0;", np.zeros(32, np.uint32), 32).save(case)
