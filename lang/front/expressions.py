@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lanewise import lang
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import Builder
 from lanewise.lang.values.scalar import Operators, Scalar, known
@@ -25,6 +26,15 @@ from .operations import BUILTINS, COMPARISONS, binary, truth, unary
 from .paths import Edge, Paths
 from .source import source_of
 from .state import MUTABLE, Unbound, is_library
+
+
+def _is_host_mma(function: FunctionType) -> bool:
+    """Importing lw.mma loads numba, so that waits for a function of its name from outside the language."""
+    if function.__name__ != "mma" or function.__module__.startswith(lang.__name__):
+        return False
+    from lanewise.sim.matmul import mma
+
+    return function is mma
 
 
 class Expressions:
@@ -300,9 +310,9 @@ class Expressions:
             return partial(self.inlined(callee.func), *callee.args, **callee.keywords)
         if not isinstance(callee, FunctionType):
             return next((ours for native, ours in BUILTINS.items() if callee is native), callee)
-        if (callee.__module__, callee.__name__) == ("lanewise.sim.matmul", "mma"):
-            raise InputTypeError("lw.mma multiplies arrays on the host; in a kernel, use lw.mma_sync")
         if is_library(callee.__globals__.get("__name__")):
+            if _is_host_mma(callee):
+                raise InputTypeError("lw.mma multiplies arrays on the host; in a kernel, use lw.mma_sync")
             return callee
         if callee.__code__.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
             return callee

@@ -165,3 +165,12 @@ def test_misusing_a_kernel_says_how_to_use_it():
         lw.kernel(lambda x: None)
     with pytest.raises(ValueError, match="only inside a kernel"):
         lw.lane_id()
+
+
+def test_the_hosts_mma_in_a_kernel_is_refused_with_the_name_of_the_right_one():
+    @lw.kernel
+    def product(x: lw.f16[16, 16]):
+        lw.mma(x, x, x)
+
+    with pytest.raises(TypeError, match=r"on the host; in a kernel, use lw\.mma_sync"):
+        product.compile()
