@@ -1,18 +1,21 @@
-"""PTX's element types."""
+"""PTX's element types, and the reading of a type from its name."""
 
 from __future__ import annotations
 
 import importlib
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from .errors import InputError
+
 B128 = np.dtype([("low", np.uint64), ("high", np.uint64)])
 
 
-def scalar_type(name: str) -> Any:
+def _scalar_type(name: str) -> Any:
     """What numpy or ml_dtypes has by this name, or None. ml_dtypes can take a second to load, so it waits for need."""
     return np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name, None)
 
@@ -56,7 +59,7 @@ class ElementType:
     @cached_property
     def dtype(self) -> np.dtype | None:
         """The numpy dtype of these values, or None if there is none, as for b32 and f16x2."""
-        return None if self.dtype_name is None else np.dtype(scalar_type(self.dtype_name))
+        return None if self.dtype_name is None else np.dtype(_scalar_type(self.dtype_name))
 
     @cached_property
     def raw(self) -> np.dtype:
@@ -96,6 +99,53 @@ _PAIRS = tuple(
     if t.name in ("u16", "s16", "e4m3", "e5m2", "f16", "bf16")
 )
 TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PAIRS)}
+# tf32 is held in float32 too, but such an array means f32.
+_BY_DTYPE_NAME = {t.dtype_name: t for t in _SCALARS if t.dtype_name and t.name != "tf32"}
+
+
+def is_extension(dtype: np.dtype) -> bool:
+    """Whether it is one of ml_dtypes', which .npy files cannot name."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def find_type(given: object) -> ElementType | None:
+    """From PTX's name, a type of the kernel language, or whatever names a dtype in numpy or ml_dtypes."""
+    # PTX's names come first: to numpy, f16 and u8 count bytes.
+    for candidate in (given, getattr(given, "element", None), getattr(given, "name", None)):
+        if isinstance(candidate, ElementType | str) and str(candidate) in TYPES:
+            return TYPES[str(candidate)]
+    try:
+        dtype = np.dtype(_numeric_type(given) or given)  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        return None
+    return _BY_DTYPE_NAME.get(dtype.name) if dtype.isnative else None
+
+
+def element_type(given: object) -> ElementType:
+    """`find_type`, for a user's argument."""
+    if element := find_type(given):
+        return element
+    raise InputError(f"{given!r} is not an element type; write one like f16, bf16, f32 or s8")
+
+
+def named_dtype(name: object, what: str, ptx_names: bool = False) -> np.dtype:
+    """The numeric dtype of numpy or ml_dtypes with this name, whether or not PTX has it. `what` is its owner in errors.
+
+    With `ptx_names`, those are taken too, and i32 for s32.
+    """
+    element = TYPES.get(re.sub(r"^i(?=\d)", "s", str(name))) if ptx_names else None
+    if element and element.dtype is not None:
+        return element.dtype
+    if found := _numeric_type(name):
+        return np.dtype(found)
+    raise InputError(f"{what} has the unknown type {name!r}")
+
+
+def _numeric_type(name: object) -> type[np.generic] | None:
+    found = _scalar_type(name) if isinstance(name, str) else None
+    if not (isinstance(found, type) and issubclass(found, np.generic)):
+        return None
+    return found if np.dtype(found).kind in "biufc" or is_extension(np.dtype(found)) else None
 
 
 def is_power_of_two(number: int) -> bool:

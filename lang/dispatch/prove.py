@@ -13,7 +13,7 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.fragments import MATRIX_COUNTS
 from lanewise.specs.layouts.expressions import names_in, parse_expression
 from lanewise.specs.layouts.layout import Layout
-from lanewise.specs.types import TYPES, ElementType
+from lanewise.specs.types import TYPES, ElementType, element_type
 from lanewise.verify.copies.claim import CopyClaim, CopyEnd
 from lanewise.verify.layouts.prove import read_layout
 from lanewise.verify.proof import Proof, conjunction
@@ -112,20 +112,6 @@ def proofs_of(explanation: Explanation, banks: bool = False) -> list[Proof]:
     detail = "\n".join([*explanation.objections, *map(str, explanation.attempts)])
     verdict = Proof("", "refuted") if decisive is None else decisive
     return [replace(verdict, claim="some variant can do this copy", detail=detail)]
-
-
-def element_type(dtype: object) -> ElementType:
-    for candidate in (dtype, getattr(dtype, "element", None), getattr(dtype, "name", None)):
-        if isinstance(candidate, ElementType | str) and str(candidate) in TYPES:
-            return TYPES[str(candidate)]
-    try:
-        host = np.dtype(dtype)  # type: ignore[call-overload]
-    except (TypeError, ValueError):
-        host = None
-    matching = [type for type in TYPES.values() if host is not None and type.dtype == host and type.name != "tf32"]
-    if not matching:
-        raise InputError(f"{dtype!r} is not an element type; write one like f16, bf16, f32 or s8")
-    return matching[0]
 
 
 def _registers(fragment: Layout, element: ElementType) -> tuple[Register, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.specs.errors import InputTypeError
-from lanewise.specs.types import TYPES, ElementType
+from lanewise.specs.types import TYPES, ElementType, find_type
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +99,8 @@ e4m3 = DType("float8_e4m3fn", TYPES["e4m3"])
 e5m2 = DType("float8_e5m2", TYPES["e5m2"])
 
 UNSIGNED = {dtype.bits: dtype for dtype in (u8, u16, u32, u64)}
-_BY_HOST = {t.dtype: t for t in (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, bf16, e4m3, e5m2)}
+_BY_ELEMENT = {t.element: t for t in (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, f32, f64, bf16, e4m3, e5m2)}
+_HOST_DTYPES = {element.dtype for element in _BY_ELEMENT}
 _BY_PYTHON = {bool: bool_, int: i32, float: f32}
 
 
@@ -109,8 +110,8 @@ def as_dtype(given: Any) -> DType:
         return given
     if isinstance(given, type) and given in _BY_PYTHON:
         return _BY_PYTHON[given]
-    if isinstance(given, type | np.dtype) and np.dtype(given) in _BY_HOST:
-        return _BY_HOST[np.dtype(given)]
+    if isinstance(given, type | np.dtype) and (element := find_type(given)):
+        return _BY_ELEMENT[element]
     raise InputTypeError(f"{given!r} is not an element type; use one such as lw.f32 or lw.i32")
 
 
@@ -120,7 +121,7 @@ def is_integer(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     """Whether this is a Python or numpy number, which the compiler knows."""
-    return isinstance(value, int | float) or (isinstance(value, np.generic) and value.dtype in _BY_HOST)
+    return isinstance(value, int | float) or (isinstance(value, np.generic) and value.dtype in _HOST_DTYPES)
 
 
 def is_literal(value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.types import scalar_type
+from lanewise.specs.errors import InputTypeError
+from lanewise.specs.types import is_extension as is_extension, named_dtype as named_dtype
 
 
 def is_array(value: object) -> bool:
@@ -48,22 +48,6 @@ def _from_torch(tensor: Any, what: str) -> np.ndarray:
     memory = memory_at(storage.data_ptr(), storage.nbytes(), True, storage)
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     return np.ndarray(tuple(tensor.shape), dtype, memory, tensor.storage_offset() * dtype.itemsize, strides)
-
-
-def named_dtype(name: object, what: str) -> np.dtype:
-    """The numeric dtype of numpy or ml_dtypes with this name."""
-    if isinstance(name, str):
-        found = scalar_type(name)
-        if isinstance(found, type) and issubclass(found, np.generic):
-            dtype = np.dtype(found)
-            if dtype.kind in "biufc" or is_extension(dtype):
-                return dtype
-    raise InputError(f"{what} has the unknown type {name!r}")
-
-
-def is_extension(dtype: np.dtype) -> bool:
-    """Whether it is one of ml_dtypes', which .npy files cannot name."""
-    return dtype.type.__module__ == "ml_dtypes"
 
 
 def address(array: np.ndarray) -> int:

@@ -103,12 +103,9 @@ def _value(text: str, position: int) -> Any:
 
 
 def _dtype(name: str) -> np.dtype:
-    from lanewise.ptx.launches.arrays import named_dtype
-    from lanewise.specs.types import TYPES
+    from lanewise.specs.types import named_dtype
 
-    # PTX's names come first: to numpy, f16 and u8 count bytes.
-    element = TYPES.get(re.sub(r"^i(?=\d)", "s", name))
-    return element.dtype if element and element.dtype is not None else named_dtype(name, "its type")
+    return named_dtype(name, "its type", ptx_names=True)
 
 
 def _loaded(path: Path, type_name: str | None) -> np.ndarray:

@@ -50,7 +50,7 @@ def _only(options: Options, subject: str, allowed: str) -> None:
 
 
 def _element(options: Options) -> ElementType:
-    from lanewise.lang.dispatch.prove import element_type
+    from lanewise.specs.types import element_type
 
     element = element_type(options.get("dtype", "f16"))
     if not element.size:
