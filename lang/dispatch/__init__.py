@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from lanewise.lang.scopes import scope_threads
 from lanewise.ptx.ir import Immediate, Instruction, Operand, Register, Special, Symbol
 from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 from lanewise.verify.copies.claim import CopyEnd
 
 from . import matrix, vector  # noqa: F401  (they register their variants)
 from .call import CopyCall
-from .canonical import Block, Canonical, RunTime, narrowing, scope_threads
+from .canonical import Block, Canonical, RunTime, narrowing
 from .registry import Attempt, DispatchError, Explanation, candidates, choose, copy_variant, weigh
 
 __all__ = ["Attempt", "DispatchError", "Explanation", "RunTime", "Target", "copy", "copy_variant", "explain"]
@@ -77,7 +80,10 @@ def _call(
     trans: bool | None,
     asynchronous: bool,
 ) -> tuple[CopyCall, dict[Operand, Operand]]:
-    mask, narrowed = narrowing(active or {}, scope_threads(scope, block), block)
+    threads = scope_threads(scope, math.prod(block))
+    if threads > math.prod(block):
+        raise InputError(f"a copy at {scope} scope needs {threads} threads, and the CTA has {math.prod(block)}")
+    mask, narrowed = narrowing(active or {}, threads, block)
     canonical = Canonical(destination, source, mask, block)
     return CopyCall(canonical.claim, scope, architecture(arch), narrowed, trans, asynchronous), canonical.actual
 

@@ -10,15 +10,11 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx.ir import Operand, Register, Symbol
-from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
-from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.layout import AXES
 from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import ADDRESS_BITS, CopyClaim, CopyEnd
 from lanewise.verify.terms.terms import Value, multiple
-
-SCOPE_THREADS = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": None}
 
 Block = tuple[int, int, int]
 Narrowing = tuple[tuple[str, int, int], ...]
@@ -36,15 +32,6 @@ class RunTime:
 
     def __repr__(self) -> str:
         return self.name if self.name.isidentifier() else f"({self.name})"
-
-
-def scope_threads(scope: str, block: Block) -> int:
-    if scope not in SCOPE_THREADS:
-        raise InputError(f"a copy's scope is one of {', '.join(SCOPE_THREADS)}, not {scope!r}")
-    threads = SCOPE_THREADS[scope] or math.prod(block)
-    if threads > math.prod(block):
-        raise InputError(f"a copy at {scope} scope needs {threads} threads, and the CTA has {math.prod(block)}")
-    return threads
 
 
 def narrowing(active: Mapping[str, Sequence[int]], threads: int, block: Block) -> tuple[tuple[bool, ...], Narrowing]:

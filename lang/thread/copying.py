@@ -10,6 +10,7 @@ from lanewise.lang import dispatch
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import current
 from lanewise.lang.layouts import span
+from lanewise.lang.scopes import scope_threads
 from lanewise.lang.values.dtypes import bool_
 from lanewise.lang.values.integers import facts_here
 from lanewise.lang.values.scalar import Scalar, known
@@ -18,8 +19,6 @@ from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import AXES
 from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import CopyEnd
-
-from .sync import scope_threads
 
 _SCOPES = {"tid": "cta", "warpid": "cta", "tid_in_wg": "warpgroup", "wid_in_wg": "warpgroup", "laneid": "warp"}
 _MAX_ALIGNMENT = 128
@@ -65,7 +64,8 @@ def _arguments(destination: Buffer, source: Buffer, scope: str | None) -> tuple[
     if scope is None:
         named = [_SCOPES[axis] for axis in _SCOPES for view in views if axis in view.layout.axes]
         scope = named[0] if named else "thread" if any(view.space == "register" for view in views) else "cta"
-    builder, threads = current(), scope_threads(scope)
+    builder = current()
+    threads = scope_threads(scope, builder.threads)
     regions = [_region(view, scope, threads) for view in views]
     return regions[0], regions[1], scope, builder.arch, builder.shape, _active_ranges(threads)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import current
+from lanewise.lang.scopes import scope_threads
 from lanewise.lang.storage import guard_of, words_of
 from lanewise.lang.values.casts import as_scalar, bitcast, cast, select, unpack
 from lanewise.lang.values.dtypes import DType, bf16, bool_, f16, f32, f64, i32, i64, is_integer, u32, u64
@@ -15,7 +16,6 @@ from lanewise.lang.values.scalar import Scalar, known
 from lanewise.ptx import ir
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.fragments import WARPGROUP_WARPS
 
 from . import ids
 
@@ -25,16 +25,10 @@ _ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 _CP_ASYNC_BYTES = (4, 8, 16)
 
 
-def scope_threads(scope: str) -> int:
-    sizes = {"thread": 1, "warp": WARP_SIZE, "warpgroup": WARPGROUP_WARPS * WARP_SIZE, "cta": current().threads}
-    if scope not in sizes:
-        raise InputError(f"a scope is one of {', '.join(sizes)}, not {scope!r}")
-    return sizes[scope]
-
-
 def require_everyone(what: str, scope: str, excuse_exited: bool = False) -> None:
     """Refuse an operation of a whole scope under a branch on ids that keeps some of its threads away."""
-    builder, size = current(), scope_threads(scope)
+    builder = current()
+    size = scope_threads(scope, builder.threads)
     missing = -builder.threads % size
     if missing and not (excuse_exited and scope == "warp"):
         raise InputError(f"{what} needs whole {scope}s of {size} threads, and the CTA has {builder.threads} threads")
@@ -55,7 +49,8 @@ def barrier(scope: str = "cta") -> None:
     if scope == "cta":
         current().emit("bar.sync", ir.Immediate(0))
     elif scope == "warpgroup":
-        current().emit("bar.sync", (ids.warpgroup_id() + 1).operand, ir.Immediate(scope_threads(scope)))
+        threads = ir.Immediate(scope_threads(scope, current().threads))
+        current().emit("bar.sync", (ids.warpgroup_id() + 1).operand, threads)
     elif scope == "warp":
         current().emit("bar.warp.sync", ir.Immediate(ALL_LANES))
 
