@@ -154,3 +154,9 @@ def test_a_bare_kernel_takes_its_arguments_from_the_command_line(verify, tmp_pat
     assert [verify(path, *options, "--grid", grid)[0] for grid in (2, 3)] == [0, 1]
     assert verify(path, *options, "--grid", "g", "--size", "out=128*g", "--assume", "g < 2**20")[0] == 0
     assert verify(path, *options)[0] == 2
+
+
+@pytest.mark.parametrize(("ours", "numpys"), [("f64", "float64"), ("f32", "float32"), ("bf16", "bfloat16")])
+def test_a_copys_type_may_have_its_name_in_numpy(verify, ours, numpys):
+    copy = ["--layout", "(16,16):(16,1)", "--load", A, "--dtype"]
+    assert verify(*copy, ours)[0] == 0 and verify(*copy, numpys) == verify(*copy, ours)
