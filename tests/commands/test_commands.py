@@ -41,7 +41,7 @@ def test_the_demo_matches_its_recording(command):
 def test_help_loads_nothing_heavy():
     script = "import sys, lanewise.cli; lanewise.cli.build(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "numba", "z3", "matplotlib"} & set(loaded)
+    assert not {"numpy", "numba", "z3", "PIL"} & set(loaded)
 
 
 def test_replay_names_the_first_difference_and_goes_on_past_a_bad_file(command):

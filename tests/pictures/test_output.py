@@ -9,12 +9,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from PIL import Image
 from rich.console import Console
 
 import lanewise as lw
 from lanewise.cli import main
 from lanewise.pictures import notebook
-from lanewise.pictures.model import FAINT, INK, MARK, PAPER, SHADES
+from lanewise.pictures.model import FAINT, INK, MARK, PAPER, SHADES, Picture
 from support.paths import ROOT
 from support.snippets import snippet
 
@@ -33,9 +34,7 @@ def coloured(picture, width=80):
 
 
 def pixels(png):
-    from matplotlib.image import imread
-
-    return np.round(imread(io.BytesIO(png))[..., :3] * 255).astype(np.uint8)
+    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
 
 
 def run(*arguments):
@@ -78,6 +77,12 @@ def test_a_users_text_stays_text():
     assert pixels(picture._repr_png_()).size
 
 
+def test_a_png_has_a_glyph_for_each_sign_that_pictures_use():
+    signs, missing = "…±×≠·²∘", "漢"
+    for drawn in (lambda sign: Picture(sign, []), lambda sign: Picture("", [], [sign])):  # bold, and regular
+        assert len({drawn(sign)._repr_png_() for sign in signs + missing}) == len(signs + missing)
+
+
 def test_saving_goes_by_suffix_and_a_failure_leaves_the_old_file(tmp_path, monkeypatch):
     picture, path = lw.show("(2,2):(2,1)"), tmp_path / "a.PNG"
     picture.save(path)
@@ -94,10 +99,10 @@ def test_saving_goes_by_suffix_and_a_failure_leaves_the_old_file(tmp_path, monke
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
-def test_tables_and_svg_need_no_matplotlib():
+def test_tables_and_svg_need_no_pillow():
     code = "import sys, lanewise; p = lanewise.show('ldmatrix.x1'); str(p); p._repr_svg_(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "lanewise.pictures" in loaded and not {"matplotlib", "z3"} & set(loaded)
+    assert "lanewise.pictures" in loaded and not {"PIL", "z3"} & set(loaded)
 
 
 def test_a_notebook_draws_layouts_and_refutations_and_prints_the_rest(monkeypatch):

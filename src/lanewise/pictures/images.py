@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import io
-import warnings
-from functools import lru_cache
 from html import escape
 from pathlib import Path
 
-import numpy as np
-
 from lanewise.specs.errors import InputError
 
-from .drawing import Drawing, Font
+from .drawing import Drawing
 from .model import PAPER
 
 FONTS = "'DejaVu Sans Mono',Menlo,Consolas,'Liberation Mono',monospace"
 MAX_PIXELS = 1 << 26
 MAX_SIDE = (1 << 15) - 1
 SHARP_PIXELS = 1 << 22  # a drawing up to this size gets two pixels to the unit
-_ANCHORS = {"start": 0, "middle": 0.5, "end": 1}
+_ANCHORS = {"start": "ls", "middle": "ms", "end": "rs"}  # SVG's, as Pillow's on the baseline
+# DejaVu Sans Mono, under the licence beside it. A machine may have no fonts, and Pillow's own is not monospaced.
+_FONT_FOLDER = Path(__file__).with_name("fonts")
 
 
 def svg(drawing: Drawing) -> str:
@@ -48,66 +46,32 @@ def svg(drawing: Drawing) -> str:
 
 
 def png(drawing: Drawing) -> bytes:
-    """Painted straight into an array, with each character rendered once: a figure's artists take far longer."""
-    from matplotlib.image import imsave
+    from PIL import Image, ImageDraw, ImageFont
 
     area = drawing.width * drawing.height
     if area > MAX_PIXELS or max(drawing.width, drawing.height) > MAX_SIDE:
         raise InputError(f"a PNG of {drawing.width} × {drawing.height} pixels is too large; save it as .svg")
     scale = 2 if area <= SHARP_PIXELS else 1
-    canvas = np.full((drawing.height * scale, drawing.width * scale, 3), _rgb(PAPER), np.uint8)
+    image = Image.new("RGB", (drawing.width * scale, drawing.height * scale), PAPER)
+    pen = ImageDraw.Draw(image)
 
-    def paint(x: float, y: float, width: float, height: float, spread: int, colour: list[int]) -> None:
+    def paint(x: float, y: float, width: float, height: float, spread: int, colour: str) -> None:
+        """A rule is a rectangle too, widened by `spread` pixels, so that its ends are square."""
         left, top = round(x * scale) - spread // 2, round(y * scale) - spread // 2
-        canvas[top : top + round(height * scale) + spread, left : left + round(width * scale) + spread] = colour
+        right, bottom = left + round(width * scale) + spread, top + round(height * scale) + spread
+        pen.rectangle((left, top, right - 1, bottom - 1), colour)
 
     for fill, boxes in drawing.boxes.items():
         for box in boxes:
-            paint(*box, 0, _rgb(fill))
+            paint(*box, 0, fill)
     for (thickness, colour), rules in drawing.rules.items():
         for rule in rules:
-            paint(*rule, int(thickness * scale + 0.7), _rgb(colour))
+            paint(*rule, int(thickness * scale + 0.7), colour)
     for font, texts in drawing.texts.items():
-        stencils = {text: _stencil(text, font, scale) for text in {text for _, _, text in texts if text}}
-        ink = np.array(_rgb(font.colour))
+        path = _FONT_FOLDER / f"DejaVuSansMono{'-Bold' * font.bold}.ttf"
+        face = ImageFont.truetype(path, font.size * scale, layout_engine=ImageFont.Layout.BASIC)
         for x, y, text in texts:
-            if text:
-                left = round((x - font.width(len(text)) * _ANCHORS[font.anchor]) * scale)
-                top, stencil = round((y - font.size) * scale), stencils[text]
-                under = canvas[top : top + stencil.shape[0], left : left + stencil.shape[1]]
-                cover = stencil[: under.shape[0], : under.shape[1]]
-                under[:] = under + (ink - under) * cover
+            pen.text((round(x * scale), round(y * scale)), text, font.colour, face, _ANCHORS[font.anchor])
     file = io.BytesIO()
-    imsave(file, canvas, format="png", origin="upper", metadata={"Software": None})  # type: ignore[dict-item]
+    image.save(file, "PNG")
     return file.getvalue()
-
-
-def _rgb(colour: str) -> list[int]:
-    return list(bytes.fromhex(colour[1:]))
-
-
-def _stencil(text: str, font: Font, scale: int) -> np.ndarray:
-    """How much of each pixel the text covers, as (rows, columns, 1), with its baseline one font size down."""
-    size = font.size * scale
-    glyphs = [_glyph(character, size, font.bold) for character in text]
-    starts = [round(font.width(position) * scale) for position in range(len(text))]
-    stencil = np.zeros((len(glyphs[0]), starts[-1] + size, 1), np.float32)
-    for start, glyph in zip(starts, glyphs, strict=True):
-        stencil[:, start : start + size] += glyph
-    return np.minimum(stencil, 1)
-
-
-@lru_cache(maxsize=4096)
-def _glyph(character: str, size: int, bold: bool) -> np.ndarray:
-    from matplotlib import get_data_path
-    from matplotlib.backends.backend_agg import RendererAgg
-    from matplotlib.font_manager import FontProperties
-
-    file = Path(get_data_path(), "fonts", "ttf", f"DejaVuSansMono{'-Bold' * bold}.ttf")
-    renderer = RendererAgg(size, size * 4 // 3, 72)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        renderer.draw_text(
-            renderer.new_gc(), 0, size, character, FontProperties(fname=file, size=size), 0, ismath=False
-        )
-    return np.asarray(renderer.buffer_rgba())[..., 3:] / np.float32(255)

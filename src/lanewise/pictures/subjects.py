@@ -12,7 +12,7 @@ import numpy as np
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout, Swizzle
 from lanewise.specs.layouts.notation import parse_layout
-from lanewise.specs.types import ElementType
+from lanewise.specs.types import ElementType, element_type
 
 from .banks import swizzled_tile, tile_picture
 from .layouts import as_matrix, layout_picture
@@ -50,8 +50,6 @@ def _only(options: Options, subject: str, allowed: str) -> None:
 
 
 def _element(options: Options) -> ElementType:
-    from lanewise.specs.types import element_type
-
     element = element_type(options.get("dtype", "f16"))
     if not element.size:
         raise InputError(f"{element} is narrower than a byte; count the layout in bytes, and give u8")
