@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.ptx.launches.arrays import as_array, is_extension, raw_bytes
+from lanewise.ptx.launches.arrays import as_array, raw_bytes
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import is_extension
 
 _ELEMENTS_SHOWN = 5
 

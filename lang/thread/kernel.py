@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from lanewise.lang.program import (
     alignment_of,
     block_shape,
     const,
-    make_launch,
     scalar_argument,
 )
 from lanewise.lang.storage import VECTOR_BYTES, Storage
@@ -82,7 +81,7 @@ class KernelFunction(Decorated):
             if kind is not const
         ]
         alignments = {name: alignment_of(array, name) for name, array in arrays.items()}
-        return make_launch(self._build(arch, values, alignments), grid, arguments)
+        return self.make_launch(self._build(arch, values, alignments), grid, arguments)
 
     def _check(self, name: str, array: np.ndarray, values: dict[str, Any]) -> None:
         """Hold an array to its annotation. An extent's name gets its value from the first array that has it."""
@@ -121,7 +120,13 @@ class KernelFunction(Decorated):
         return self.translate(arch, block_shape(threads), declare)
 
 
-def kernel(function: Callable[..., None] | None = None, /, *, threads: Any = 32) -> Any:
+@overload
+def kernel(function: Callable[..., None], /, *, threads: Any = 32) -> KernelFunction: ...
+@overload
+def kernel(function: None = None, /, *, threads: Any = 32) -> Callable[[Callable[..., None]], KernelFunction]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, threads: Any = 32
+) -> KernelFunction | Callable[[Callable[..., None]], KernelFunction]:
     """Mark a function as a kernel. `threads` is the CTA's size or shape, or the name of a constant that gives it."""
     if function is None:
         return lambda function: KernelFunction(function, threads)

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from lanewise.lang.codegen.builder import current
-from lanewise.lang.program import (
-    CompiledKernel,
-    Decorated,
-    Parameters,
-    alignment_of,
-    const,
-    make_launch,
-    scalar_argument,
-)
+from lanewise.lang.program import CompiledKernel, Decorated, Parameters, alignment_of, const, scalar_argument
 from lanewise.lang.values.casts import constant
 from lanewise.lang.values.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
 from lanewise.lang.values.facts import Facts
@@ -49,7 +41,7 @@ class TileKernel(Decorated):
     def launch(self, grid: Any, /, *args: Any, arch: str = "sm_90", **keywords: Any) -> Launch:
         """Compile for these arguments, and return the launch of `grid` CTAs on them. Nothing runs yet."""
         program, arguments = self._build(arch, self.bind(args, keywords))
-        return make_launch(program, grid, arguments)
+        return self.make_launch(program, grid, arguments)
 
     def build(self, *args: Any, arch: str = "sm_90", **keywords: Any) -> CompiledKernel:
         """Compile for these arguments. The result has the `.kernel`, and can `.explain()` its layouts and copies."""
@@ -61,7 +53,7 @@ class TileKernel(Decorated):
         arrays = {name: as_array(value, name) for name, value in given.items() if is_array(value)}
 
         def declare(parameters: Parameters) -> dict[str, Any]:
-            current().memo["stages"] = self.stages
+            current().stages = self.stages
             seen, allocations = dict(values), _allocations(arrays)
             for name, value in given.items():
                 if name in arrays:
@@ -127,7 +119,15 @@ def _allocations(arrays: dict[str, np.ndarray]) -> dict[str, AliasGroup]:
     return found
 
 
-def kernel(function: Callable[..., None] | None = None, /, *, warps: int = 4, stages: int = 3) -> Any:
+@overload
+def kernel(function: Callable[..., None], /, *, warps: int = 4, stages: int = 3) -> TileKernel: ...
+@overload
+def kernel(
+    function: None = None, /, *, warps: int = 4, stages: int = 3
+) -> Callable[[Callable[..., None]], TileKernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, warps: int = 4, stages: int = 3
+) -> TileKernel | Callable[[Callable[..., None]], TileKernel]:
     """Mark a function as a tile kernel. A loop keeps `stages` buffers for each operand that it loads for mma."""
     if function is None:
         return lambda function: TileKernel(function, warps, stages)

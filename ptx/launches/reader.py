@@ -17,8 +17,9 @@ import numpy as np
 from lanewise.ptx.kernel import Kernel, decode
 from lanewise.ptx.limits import MAX_DESCRIPTION_BYTES, MAX_PTX_BYTES, MAX_UNPACKED_BYTES
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError, UnsupportedError
+from lanewise.specs.types import named_dtype
 
-from .arrays import named_dtype, raw_bytes
+from .arrays import raw_bytes
 from .launch import Launch
 from .tensor_map import TensorMap
 from .values import Scratch, Struct

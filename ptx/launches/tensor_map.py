@@ -12,9 +12,9 @@ import numpy as np
 
 from lanewise.ptx.limits import MAX_SHARED_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.types import TYPES, ElementType
+from lanewise.specs.types import TYPES, ElementType, named_dtype
 
-from .arrays import address, as_array, named_dtype, root_address
+from .arrays import address, as_array, root_address
 
 TENSOR_MAP_BYTES = 128
 SWIZZLES = (0, 32, 64, 128)

@@ -13,8 +13,9 @@ import numpy as np
 from lanewise.ptx.ir import Variable
 from lanewise.ptx.limits import MAX_SCRATCH_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import is_extension
 
-from .arrays import as_array, is_array, is_extension
+from .arrays import as_array, is_array
 from .tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 POINTER_BYTES = 8

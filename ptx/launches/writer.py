@@ -17,8 +17,9 @@ import numpy as np
 
 from lanewise.ptx.limits import MAX_DESCRIPTION_BYTES, MAX_UNPACKED_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.types import is_extension
 
-from .arrays import is_extension, raw_bytes
+from .arrays import raw_bytes
 from .launch import Launch
 from .memory_image import allocations
 from .tensor_map import TensorMap

@@ -13,12 +13,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import Found
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    Access,
-    Effects,
-    Mode,
-    Queue,
-)
+from lanewise.sim.isa.effects import Access, Effects, Mode, Queue
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.specs.types import ElementType
 

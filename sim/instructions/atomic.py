@@ -14,10 +14,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    Effects,
-    ordered,
-)
+from lanewise.sim.isa.effects import Effects, ordered
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import ElementType

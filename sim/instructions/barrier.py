@@ -10,12 +10,7 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.barriers import ALL_WARPS, BARRIER_COUNT, NOWHERE
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes, Wait
-from lanewise.sim.isa.effects import (
-    CLUSTER,
-    CTA,
-    Depends,
-    Effects,
-)
+from lanewise.sim.isa.effects import CLUSTER, CTA, Depends, Effects
 from lanewise.sim.isa.table import Op, effect
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 

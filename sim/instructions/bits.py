@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.effects import (
-    keeps_pointer,
-)
+from lanewise.sim.isa.effects import keeps_pointer
 from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.effects import (
-    Effects,
-)
+from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import to_f32
 from lanewise.sim.numerics.elementwise import select

@@ -8,12 +8,7 @@ from numpy import ndarray as Array
 from lanewise.sim.address_map import LOCAL_START
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.isa.effects import (
-    OPAQUE,
-    Access,
-    Control,
-    Effects,
-)
+from lanewise.sim.isa.effects import OPAQUE, Access, Control, Effects
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.sim.program.calls import ALLOCA_AREA
 from lanewise.specs.errors import RunError

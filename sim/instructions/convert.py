@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.effects import (
-    keeps_pointer,
-)
+from lanewise.sim.isa.effects import keeps_pointer
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
 from lanewise.sim.numerics.formats import (

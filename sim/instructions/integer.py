@@ -5,10 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.effects import (
-    Effects,
-    keeps_pointer,
-)
+from lanewise.sim.isa.effects import Effects, keeps_pointer
 from lanewise.sim.isa.table import Illegal, Op, derives, pure
 from lanewise.sim.numerics.integers import clamp, divide, elements, multiply_high, multiply_wide, packed, raw
 from lanewise.specs.types import TYPES

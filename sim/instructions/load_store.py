@@ -9,17 +9,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    CLUSTER,
-    OPAQUE,
-    Access,
-    Depends,
-    Effects,
-    Mode,
-    Queue,
-    ordered,
-    scope_named,
-)
+from lanewise.sim.isa.effects import CLUSTER, OPAQUE, Access, Depends, Effects, Mode, Queue, ordered, scope_named
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 
 from .evidence import isa_defined

@@ -14,14 +14,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import MAX_COUNT, MBARRIER_BYTES, Found
 from lanewise.sim.engine.memory import ABSENT, scatter
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    CTA,
-    OPAQUE,
-    Access,
-    Depends,
-    Effects,
-    scope_named,
-)
+from lanewise.sim.isa.effects import CTA, OPAQUE, Access, Depends, Effects, scope_named
 from lanewise.sim.isa.table import Op, derives, effect, pure
 from lanewise.specs.types import TYPES
 

@@ -7,11 +7,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.isa.effects import (
-    OPAQUE,
-    Depends,
-    Effects,
-)
+from lanewise.sim.isa.effects import OPAQUE, Depends, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.specs.types import B128, TYPES
 

@@ -15,10 +15,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import EVERY_LANE, LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS, FLUSHING_ELEMENTS
-from lanewise.sim.isa.effects import (
-    Access,
-    Effects,
-)
+from lanewise.sim.isa.effects import Access, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.sim.numerics.formats import F32, encode, flush
 from lanewise.specs.errors import UnsupportedError

@@ -7,10 +7,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.group import lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
-from lanewise.sim.isa.effects import (
-    Depends,
-    Effects,
-)
+from lanewise.sim.isa.effects import Depends, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
 from lanewise.specs.architectures import WARP_SIZE
 

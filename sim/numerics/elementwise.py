@@ -31,7 +31,7 @@ def counting_calls() -> Iterator[None]:
 
 @cache
 def _loop(name: str) -> Any:
-    from . import loops  # which loads numba
+    from . import loops
 
     return getattr(loops, name).dispatcher
 

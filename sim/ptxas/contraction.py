@@ -26,7 +26,7 @@ _TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
 _KEPT = {"wgmma", "alloca"}
 
 
-class Addition(NamedTuple):
+class Consumer(NamedTuple):
     """An addition that reads a product."""
 
     pc: int
@@ -39,7 +39,7 @@ class Multiplication:
     """A multiplication that may be fused."""
 
     pc: int
-    uses: list[Addition] = field(default_factory=list)
+    uses: list[Consumer] = field(default_factory=list)
     is_needed: bool = False  # something reads it that cannot take it in
 
 
@@ -117,7 +117,7 @@ def _products(values: ReachingDefinitions, arch: Architecture) -> list[Multiplic
             for source in [origin.pc] if origin else values.definitions(pc, register):
                 if product := products.get(source):
                     if origin and index in (1, 2) and _can_take_in(code[pc], code[source]):
-                        product.uses.append(Addition(pc, index - 1, origin.negated))
+                        product.uses.append(Consumer(pc, index - 1, origin.negated))
                     else:
                         product.is_needed = True
                 if source < len(code):
@@ -196,7 +196,7 @@ def _choose(products: list[Multiplication]) -> list[Multiplication]:
     choice takes the product with fewer uses, or else its first operand. The other one is then read by an fma, so
     no later addition takes it in.
     """
-    offers: dict[int, list[tuple[int, Addition, int]]] = {}
+    offers: dict[int, list[tuple[int, Consumer, int]]] = {}
     for product in products:
         for use in product.uses:
             offers.setdefault(use.pc, []).append((len(product.uses), use, product.pc))
@@ -248,7 +248,7 @@ def _quotient_factors(values: ReachingDefinitions, division: Instruction) -> tup
     return code, [emit(f"mul.rn{ftz}.f32", dividend, scale), reciprocal]
 
 
-def _fma(values: ReachingDefinitions, use: Addition, factors: list[Operand]) -> list[Instruction]:
+def _fma(values: ReachingDefinitions, use: Consumer, factors: list[Operand]) -> list[Instruction]:
     addition = values.code[use.pc]
     kind = _arithmetic_type(addition, "ftz", "sat")
     assert kind is not None

@@ -11,9 +11,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
-from lanewise.sim.isa.effects import (
-    Effects,
-)
+from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Op
 from lanewise.sim.numerics.tensor.atoms import gather_atoms
 from lanewise.sim.numerics.tensor.core import TensorCore, tensor_core

@@ -9,11 +9,7 @@ import numpy as np
 from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    Access,
-    Effects,
-    Mode,
-)
+from lanewise.sim.isa.effects import Access, Effects, Mode
 from lanewise.sim.isa.table import Op, derives, effect, pure
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES

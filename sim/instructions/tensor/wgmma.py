@@ -12,10 +12,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
-from lanewise.sim.isa.effects import (
-    Access,
-    Effects,
-)
+from lanewise.sim.isa.effects import Access, Effects
 from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES

@@ -11,11 +11,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import (
-    Access,
-    Effects,
-    Mode,
-)
+from lanewise.sim.isa.effects import Access, Effects, Mode
 from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect, pure
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.specs.fragments import WMMAS, Fragment, fragment_evidence, wmma_fragment
