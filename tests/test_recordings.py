@@ -3,6 +3,7 @@
 import re
 import runpy
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +56,11 @@ def folders(tmp_path):
     return new, old
 
 
+def in_order(work, items):
+    with ThreadPoolExecutor(1) as pool:
+        return [(item, pool.submit(work, item)) for item in items]
+
+
 def stand_in(monkeypatch, answers):
     """A card that leaves each of `answers` in a launch's array in turn: three for each launch."""
     answers = iter(answers)
@@ -64,7 +70,7 @@ def stand_in(monkeypatch, answers):
             raise GpuError("it caught fire")
         launch.buffers["x"][0] = answer
 
-    monkeypatch.setattr("os.cpu_count", lambda: 1)  # one launch after another
+    monkeypatch.setattr(record, "ahead", in_order)
     monkeypatch.setattr(record, "card", lambda: type("Card", (), {"name": "stand-in", "arch": "sm_90"}))
     monkeypatch.setattr(record, "cubin_for", lambda launch, card: b"")
     monkeypatch.setattr(record, "assembler", lambda fmad: "none")

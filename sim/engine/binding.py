@@ -51,12 +51,10 @@ class Executable:
         self.inferred: dict[str, None] = {}  # an ordered set
         self.uses_reserved_shared = False
         self.bound = [self._bind(step) for step in program.steps]
+        # Each routine's registers as they start. With shadows, each has a second slot for an observer's use.
+        self.blank = {routine: _zeros(routine) for routine in program.routines}
+        self.blank_with_shadows = {routine: zeros + [CLEAN] * len(zeros) for routine, zeros in self.blank.items()}
         self._live: dict[tuple[int, bool], list[int]] = {}
-
-    def blank(self, routine: Routine, shadows: bool) -> list[np.ndarray]:
-        """A routine's registers as they start. With `shadows`, each has a second slot for an observer's use."""
-        zeros = {type: np.zeros((1, 1, 1), type.raw) for type in {register.type for register in routine.registers}}
-        return [zeros[register.type] for register in routine.registers] + [CLEAN] * (len(routine.registers) * shadows)
 
     def live(self, pc: int, shadows: bool) -> list[int]:
         """The slots whose values matter on entry to a step."""
@@ -138,6 +136,11 @@ class Executable:
 
 
 bind = lru_cache(maxsize=32)(Executable)
+
+
+def _zeros(routine: Routine) -> list[np.ndarray]:
+    zeros = {type: np.zeros((1, 1, 1), type.raw) for type in {register.type for register in routine.registers}}
+    return [zeros[register.type] for register in routine.registers]
 
 
 def _are_plain(items: tuple[ir.Operand, ...], element: ElementType) -> bool:

@@ -33,7 +33,7 @@ class Machine:
         self.launch, self.program, self.kernel = grid.launch, grid.program, grid.launch.kernel
         self.executable, self.bound = grid.executable, grid.executable.bound
         self._shadows = bool(observer and observer.shadows)
-        self.blank = {routine: self.executable.blank(routine, self._shadows) for routine in self.program.routines}
+        self.blank = self.executable.blank_with_shadows if self._shadows else self.executable.blank
         self.writes = 0  # how often memory has changed
         self.events = 0  # how often anything has happened that a blocked lane might be waiting for
         self.printed: list[str] = []

@@ -8,7 +8,6 @@ import numpy as np
 
 from lanewise.sim.address_map import align_up, window_start
 from lanewise.sim.isa.effects import Control
-from lanewise.sim.numerics.elementwise import counting_calls
 from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import RunError
 
@@ -41,7 +40,7 @@ class Scheduler:
         self.resident: list[Batch] = []
 
     def run(self) -> None:
-        with np.errstate(all="ignore"), counting_calls():
+        with np.errstate(all="ignore"):
             while self.groups or self._admit():
                 group = self._choose()
                 if group:

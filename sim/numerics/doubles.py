@@ -43,7 +43,7 @@ def exact_fma(a: float, b: float, c: float) -> float:
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    if np.broadcast(a, b, c).size <= 32 and not are_many(a):
+    if not are_many(a, b, c):
         return np.asarray(np.frompyfunc(exact_fma, 3, 1)(a, b, c), np.float64)
     return run("fma_f64", np.float64, a, b, c)
 

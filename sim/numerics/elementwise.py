@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -14,19 +10,8 @@ from numpy import ndarray as Array
 
 from .integers import raw
 
-# Loading compiled code takes about as long as this many small calls of numpy, so short runs never wait for it.
-_MANY_LANES, _MANY_CALLS = 1024, 4000
-_calls: ContextVar[Iterator[int]] = ContextVar("calls", default=itertools.repeat(0))  # noqa: B039  (it never changes)
-
-
-@contextmanager
-def counting_calls() -> Iterator[None]:
-    """One run. Its calls are counted apart, so which twin it uses does not depend on what ran before."""
-    token = _calls.set(itertools.count())
-    try:
-        yield
-    finally:
-        _calls.reset(token)
+# A warp's worth. Uniform values and ptxas's constants stay with numpy, and so load no compiled code.
+_MANY_LANES = 32
 
 
 @cache
@@ -54,8 +39,8 @@ def spread(a: Array, shape: tuple[int, ...]) -> Array:
 
 
 def are_many(*operands: Array) -> bool:
-    """Whether there are enough lanes, or have been enough calls, for compiled code to pay."""
-    return next(_calls.get()) >= _MANY_CALLS or np.broadcast(*operands).size >= _MANY_LANES
+    """Whether there are enough lanes for compiled code to pay."""
+    return np.broadcast(*operands).size >= _MANY_LANES
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:

@@ -23,7 +23,7 @@ OWN_WORD += "st.shared.u32 [%r0], %t; bar.sync 0;\n"
 def install(tmp_path, monkeypatch):
     """Puts the manual's file among the instructions, after any changes to its text."""
     manual = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-    source = re.search(r"`sim/instructions/swap.py`.*?```py\n(.*?)```", manual, re.S)[1]
+    source = re.search(r"`swap.py`.*?```py\n(.*?)```", manual, re.S)[1]
 
     def forget():
         table.forms.cache_clear()
