@@ -38,6 +38,8 @@ def vector_count(op: Op) -> None:
 
 def _access(op: Op) -> None:
     vector_count(op)
+    if op.vector == "v8":
+        raise Illegal(".v8 is for 32-bit types on sm_100; ptxas takes narrower ones, but moves only the first element")
     if (op.order in ("relaxed", "acquire", "release")) != bool(op.scope):
         raise Illegal("a scope goes with .relaxed, .acquire or .release, and they need one")
     if op.nc and op.space != "global":
