@@ -152,6 +152,10 @@ def _stand_in(name: str, value: Any) -> Any:
     if isinstance(value, TensorWrapper):
         return _Pointer(as_array(value.base, name), value.dtype)
     if isinstance(value, TensorMap):
+        if value.ftz or value.interleave or value.im2col:
+            raise InputError(
+                f"{name} is a tensor map with ftz, interleave or im2col, and Triton's descriptors have none"
+            )
         # Triton's own descriptor takes only torch tensors, and checks them as it is made.
         descriptor = object.__new__(TensorDescriptor)
         descriptor.base = _Pointer(value.array, value.element.dtype)

@@ -12,19 +12,6 @@ from lanewise.backend.errors import GpuError, NoGpuError
 
 _PORTABLE_CLUSTER = 8
 _TENSOR_MAP_BYTES = 128
-_TENSOR_MAP_TYPES = {
-    "u32": "UINT32",
-    "s32": "INT32",
-    "u64": "UINT64",
-    "s64": "INT64",
-    "f16": "FLOAT16",
-    "bf16": "BFLOAT16",
-    "tf32": "TFLOAT32",
-    "f32": "FLOAT32",
-    "f64": "FLOAT64",
-    "u16": "UINT16",
-    "s16": "UINT16",
-}  # the rest are bytes
 
 
 @dataclass(frozen=True)
@@ -36,17 +23,19 @@ class Card:
 
 
 @dataclass(frozen=True)
-class TiledMap:
-    """The arguments of cuTensorMapEncodeTiled: innermost dimension first, and strides in bytes."""
+class MapArguments:
+    """Those of cuTensorMapEncodeTiled, or with `corners` of cuTensorMapEncodeIm2col. Innermost dimension first."""
 
-    element: str
+    element: str  # the end of a CUtensorMapDataType's name
     address: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, as are the interleave and the swizzle
+    box: tuple[int, ...]  # with `corners`, the channels and the pixels
     element_strides: tuple[int, ...]
+    interleave: int
     swizzle: int
     nan_fill: bool
+    corners: tuple[tuple[int, ...], tuple[int, ...]] | None
 
 
 @dataclass(frozen=True)
@@ -109,22 +98,22 @@ class Driver:
         self._free()
         return images
 
-    def encode(self, tiled: TiledMap) -> bytes:
+    def encode(self, given: MapArguments) -> bytes:
         api = self.api
-        element = _TENSOR_MAP_TYPES.get(tiled.element, "UINT8")
-        swizzle = f"{tiled.swizzle}B" if tiled.swizzle else "NONE"
-        fill = "NAN_REQUEST_ZERO_FMA" if tiled.nan_fill else "NONE"
+        interleave, swizzle = (f"{size}B" if size else "NONE" for size in (given.interleave, given.swizzle))
+        fill = "NAN_REQUEST_ZERO_FMA" if given.nan_fill else "NONE"
+        box = (*given.corners, *given.box) if given.corners else ([api.cuuint32_t(extent) for extent in given.box],)
         encoded = self._call(
-            "cuTensorMapEncodeTiled",
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            len(tiled.shape),
-            tiled.address,
-            [api.cuuint64_t(extent) for extent in tiled.shape],
+            "cuTensorMapEncodeIm2col" if given.corners else "cuTensorMapEncodeTiled",
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{given.element}"),
+            len(given.shape),
+            given.address,
+            [api.cuuint64_t(extent) for extent in given.shape],
             # One dimension has no strides, but the driver refuses a null list.
-            [api.cuuint64_t(stride) for stride in tiled.strides or (0,)],
-            [api.cuuint32_t(extent) for extent in tiled.box],
-            [api.cuuint32_t(stride) for stride in tiled.element_strides],
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            [api.cuuint64_t(stride) for stride in given.strides or (0,)],
+            *box,
+            [api.cuuint32_t(stride) for stride in given.element_strides],
+            getattr(api.CUtensorMapInterleave, f"CU_TENSOR_MAP_INTERLEAVE_{interleave}"),
             getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
             getattr(api.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),

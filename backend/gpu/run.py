@@ -15,11 +15,12 @@ from lanewise.backend.errors import GpuError, NoGpuError
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_parameters
-from lanewise.ptx.launches.tensor_map import TensorMap
+from lanewise.sim.engine.tensor_maps import encode
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
-from .driver import Card, Job, TiledMap
+from .driver import Card, Job
+from .tensor_maps import map_arguments
 from .worker import Worker
 
 DEFAULT_TIMEOUT = 60.0
@@ -98,7 +99,9 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
         worker = _current_worker()
         starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
         addresses = [start + len(_guard_before(a)) for start, a in zip(starts, memory, strict=True)]
-        packed = pack_parameters(launch, memory, addresses, lambda *given: worker.call("encode", _tiled(*given)))
+        packed = pack_parameters(
+            launch, memory, addresses, lambda *given: worker.call("encode", map_arguments(encode(*given)))
+        )
         parameters = [
             packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)
         ]
@@ -122,19 +125,6 @@ def _current_worker() -> Worker:
 
 def _guard_before(allocation: Allocation) -> bytes:
     return _GUARD + _GUARD[: allocation.skew]
-
-
-def _tiled(tensor_map: TensorMap, address: int) -> TiledMap:
-    return TiledMap(
-        tensor_map.element.name,
-        address,
-        tensor_map.shape[::-1],
-        tuple(stride * tensor_map.element.size for stride in reversed(tensor_map.strides[:-1])),
-        tensor_map.box[::-1],
-        tensor_map.element_strides[::-1],
-        tensor_map.swizzle,
-        tensor_map.nan_fill,
-    )
 
 
 def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:

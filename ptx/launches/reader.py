@@ -123,7 +123,7 @@ class _Reader:
         version = _field(spec, "version", int, 1)
         if not 1 <= version <= FORMAT_VERSION:
             raise UnsupportedError(
-                f"it is a launch file of version {version}, and this release of lanewise reads version {FORMAT_VERSION}"
+                f"it is a launch file of version {version}, and this release of lanewise reads up to {FORMAT_VERSION}"
             )
         return spec
 
@@ -218,6 +218,9 @@ class _Reader:
             dtype=_field(spec, "dtype", str, None),
             element_strides=_field(spec, "element_strides", list, None),
             nan_fill=_field(spec, "nan_fill", bool, False),
+            ftz=_field(spec, "ftz", bool, False),
+            interleave=_field(spec, "interleave", int, 0),
+            im2col=_field(spec, "im2col", list, None),
         )
 
 

@@ -25,7 +25,8 @@ from .memory_image import allocations
 from .tensor_map import TensorMap
 from .values import Argument, Scratch, Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSION_2_MAP_KEYS = ("ftz", "interleave", "im2col")
 _HEADER_BYTES = 10_000  # the most that numpy reads of a .npy header
 # The keys of launch.json that say what the launch is. Any others are notes.
 KEYS = ("version", "entry", "grid", "block", "shared_bytes", "args", "cluster", "fmad", "dtypes", "views", "source")
@@ -156,7 +157,14 @@ def _description(launch: Launch, views: dict[str, Any], is_recorded: bool) -> di
         description.setdefault("recorded", {})
     else:
         description.pop("recorded", None)
+    description["version"] = _version_needed(description)
     return description
+
+
+def _version_needed(description: dict[str, Any]) -> int:
+    """The oldest whose readers understand all of it. One would ignore a key that it does not know."""
+    maps = [m for a in description["args"] for m in (a.get("tensor_map", {}), *a.get("tensor_maps", {}).values())]
+    return 2 if any(key in tensor_map for tensor_map in maps for key in _VERSION_2_MAP_KEYS) else 1
 
 
 def _argument(launch: Launch, argument: Argument) -> dict[str, Any]:
@@ -193,4 +201,5 @@ def _tensor_map(launch: Launch, tensor_map: TensorMap) -> dict[str, Any]:
         description["element_strides"] = tensor_map.element_strides
     if tensor_map.nan_fill:
         description["nan_fill"] = True
+    description.update((key, value) for key in _VERSION_2_MAP_KEYS if (value := getattr(tensor_map, key)))
     return description

@@ -21,6 +21,7 @@ from . import atomic
 from .evidence import isa_defined
 from .load_store import HINT, PREFETCH, vector_access, vector_count
 from .mbarrier import mbarrier_at
+from .move import RANK_BITS
 
 SIGNAL = "mbarrier::complete_tx::bytes"
 MULTICAST = "multicast::cluster"
@@ -104,10 +105,15 @@ def prefetch(op: Op, *operands: object) -> None:
     pass
 
 
+def _beside(signal: Array, to: Array) -> Array:
+    """The mbarrier that is signalled is in the CTA that gets the data, whichever CTA its own address names."""
+    return signal & ~RANK_BITS | to & RANK_BITS
+
+
 def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> Iterator[tuple[Lanes, Array, Pointer]]:
     """The lanes, destination and mbarrier for each CTA that a multicast names; without one, those given."""
     if ranks is None:
-        yield lanes, to, Pointer(signal)
+        yield lanes, to, Pointer(_beside(signal, to[..., :1]))
         return
     size = lanes.batch.cluster_size
     lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
@@ -222,7 +228,8 @@ def bulk_store(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: Array, 
 
 @derives("count")
 def _remote_reduction(op: Op) -> None:
-    atomic.check_operation(op)
+    if (op.operation, op.type.name) != ("add", "s64"):
+        atomic.check_operation(op)
     op.count = 1
 
 
@@ -232,9 +239,10 @@ def _signalling(op: Op) -> Effects:
 
 
 @effect(
-    f"st.async{{.weak}}{{.space}}.{SIGNAL}{{.vector}}.type",
+    f"st.async{{.strength}}{{.space}}.{SIGNAL}{{.vector}}.type",
     "[a], b*count, [signal]",
     evidence=isa_defined,
+    strength="weak cluster",
     space="shared::cluster",
     vector="v2 v4",
     type="b32 b64 u32 u64 s32 s64 f32 f64",
@@ -248,11 +256,12 @@ def _signalling(op: Op) -> Effects:
     evidence=isa_defined,
     space="shared::cluster",
     operation=atomic.REDUCTIONS,
-    type="b32 u32 s32 u64",
+    type="b32 u32 s32 u64 s64",
     legal=_remote_reduction,
     requires="sm_90",
     effects=_signalling,
 )
 def signalling_store(lanes: Lanes, op: Op, a: Pointer, b: list[Array], signal: Pointer) -> None:
     deliver(lanes, op, op.type, a, b)
-    signal_bytes(lanes, signal, op.count * op.type.size)
+    mbarrier = Pointer(_beside(signal.value, a.value), space=signal.space and "shared::cluster")
+    signal_bytes(lanes, mbarrier, op.count * op.type.size)

@@ -12,7 +12,7 @@ from numpy import ndarray as Array
 from lanewise.sim.engine import atomics
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
-from lanewise.sim.engine.memory import ABSENT
+from lanewise.sim.engine.memory import ABSENT, Span, gather, scatter
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import Effects, ordered
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
@@ -76,9 +76,10 @@ def apply(
     a: Pointer | Array,
     b: Sequence[Array],
     c: Array | None = None,
+    ftz: bool = False,
     **how: Any,
 ) -> list[Array]:
-    """Updates consecutive elements, and returns what they held."""
+    """Updates consecutive elements, and returns what they held. With `ftz`, a bulk reduction flushes as atom does."""
     shape = np.broadcast_shapes(b[0].shape, (*lanes.shape[:2], 1)) if how.get("per_warp") else lanes.shape
     found = [np.zeros(shape, element.carrier) for _ in b]
     for span in lanes.reach(a, element.size * len(b), "update", **how):
@@ -86,7 +87,10 @@ def apply(
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
         here = offsets != ABSENT
-        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if how.get("per_warp") else "global"
+        is_bulk = how.get("per_warp") and not ftz
+        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if is_bulk else "global"
+        if element.count == 2 and region.space == "shared":
+            here = here & ~_add_remote_pairs(lanes, span, b[0], found[0])
         for i, value in enumerate(b):
             flat = [np.full(shape, v).reshape(-1) for v in (value, value if c is None else c)]
             places = np.where(here, offsets + i * element.size, ABSENT)
@@ -95,6 +99,25 @@ def apply(
             if changed:
                 lanes.machine.changed()
     return found
+
+
+def _add_remote_pairs(lanes: Lanes, span: Span, b: Array, found: Array) -> Array:
+    """For f16x2 and bf16x2 in another CTA's shared memory, ptxas 13.0 emits a load, an integer add and a store.
+
+    Does that for such lanes, and says which they are.
+    """
+    owners = span.offsets // lanes.batch.shared_stride
+    is_remote = np.broadcast_to((span.offsets != ABSENT) & (owners != lanes.ctas[:, None, None]), found.shape)
+    if is_remote.any():
+        places, old = np.where(is_remote, span.offsets, ABSENT).reshape(-1), np.empty((1, found.size), np.uint32)
+        gather(span.region.bytes, places, old)
+        np.copyto(found, old.reshape(found.shape), where=is_remote)
+        if scatter(span.region.for_writing(), places, old + np.broadcast_to(b, found.shape).reshape(-1)):
+            lanes.machine.changed()
+        if lanes.observer:
+            text = "in another CTA's shared memory, ptxas adds a pair of halves as one integer, and not atomically"
+            lanes.observer.advise(lanes, "miscompiled", f"{text}: add each half alone")
+    return is_remote.reshape(-1)
 
 
 _CHOICES: dict[str, Any] = {

@@ -16,7 +16,7 @@ from .evidence import isa_defined
 WORDS = "b16 b32 b64 u16 u32 u64 s16 s32 s64 f32 f64"
 SPACES = "const global local shared shared::cta shared::cluster param param::entry"
 CLUSTER = {"shared::cluster": "sm_90"}
-_RANK_BITS = 0xFF << RANK_SHIFT
+RANK_BITS = 0xFF << RANK_SHIFT
 _MOVE = Effects(pointer_from=("a",), moves=True)
 _NEW_ADDRESS = Effects(pointer_from=("a",), depends=Depends.MACHINE)
 
@@ -107,7 +107,7 @@ def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
 )
 def mapa(op: Op, a: Array, rank: Array) -> Array:
     # CUTLASS maps ranks that do not exist and never uses the result, so only an access can be at fault.
-    return a & ~a.dtype.type(_RANK_BITS) | (rank.astype(a.dtype) & 0xFF) << RANK_SHIFT
+    return a & ~a.dtype.type(RANK_BITS) | (rank.astype(a.dtype) & 0xFF) << RANK_SHIFT
 
 
 @pure(
@@ -120,4 +120,4 @@ def mapa(op: Op, a: Array, rank: Array) -> Array:
     effects=OPAQUE,
 )
 def getctarank(op: Op, a: Array) -> Array:
-    return ((a & _RANK_BITS) >> RANK_SHIFT).astype(np.uint32)
+    return ((a & RANK_BITS) >> RANK_SHIFT).astype(np.uint32)

@@ -108,7 +108,7 @@ def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) 
     assert isinstance(tensor, Address)
     address = address_of(tensor, read)
     tensor_map = world.tensor_maps.get(address - window_start("param")) if isinstance(address, int) else None
-    if tensor_map is None or max(tensor_map.element_strides) > 1:
+    if tensor_map is None or tensor_map.interleave or max(tensor_map.element_strides) > 1:
         raise NotModelled("the box's size is known only for a dense, tiled tensor map among the parameters")
     if not world.holds(tensor_map):
         raise NotModelled("its tensor map may describe more than its buffer holds")
