@@ -23,6 +23,8 @@ def loses_its_guard(op: Op) -> bool:
 
 def explain(probe: Probe, ours: Array, theirs: Array) -> Iterator[tuple[str, Array]]:
     """Each cause that applies to this instruction, with the lanes that it covers."""
+    if probe.form.is_effect:
+        return
     op, result = probe.op, probe.form.results[0].type_in(probe.op).element
     if probe.skipped is not None and loses_its_guard(op):
         yield "ptxas loses the instruction's guard", probe.skipped

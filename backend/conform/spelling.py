@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from lanewise.sim.isa.effects import Depends
@@ -56,20 +56,26 @@ def in_range(op: Op, role: Role, bits: int) -> int:
 
 
 def instruction(form: Form, op: Op, results: Mapping[str, str], given: Mapping[str, str]) -> str:
-    """The instruction with these operands, by the name of their roles."""
+    """The instruction with these operands, by the name of their roles. One that is empty is left out."""
     written = [results[role.name] for role in form.results if role.mark != "%"]
     written += [given[role.name] for role in sources(form, op) if role.mark != "%" and role.name not in results]
-    return f"{op.spelling} {', '.join(written)};"
+    return f"{op.spelling} {', '.join(filter(None, written))};"
 
 
 def vector(registers: list[str]) -> str:
     return "{" + ", ".join(registers) + "}"
 
 
-def module(arch: Architecture, buffers: list[str], body: list[str]) -> str:
-    """A module with one entry, which takes a pointer to each buffer. Its dynamic shared memory is `memory`."""
+def module(
+    arch: Architecture, buffers: list[str], body: list[str], others: Iterable[str] = (), variables: Iterable[str] = ()
+) -> str:
+    """A module with one entry, which takes a pointer to each buffer and then the other parameters, as declared.
+
+    Its dynamic shared memory is `memory`.
+    """
     target = "sm_90a" if arch.name == "sm_90" else arch.name
-    parameters = ", ".join(f".param .u64 {name}" for name in buffers)
+    parameters = ", ".join(f".param {text}" for text in (*(f".u64 {name}" for name in buffers), *others))
     lines = "".join(f"    {line}\n" for line in body)
     head = f".version 8.7\n.target {target}\n.address_size 64\n\n.extern .shared .align 1024 .b8 memory[];\n"
+    head += "".join(f"{variable}\n" for variable in variables)
     return f"{head}\n.visible .entry k({parameters})\n{{\n{lines}}}\n"

@@ -16,7 +16,7 @@ from lanewise.backend.sides import Sides
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, LanewiseError
 
-from . import matrices, scalars
+from . import accesses, barriers, matrices, scalars, tensor_copies
 from .kernel_builder import THREADS, Case, Probe
 from .known_differences import explain
 from .report import SuiteReport, Tally
@@ -34,7 +34,23 @@ def kernels(arch: Architecture) -> dict[str, Callable[[Generator, int], Case]]:
         made[name] = partial(scalars.on_registers, spellings, arch)
         made[f"{name}_constants"] = partial(scalars.on_constants, spellings, arch, tries=_TRIES_WITH_CONSTANTS)
         made[f"{name}_guarded"] = partial(scalars.under_guard, spellings, arch)
-    return made | {name: partial(matrices.product, *found, arch) for name, found in matrices.spellings(arch).items()}
+    made |= {name: partial(matrices.product, *found, arch) for name, found in matrices.spellings(arch).items()}
+    return made | memory_kernels(arch)
+
+
+@cache
+def memory_kernels(arch: Architecture) -> dict[str, Callable[[Generator, int], Case]]:
+    made: dict[str, Callable[[Generator, int], Case]] = {}
+    made |= {name: partial(accesses.on_cells, found, arch) for name, found in accesses.groups(arch).items()}
+    made |= {
+        name: partial(barriers.across_barriers, found, arch) for name, found in barriers.barrier_groups(arch).items()
+    }
+    made |= {
+        name: partial(barriers.on_mbarriers, found, arch) for name, found in barriers.mbarrier_groups(arch).items()
+    }
+    return made | {
+        name: partial(tensor_copies.through_maps, found, arch) for name, found in tensor_copies.groups(arch).items()
+    }
 
 
 def chosen_kernels(arch: Architecture, patterns: list[str] | None) -> list[str]:
@@ -89,7 +105,7 @@ def judge(case: Case, sides: Sides) -> SuiteReport:
 
 
 def _tally(probe: Probe, ours: np.ndarray, theirs: np.ndarray, sides: Sides) -> Tally:
-    is_matrix = probe.form.sync is not None
+    is_matrix = probe.form.effects_of(probe.op).multiplies
     if is_matrix:  # count elements, not registers
         ours, theirs = ours.view(probe.op.dtype.raw), theirs.view(probe.op.dtype.raw)
     op = probe.form.match(probe.op.modifiers, sides.arch)
@@ -103,7 +119,7 @@ def _tally(probe: Probe, ours: np.ndarray, theirs: np.ndarray, sides: Sides) -> 
     if differs.any():
         lane = int(differs.argmax())
         operands = [f"constant {x:#x}" if isinstance(x, int) else f"{x[lane]:#x}" for _, x in probe.operands]
-        place = f"on {', '.join(operands)}" if operands else f"element {lane}"
+        place = f"on {', '.join(operands)}" if operands else f"element {lane} {probe.about}".rstrip()
         tally.differing = int(np.count_nonzero(differs))
         tally.example = f"{place}: {ours[lane]:#x}, and {theirs[lane]:#x} on the {sides.name}"
     return tally
