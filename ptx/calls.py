@@ -40,7 +40,8 @@ def in_reach(
 ) -> tuple[list[ir.Function], set[Name]]:
     """The device functions that some of a function's code can lead to, and every name on the way.
 
-    A function whose address is taken counts as called.
+    A function whose address the code takes counts as called. An indirect call can lead to any function whose address
+    the module takes, since another kernel may have stored it.
     """
     defined = {f.name: f for f in sorted(module.functions, key=lambda f: f.body is not None)}
     device_functions = {name: f for name, f in defined.items() if not f.is_entry}
@@ -53,14 +54,30 @@ def in_reach(
         names = (leaf.name for operand in operands for leaf in leaves(operand) if isinstance(leaf, ir.Symbol))
         return ((owner if name in own[owner] else "", name) for name in names)
 
+    def named_by(owner: str, instructions: Iterable[ir.Instruction]) -> Iterator[Name]:
+        for instruction in instructions:
+            yield from resolved(owner, instruction.operands)
+            if instruction.opcode == "call" and isinstance(Call.of(instruction).target, ir.Register):
+                yield from (("", name) for name in address_taken(module))
+
     def callee(key: Name) -> ir.Function | None:
         return None if key[0] or key[1] in own[""] else device_functions.get(key[1])
 
     def mentioned(key: Name) -> Iterator[Name]:
         if found := callee(key):
-            return resolved(found.name, (o for instruction in found.instructions for o in instruction.operands))
+            return named_by(found.name, found.instructions)
         variable = own[key[0]].get(key[1])
         return resolved(key[0], variable.initialiser or () if isinstance(variable, ir.Variable) else ())
 
-    names = reachable(resolved(function.name, (o for instruction in code for o in instruction.operands)), mentioned)
+    names = reachable(named_by(function.name, code), mentioned)
     return [found for key in names if (found := callee(key))], set(names)
+
+
+def address_taken(module: ir.Module) -> list[str]:
+    """The device functions that the module names other than to call them."""
+    variables = (*module.variables, *(v for function in module.functions for v in function.variables))
+    operands: list[ir.Operand] = [item for variable in variables for item in variable.initialiser or ()]
+    for function in module.functions:
+        operands += (o for i in function.instructions if i.opcode == "mov" for o in i.operands)
+    named = {operand.name for operand in operands if isinstance(operand, ir.Symbol)}
+    return list(dict.fromkeys(f.name for f in module.functions if f.name in named and not f.is_entry))

@@ -39,7 +39,7 @@ class Kernel:
     @classmethod
     def from_text(cls, ptx: str, entry: str | None = None, source: str | None = None) -> Kernel:
         module = parse(ptx)
-        return cls(module, _find_entry(module, entry), normalised(ptx), source)
+        return cls(module, find_entry(module, entry), normalised(ptx), source)
 
     @classmethod
     def from_module(cls, module: Module, entry: str | None = None, source: str | None = None) -> Kernel:
@@ -117,13 +117,17 @@ class Kernel:
 
 def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None) -> Kernel:
     """The kernel in a PTX file or text. `entry` may be left out if there is only one."""
+    return Kernel.from_text(read_ptx(path_or_text), entry)
+
+
+def read_ptx(path_or_text: str | bytes | os.PathLike[str]) -> str:
     if isinstance(path_or_text, bytes):
-        return Kernel.from_text(decode(path_or_text), entry)
+        return decode(path_or_text)
     if not isinstance(path_or_text, str | os.PathLike):
         raise InputTypeError(f"load_ptx takes a path or PTX text, not {type(path_or_text).__name__}")
     if isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
-        return Kernel.from_text(path_or_text, entry)
-    return Kernel.from_text(read_text(Path(path_or_text)), entry)
+        return path_or_text
+    return read_text(Path(path_or_text))
 
 
 def decode(data: bytes) -> str:
@@ -147,7 +151,7 @@ def _shortened(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _find_entry(module: Module, name: str | None) -> Function:
+def find_entry(module: Module, name: str | None) -> Function:
     entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
     if not entries:
         raise InputError("the PTX defines no .entry")

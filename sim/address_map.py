@@ -7,16 +7,17 @@ state space has a window, and so has each global allocation: a stray pointer nev
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import Function, Module, Variable
+from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, function_address
 from lanewise.ptx.launches.memory_image import Allocation
+from lanewise.ptx.variables import lasting_variables, qualified
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 
-WINDOW_BITS = 40
-WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": 5}
+WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": FUNCTION_WINDOW}
 FIRST_GLOBAL_WINDOW = 8
 
 RANK_SHIFT = 24  # a shared address has its CTA's rank in the cluster from this bit up
@@ -45,12 +46,23 @@ def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int],
     return offsets, end
 
 
+def constant_bank(module: Module) -> dict[str, int]:
+    """The address of each constant. All kernels of the module agree on them, and so on a pointer to one."""
+    constants = {name: v for name, v in lasting_variables(module).items() if v.space == "const"}
+    return pack(replace(variable, name=name) for name, variable in constants.items())[0]
+
+
 @dataclass(frozen=True)
 class Placed:
     """A variable and its address in its own state space."""
 
     variable: Variable
     address: int
+    owner: str = ""  # the function that declares it
+
+    @property
+    def name(self) -> str:
+        return qualified(self.owner, self.variable)
 
     @property
     def is_dynamic(self) -> bool:
@@ -67,7 +79,7 @@ class AddressMap:
         self.globals: list[Placed] = []
         self.constants: list[Placed] = []
         self.shared: list[Placed] = []
-        self.constant_bytes = 0
+        self.bank = constant_bank(module)
         self.dynamic_start = arch.shared_start
 
         owned = [(f.name, v) for f in self.functions for v in f.variables if (f.name, v.name) in used]
@@ -86,12 +98,11 @@ class AddressMap:
         if variable.linkage == "extern":
             raise UnsupportedError(f"the variable {variable.name} is declared .extern and defined in another module")
         if variable.space == "global":
-            placed = Placed(variable, global_start(len(self.globals)))
+            placed = Placed(variable, global_start(len(self.globals)), owner)
             self.globals.append(placed)
         elif variable.space == "const":
-            placed = Placed(variable, align_up(self.constant_bytes, variable.alignment))
+            placed = Placed(variable, self.bank[qualified(owner, variable)], owner)
             self.constants.append(placed)
-            self.constant_bytes = placed.address + variable.size
         elif variable.space == "shared":
             placed = Placed(variable, align_up(self.dynamic_start, variable.alignment))
             self.shared.append(placed)
@@ -101,17 +112,14 @@ class AddressMap:
         self._places[owner, variable.name] = placed
 
     def place(self, allocations: Iterable[Allocation]) -> list[int]:
-        """The address of each of a launch's allocations. They follow the module's variables."""
-        return [
-            global_start(index) + allocation.skew for index, allocation in enumerate(allocations, len(self.globals))
-        ]
+        """The address of each of a launch's allocations. Unless that is fixed, they follow the module's variables."""
+        return [a.address or global_start(index) + a.skew for index, a in enumerate(allocations, len(self.globals))]
 
     def find(self, function: str, name: str) -> Placed | None:
         return self._places.get((function, name)) or self._places.get(("", name))
 
     def function_address(self, name: str) -> int | None:
-        index = next((i for i, function in enumerate(self.functions) if function.name == name), None)
-        return None if index is None else window_start("function") + 16 * index
+        return function_address(name) if any(function.name == name for function in self.functions) else None
 
     def shared_end(self, dynamic_bytes: int) -> int:
         return self.dynamic_start + dynamic_bytes if dynamic_bytes else self.static_end

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
-from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
-from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.architectures import WARP_SIZE, architecture, simulated_architecture
+from lanewise.specs.errors import InputError, InputTypeError
 
 from .engine.binding import bind
 from .engine.grid import Grid
+from .engine.heap import Heap
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.scheduler import Scheduler
@@ -38,6 +39,7 @@ class Plan:
     clusters: range | np.ndarray  # the numbers of those to run
     max_instructions: int
     batch_clusters: int = 1
+    heap: Heap | None = None  # memory beyond the launch's own
 
     @staticmethod
     def of(
@@ -49,15 +51,13 @@ class Plan:
     ) -> Plan:
         if not isinstance(launch, Launch):
             raise InputTypeError(f"a Launch is needed, not a {type(launch).__name__}")
-        if not architecture(arch).simulated:
-            names = " and ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
-            raise UnsupportedError(f"kernels run on {names}; for {arch} only lanewise.mma is modelled")
+        card = simulated_architecture(arch)
         size = math.prod(launch.cluster)
         clusters = range(math.prod(launch.grid) // size) if ctas is None else _clusters_of(launch, ctas)
         threads = -(-math.prod(launch.block) // WARP_SIZE) * WARP_SIZE * size
         if len(clusters) * threads > MAX_THREADS:
             raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
-        plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
+        plan = Plan(launch, card.name, clusters, positive("max_instructions", max_instructions))
         program = bind(plan.program()).program  # which refuses what the engine lacks
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         # Every step goes through the registers, and only some through part of the shared memory.
@@ -84,8 +84,8 @@ class Plan:
             self, clusters=self.clusters[first * self.batch_clusters : (first + count) * self.batch_clusters]
         )
 
-    def machine(self, observer: Observer | None = None) -> Machine:
-        return Machine(Grid(self.launch, bind(self.program())), observer)
+    def machine(self, observer: Observer | None = None, marks_reads: bool = False) -> Machine:
+        return Machine(Grid(self.launch, bind(self.program()), self.heap, marks_reads), observer)
 
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         Scheduler(machine, self._batches(), self.max_instructions, tick).run()

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.specs.errors import RunError
 
 from .engine.grid import Grid
 from .engine.machine import Machine
@@ -27,12 +28,20 @@ class Run:
     inferred: tuple[str, ...]  # instructions and special registers whose results on this architecture are inferred
     fused: tuple[tuple[int, int], ...]  # the PTX lines of each multiply and add that ptxas is predicted to fuse
     printed: str = field(default="", repr=False)  # by the kernel
+    unset: tuple[str, ...] = ()  # constants that are read as zeros, as nothing has set them
 
     def __str__(self) -> str:
         notes = [f"predicted that ptxas fuses {len(self.fused)} multiply-add pairs"] if self.fused else []
         if self.inferred:
             notes.append(f"used inferred rules for {', '.join(self.inferred)}")
+        if self.unset:
+            notes.append(f"read zeros from {', '.join(self.unset)}, as nothing set that constant memory")
         return "; ".join(notes)
+
+    @staticmethod
+    def of(machine: Machine) -> Run:
+        fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
+        return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed), machine.grid.unset_constants)
 
 
 class _WorthSharing(Exception):
@@ -68,7 +77,13 @@ def run_quietly(
     max_instructions: int = MAX_INSTRUCTIONS,
 ) -> Run:
     """`simulate`, which shows what the kernel printed only if it fails, as there is then no `Run` to hold it."""
-    plan = Plan.of(launch, arch, ctas, max_instructions)
+    return finish(*run_staged(Plan.of(launch, arch, ctas, max_instructions), workers, executor))
+
+
+def run_staged(
+    plan: Plan, workers: int | None = None, executor: Executor | None = None
+) -> tuple[Machine, RunError | None]:
+    """Runs to the end, or to the error that is returned. The result is in the machine's grid, and not yet committed."""
     workers = available_cores() if workers is None else positive("workers", workers)
     machine = plan.machine()
     divisible = plan.batch_count > 1 and not machine.program.communicates
@@ -83,12 +98,20 @@ def run_quietly(
                 if not run_apart(plan, machine, workers, executor, progress):
                     machine, progress.done = plan.machine(), 0
                     plan.run(machine, progress)
+        except RunError as error:
+            return machine, error
         except BaseException:
             print(end="".join(machine.printed))
             raise
+    return machine, None
+
+
+def finish(machine: Machine, error: RunError | None) -> Run:
+    if error:
+        print(end="".join(machine.printed))
+        raise error
     machine.grid.commit()
-    fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
-    return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed))
+    return Run.of(machine)
 
 
 def _finishes_soon(plan: Plan, machine: Machine, progress: Progress) -> bool:

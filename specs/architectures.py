@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from .data import read_table
 from .errors import UnsupportedError
 
 WARP_SIZE = 32
 MAX_CTA_THREADS = 1024
+REGISTERS_PER_MULTIPROCESSOR = 1 << 16
+RESERVED_SHARED_BYTES = 1024  # of an SM's shared memory, for each CTA
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Architecture:
     multiprocessors: int = 0
     warps_per_multiprocessor: int = 0
     shared_start: int = 0
+    ctas_per_multiprocessor: int = 0
+    product: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what programs are told of the card
 
     def __str__(self) -> str:
         return self.name
@@ -33,6 +39,13 @@ class Architecture:
     def resident_threads(self) -> int:
         """The card starts no more CTAs until some of this many threads have finished."""
         return self.multiprocessors * self.warps_per_multiprocessor * WARP_SIZE
+
+    def resident_ctas(self, warps: int, shared_bytes: int) -> int:
+        """How many CTAs of this size the card holds at once, if their registers are no limit."""
+        by_memory = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+        return self.multiprocessors * min(
+            self.ctas_per_multiprocessor, self.warps_per_multiprocessor // warps, by_memory
+        )
 
     def has(self, target: str) -> bool:
         """Whether this card has what `target` introduced."""
@@ -69,3 +82,11 @@ def architecture(name: str | Architecture) -> Architecture:
     if found is None:
         raise UnsupportedError(f"{name} is not modelled; the architectures are {', '.join(ARCHITECTURES)}")
     return found
+
+
+def simulated_architecture(name: str) -> Architecture:
+    arch = architecture(name)
+    if not arch.simulated:
+        names = " and ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
+        raise UnsupportedError(f"kernels run on {names}; for {name} only lanewise.mma is modelled")
+    return arch

@@ -17,5 +17,5 @@ class UnsupportedError(LanewiseError, ValueError):
     """The input is well formed, but lanewise does not model it or the architecture lacks it."""
 
 
-class RunError(LanewiseError):
+class RunError(LanewiseError, RuntimeError):
     """A run ended early: the kernel is at fault, trapped, or went past a limit."""

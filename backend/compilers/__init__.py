@@ -1,1 +1,1 @@
-"""ptxas, NVRTC and Triton."""
+"""ptxas and NVRTC."""

@@ -123,7 +123,7 @@ def _traced(
     twin = launch.copy()
     trace = np.zeros((count * math.prod(launch.block), words), np.uint64)
     args = [*twin.args, trace, first, count, words * WORD_BYTES]
-    traced = Launch(program.kernel, twin.grid, twin.block, args, twin.shared_bytes, twin.cluster, buffers=twin.buffers)
+    traced = twin.altered(kernel=program.kernel, args=args, fmad=False)
     side(traced)
     return twin, Trace(trace, program.sites)
 

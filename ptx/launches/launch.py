@@ -15,6 +15,7 @@ import numpy as np
 
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID, MAX_SCRATCH_BYTES, MAX_SHARED_BYTES
+from lanewise.ptx.variables import lasting_variables
 from lanewise.specs.architectures import MAX_CTA_THREADS
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
@@ -32,6 +33,7 @@ class Launch:
     """A kernel with its grid, block and arguments. It refers to the caller's arrays, and does not copy them.
 
     `fmad` lets ptxas fuse multiplies with adds. `buffers` names the arrays; otherwise each has its parameter's name.
+    `variables` has arrays for variables of the module. The CTAs of a `cooperative` launch may wait for each other.
     """
 
     def __init__(
@@ -45,21 +47,26 @@ class Launch:
         fmad: bool = False,
         *,
         buffers: Mapping[str, Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        cooperative: bool = False,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise InputTypeError(f"a launch takes a Kernel, as load_ptx returns, not a {type(kernel).__name__}")
-        if not isinstance(fmad, bool | np.bool_):
-            raise InputTypeError(f"fmad is True or False, not {fmad!r}")
+        for name, flag in (("fmad", fmad), ("cooperative", cooperative)):
+            if not isinstance(flag, bool | np.bool_):
+                raise InputTypeError(f"{name} is True or False, not {flag!r}")
         self.kernel = kernel
         self.grid = _dimensions("grid", grid, MAX_GRID)
         self.block = _block(kernel, block)
         self.cluster = _cluster(kernel, cluster, self.grid)
         self.shared_bytes = _shared_bytes(shared_bytes)
-        self.fmad = bool(fmad)
+        self.fmad, self.cooperative = bool(fmad), bool(cooperative)
         self.args = _arguments(kernel, args)
         self._recording: tuple[dict[str, np.ndarray], list[int]] | None = None  # outputs, and the inputs' checksums
         self.notes: dict[str, Any] = {}  # what else the launch file says: "about", "recorded", "expect"...
-        self._name_buffers(buffers or {})
+        self.addresses: Mapping[str, int] = {}  # of the buffers that a device has placed
+        arrays = _variables(kernel, variables or {}, buffers or {})
+        self.hold({**(buffers or {}), **arrays}, tuple(arrays))
 
     @property
     def buffers(self) -> Mapping[str, np.ndarray]:
@@ -107,12 +114,27 @@ class Launch:
                 image = allocation.padded()
                 for view in allocation.views:
                     arrays[view.name] = allocation.view_of(self._buffers[view.name], image, allocation.skew)
+        twin = self.unchecked(
+            with_arrays(argument, lambda array: arrays[self.name_of(array)]) for argument in self.args
+        )
+        twin.hold({name: arrays[name] for name in self._buffers}, self.variables)
+        return twin
+
+    def unchecked(self, args: Iterable[Argument]) -> Launch:
+        """With other arguments, which are known to fit. `hold` must follow."""
         twin = object.__new__(Launch)
         twin.__dict__.update(self.__dict__)
-        twin.args = tuple(with_arrays(argument, lambda array: arrays[self.name_of(array)]) for argument in self.args)
-        twin.notes = dict(self.notes)
-        twin._name_buffers({name: arrays[name] for name in self._buffers})
+        twin.args, twin.notes = tuple(args), dict(self.notes)
         return twin
+
+    def altered(self, **changes: Any) -> Launch:
+        """With other values for some parameters of the constructor. New `buffers` must keep the old ones' names."""
+        given = {name: getattr(self, name) for name in ("kernel", "grid", "block", "args", "shared_bytes", "fmad")}
+        given |= {"cluster": self.cluster if self.is_clustered else None, "cooperative": self.cooperative}
+        buffers = changes.setdefault("buffers", self.buffers)
+        launch = Launch(**given | changes, variables={name: buffers[name] for name in self.variables})
+        launch.addresses = self.addresses
+        return launch
 
     def name_of(self, array: np.ndarray) -> str:
         """The name in `buffers` of an array among the arguments."""
@@ -131,7 +153,9 @@ class Launch:
     def _checksums(self) -> list[int]:
         return [zlib.crc32(raw_bytes(array).reshape(-1).data) for array in self._buffers.values()]
 
-    def _name_buffers(self, given: Mapping[str, Any]) -> None:
+    def hold(self, given: Mapping[str, Any], variables: tuple[str, ...]) -> None:
+        """Takes these buffers, some of which are variables of the module, and names the other arguments' arrays."""
+        self.variables = variables
         self._buffers: dict[str, np.ndarray] = {}
         self._names: dict[tuple[object, ...], str] = {}
         for name, value in given.items():
@@ -147,6 +171,21 @@ class Launch:
                         name += "_"
                     self._buffers[name] = array
                     self._names[identity(array)] = name
+
+
+def _variables(kernel: Kernel, given: Any, buffers: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not isinstance(given, Mapping):
+        raise InputTypeError(f"variables is a dict from names to arrays, not a {type(given).__name__}")
+    declared, arrays = lasting_variables(kernel.module) if given else {}, {}
+    for name, value in given.items():
+        if name not in declared:
+            raise InputError(f"the module has no variable {name!r}; it has {', '.join(list(declared)[:8]) or 'none'}")
+        array = arrays[name] = as_array(value, f"the variable {name}")
+        if array.nbytes != declared[name].size or not array.flags.c_contiguous:
+            raise InputError(f"the variable {name} needs a contiguous array of {declared[name].size} bytes")
+        if name in buffers and identity(as_array(buffers[name], f"buffer {name}")) != identity(array):
+            raise InputError(f"{name} names both a variable and another buffer")
+    return arrays
 
 
 def _dimensions(what: str, size: Any, most: Dim3) -> Dim3:

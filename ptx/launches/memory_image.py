@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from lanewise.specs.errors import InputError
+
+from .addresses import POINTER_BYTES
 from .arrays import address, bounds, memory_at, root_address
 from .tensor_map import TENSOR_MAP_BYTES, TensorMap
-from .values import POINTER_BYTES, Scratch, Struct
+from .values import Scratch, Struct
 
 if TYPE_CHECKING:
     from .launch import Launch
@@ -34,6 +37,7 @@ class Allocation:
     writable: bool
     views: tuple[View, ...]
     is_scratch: bool = False
+    address: int | None = None  # of data[0], if a device has fixed it
 
     def place(self, array: np.ndarray) -> int:
         """The offset in `data` of a buffer's first element, which negative strides put after its lowest byte."""
@@ -118,4 +122,8 @@ def _allocation(launch: Launch, names: list[str]) -> Allocation:
     writable = any(array.flags.writeable for array in arrays)
     skew = (low - min(map(root_address, arrays))) % ALLOCATION_ALIGNMENT if high > low else 0
     views = tuple(View(name, start - low, end - start) for name, (start, end) in zip(names, spans, strict=True))
-    return Allocation("/".join(names), memory_at(low, high - low, writable, arrays), skew, writable, views)
+    fixed = {launch.addresses[name] + low - address(launch.buffers[name]) for name in names if name in launch.addresses}
+    if len(fixed) > 1:
+        raise InputError(f"the addresses of {' and '.join(names)} are not as far apart as the arrays are")
+    data = memory_at(low, high - low, writable, arrays)
+    return Allocation("/".join(names), data, skew, writable, views, address=fixed.pop() if fixed else None)

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import tokenize
 import warnings
 import zipfile
@@ -19,11 +20,13 @@ from lanewise.ptx.limits import MAX_DESCRIPTION_BYTES, MAX_PTX_BYTES, MAX_UNPACK
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError, UnsupportedError
 from lanewise.specs.types import named_dtype
 
+from .addresses import END_WINDOW, FIRST_WINDOW, WINDOW_BITS, window_address
 from .arrays import raw_bytes
 from .launch import Launch
+from .memory_image import allocations
 from .tensor_map import TensorMap
 from .values import Scratch, Struct
-from .writer import FORMAT_VERSION, KEYS
+from .writer import FORMAT_VERSION, keys_of
 
 # What zipfile and its decompressors raise for a damaged or encrypted archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
@@ -87,7 +90,9 @@ class _Reader:
         self.buffers: dict[str, np.ndarray] = {}
 
     def launch(self) -> Launch:
-        spec = self._description()
+        everything = self._description()
+        keys = keys_of(_field(everything, "version", int, 1))
+        spec = {key: value for key, value in everything.items() if key in keys}
         source = _field(spec, "source", str, None)
         kernel = Kernel.from_text(self._text("kernel.ptx", MAX_PTX_BYTES), _field(spec, "entry", str, None), source)
         self._read_buffers(_field(spec, "dtypes", dict, {}), _field(spec, "views", dict, {}))
@@ -100,9 +105,13 @@ class _Reader:
             _field(spec, "cluster", object, None),
             _field(spec, "fmad", bool, False),
             buffers=self.buffers,
+            variables={self._name(name): self._buffer(name) for name in _field(spec, "variables", list, [])},
+            cooperative=_field(spec, "cooperative", bool, False),
         )
-        launch.notes = {key: value for key, value in spec.items() if key not in KEYS}
-        if _field(spec, "recorded", dict, None) is not None or self._names("out"):
+        launch.addresses = {self._name(name): _address(at) for name, at in _field(spec, "addresses", dict, {}).items()}
+        _check_addresses(launch)
+        launch.notes = {key: value for key, value in everything.items() if key not in keys}
+        if _field(everything, "recorded", dict, None) is not None or self._names("out"):
             launch.recorded = self._recorded()
         return launch
 
@@ -123,7 +132,7 @@ class _Reader:
         version = _field(spec, "version", int, 1)
         if not 1 <= version <= FORMAT_VERSION:
             raise UnsupportedError(
-                f"it is a launch file of version {version}, and this release of lanewise reads version {FORMAT_VERSION}"
+                f"it is a launch file of version {version}, and this release reads up to version {FORMAT_VERSION}"
             )
         return spec
 
@@ -172,9 +181,12 @@ class _Reader:
         return {name: changed[name] if name in changed else array.copy() for name, array in self.buffers.items()}
 
     def _buffer(self, name: Any) -> np.ndarray:
+        return self.buffers[self._name(name)]
+
+    def _name(self, name: Any) -> str:
         if not isinstance(name, str) or name not in self.buffers:
             raise InputError(f"it names the buffer {name!r}, but has no in/{name}.npy")
-        return self.buffers[name]
+        return name
 
     def _argument(self, spec: Any) -> Any:
         if isinstance(spec, dict):
@@ -219,6 +231,25 @@ class _Reader:
             element_strides=_field(spec, "element_strides", list, None),
             nan_fill=_field(spec, "nan_fill", bool, False),
         )
+
+
+def _address(text: Any) -> int:
+    if not (isinstance(text, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,16}", text)):
+        raise InputError(f"{json.dumps(text)[:60]} in launch.json is not an address in hexadecimal")
+    return int(text, 16)
+
+
+def _check_addresses(launch: Launch) -> None:
+    windows = set()
+    for allocation in allocations(launch) if launch.addresses else ():
+        if allocation.address is not None:
+            window = allocation.address >> WINDOW_BITS
+            fits = (
+                FIRST_WINDOW <= window < END_WINDOW and allocation.address == window_address(window) + allocation.skew
+            )
+            if not fits or window in windows:
+                raise InputError(f"{allocation.name} is at {allocation.address:#x}, where no device would have put it")
+            windows.add(window)
 
 
 def _npy_header(stream: IO[bytes], member: str) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -15,10 +15,9 @@ from lanewise.ptx.limits import MAX_SCRATCH_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.types import is_extension
 
+from .addresses import POINTER_BYTES
 from .arrays import as_array, is_array
 from .tensor_map import TENSOR_MAP_BYTES, TensorMap
-
-POINTER_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)

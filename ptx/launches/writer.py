@@ -22,13 +22,15 @@ from lanewise.specs.types import is_extension
 from .arrays import raw_bytes
 from .launch import Launch
 from .memory_image import allocations
+from .relocation import needs_addresses
 from .tensor_map import TensorMap
 from .values import Argument, Scratch, Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER_BYTES = 10_000  # the most that numpy reads of a .npy header
 # The keys of launch.json that say what the launch is. Any others are notes.
 KEYS = ("version", "entry", "grid", "block", "shared_bytes", "args", "cluster", "fmad", "dtypes", "views", "source")
+KEYS_OF_VERSION_2 = ("addresses", "variables", "cooperative")  # in a file of version 1, these are notes
 
 
 def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
@@ -132,10 +134,19 @@ def _outputs(launch: Launch) -> Iterator[tuple[str, np.ndarray]]:
             yield f"out/{name}", array
 
 
+def keys_of(version: int) -> tuple[str, ...]:
+    return KEYS if version == 1 else (*KEYS, *KEYS_OF_VERSION_2)
+
+
+def _version_needed(description: dict[str, Any]) -> int:
+    """The oldest that can hold the launch, so that earlier releases open all that they can."""
+    return 2 if any(key in description for key in KEYS_OF_VERSION_2) else 1
+
+
 def _description(launch: Launch, views: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
     kernel = launch.kernel
     description = {
-        "version": FORMAT_VERSION,
+        "version": 1,
         "entry": kernel.name,
         "grid": launch.grid,
         "block": launch.block,
@@ -148,9 +159,13 @@ def _description(launch: Launch, views: dict[str, Any], is_recorded: bool) -> di
         "dtypes": {name: array.dtype.name for name, array in launch.buffers.items() if is_extension(array.dtype)},
         "views": views,
         "source": kernel.source,
+        "addresses": {name: hex(at) for name, at in launch.addresses.items()} if needs_addresses(launch) else None,
+        "variables": launch.variables,
+        "cooperative": launch.cooperative,
     }
     description.update((key, value) for key, value in optional.items() if value)
-    description.update((key, value) for key, value in launch.notes.items() if key not in KEYS)
+    description["version"] = version = _version_needed(description)
+    description.update((key, value) for key, value in launch.notes.items() if key not in keys_of(version))
     # This key is what tells a kernel that changed nothing from one that was never run.
     if is_recorded:
         description.setdefault("recorded", {})

@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.ptx import ir
+from lanewise.ptx.launches.values import arrays_in
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.grid import Grid
 from lanewise.sim.engine.lanes import Lanes
@@ -55,7 +56,10 @@ class Bounds(Observer):
             within = offsets % lanes.batch.shared_stride if region.space == "shared" else offsets
             outside = offsets != ABSENT
             for extent in extents:
-                outside &= ~extent.holds(within, size)
+                inside = extent.holds(within, size)
+                for byte in range(size) if lanes.step.overhangs else ():
+                    inside |= extent.holds(within + byte, 1)
+                outside &= ~inside
             if outside.any():
                 self._report(lanes, region, extents[0], within, outside, size, per_warp)
 
@@ -86,9 +90,12 @@ class Bounds(Observer):
         grid: Grid = self.grid
         launch, found = grid.launch, {}
         homes = {v.name: (v, a, r) for a, r in zip(grid.allocations, grid.staged, strict=True) for v in a.views}
+        passed = {launch.name_of(array) for argument in launch.args for _, array in arrays_in(argument)}
         for parameter, argument in zip(launch.kernel.parameter_offsets, launch.args, strict=True):
             if isinstance(argument, np.ndarray) and launch.name_of(argument) in homes:
                 view, allocation, region = homes[launch.name_of(argument)]
+                if any(other.nbytes == region.size and other.name not in passed for other in allocation.views):
+                    continue  # the launch has the whole allocation as a buffer, and its arguments only point into it
                 holes = None
                 if argument.nbytes < view.nbytes:
                     holes = np.ones(region.size, np.uint8)

@@ -147,7 +147,7 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
         except RunError as error:
             garbage.outcome.update(str(error).encode())
         for region in machine.grid.staged:
-            garbage.outcome.update(region.bytes.data if region.written else b"")
+            garbage.outcome.update(region.current().data if region.is_written else b"")
         garbage.outcome.update("".join(machine.printed).encode())
         return garbage
 

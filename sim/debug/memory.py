@@ -22,7 +22,7 @@ from .values import dtype_of, masked, named_dtype
 def global_buffers(grid: Grid) -> dict[str, np.ndarray]:
     arrays = grid.launch.buffers
     copies = {
-        view.name: allocation.view_of(arrays[view.name], region.bytes).copy()
+        view.name: allocation.view_of(arrays[view.name], region.current()).copy()
         for allocation, region in zip(grid.allocations, grid.staged, strict=True)
         for view in allocation.views
         if not allocation.is_scratch

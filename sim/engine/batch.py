@@ -64,7 +64,7 @@ class Batch:
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:
             return self.shared
-        return self.local if window == WINDOWS["local"] else self.machine.grid.regions.get(window)
+        return self.local if window == WINDOWS["local"] else self.machine.grid.region(window)
 
     def make_room(self, frame: Frame) -> None:
         """Grows every thread's local memory to hold `frame`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -49,12 +49,17 @@ class Executable:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.inferred: dict[str, None] = {}  # an ordered set
-        self.uses_reserved_shared = False
+        self.specials: set[str] = set()
         self.bound = [self._bind(step) for step in program.steps]
         # Each routine's registers as they start. With shadows, each has a second slot for an observer's use.
         self.blank = {routine: _zeros(routine) for routine in program.routines}
         self.blank_with_shadows = {routine: zeros + [CLEAN] * len(zeros) for routine, zeros in self.blank.items()}
         self._live: dict[tuple[int, bool], list[int]] = {}
+
+    @cached_property
+    def uses_reserved_shared(self) -> bool:
+        """As cooperative groups do, for scratch."""
+        return any(name.startswith("%reserved_smem") for name in self.specials)
 
     def live(self, pc: int, shadows: bool) -> list[int]:
         """The slots whose values matter on entry to a step."""
@@ -117,7 +122,7 @@ class Executable:
     def _special(self, name: str) -> Reader:
         if name not in SPECIALS:
             raise OperandMismatch(f"the special register {name} is not modelled")
-        self.uses_reserved_shared |= name.startswith("%reserved_smem")  # as cooperative groups do, for scratch
+        self.specials.add(name)
         if name in UNREPEATABLE:
             self.inferred[name] = None
         return SPECIALS[name]
@@ -174,6 +179,8 @@ def _symbol(address: SymbolAddress) -> Reader:
             return lambda lanes: past(lanes.group.frame.base)
         case "formal":
             return lambda lanes: past(lanes.group.frame.passed[address.index])
+        case "variable":
+            return lambda lanes: past(lanes.machine.grid.variables[address.index])
         case "cta":
             return in_own_cta
     return lambda lanes: fixed

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.specs.errors import RunError
-
+from .faults import FailedAssertion
 from .memory import ABSENT
 from .spaces import Pointer
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from .lanes import Lanes
 
 MAX_PRINTED = 1 << 16  # calls of printf whose text is kept; a GPU's buffer overflows too
+_LONGEST_TEXT = 4096
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d{0,4})(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|t|j|L)?([diuxXocspeEfFgGaA%])")
 
 
@@ -40,7 +40,9 @@ class _Thread:
         for span in self.lanes.reach(_uniform(address), 1, where=self.lanes.active):
             start = int(span.offsets.max())
             if start != ABSENT:
-                return span.region.bytes[start : start + 4096].tobytes().partition(b"\0")[0].decode(errors="replace")
+                size = min(_LONGEST_TEXT, span.region.bytes.size - start)
+                span.region.touch(np.array([start]), size, writes=False)
+                return span.region.bytes[start : start + size].tobytes().partition(b"\0")[0].decode(errors="replace")
         return ""
 
 
@@ -103,7 +105,7 @@ def vprintf(lanes: Lanes, result: int, template: int, arguments: int) -> None:
 def assertfail(lanes: Lanes, message: int, file: int, line: int, function: int, size: int) -> None:
     thread = next(_threads(lanes))
     claim, path = (thread.text(thread.read(pointer, "Q", "local")) for pointer in (message, file))
-    raise RunError(f"{path}:{thread.read(line, 'I', 'local')}: assertion `{claim}` failed{lanes.whereabouts()}")
+    raise FailedAssertion(f"{path}:{thread.read(line, 'I', 'local')}: assertion `{claim}` failed{lanes.whereabouts()}")
 
 
 LIBRARY: dict[str, Callable[..., None]] = {"vprintf": vprintf, "__assertfail": assertfail}

@@ -40,3 +40,7 @@ class Fault(RunError):
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
+
+
+class FailedAssertion(RunError):
+    """The kernel's own assert."""

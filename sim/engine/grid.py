@@ -6,27 +6,32 @@ import math
 
 import numpy as np
 
-from lanewise.ptx import ir
+from lanewise.ptx.launches.arrays import raw_bytes
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import allocations, pack_parameters
-from lanewise.sim.address_map import WINDOW_BITS, WINDOWS, Placed, window_start
-from lanewise.sim.isa.literals import OperandMismatch, constant
+from lanewise.sim.address_map import WINDOW_BITS, WINDOWS, global_start, plain_name
+from lanewise.sim.initialisers import initial_bytes
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
 
 from . import tensor_maps
 from .binding import Executable
-from .memory import Region, StagedRegion
+from .heap import Heap
+from .memory import Region
+from .staging import StagedRegion, commit_all
 
 MAX_VARIABLE_BYTES = 1 << 32
 MAX_CONSTANT_BYTES = 1 << 16
+_WORKSPACE_BYTES = 64
 
 
 class Grid:
     shared_bytes: int  # for each CTA
     explicit_cluster: bool
+    workspace: int
 
-    def __init__(self, launch: Launch, executable: Executable) -> None:
+    def __init__(self, launch: Launch, executable: Executable, heap: Heap | None, marks_reads: bool) -> None:
+        self.heap, self._marks_reads = heap, marks_reads
         self.launch, self.executable, self.program = launch, executable, executable.program
         addresses, arch = self.program.addresses, self.program.arch
         self.shared_bytes = addresses.shared_end(launch.shared_bytes) - arch.shared_start
@@ -45,65 +50,93 @@ class Grid:
         self.exists = threads < self.thread_count
         self.thread_ids = coordinates(threads, launch.block)
 
-        self.regions: dict[int, Region] = {}
-        self._place_variables()
+        if launch.cooperative:
+            self._check_resident()
+
+        self.globals: dict[int, StagedRegion] = {}  # by window
         self.allocations = allocations(launch)
         starts = addresses.place(self.allocations)
         self.staged = [
-            StagedRegion(a.name, a.data, start, a.writable) for a, start in zip(self.allocations, starts, strict=True)
+            self._add(a.name, a.data, at, a.writable) for a, at in zip(self.allocations, starts, strict=True)
         ]
-        self.regions |= {region.start >> WINDOW_BITS: region for region in self.staged}
-        block = pack_parameters(launch, self.allocations, starts, tensor_maps.encode)
-        self.regions[WINDOWS["param"]] = Region("the parameters", "param", np.frombuffer(block, np.uint8).copy(), 0)
+        parameters = np.frombuffer(pack_parameters(launch, self.allocations, starts, tensor_maps.encode), np.uint8)
+        self._fixed = {WINDOWS["param"]: Region("the parameters", "param", parameters.copy(), 0)}
+        self._place_variables(starts)
+        # Where grid.sync() counts the CTAs that have arrived.
+        self.workspace = global_start(-1) if launch.cooperative else 0
+        if self.workspace:
+            self._add("the grid's workspace", np.zeros(_WORKSPACE_BYTES, np.uint8), self.workspace)
 
-    def _place_variables(self) -> None:
-        addresses = self.program.addresses
-        if addresses.constant_bytes > MAX_CONSTANT_BYTES:
-            raise InputError(f"the constants take {addresses.constant_bytes} bytes; a GPU has {MAX_CONSTANT_BYTES}")
+    def _check_resident(self) -> None:
+        arch, ctas = self.program.arch, math.prod(self.launch.grid)
+        if ctas > (most := arch.resident_ctas(self.warp_count, self.shared_bytes)):
+            raise InputError(f"a cooperative launch has {ctas} CTAs, and {arch} holds only {most} of these at once")
+
+    def _add(self, name: str, data: np.ndarray, start: int, writable: bool = True) -> StagedRegion:
+        region = self.globals[start >> WINDOW_BITS] = StagedRegion(name, data, start, writable, self._marks_reads)
+        return region
+
+    def _place_variables(self, starts: list[int]) -> None:
+        """Each is the launch's buffer of its name, or else starts afresh."""
+        launch, addresses = self.launch, self.program.addresses
+        if (total := sum(placed.variable.size for placed in addresses.constants)) > MAX_CONSTANT_BYTES:
+            raise InputError(f"the constants take {total} bytes; a GPU has {MAX_CONSTANT_BYTES}")
         if (total := sum(placed.variable.size for placed in addresses.globals)) > MAX_VARIABLE_BYTES:
             raise InputError(f"the module's variables take {total} bytes; the limit is {MAX_VARIABLE_BYTES}")
+        given = {
+            view.name: start + view.offset
+            for allocation, start in zip(self.allocations, starts, strict=True)
+            for view in allocation.views
+            if view.name in launch.variables
+        }
+        self.variables = [given.get(placed.name, placed.address) for placed in addresses.globals]
         for placed in addresses.globals:
-            region = StagedRegion(placed.variable.name, self._initial(placed), placed.address, True)
-            self.regions[placed.address >> WINDOW_BITS] = region
-        constants = np.zeros(addresses.constant_bytes, np.uint8)
-        for placed in addresses.constants:
-            constants[placed.address : placed.address + placed.variable.size] = self._initial(placed)
-        self.regions[WINDOWS["const"]] = Region("the constants", "const", constants, 0)
+            if placed.name not in given:
+                self._add(placed.variable.name, initial_bytes(placed.variable, self._locate), placed.address)
+        constants = {
+            p.name: initial_bytes(p.variable, self._locate) for p in addresses.constants if p.name not in given
+        }
+        constants |= {name: raw_bytes(launch.buffers[name]).reshape(-1) for name in given if name in addresses.bank}
+        bank = np.zeros(
+            max((addresses.bank[name] + data.size for name, data in constants.items()), default=0), np.uint8
+        )
+        for name, data in constants.items():
+            bank[addresses.bank[name] :][: data.size] = data
+        self._fixed[WINDOWS["const"]] = Region("the constants", "const", bank, 0)
 
-    def _initial(self, placed: Placed) -> np.ndarray:
-        variable = placed.variable
-        try:
-            items = [constant(self._literal(item), variable.type).tobytes() for item in variable.initialiser or ()]
-        except OperandMismatch as error:
-            raise InputError(f"in the initialiser of {variable.name}: {error}") from None
-        given = np.frombuffer(b"".join(items), np.uint8)[: variable.size]
-        data = np.zeros(variable.size, np.uint8)
-        data[: given.size] = given
-        return data
-
-    def _literal(self, item: ir.Immediate | ir.Symbol) -> ir.Immediate:
-        if isinstance(item, ir.Immediate):
-            return item
+    def _locate(self, name: str) -> tuple[str | None, int] | None:
         addresses = self.program.addresses
-        placed = addresses.find("", item.name)
-        address = placed.address if placed else addresses.function_address(item.name)
-        if address is None:
-            raise OperandMismatch(f"{item.name} has no address that lanewise models")
-        if placed and item.generic and placed.variable.space != "global":
-            address += window_start(placed.variable.space)
-        address += item.offset
-        return ir.Immediate(address if item.byte is None else address >> 8 * item.byte & 0xFF)
+        if placed := addresses.find("", name):
+            is_global = placed.variable.space == "global"
+            return placed.variable.space, self.variables[
+                addresses.globals.index(placed)
+            ] if is_global else placed.address
+        return (None, address) if (address := addresses.function_address(name)) else None
+
+    @property
+    def unset_constants(self) -> tuple[str, ...]:
+        """Those that the kernel names, and that neither an initialiser nor the launch has set."""
+        unset = (p for p in self.program.addresses.constants if not p.variable.initialiser)
+        return tuple(plain_name(p.name) for p in unset if p.name not in self.launch.variables)
+
+    def region(self, window: int) -> Region | None:
+        return self._fixed.get(window) or self.allocation(window)
+
+    def allocation(self, window: int) -> StagedRegion | None:
+        """A device's allocations join the run as it comes to them."""
+        if window not in self.globals and self.heap and (found := self.heap.at(window)):
+            self._add(found.name, found.bytes(), found.address)
+        return self.globals.get(window)
 
     def holds(self, addresses: np.ndarray) -> np.ndarray:
-        """Whether each global address lies in an argument's allocation."""
+        """Whether each global address lies in an allocation."""
         found = np.zeros(addresses.shape, bool)
-        for region in self.staged:
+        for region in filter(None, map(self.allocation, np.unique(addresses >> WINDOW_BITS).tolist())):
             found |= (addresses >= region.start) & (addresses < region.start + region.size)
         return found
 
     def commit(self) -> None:
-        for region in self.staged:
-            region.commit()
+        commit_all(self.globals.values())
 
 
 def coordinates(numbers: np.ndarray, extents: tuple[int, ...]) -> list[np.ndarray]:

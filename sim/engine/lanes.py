@@ -169,6 +169,8 @@ class Lanes:
         elif mode == "read" and address.base.size == 1 and access.queue is None:
             active = None  # some lane is active, and so a uniform value stays uniform
         spans = resolve(self, address.space or access.space, address, active, size, alignment or size, mode, per_warp)
+        for span in spans:
+            span.region.touch(span.offsets, size, mode != "read")
         if self.observer:
             self.observer.access(self, spans, size, access, per_warp)
         return spans

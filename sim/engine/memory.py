@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,28 +33,8 @@ class Region:
     def for_writing(self) -> np.ndarray:
         return self._data
 
-
-class StagedRegion(Region):
-    """The caller's memory: read in place, and copied at the first write so that a failed run leaves it alone."""
-
-    def __init__(self, name: str, data: np.ndarray, start: int, writable: bool) -> None:
-        super().__init__(name, "global", data, start)
-        self.original, self.writable = data, writable
-        self._lock = threading.Lock()
-
-    @property
-    def written(self) -> bool:
-        return self._data is not self.original
-
-    def for_writing(self) -> np.ndarray:
-        with self._lock:
-            if not self.written:
-                self._hold(self.original.copy())
-        return self._data
-
-    def commit(self) -> None:
-        if self.written:
-            self.original[:] = self._data
+    def touch(self, offsets: np.ndarray, size: int, writes: bool) -> None:
+        """Called before `size` bytes are used at each offset."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lanewise.sim.address_map import align_up, window_start
+from lanewise.sim.address_map import align_up
 from lanewise.sim.isa.effects import Control
 from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import RunError
@@ -287,14 +287,9 @@ class Scheduler:
             lanes.observer.enter(group)
 
     def _callee(self, lanes: Lanes, address: int) -> Routine:
-        routines = self.machine.program.routines
-        index, rest = divmod(address - window_start("function"), 16)
-        lanes.fault(
-            Kind.INVALID_OPERAND,
-            bool(rest) or not 0 < index < len(routines),
-            f"calls {address:#x}, which is no function",
-        )
-        callee = routines[index]
+        callee = self.machine.program.callees.get(address)
+        lanes.fault(Kind.INVALID_OPERAND, callee is None, f"calls {address:#x}, which is no function")
+        assert callee is not None
         unknown = callee.function.body is None and callee.function.name not in LIBRARY
         unfit = unknown or len(callee.formals) != len(lanes.step.passed)
         lanes.fault(Kind.INVALID_OPERAND, unfit, f"calls {callee.function.name}, which cannot take these arguments")

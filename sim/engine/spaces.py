@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, plain_name
+from lanewise.sim.program.subwords import WORD
 
 from .faults import Kind
 from .memory import ABSENT, Region, Span, locate
+from .staging import StagedRegion
 
 if TYPE_CHECKING:
     from .lanes import Lanes
@@ -129,7 +131,9 @@ def resolve_plainly(
         here = active & (windows == window)
         region = None if space == "global" and window in _SPACE_OF_WINDOW else batch.region(window)
         if region is None:
-            refuse(Kind.OUT_OF_BOUNDS, here, None, generic, "which is in no allocation")
+            heap = lanes.machine.grid.heap
+            why = "which has been freed" if heap and heap.was_freed(window) else "which is in no allocation"
+            refuse(Kind.OUT_OF_BOUNDS, here, None, generic, why)
             continue
         offsets = generic - (0 if region.space == "global" else window << WINDOW_BITS) - region.start
         rows: np.ndarray = _NO_ROWS
@@ -144,7 +148,11 @@ def resolve_plainly(
                 refuse(Kind.OUT_OF_BOUNDS, here & outside, None, offsets, "which is in no CTA of the cluster")
         elif region.space == "local":
             rows, limit = lanes.threads * region.size, lanes.group.frame.top
-        beyond = here & ~outside & ((offsets < 0) | (offsets > limit - size))
+        last = limit - size
+        if lanes.step.overhangs and isinstance(region, StagedRegion) and not region.start % WORD:
+            region.stage()
+            last += -limit % WORD
+        beyond = here & ~outside & ((offsets < 0) | (offsets > last))
         owner = plain_name(region.name) if region.space == "global" else f"{region.space} memory"
         refuse(Kind.OUT_OF_BOUNDS, beyond, region, offsets, f"outside the {limit} bytes of {owner}")
         here = here & ~outside & ~beyond

@@ -64,7 +64,7 @@ UNREPEATABLE: dict[str, Special] = {
     **dict.fromkeys(
         (
             *(f"%pm{i}{width}" for i in range(8) for width in ("", "_64")),
-            *(f"%envreg{i}" for i in range(32)),
+            *(f"%envreg{i}" for i in (0, *range(3, 32))),
             *(
                 "%current_graph_exec",
                 "%reserved_smem_offset_begin",
@@ -87,6 +87,8 @@ SPECIALS: dict[str, Special] = {
     "%lanemask_le": lambda lanes: _BELOW | _OWN_BIT,
     "%lanemask_gt": lambda lanes: ~(_BELOW | _OWN_BIT),
     "%lanemask_ge": lambda lanes: ~_BELOW,
+    "%envreg1": _uniform(lambda lanes: lanes.machine.grid.workspace >> 32),
+    "%envreg2": _uniform(lambda lanes: lanes.machine.grid.workspace),
     "%nwarpid": _uniform(lambda lanes: lanes.machine.program.arch.warps_per_multiprocessor),
     "%cluster_ctarank": lambda lanes: lanes.take(lanes.batch.ranks),
     "%cluster_nctarank": _uniform(lambda lanes: lanes.batch.cluster_size),

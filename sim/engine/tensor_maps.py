@@ -30,6 +30,9 @@ ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64",
 FLUSHING_ELEMENTS = (8, 12)
 
 
+MARK = b"\x9dTMA map"  # ends each one that the host encodes, so that those in global memory can be found
+
+
 def encode(tensor_map: TensorMap, address: int) -> bytes:
     element, rank = tensor_map.element, len(tensor_map.shape)
     fields = np.zeros((), DESCRIPTOR)
@@ -41,4 +44,4 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
     fields["elemtype"] = ELEMENTS.index(element.name if element.name in ELEMENTS else f"u{element.bits}")
     fields["swizzle_mode"] = SWIZZLES.index(tensor_map.swizzle)
     fields["fill_mode"] = tensor_map.nan_fill
-    return fields.tobytes()
+    return fields.tobytes()[: -len(MARK)] + MARK

@@ -35,7 +35,10 @@ def choose(lanes: Lanes, op: Op, choice: Array, *operands: object) -> Array:
 @effect("trap")
 @effect("brkpt")
 def trap(lanes: Lanes, op: Op) -> None:
-    raise RunError(f"the kernel executed {op.opcode}{lanes.whereabouts()}")
+    machine, hint = lanes.machine, ""
+    if "%envreg2" in machine.executable.specials and not machine.launch.cooperative:
+        hint = "\n  it looks for the workspace of grid.sync(), which only a launch with cooperative=True has"
+    raise RunError(f"the kernel executed {op.opcode}{lanes.whereabouts()}{hint}")
 
 
 @pure("nanosleep.u32", "time")

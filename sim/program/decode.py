@@ -25,6 +25,7 @@ from .calls import through_memory
 from .layout import lay_out
 from .spins import mark_polls
 from .steps import Program, Routine, Step, SymbolAddress
+from .subwords import mark_subword_atomics
 
 
 @lru_cache(maxsize=32)
@@ -36,6 +37,7 @@ def decode_kernel(kernel: Kernel, arch: Architecture, fmad: bool) -> Program:
     for routine in routines:
         if routine.function.body is not None:
             lay_out(routine, len(steps), _Decoder(kernel, arch, addresses, routine).step)
+            mark_subword_atomics(routine)
             steps += routine.steps
     live = _liveness(steps)
     mark_polls(steps)
@@ -115,6 +117,8 @@ class _Decoder:
             return SymbolAddress("local", symbol.offset, "formal", index)
         if placed := self.addresses.find(routine.function.name, name):
             space = placed.variable.space
+            if space == "global":
+                return SymbolAddress(space, symbol.offset, "variable", self.addresses.globals.index(placed))
             return SymbolAddress(space, placed.address + symbol.offset, "cta" if space == "shared" else "fixed")
         if (address := self.addresses.function_address(name)) is not None:
             return SymbolAddress(None, address + symbol.offset)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lanewise.ptx import ir
 from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launches.addresses import function_address
 from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.sim.isa.effects import Control
@@ -20,12 +21,13 @@ from lanewise.specs.architectures import Architecture
 class SymbolAddress:
     """Where a name points, in its own state space: `offset` bytes past a base that only a running thread knows.
 
-    The base is 0, the thread's frame, the CTA's place in its cluster, or the address of its `index`-th formal.
+    The base is 0, the thread's frame, the CTA's place in its cluster, or the address of the `index`-th formal of the
+    function or global variable of the program.
     """
 
     space: str | None  # None for a function
     offset: int
-    base: Literal["fixed", "frame", "cta", "formal"] = "fixed"
+    base: Literal["fixed", "frame", "cta", "formal", "variable"] = "fixed"
     index: int = 0
 
 
@@ -48,6 +50,7 @@ class Step(Decoded):
     poll: Step | None = None  # of a latch: the step in its loop that looks for another thread's write
     ignored: frozenset[int] = frozenset()  # of a latch: the slots that its loop's idle steps write
     idle: bool = False  # see spins.py
+    overhangs: bool = False  # see subwords.py
     written: bool = True  # False for a step that the PTX does not have
 
     @property
@@ -113,6 +116,10 @@ class Program:
         count = len(self.steps[pc].routine.registers)
         bits = np.frombuffer(self.live_bits[pc].to_bytes(count // 8 + 1, "little"), np.uint8)
         return np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist()
+
+    @cached_property
+    def callees(self) -> dict[int, Routine]:
+        return {function_address(routine.function.name): routine for routine in self.routines[1:]}
 
     @cached_property
     def peak_registers(self) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from lanewise.sim.engine.machine import Machine
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
-from .overlay import Overlay, OverlayRecorder, Use, move_runs, overlap
 from .pool import FORKS, in_flight, processes
 
 TASKS_PER_WORKER = 4
@@ -26,6 +26,14 @@ MAX_TASK_BATCHES = 32  # bounds what a task holds
 
 # Plans that local workers reach without a copy: forked ones inherit this.
 _SHARED: dict[int, Plan] = {}
+
+
+class Use(NamedTuple):
+    """Of one allocation: the runs of bytes read and written, and the bytes written."""
+
+    read: np.ndarray
+    written: np.ndarray
+    data: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,7 @@ class Abandoned(Exception):
 
 def run_task(source: Plan | int, first: int, count: int) -> Outcome:
     plan = (source if isinstance(source, Plan) else _SHARED[source]).part(first, count)
-    machine = plan.machine(OverlayRecorder())
-    regions = machine.grid.regions
-    overlays = {window: Overlay(region) for window, region in regions.items() if region.space == "global"}
-    regions.update(overlays)
+    machine = plan.machine(marks_reads=True)
 
     def tick(finished: int) -> None:
         if isinstance(source, int) and source not in _SHARED:
@@ -55,7 +60,8 @@ def run_task(source: Plan | int, first: int, count: int) -> Outcome:
         plan.run(machine, tick)
     except RunError as stopped:
         error = stopped
-    return Outcome({window: overlay.use() for window, overlay in overlays.items()}, machine.printed, error)
+    uses = {window: Use(region.runs_read(), *region.changes()) for window, region in machine.grid.globals.items()}
+    return Outcome(uses, machine.printed, error)
 
 
 def run_apart(
@@ -72,16 +78,25 @@ def run_apart(
         for first, future in tasks:
             outcome = _result(future, tick)
             for window, use in outcome.uses.items():
-                if any(overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
+                region = machine.grid.allocation(window)
+                assert region is not None
+                if any(_overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
                     return False
                 if use.data.size:
-                    move_runs(machine.grid.regions[window].for_writing(), use.written, use.data, True)
+                    region.apply(use.written, use.data)
                     written.setdefault(window, []).append(use.written)
             machine.printed += outcome.printed
             if outcome.error:
                 raise outcome.error
             tick(plan.part(first, size).cta_count)
     return True
+
+
+def _overlap(runs: np.ndarray, others: np.ndarray) -> bool:
+    """Whether two sorted lists of disjoint runs share a byte."""
+    following = np.searchsorted(others[:, 1], runs[:, 0], side="right")
+    inside = following < len(others)
+    return bool((others[following[inside], 0] < runs[inside, 1]).any())
 
 
 def _near(runs: np.ndarray, others: list[np.ndarray]) -> Iterator[np.ndarray]:

@@ -3,10 +3,11 @@
 from . import tile as tile
 from .backend.compare import assert_same_bits as assert_same_bits
 from .backend.compilers.nvrtc import compile_cuda as compile_cuda
-from .backend.compilers.triton import triton_launch as triton_launch
 from .backend.diff.run import diff as diff
 from .backend.gpu.record import record as record
 from .backend.gpu.run import run_on_gpu as run_on_gpu
+from .backend.programs.hooks import emulate as emulate
+from .backend.triton.launch import triton_launch as triton_launch
 from .lang.buffers import registers as registers, shared as shared
 from .lang.dispatch import copy_variant as copy_variant
 from .lang.dispatch.prove import prove_copy as prove_copy
@@ -86,6 +87,7 @@ from .ptx.launches.tensor_map import TensorMap as TensorMap
 from .ptx.launches.values import Scratch as Scratch, Struct as Struct
 from .sim.check.checker import check as check
 from .sim.debug import debug as debug, explain_mma as explain_mma
+from .sim.device.device import Device as Device
 from .sim.matmul import mma as mma
 from .sim.simulate import simulate as simulate
 from .specs.errors import LanewiseError as LanewiseError

@@ -23,7 +23,7 @@ def build() -> typer.Typer:
     app.callback()(lambda: None)
     for module in pkgutil.iter_modules(commands.__path__):
         for command in import_module(f".{module.name}", commands.__name__).COMMANDS:
-            app.command()(command)
+            app.command(context_settings=getattr(command, "context_settings", None))(command)
     return app
 
 

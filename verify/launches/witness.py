@@ -44,8 +44,7 @@ def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
     for index, name in world.symbolic.items():
         args[index] = evaluate(world.assumptions.values[name], point)
     *grid, shared_bytes = evaluate_all([*world.grid, world.shared_bytes], point)
-    cluster = original.cluster if original.cluster != (1, 1, 1) else None
-    return Launch(original.kernel, grid, original.block, args, shared_bytes, cluster, original.fmad, buffers=buffers)
+    return original.altered(grid=grid, args=args, shared_bytes=shared_bytes, buffers=buffers)
 
 
 class _EachLine(Log):

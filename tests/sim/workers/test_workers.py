@@ -11,9 +11,9 @@ from hypothesis import given, settings, strategies as st
 
 import lanewise as lw
 from lanewise.sim import plan, simulate as run
-from lanewise.sim.engine.memory import ABSENT, Region
+from lanewise.sim.engine.memory import ABSENT
+from lanewise.sim.engine.staging import StagedRegion
 from lanewise.sim.workers import parallel
-from lanewise.sim.workers.overlay import Overlay
 from support.snippets import snippet
 
 GRID, BLOCK = 24, 64
@@ -93,15 +93,21 @@ def test_chosen_ctas_of_a_huge_grid_run_alone():
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([1, 4, 16, 128])), max_size=40))
-def test_an_overlay_reports_exactly_the_bytes_written(writes):
+def test_a_staged_region_reports_and_commits_exactly_the_bytes_written(writes):
     original = np.random.default_rng(0).integers(0, 256, 9200, np.uint8)
-    overlay, expected = Overlay(Region("x", "global", original, 0)), np.zeros(9200, bool)
+    before, expected = original.copy(), np.zeros(9200, bool)
+    region = StagedRegion("x", original, 0, writable=True)
     for offset, size in [*writes, (4090, 16)]:
-        overlay.note(np.array([ABSENT, offset]), size, writes=True)
+        region.touch(np.array([ABSENT, offset]), size, writes=True)
+        region.for_writing()[offset : offset + size] = ~before[offset : offset + size]
         expected[offset : offset + size] = True
-    use = overlay.use()
-    assert np.array_equal(np.concatenate([np.arange(*run) for run in use.written]), np.flatnonzero(expected))
-    assert np.array_equal(use.data, original[expected])
+    runs, data = region.changes()
+    assert np.array_equal(np.concatenate([np.arange(*run) for run in runs]), np.flatnonzero(expected))
+    assert np.array_equal(data, ~before[expected]) and np.array_equal(original, before)
+    assert np.array_equal(region.current(), np.where(expected, ~before, before))
+    original += 1  # as another thread might
+    region.commit()
+    assert np.array_equal(original, np.where(expected, ~before, before + 1))
 
 
 class KillsAWorker:

@@ -1,0 +1,60 @@
+"""What happens to a program's launches, as plain data that one process can tell another."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import sysconfig
+from dataclasses import asdict, dataclass
+from types import FrameType
+from typing import Literal
+
+What = Literal["launched", "checked", "compared", "saved", "finding", "difference", "incomplete"]
+
+_LIBRARIES = ("lanewise", "triton", "torch")
+
+
+@dataclass(frozen=True)
+class Event:
+    what: What
+    kind: str = ""  # of a finding
+    message: str = ""
+    kernel: str = ""
+    places: tuple[tuple[str | None, int], ...] = ()  # the file and line of each instruction; of the PTX without a file
+    host: tuple[str, int] | None = None  # where the launch was made
+    test: str | None = None
+    number: int = 0  # of the launch in its process, from 1
+    saved: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.kind or self.what}: {self.message}", f"  in launch {self.number}, of {self.kernel}"]
+        lines += ["  launched at {}:{}".format(*self.host)] if self.host else []
+        lines += [f"  by the test {self.test}"] if self.test else []
+        return "\n".join([*lines, f"  saved as {self.saved}"] if self.saved else lines)
+
+    def to_line(self) -> bytes:
+        return (json.dumps(asdict(self) if self.message else {"what": self.what}) + "\n").encode()
+
+    @staticmethod
+    def from_line(line: bytes) -> Event:
+        fields = json.loads(line)
+        fields["places"] = tuple(map(tuple, fields.get("places", ())))
+        return Event(**fields | {"host": fields.get("host") and tuple(fields["host"])})
+
+
+def current_test() -> str | None:
+    return re.sub(r" \(\w+\)$", "", os.environ.get("PYTEST_CURRENT_TEST", "")) or None
+
+
+def host_line() -> tuple[str, int] | None:
+    """The innermost call that is not in torch, Triton, code that they generate, or the standard library."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+        if module.partition(".")[0] not in _LIBRARIES and not is_standard and not file.startswith("<string"):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return None

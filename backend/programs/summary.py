@@ -1,0 +1,79 @@
+"""What came of a program's launches: counted, printed as it comes, and written for CI."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from .accepted import Accepted
+from .events import Event, What
+from .settings import Settings
+
+
+@dataclass
+class Entry:
+    """The first of the events with one cause."""
+
+    event: Event
+    is_accepted: bool
+    count: int = 0
+
+
+class Summary:
+    """It is true if there is nothing to report, so `assert summary` means what it says."""
+
+    def __init__(self, settings: Settings, accepted: Sequence[Accepted] = ()) -> None:
+        self.settings, self.accepted = settings, accepted
+        self.counts: Counter[What] = Counter()
+        self.entries: dict[Hashable, Entry] = {}
+
+    def add(self, event: Event) -> None:
+        self.counts[event.what] += 1
+        if not event.message:
+            return
+        in_source = event.places and all(file for file, _ in event.places)
+        key = (
+            (event.kind, frozenset(event.places)) if in_source else (event.what, event.kind, event.kernel, event.places)
+        )
+        if key not in self.entries:
+            self.entries[key] = Entry(event, any(line.covers(event) for line in self.accepted))
+            if not self.entries[key].is_accepted:
+                print(event, file=sys.stderr, flush=True)
+        self.entries[key].count += 1
+
+    def open(self, what: What) -> list[Event]:
+        return [entry.event for entry in self.entries.values() if entry.event.what == what and not entry.is_accepted]
+
+    @property
+    def findings(self) -> list[Event]:
+        return self.open("finding")
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.findings or self.open("difference") else 3 if self.open("incomplete") else 0
+
+    def __bool__(self) -> bool:
+        return self.exit_code == 0
+
+    def __repr__(self) -> str:
+        counts, settings = self.counts, self.settings
+        parts = [f"{_counted(counts['launched'], 'launch', 'launches')} on a simulated {settings.arch}"]
+        if settings.check:
+            accepted = sum(entry.is_accepted for entry in self.entries.values())
+            found = _counted(len(self.findings), "finding", "findings") + f" and {accepted} accepted" * bool(accepted)
+            parts.append(f"{counts['checked']:,} checked, with {found}")
+        if settings.diff:
+            parts.append(f"{counts['compared']:,} compared with the card, of which {counts['difference']:,} differed")
+        if settings.save:
+            parts.append(f"{counts['saved']:,} saved in {settings.save}")
+        if counts["incomplete"]:
+            parts.append(f"{counts['incomplete']:,} incomplete")
+        events = [entry.event for entry in self.entries.values()]
+        unused = [line for line in self.accepted if not any(map(line.covers, events))]
+        return "\n".join([*(f"lanewise: nothing matched {line}" for line in unused), f"lanewise: {'; '.join(parts)}"])
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}" if count else f"no {many}"

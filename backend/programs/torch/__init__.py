@@ -1,0 +1,1 @@
+"""Makes torch believe in the simulated card. Its tensors stay CPU tensors, whose storage carries a mark."""

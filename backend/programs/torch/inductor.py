@@ -1,0 +1,5 @@
+"""x"""
+
+
+def install(installation: object) -> None:
+    pass

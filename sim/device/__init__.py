@@ -1,0 +1,1 @@
+"""A simulated card that outlives a launch."""
