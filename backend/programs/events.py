@@ -52,9 +52,9 @@ def host_line() -> tuple[str, int] | None:
     """The innermost call that is not in torch, Triton, code that they generate, or the standard library."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
         is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
-        if module.partition(".")[0] not in _LIBRARIES and not is_standard and not file.startswith("<string"):
+        if module and module.partition(".")[0] not in _LIBRARIES and not is_standard:
             return file, frame.f_lineno
         frame = frame.f_back
     return None

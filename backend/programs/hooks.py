@@ -20,6 +20,7 @@ from .settings import Settings
 if TYPE_CHECKING:
     from .session import Session
     from .summary import Summary
+    from .torch.tensors import OnCard
 
 # After each of these is imported, the `install` of one of our modules is called.
 _ADAPTERS = {
@@ -32,6 +33,8 @@ _ADAPTERS = {
 
 class Installation(importlib.abc.MetaPathFinder):
     """A process has at most one, which stays on sys.meta_path."""
+
+    mode: OnCard  # once torch is imported
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

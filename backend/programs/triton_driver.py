@@ -37,6 +37,8 @@ def install(installation: Installation) -> None:
     backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=Driver)
     triton.runtime.driver._default = triton.runtime.driver._active = None
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _time_once
+    # A choice from the disk would skip the other configurations' checks, and one made here would mislead a real card.
+    triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune() and False
     load = CompiledKernel._init_handles
 
     @functools.wraps(load)

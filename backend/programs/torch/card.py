@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ from lanewise.specs.architectures import (
 )
 from lanewise.specs.errors import InputError, UnsupportedError
 
-from .memory import holds, put_on_card, storage_of
+from .memory import holds, is_on_card, put_on_card
 from .tensors import CARD, CPU, OnCard, Propagation, is_card
 
 if TYPE_CHECKING:
@@ -45,6 +44,7 @@ _NOT_PROVIDED = "CUDAGraph graph graph_pool_handle make_graphed_callables MemPoo
 
 def install(installation: Installation) -> None:
     arch, mode = architecture(installation.settings.arch), OnCard(installation)
+    installation.mode = mode
     answers = {name: _own(name, answer) for name, answer in _answers(arch).items()}
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.streams):
         for name in answers.keys() & vars(module).keys():
@@ -88,7 +88,7 @@ def _answers(arch: Architecture) -> dict[str, Any]:
     return {
         **{name: constant(None) for name in _DO_NOTHING.split()},
         **{name: constant(0) for name in _ZERO.split()},
-        **{name: functools.partial(_refuse, f"torch.cuda.{name}") for name in _NOT_PROVIDED.split()},
+        **{name: _refusing(name) for name in _NOT_PROVIDED.split()},
         **{
             name: constant(True)
             for name in ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported")
@@ -153,7 +153,12 @@ def _require_card(device: Any) -> None:
         raise InputError(f"Expected a cuda device, but got: {device}")
 
 
-def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
+def _refusing(name: str) -> type:
+    """A class, since torch gives some of these to isinstance."""
+    return type(name, (), {"__new__": lambda *args, **kwargs: _refuse(f"torch.cuda.{name}")})
+
+
+def _refuse(name: str) -> NoReturn:
     raise UnsupportedError(f"{name} is not provided by lanewise's simulated card")
 
 
@@ -216,6 +221,9 @@ class Stream(nullcontext[Any]):
 
     def query(self) -> bool:
         return True
+
+    def is_capturing(self) -> bool:
+        return False
 
     def synchronize(self, other: object = None) -> None:
         pass
@@ -287,10 +295,15 @@ def _enter_everywhere(mode: OnCard) -> None:
         with mode:
             start_thread(thread)
 
-    def backward_in_mode(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        from_card = any(isinstance(output, torch.Tensor) and holds(storage_of(output)) for output in outputs)
-        with mode.resumed(), Propagation(mode) if from_card else nullcontext():
-            return run_backward(outputs, *args, **kwargs)
+    def backward_in_mode(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        on_card = [isinstance(output, torch.Tensor) and is_on_card(output) for output in outputs]
+        with mode.resumed():
+            # The ones that torch makes for a scalar's gradient were made with the mode off.
+            gradients = tuple(
+                g.cuda() if moves and g is not None else g for g, moves in zip(gradients, on_card, strict=True)
+            )
+            with Propagation(mode) if any(on_card) else nullcontext():
+                return run_backward(outputs, gradients, *args, **kwargs)
 
     threading.Thread._bootstrap_inner = start_in_mode  # type: ignore[attr-defined]
     torch.autograd._engine_run_backward = backward_in_mode

@@ -14,6 +14,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 Tensor = torch.Tensor
 CARD, CPU = torch.device("cuda", 0), torch.device("cpu")
+# What torch.compile calls the card while it traces, since a build without CUDA cannot trace a backward pass on cuda:0.
+TRACED_CARD = torch.device("cpu", 1)
 
 # These never return a new tensor, and are asked so often that it pays to let them straight through.
 _PLAIN = {
@@ -63,7 +66,7 @@ def is_card(device: Any) -> bool:
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cuda" and device.index:
         raise RunError(f"CUDA error: invalid device ordinal; there is one simulated card, and no {device}")
-    return bool(device.type == "cuda")
+    return bool(device.type == "cuda" or device == TRACED_CARD)
 
 
 def _tensors(values: Any, found: list[Any]) -> list[Any]:
@@ -121,6 +124,29 @@ def _moved(tensor: Any, to_card: bool, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Dynamo runs this symbolically, and only the last call goes into its graph."""
+    if func is Tensor.cuda:
+        return args[0].to(TRACED_CARD)
+    if func is Tensor.to and len(args) > 1:
+        args = (args[0], _traced_device(args[1]), *args[2:])
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": _traced_device(kwargs["device"])}
+    return func(*args, **kwargs)
+
+
+def _traced_device(device: Any) -> Any:
+    if isinstance(device, int) or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda"):
+        return TRACED_CARD
+    return device
+
+
+def _is_fake(args: Any) -> bool:
+    """A compiler's tensors have no memory, and say for themselves where they are."""
+    in_fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(in_fake_mode or (args and isinstance(args[0], FakeTensor)))
+
+
 class OnCard(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, installation: Installation) -> None:
         super().__init__()
@@ -128,11 +154,11 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return func(*args, **(kwargs or {}))
+            return _traced(func, args, kwargs or {})
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in _PLAIN or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if func in _PLAIN or _is_fake(args):
             return func(*args, **kwargs)
         _depth.calls += 1
         try:
