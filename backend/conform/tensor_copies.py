@@ -30,7 +30,7 @@ _MOST_BOX_BYTES = _WINDOW - 2048  # the rest lets a box start anywhere in the sw
 _MOST_TENSOR_BYTES = 1 << 15
 _DRAFT, _MBARRIERS = _WINDOW, _WINDOW + TENSOR_MAP_BYTES
 _PROBES_PER_KERNEL = 16
-_TYPES = [(name, False) for name in dict.fromkeys((*ELEMENTS, "tf32"))] + [("f32", True), ("tf32", True)]  # and ftz
+_TYPES = [(name, False) for name in dict.fromkeys(ELEMENTS)] + [("f32", True), ("tf32", True)]  # and ftz
 
 
 @dataclass(frozen=True)
@@ -161,13 +161,13 @@ def _random_map(rng: Generator, trial: TensorTrial, is_store: bool) -> tuple[Ten
         strides = [interleave // type.size or 1]
         for extent in shape[::-1]:
             strides.insert(0, (-(-strides[0] * extent // unit) + int(rng.integers(2))) * unit)
-        row = chunk * rng.integers(1, (swizzle or 96) // 16 + 1)
+        row = chunk * int(rng.integers(1, (swizzle or 96) // 16 + 1))
         box, corners = [*rng.integers(1, 6, rank - 1).tolist(), row], None
         if trial.op.is_im2col:
             spatial = np.array(shape[2:] if interleave else shape[1:-1])
             lower = rng.integers(0 if is_store else -2, np.minimum(spatial, 2))
             box, corners = (
-                [rng.integers(1, 80), row],
+                [int(rng.integers(1, 80)), row],
                 (lower, rng.integers(np.maximum(lower - spatial + 1, -2), 1 if is_store else 3)),
             )
         if strides[0] * type.size > _MOST_TENSOR_BYTES:

@@ -24,10 +24,12 @@ COUNTS = ("global_dim", "box_dim", "element_stride")
 _FIELDS = REPLACEABLE | {"is_tf32": "?", "is_im2col": "?", "lower_corner": "3i2", "upper_corner": "3i2"}
 DESCRIPTOR = np.dtype({"names": list(_FIELDS), "formats": list(_FIELDS.values()), "itemsize": TENSOR_MAP_BYTES})
 
-# By their codes. Those of tf32 are not kept: it is f32, and a flag that makes a load round.
-ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16")
+# By their codes. A descriptor never holds those of tf32, which is f32 and a flag that makes a load round.
+ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f32", "f64", "bf16", "tf32", "tf32")
 F32_CODE, F32_FTZ_CODE = 7, 8
 TF32_CODES = {11: F32_CODE, 12: F32_FTZ_CODE}
+
+MARK = b"\x9dTMA map"  # ends each one that the host encodes, so that those in global memory can be found
 
 
 def encode(tensor_map: TensorMap, address: int) -> bytes:
@@ -48,7 +50,7 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
         fields["is_im2col"] = True
         for name, corner in zip(("lower_corner", "upper_corner"), tensor_map.im2col, strict=True):
             fields[name][: rank - 2] = corner[::-1]
-    return fields.tobytes()
+    return fields.tobytes()[: -len(MARK)] + MARK
 
 
 def counts(fields: np.ndarray | np.void, name: str) -> np.ndarray:

@@ -105,7 +105,7 @@ def _check(lanes: Lanes, op: Op, maps: Array) -> None:
     first, rank = maps[0], op.rank
     known = (
         first["rank"] + 1 == rank
-        and first["elemtype"] in (TF32_CODES.values() if first["is_tf32"] else range(len(ELEMENTS)))
+        and first["elemtype"] in (TF32_CODES.values() if first["is_tf32"] else range(min(TF32_CODES)))
         and first["swizzle_mode"] < len(SWIZZLES)
         and first["interleave_layout"] < (len(INTERLEAVES) if rank in CORNER_BITS else 1)
         and first["box_dim"][: 1 if first["is_im2col"] else rank].max() < MAX_BOX
