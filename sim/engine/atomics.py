@@ -13,20 +13,22 @@ from lanewise.specs.types import ElementType
 
 from .memory import ABSENT, peek, poke
 
-# Who does the arithmetic. For shared memory, ptxas puts an ordinary add in a loop. An atomic in global memory
-# flushes f32 subnormals; a bulk reduction keeps them, although the ISA says otherwise.
-Unit = Literal["shared", "global", "bulk"]
+# Who does the arithmetic. For shared memory, ptxas puts an ordinary add in a loop, with the old value as its second
+# operand unless the other is a constant. An atomic in global memory flushes f32 subnormals; a bulk reduction keeps
+# them, although the ISA says otherwise.
+Unit = Literal["shared", "shared, constant", "global", "bulk"]
 OPERATIONS = ("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
 _ADD, _MIN, _MAX, _AND, _OR, _XOR, _EXCH, _CAS, _INC, _DEC = range(len(OPERATIONS))
 
 
 def combine(operation: str, type: ElementType, old: Array, b: Array, c: Array, unit: Unit) -> Array:
     """What memory holds after one update."""
-    if type.name == "f64" and unit != "shared":  # a NaN passes through untouched, even a signalling one
+    if type.name == "f64" and unit in ("global", "bulk"):  # a NaN passes through untouched, even a signalling one
         return np.where(np.isnan(b), b, np.where(np.isnan(old), old, floats.add(b, old, type)))
     if type.kind == "float":
         if operation == "add":
-            return floats.add(b, old, type, ftz=type.name == "f32" and unit == "global")
+            first, second = (old, b) if unit == "shared, constant" else (b, old)  # of two f64 NaNs, the second wins
+            return floats.add(first, second, type, ftz=type.name == "f32" and unit == "global")
         return (floats.minimum if operation == "min" else floats.maximum)(old, b, type)
     match operation:
         case "exch":

@@ -11,6 +11,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.numerics.compiled import compiled
+from lanewise.specs.architectures import WARP_SIZE
 
 from .faults import Kind
 from .lanes import Lanes
@@ -21,7 +22,7 @@ MBARRIER_BYTES = 8
 MAX_COUNT = (1 << 20) - 1
 _BYTES = (1 << 21) - 1
 _PENDING_AT, _EXPECTED_AT, _PARITY_AT, _VALID_AT = 21, 41, 61, 63
-_FINE, _COMPLETED, _INVALID, _OVERDRAWN = range(4)
+_FINE, _COMPLETED, _INVALID, _OVERDRAWN, _OVERRUN, _OVERFLOWN = range(6)
 # The fields of `Batch.mbarrier_history`. A step is counted from 1, so that 0 is none.
 _PHASE, _EXPECTED, _DELIVERED, _EXPECTED_BY, _DELIVERED_BY, _ARRIVED_BY = range(6)
 
@@ -84,16 +85,19 @@ class Found:
         )
         lanes.machine.changed()
         self._require_valid(lanes, outcomes == _INVALID)
-        lanes.fault(
-            Kind.INVALID_OPERAND,
-            outcomes == _OVERDRAWN,
-            lambda at: (
-                f"{self.name(lanes, at)} gets more arrivals than the {pending(before[at])} that it still expects"
-            ),
-        )
+        lanes.fault(Kind.INVALID_OPERAND, outcomes > _INVALID, lambda at: self._misuse(lanes, at, outcomes, before))
         if lanes.observer:
             lanes.observer.mbarrier(lanes, self.offsets, "update", outcomes == _COMPLETED)
         return before
+
+    def _misuse(self, lanes: Lanes, index: tuple[int, int, int], outcomes: Array, before: Array) -> str:
+        """A card traps on each of these."""
+        causes = {
+            _OVERDRAWN: f"gets more arrivals than the {pending(before[index])} that it still expects",
+            _OVERRUN: "gets more arrivals from this warp at once than its phase still expects",
+            _OVERFLOWN: f"would have more than {MAX_COUNT} bytes outstanding",
+        }
+        return f"{self.name(lanes, index)} {causes[outcomes[index]]}"
 
     def explain(self, lanes: Lanes, index: tuple[int, int, int]) -> str:
         state = self.read(lanes)[index]
@@ -124,14 +128,23 @@ def _update(
     before: Array,
     outcomes: Array,
 ) -> None:
+    last_completed = -WARP_SIZE
     for lane in range(offsets.size):
         if offsets[lane] == ABSENT:
             continue
         state = before[lane] = peek(data, offsets[lane], before)
         phase, expected = state >> _PARITY_AT & 1, (state >> _EXPECTED_AT & MAX_COUNT) - drop * arrivals[lane]
-        waiting, owed = (state >> _PENDING_AT & MAX_COUNT) - arrivals[lane], (state + expect[lane]) & _BYTES
+        waiting = (state >> _PENDING_AT & MAX_COUNT) - arrivals[lane]
+        owed = ((state & _BYTES) ^ (MAX_COUNT + 1)) - (MAX_COUNT + 1) + expect[lane]
         if state >= 0 or waiting < 0 or expected < 0:
             outcomes[lane] = _INVALID if state >= 0 else _OVERDRAWN
+        elif abs(owed) > MAX_COUNT:
+            outcomes[lane] = _OVERFLOWN
+        elif arrivals[lane]:  # a warp's lanes arrive as one, so they cannot end a phase and begin the next
+            for earlier in range(lane - lane % WARP_SIZE, last_completed + 1):
+                if outcomes[earlier] == _COMPLETED and offsets[earlier] == offsets[lane]:
+                    outcomes[lane] = _OVERRUN
+        if outcomes[lane] != _FINE:
             continue
         told = history[offsets[lane] // 8]
         if expect[lane] > 0:
@@ -143,5 +156,6 @@ def _update(
         if waiting == 0 and owed == 0:
             told[_PHASE], told[_EXPECTED], told[_DELIVERED] = told[_PHASE] + 1, 0, 0
             phase, waiting, outcomes[lane] = phase ^ 1, expected, _COMPLETED
-        fields = phase << _PARITY_AT | expected << _EXPECTED_AT | (waiting & MAX_COUNT) << _PENDING_AT | owed
+            last_completed = lane
+        fields = phase << _PARITY_AT | expected << _EXPECTED_AT | (waiting & MAX_COUNT) << _PENDING_AT | owed & _BYTES
         poke(data, offsets[lane], np.int64(-1) << _VALID_AT | fields)

@@ -209,6 +209,7 @@ def bulk_copy(
 @effect(
     "cp.async.bulk.to.source.bulk_group{.hint}",
     "[to], [source], size:u32, policy:b64?hint",
+    evidence=isa_defined,
     to="global",
     source="shared::cta",
     **_BULK,

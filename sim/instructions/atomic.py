@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.ptx.ir import Immediate
 from lanewise.sim.engine import atomics
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
@@ -87,8 +88,9 @@ def apply(
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
         here = offsets != ABSENT
-        is_bulk = how.get("per_warp") and not ftz
-        unit: atomics.Unit = "shared" if region.space == "shared" else "bulk" if is_bulk else "global"
+        unit: atomics.Unit = "bulk" if how.get("per_warp") and not ftz else "global"
+        if region.space == "shared":
+            unit = "shared, constant" if isinstance(lanes.step.operands.get("b"), Immediate) else "shared"
         if element.count == 2 and region.space == "shared":
             here = here & ~_add_remote_pairs(lanes, span, b[0], found[0])
         for i, value in enumerate(b):

@@ -79,7 +79,11 @@ def barrier(lanes: Lanes, op: Op, a: Array, threads: Array | None) -> Wait | Non
     effects=_cta_barrier,
 )
 @effect(
-    "barrier{.cta}.red.operation{.aligned}.pred", "d = a:u32, threads:u32?, c", operation="and or", effects=_cta_barrier
+    "barrier{.cta}.red.operation{.aligned}.pred",
+    "d = a:u32, threads:u32?, c",
+    evidence=isa_defined,
+    operation="and or",
+    effects=_cta_barrier,
 )
 def barrier_reduce(lanes: Lanes, op: Op, a: Array, threads: Array | None, c: Array) -> Array | Wait:
     def outcome(ayes: Array, voters: Array) -> Array:

@@ -1,4 +1,4 @@
-"""How the scalar instructions are known: `lanewise conform` has run every spelling of them on an sm_90 card."""
+"""How the instructions that `lanewise conform` has run on an sm_90 card are known."""
 
 from __future__ import annotations
 

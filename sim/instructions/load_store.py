@@ -81,6 +81,7 @@ def ld(lanes: Lanes, op: Op, a: Pointer, policy: Array | None = None) -> Array:
 effect(
     "ldu{.space}{.vector}.type",
     "d:~type*count = [a]",
+    evidence=isa_defined,
     space="global",
     vector="v2 v4",
     type=_CHOICES["type"],

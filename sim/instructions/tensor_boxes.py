@@ -163,6 +163,8 @@ def _plan(
     lanes.fault(Kind.OUT_OF_BOUNDS, bool(too_large), f"a box of {tuple(extents[::-1])} is larger than shared memory")
     askew = (axes[0].origin * size % CHUNK != 0) | (extents[0] * size % CHUNK != 0)
     lanes.fault(Kind.MISALIGNED, askew, "a box's innermost coordinate and extent must be multiples of 16 bytes")
+    too_wide = 0 < span < extents[0] * size
+    lanes.fault(Kind.INVALID_OPERAND, too_wide, f"a box with a {span}-byte swizzle cannot have longer rows")
     piece = size if np.any(axes[0].limit * size % CHUNK) else CHUNK
     places, offsets = _box(tuple(extents), tuple(steps), size, piece, span)
     if op.is_im2col:
