@@ -7,7 +7,7 @@ them and is waited for, and then its results and the whole of every cell that it
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -259,7 +259,9 @@ class _Attempt:
             agree = (rng.random(bench.lanes) < 0.5).repeat(len(values[0]) // bench.lanes)
             values = [np.where(agree, cells.elements(False, self.offsets, 0), np.roll(values[0], 2))]
         if type is not B128 and literal(0, type) and rng.random() < 0.2:
-            return _listed([str(literal(int(rng.choice(bits)), type)) for bits in values])
+            constants = [int(rng.choice(bits)) for bits in values]
+            self.probe = replace(self.probe, operands=(*self.probe.operands, *((type, bits) for bits in constants)))
+            return _listed([str(literal(bits, type)) for bits in constants])
         wide = self._register_type(role)
         if wide.bits > type.bits:
             values = [bits | random_bits(rng, wide.raw, bench.lanes) << type.bits for bits in values]

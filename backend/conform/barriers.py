@@ -21,7 +21,6 @@ _WARPS = THREADS // WARP_SIZE
 _TRIES_OF_A_BARRIER = 6
 _MOST_ARRIVALS = 6
 _MBARRIERS_PER_KERNEL = 16
-_PAUSE = "nanosleep.u32 100000;"  # nothing can wait for an asynchronous arrival that does not end a phase
 
 Spellings = list[tuple[Form, Op]]
 
@@ -123,6 +122,9 @@ def mbarrier_groups(arch: Architecture) -> dict[str, list[tuple[Form, Op, bool]]
 def on_mbarriers(trials: list[tuple[Form, Op, bool]], arch: Architecture, rng: Generator, lanes: int) -> Case:
     bench = MemoryBench(arch, rng, 0, trials[0][2])
     own = bench.made(B32, f"mad.lo.u32 {{}}, %thread, 8, {bench.shared};")
+    if trials[0][1].opcode == "cp":
+        # With asynchronous arrivals on all 128 at once, an H100 that other processes share sometimes traps.
+        bench.add(f"@{bench.given(PRED, np.arange(bench.lanes) % 8 != 0)} ret;")
     for form, op, is_remote in trials:
         _Mbarriers(bench, own, Probe(form, op, about="on another CTA" * is_remote), is_remote).emit()
     return bench.case(8 * THREADS)
@@ -153,9 +155,8 @@ class _Mbarriers:
         bench, own, op = self.bench, self.own, self.op
         init = f"mbarrier.init.shared.b64 [{own}], {bench.given(B32, self.expected)};"
         bench.add(init)
-        token = self._arrive(
-            self.expected * self._drawn(1, 2) - self.pending + (self.pending == self.expected) * self.expected
-        )
+        arrivals = self.expected * (self._drawn(1, 2) + (self.pending == self.expected)) - self.pending
+        token = self._arrive(arrivals)
         if self.has_bytes:
             bench.add(f"mbarrier.expect_tx.shared.b64 [{own}], {bench.given(B32, self.owed)};")
         inval = f"mbarrier.inval.shared.b64 [{own}];"
@@ -167,7 +168,7 @@ class _Mbarriers:
             results["state"] = "_"
         bench.sync()
         bench.add(instruction(self.probe.form, op, results, given))
-        bench.add(*[_PAUSE] * (op.opcode == "cp"), *[init] * ("inval" in op.modifiers))
+        bench.add(*[init] * ("inval" in op.modifiers))
         bench.sync()
 
         if "done" in results:
@@ -178,19 +179,23 @@ class _Mbarriers:
             (counting,) = (form for form in forms()["mbarrier"] if "pending_count" in form.words)
             probe = Probe(counting, next(counting.spellings(bench.arch)), about=f"after {op.spelling}")
             bench.store(B32, bench.made(B32, f"{probe.op.spelling} {{}}, {state};"), probe)
+        if op.opcode == "cp":  # its arrival is asynchronous, and only the end of the phase can be waited for
+            self._settle_bytes()
+            self._arrive(self.pending - op.noinc)
+            bench.wait(own, self.probe, bench.given(B32, arrivals // self.expected % 2))
         self._show_state()
         bench.add(inval)
 
     def _arrive(self, times: Array) -> str:
-        """One at a time, at least once. Returns the last one's token."""
+        """One at a time. Returns the last one's token."""
         bench = self.bench
         left, token, again = bench.given(B32, times), bench.register(B64), bench.register(PRED)
         label = f"arrive{len(bench.lines)}"
         bench.add(
             f"{label}:",
-            f"mbarrier.arrive.shared.b64 {token}, [{self.own}];",
-            f"sub.u32 {left}, {left}, 1;",
             f"setp.ne.u32 {again}, {left}, 0;",
+            f"@{again} mbarrier.arrive.shared.b64 {token}, [{self.own}];",
+            f"sub.u32 {left}, {left}, 1;",
             f"@{again} bra {label};",
         )
         return token
@@ -214,6 +219,13 @@ class _Mbarriers:
             return {"count": ""}
         return {"count": bench.given(B32, count)}
 
+    def _settle_bytes(self) -> None:
+        for action, sizes in (("complete_tx", self.owed), ("expect_tx", -self.owed)):
+            if (sizes > 0).any():
+                guard, size = self.bench.given(PRED, sizes > 0), self.bench.given(B32, sizes)
+                self.bench.add(f"@{guard} mbarrier.{action}.shared.b64 [{self.own}], {size};")
+        self.owed = 0 * self.owed
+
     def _show_state(self) -> None:
         bench, own = self.bench, self.own
         history, done = bench.made(B32, "mov.u32 {}, 1;"), bench.register(PRED)
@@ -224,11 +236,7 @@ class _Mbarriers:
             f"mad.lo.u32 {history}, {history}, 2, {bit};",
         )
         bench.add(*note)
-        if self.has_bytes:
-            for action, size in (("complete_tx", self.owed), ("expect_tx", -self.owed)):
-                bench.add(
-                    f"@{bench.given(PRED, size > 0)} mbarrier.{action}.shared.b64 [{own}], {bench.given(B32, size)};"
-                )
+        self._settle_bytes()
         bench.add(
             f"{label}:",
             *note,

@@ -92,14 +92,14 @@ class MemoryBench(Bench):
         )
         return address
 
-    def wait(self, mbarrier: str, probe: Probe) -> None:
+    def wait(self, mbarrier: str, probe: Probe, parity: str = "0") -> None:
         """Whether the phase ended is a result: a wrong count of bytes shows as a difference, and not as a hang."""
         self.sync()
         polls, done, again = self.made(B32, "mov.u32 {}, 0;"), self.register(PRED), self.register(PRED)
-        label = f"poll{len(self.lines)}"
+        label, order = f"poll{len(self.lines)}", ".acquire.cluster" * bool(self.cluster)
         self.add(
             f"{label}:",
-            f"mbarrier.test_wait.parity.acquire.cluster.shared.b64 {done}, [{mbarrier}], 0;",
+            f"mbarrier.test_wait.parity{order}.shared.b64 {done}, [{mbarrier}], {parity};",
             f"add.u32 {polls}, {polls}, 1;",
             f"setp.lt.and.u32 {again}, {polls}, {_MOST_POLLS}, !{done};",
             f"@{again} bra {label};",

@@ -38,7 +38,7 @@ def memory_forms(arch: Architecture) -> tuple[tuple[Form, Effects], ...]:
 @cache
 def sampled(form: Form, arch: Architecture) -> list[Op]:
     """Every shape (the state spaces, operation, vector and type) several times, and in each state space every choice
-    of up to three qualifiers (the orderings, scopes and hints), each with the next shape that can take it."""
+    of up to three qualifiers (the orderings, scopes and hints), each paired with the next shape if that can take it."""
     by_space: dict[str | None, list[_Words]] = {}
     for shape, op in _legal(form, arch, _shapes(form)):
         by_space.setdefault(op.space, []).append(shape)

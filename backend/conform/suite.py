@@ -119,7 +119,9 @@ def _tally(probe: Probe, ours: np.ndarray, theirs: np.ndarray, sides: Sides) -> 
     if differs.any():
         lane = int(differs.argmax())
         operands = [f"constant {x:#x}" if isinstance(x, int) else f"{x[lane]:#x}" for _, x in probe.operands]
-        place = f"on {', '.join(operands)}" if operands else f"element {lane} {probe.about}".rstrip()
+        place = f"on {', '.join(operands)}" if operands else f"element {lane}"
         tally.differing = int(np.count_nonzero(differs))
-        tally.example = f"{place}: {ours[lane]:#x}, and {theirs[lane]:#x} on the {sides.name}"
+        tally.example = (
+            f"{place}{' ' * bool(probe.about)}{probe.about}: {ours[lane]:#x}, and {theirs[lane]:#x} on the {sides.name}"
+        )
     return tally
