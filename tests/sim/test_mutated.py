@@ -19,7 +19,7 @@ KINDS = [r"(?<![\w%.$:])-?\d\w*", r"%[a-z]+\d+", r"\.[a-z][\w:]*", r"\[[^\]]*\]"
 def mutated(text, rng):
     start = text.index("{", text.index(".entry"))
     for _ in range(rng.randint(1, 2)):
-        kind = rng.choice(KINDS)
+        kind = rng.choice([kind for kind in KINDS if re.search(kind, text[start:])])
         found = list(re.finditer(kind, text[start:]))
         victim = rng.choice(found)
         word = rng.choice(NUMBERS) if kind == KINDS[0] else rng.choice([rng.choice(found)[0], rng.choice(found)[0], ""])

@@ -1,4 +1,4 @@
-"""A card's answers to the scalar kernels of the instruction suite, whose operands are drawn anew by each test.
+"""A card's answers to the scalar and memory kernels of the instruction suite, whose operands each test draws anew.
 
 The answers are too large to keep whole, so they are kept as digests. The few kernels that ptxas gets wrong are launch
 files. Run as `REMAKE` says, this module records both again.
@@ -12,10 +12,12 @@ import numpy as np
 
 import lanewise as lw
 from lanewise.backend.conform import scalars, suite
+from lanewise.backend.pipeline import ahead
 from lanewise.specs.architectures import architecture
 from support.paths import RECORDINGS, ROOT
 
 PATH = RECORDINGS / "scalar" / "digests.json"
+MEMORY_PATH = RECORDINGS / "engine" / "digests.json"
 ARCH = architecture("sm_90")
 PTXAS_FAULTS = (
     "madc_u64_u64_u64_pred_constants",
@@ -47,6 +49,10 @@ def case_of(name):
     )
 
 
+def memory_case(name):
+    return suite.make(name, ARCH, 0, 512)
+
+
 def fault_case(name):
     return suite.make(name, ARCH, 0, 128)
 
@@ -64,15 +70,23 @@ def digest(case, buffers):
     return hashed.hexdigest()[:16]
 
 
+def answers(make, names):
+    """The text of a file of digests."""
+
+    def row(name):
+        case = make(name)
+        before = digest(case, case.launch.buffers)
+        return f"{json.dumps(name)}: {json.dumps([before, digest(case, lw.record(case.launch).recorded)])}"
+
+    return "{\n" + ",\n".join(future.result() for _, future in ahead(row, names)) + "\n}\n"
+
+
 def write():
     """Records everything before it replaces anything."""
     faults = {name: lw.record(fault_case(name).launch) for name in PTXAS_FAULTS}
-    rows = []
-    for name in scalars.groups(ARCH):
-        case = case_of(name)
-        before = digest(case, case.launch.buffers)
-        rows.append(f"{json.dumps(name)}: {json.dumps([before, digest(case, lw.record(case.launch).recorded)])}")
-    PATH.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    scalar, memory = answers(case_of, scalars.groups(ARCH)), answers(memory_case, suite.memory_kernels(ARCH))
+    PATH.write_text(scalar)
+    MEMORY_PATH.write_text(memory)
     for name, recording in faults.items():
         recording.save(fault_path(name))
 

@@ -75,7 +75,7 @@ def test_a_recording_is_not_saved_with_other_inputs():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        (described(version=3), "version 3, and this release of lanewise reads version 1"),
+        (described(version=3), "version 3, and this release reads up to version 2"),
         (described(grid=None), "lacks 'grid'"),
         (described(fmad="no"), "'fmad' in launch.json must be true or false"),
         (described(args=[{"buffer": "../y"}]), "has no in/../y.npy"),
