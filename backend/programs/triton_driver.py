@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import re
@@ -39,7 +40,13 @@ def install(installation: Installation) -> None:
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _time_once
     # A choice from the disk would skip the other configurations' checks, and one made here would mislead a real card.
     triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune() and False
-    load = CompiledKernel._init_handles
+    load, sweep = CompiledKernel._init_handles, triton.testing.Mark._run
+
+    def sweep_first_size(mark: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
+        print(f"lanewise: the benchmark {benchmark.plot_name} runs at its first size only", file=sys.stderr)
+        shortened = copy.copy(benchmark)
+        shortened.x_vals = list(benchmark.x_vals)[:1]
+        return sweep(mark, shortened, *args, **kwargs)
 
     @functools.wraps(load)
     def load_with_ptx(kernel: Any) -> None:
@@ -48,7 +55,7 @@ def install(installation: Installation) -> None:
             triton.runtime.driver.active.utils.ptx[kernel.kernel] = kernel.asm.get("ptx"), kernel.src
             load(kernel)
 
-    CompiledKernel._init_handles = load_with_ptx
+    CompiledKernel._init_handles, triton.testing.Mark._run = load_with_ptx, sweep_first_size
 
 
 class SimulatedDriver(CudaDriver):  # type: ignore[misc]

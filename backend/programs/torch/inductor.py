@@ -56,7 +56,7 @@ def install(installation: Installation) -> None:
 
 @contextmanager
 def _no_device_guard() -> Iterator[None]:
-    """Indexing a tensor on cuda:0 selects that device first, even if the tensor is fake. The CPU's guard does nothing."""
+    """Indexing even a fake tensor on cuda:0 selects that device first. The guard of the CPU does nothing."""
     symbol, library = "_ZN3c104impl26device_guard_impl_registryE", ctypes.CDLL(torch._C.__file__)
     guards = (ctypes.c_void_p * 2).in_dll(library, symbol)  # the CPU's and CUDA's
     before, guards[1] = guards[1], guards[0]

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lanewise.specs.errors import InputError, InputTypeError, RunError, UnsupportedError
 
+from .accumulation import call_widened
 from .memory import address_of, holds, is_on_card, is_reachable, mark_of, put_on_card, storage_of
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
             if not all(map(holds, storages)):
                 _require_one_device(func, tensors)
             with Propagation(self) if _is_custom(func) else nullcontext():
-                result = func(*args, **kwargs)
+                result = call_widened(func, args, kwargs)
             _mark_new(result, storages)
         if pinned:
             put_on_card(storage_of(result), is_pinned=True)
