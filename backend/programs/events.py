@@ -22,14 +22,17 @@ class Event:
     kind: str = ""  # of a finding
     message: str = ""
     kernel: str = ""
+    constants: str = ""  # that it was compiled with
     places: tuple[tuple[str | None, int], ...] = ()  # the file and line of each instruction; of the PTX without a file
     host: tuple[str, int] | None = None  # where the launch was made
     test: str | None = None
-    number: int = 0  # of the launch in its process, from 1
+    number: int = 0  # of the launch in its process, from 1; an autotuner's trial has none
     saved: str | None = None
 
     def __str__(self) -> str:
-        lines = [f"{self.kind or self.what}: {self.message}", f"  in launch {self.number}, of {self.kernel}"]
+        launch = f"launch {self.number}," if self.number else "an autotuner's trial"
+        kernel = ", with ".join(filter(None, (self.kernel, self.constants)))
+        lines = [f"{self.kind or self.what}: {self.message}", f"  in {launch} of {kernel}"]
         lines += ["  launched at {}:{}".format(*self.host)] if self.host else []
         lines += [f"  by the test {self.test}"] if self.test else []
         return "\n".join([*lines, f"  saved as {self.saved}"] if self.saved else lines)

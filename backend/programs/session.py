@@ -62,18 +62,18 @@ class Session:
         finally:
             self._thread.tuning = before
 
-    def launch(self, call: DeviceCall) -> None:
+    def launch(self, call: DeviceCall, constants: str = "") -> None:
         settings, is_trial = self.installation.settings, getattr(self._thread, "tuning", False)
         with self._lock:
             shape = _shape(call) if settings.check or settings.save else None
             is_new = shape is not None and shape not in self._seen
             if is_trial and not (is_new and settings.check):
                 return
-            self._count += 1
+            self._count += not is_trial
             machine, error = run_staged(call.plan(settings.max_instructions or MAX_INSTRUCTIONS))
             compares = settings.diff and not (is_trial or error)  # a faulty kernel could hang the card
             value = call.value(machine.grid) if is_new or compares else None
-            about = self._about(call) if value else Event("launched")
+            about = _about(call, constants, 0 if is_trial else self._count) if value else Event("launched")
             if value and is_new:
                 about = self._examine(value, about)
                 self._seen.add(shape)
@@ -87,11 +87,6 @@ class Session:
             machine.grid.commit()
             if before and value:
                 self._compare(before, value, about)
-
-    def _about(self, call: DeviceCall) -> Event:
-        return Event(
-            "launched", kernel=call.given.kernel.name, host=host_line(), test=current_test(), number=self._count
-        )
 
     def _examine(self, launch: Launch, about: Event) -> Event:
         settings = self.installation.settings
@@ -168,6 +163,11 @@ class Session:
         if self._journal is None:
             self._journal = os.open(path, os.O_WRONLY | os.O_APPEND)
         os.write(self._journal, event.to_line())
+
+
+def _about(call: DeviceCall, constants: str, number: int) -> Event:
+    name = call.given.kernel.name
+    return Event("launched", kernel=name, constants=constants, host=host_line(), test=current_test(), number=number)
 
 
 def _shape(call: DeviceCall) -> Hashable:

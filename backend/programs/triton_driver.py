@@ -193,6 +193,10 @@ def _resources(cubin: bytes) -> tuple[int, int]:
 class _Launcher:
     def __init__(self, installation: Installation, src: Any, metadata: Any) -> None:
         self.installation, self.src, self.metadata = installation, src, metadata
+        names, given = list(src.signature), getattr(src, "constants", {})
+        constants = {names[at[0]]: v for at, v in given.items() if len(at) == 1 and isinstance(v, int | float)}
+        constants |= {option: getattr(metadata, option) for option in ("num_warps", "num_stages")}
+        self.constants = ", ".join(f"{name}={value}" for name, value in constants.items())
 
     def __call__(
         self,
@@ -220,7 +224,7 @@ class _Launcher:
         if ctas:
             kernel = function.module.kernel(metadata.name)
             launch = launch_of(kernel, self.src, metadata, (int(x), int(y), int(z)), args, self._pointer)
-            self.installation.session.launch(DeviceCall(function.module, launch))
+            self.installation.session.launch(DeviceCall(function.module, launch), self.constants)
         if exit_hook:
             exit_hook(launch_metadata)
 

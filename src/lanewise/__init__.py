@@ -1,4 +1,7 @@
-"""Run NVIDIA PTX on a CPU with the GPU's own bits."""
+"""Run NVIDIA PTX on a CPU with the GPU's own bits.
+
+PYTEST_DONT_REWRITE, since `lanewise exec` imports this before pytest can.
+"""
 
 import sys as _sys
 

@@ -96,7 +96,7 @@ class _Copy(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(tensor: Any, to_card: bool) -> Any:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             copy = tensor.clone()
         if to_card:
             put_on_card(storage_of(copy))

@@ -1,0 +1,96 @@
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lanewise as lw
+
+ON_CARD = Path(__file__).with_name("on_card")
+PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--import-mode=prepend")
+needs_torch = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("torch", "triton"))), reason="needs torch and Triton"
+)
+
+
+def lanewise_exec(*args):
+    command = [sys.executable, "-c", "from lanewise.cli import main; main()", "exec", *map(str, args)]
+    return subprocess.run(command, cwd=ON_CARD, capture_output=True, text=True)
+
+
+def line_of(file, text):
+    return 1 + next(i for i, line in enumerate((ON_CARD / file).read_text().splitlines()) if text in line)
+
+
+def test_output_and_exit_code_are_the_commands():
+    run = lanewise_exec(sys.executable, "-c", "import sys; print(sys.argv[1:]); sys.exit(7)", "--check")
+    assert (run.returncode, run.stdout) == (7, "['--check']\n")
+    assert run.stderr == "lanewise: no launches on a simulated sm_90\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["no-such-program"], "cannot run no-such-program"),
+        (["--arch", "sm_75", "true"], "sm_75"),
+        (["--check", "--accept", "kernels.py", "true"], "kernels.py:1: write a kind and a source line"),
+        (["--json", "gone/report.json", "true"], "cannot write"),
+    ],
+)
+def test_bad_input_is_refused_before_the_command_runs(args, complaint):
+    run = lanewise_exec(*args)
+    assert run.returncode == 2 and complaint in run.stderr and "Traceback" not in run.stderr
+
+
+@needs_torch
+def test_a_suite_for_a_card_passes_and_is_clean():
+    run = lanewise_exec("--check", *PYTEST, "correct.py")
+    assert "12 passed" in run.stdout, run.stdout
+    # The one kernel that is meant to fail.
+    assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["trap"], run.stderr
+
+
+@needs_torch
+def test_torch_compile_launches_triton_forwards_and_backwards(tmp_path):
+    run = lanewise_exec("--save", tmp_path, sys.executable, "compiled.py")
+    assert (run.returncode, run.stdout) == (0, "cuda:0\n"), run.stderr
+    names = [lw.Launch.load(path).kernel.name for path in tmp_path.iterdir()]
+    assert {"backward" in name for name in names} == {True, False}
+
+
+@needs_torch
+def test_a_finding_in_any_configuration_names_its_test_and_lines(tmp_path):
+    reports = ("--json", tmp_path / "json", "--sarif", tmp_path / "sarif", "--save", tmp_path)
+    run = lanewise_exec("--check", *reports, *PYTEST, "-n1", "faulty.py")
+    assert run.returncode == 1 and "1 passed" in run.stdout
+    assert run.stderr.startswith("out-of-bounds: ")
+    (finding,) = json.loads((tmp_path / "json").read_text())["findings"]
+    assert finding["test"].endswith("faulty.py::test_fill")
+    assert finding["constants"].startswith("BLOCK=128, num_warps=4")
+    assert finding["host"] == [str(ON_CARD / "faulty.py"), line_of("faulty.py", "unmasked[")]
+    assert not lw.check(lw.Launch.load(finding["saved"])).clean
+    (result,) = json.loads((tmp_path / "sarif").read_text())["runs"][0]["results"]
+    place = {"artifactLocation": {"uri": "kernels.py"}, "region": {"startLine": line_of("kernels.py", ", 1.0)")}}
+    assert (result["ruleId"], result["locations"]) == ("out-of-bounds", [{"physicalLocation": place}])
+
+
+@needs_torch
+def test_an_accepted_finding_does_not_fail(tmp_path):
+    text = f"\ufeff# known\r\n\r\n  out-of-bounds\tkernels.py:{line_of('kernels.py', ', 1.0)')}  # why\r\nrace a.py:1"
+    (tmp_path / "accepted").write_bytes(text.encode())
+    run = lanewise_exec("--check", "--accept", tmp_path / "accepted", *PYTEST, "faulty.py")
+    assert run.returncode == 0
+    assert "no findings and 1 accepted" in run.stderr and "nothing matched the accepted race at a.py:1" in run.stderr
+
+
+@needs_torch
+def test_one_call_does_the_same_after_the_imports():
+    program = """import torch, faulty, lanewise as lw
+summary = lw.emulate("sm_80", check=True)
+faulty.test_fill()
+print(torch.cuda.get_device_capability(), bool(summary), [finding.kind for finding in summary.findings])"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=ON_CARD, capture_output=True, text=True)
+    assert run.stdout == "(8, 0) False ['out-of-bounds']\n", run.stderr
