@@ -18,7 +18,9 @@ from .text.locations import base_name, frames
 from .text.parser import normalised, parse
 from .text.printer import print_instruction, print_module
 
-_LIBRARY = re.compile(r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust)[/\\]")
+_LIBRARY = re.compile(
+    r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust|triton[/\\]language)[/\\]"
+)
 _LONGEST_QUOTE = 120
 
 

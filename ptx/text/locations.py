@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import cached_property
 
 from lanewise.ptx.ir import Location
 from lanewise.ptx.limits import MAX_NESTING
@@ -39,7 +40,8 @@ class LocationReader:
             for number, *parts in _FILE.findall(scanner.text)
         }
         self._by_base_name = {base_name(path): path for path in reversed(self._files.values())}
-        self._lines = original.split("\n") if "@[" in original else []
+        self._lines = original.split("\n") if ".loc" in scanner.text else []
+        self._current: Location | None = None
         self._latest: dict[tuple[int, ...], Location] = {}
 
     def skip_file(self) -> None:
@@ -53,8 +55,26 @@ class LocationReader:
 
     def read(self) -> Location | None:
         """None for line 0, which stands for no place."""
+        # In inline assembly, LLVM adds one to the source line for each line of it, and leaves out the callers.
+        is_counted = self.scanner.line in self._inline_assembly
+        location = self._read()
+        if not (is_counted and self._current):
+            self._current = location
+        return self._current
+
+    @cached_property
+    def _inline_assembly(self) -> set[int]:
+        found, is_inside = set(), False
+        for number, line in enumerate(self._lines, 1):
+            if line.endswith(" inline asm"):
+                is_inside = line.endswith("// begin inline asm")
+            elif is_inside:
+                found.add(number)
+        return found
+
+    def _read(self) -> Location | None:
         scanner = self.scanner
-        caller = self._caller_in_comment() if self._lines else None
+        caller = self._caller_in_comment()
         if plain := _PLAIN.match(scanner.text, scanner.start):
             place: tuple[int, ...] = int(plain[1]), int(plain[2]), int(plain[3])
             scanner.seek(plain.end())

@@ -49,8 +49,8 @@ def test_bad_input_is_refused_before_the_command_runs(args, complaint):
 def test_a_suite_for_a_card_passes_and_is_clean():
     run = lanewise_exec("--check", *PYTEST, "correct.py")
     assert "12 passed" in run.stdout, run.stdout
-    # The one kernel that is meant to fail.
-    assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["trap"], run.stderr
+    # The check of the kernel that is meant to fail stops at its assertion.
+    assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["incomplete"], run.stderr
 
 
 @needs_torch

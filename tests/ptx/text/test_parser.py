@@ -147,3 +147,15 @@ def test_a_place_is_the_users_innermost_line(tmp_path):
 def test_tritons_comments_name_the_caller():
     kernel = kernel_of(".loc 2 9 1 // standard.py:9:1 @[ k.py:3:4 ]", before='.file 1 "/a/k.py" .file 2 "standard.py"')
     assert instructions(kernel)[0].location == Location("standard.py", 9, 1, Location("/a/k.py", 3, 4))
+
+
+def test_inline_assembly_is_on_the_line_of_its_statement():
+    body = """.reg .b32 %r; .loc 1 4 2
+    // begin inline asm
+    .loc 1 5 2
+    mov.u32 %r, 0;
+    // end inline asm
+    .loc 1 9 2
+    mov.u32 %r, 1;"""
+    first, second, _ = instructions(kernel_of(body, before='.file 1 "k.py"'))
+    assert (first.location.line, second.location.line) == (4, 9)
