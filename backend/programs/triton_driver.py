@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import re
@@ -39,7 +40,13 @@ def install(installation: Installation) -> None:
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _time_once
     # A choice from the disk would skip the other configurations' checks, and one made here would mislead a real card.
     triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune() and False
-    load = CompiledKernel._init_handles
+    load, sweep = CompiledKernel._init_handles, triton.testing.Mark._run
+
+    def sweep_first_size(mark: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
+        print(f"lanewise: the benchmark {benchmark.plot_name} runs at its first size only", file=sys.stderr)
+        shortened = copy.copy(benchmark)
+        shortened.x_vals = list(benchmark.x_vals)[:1]
+        return sweep(mark, shortened, *args, **kwargs)
 
     @functools.wraps(load)
     def load_with_ptx(kernel: Any) -> None:
@@ -48,7 +55,7 @@ def install(installation: Installation) -> None:
             triton.runtime.driver.active.utils.ptx[kernel.kernel] = kernel.asm.get("ptx"), kernel.src
             load(kernel)
 
-    CompiledKernel._init_handles = load_with_ptx
+    CompiledKernel._init_handles, triton.testing.Mark._run = load_with_ptx, sweep_first_size
 
 
 class SimulatedDriver(CudaDriver):  # type: ignore[misc]
@@ -186,6 +193,10 @@ def _resources(cubin: bytes) -> tuple[int, int]:
 class _Launcher:
     def __init__(self, installation: Installation, src: Any, metadata: Any) -> None:
         self.installation, self.src, self.metadata = installation, src, metadata
+        names, given = list(src.signature), getattr(src, "constants", {})
+        constants = {names[at[0]]: v for at, v in given.items() if len(at) == 1 and isinstance(v, int | float)}
+        constants |= {option: getattr(metadata, option) for option in ("num_warps", "num_stages")}
+        self.constants = ", ".join(f"{name}={value}" for name, value in constants.items())
 
     def __call__(
         self,
@@ -213,7 +224,7 @@ class _Launcher:
         if ctas:
             kernel = function.module.kernel(metadata.name)
             launch = launch_of(kernel, self.src, metadata, (int(x), int(y), int(z)), args, self._pointer)
-            self.installation.session.launch(DeviceCall(function.module, launch))
+            self.installation.session.launch(DeviceCall(function.module, launch), self.constants)
         if exit_hook:
             exit_hook(launch_metadata)
 
