@@ -12,6 +12,7 @@ from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.errors import UnsupportedError
 
 from .compilers.ptxas import assemble, assembler
+from .gpu.addresses import with_function_table
 from .gpu.run import card, run_cubin, run_on_gpu
 
 _GPU_SECONDS = 20  # our kernels take microseconds, but other processes share the card
@@ -67,7 +68,7 @@ class Sides:
 
 
 def _run_unoptimised(launch: Launch) -> None:
-    run_cubin(launch, assemble(launch.kernel.ptx, launch.kernel.module.target, optimise=False), _GPU_SECONDS)
+    run_cubin(launch, assemble(with_function_table(launch), launch.kernel.module.target, optimise=False), _GPU_SECONDS)
 
 
 def _simulated(name: str) -> Architecture:

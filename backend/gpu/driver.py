@@ -40,18 +40,18 @@ class MapArguments:
 
 @dataclass(frozen=True)
 class Job:
-    cubin: bytes
     entry: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     cluster: tuple[int, int, int] | None
     shared_bytes: int
+    cooperative: bool
     parameters: list[bytes]
     timeout: float
 
 
 class Driver:
-    """The first visible card, and the memory of the launch in hand."""
+    """The first visible card, and the module and memory of the launch in hand."""
 
     def __init__(self) -> None:
         try:
@@ -69,7 +69,9 @@ class Driver:
             raise NoGpuError(f"the NVIDIA driver does not start: {status.name}")
         self._device = self._call("cuDeviceGet", 0)
         self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", self._device))
-        self._memory: list[tuple[int, int]] = []
+        self._module: Any = None
+        self._memory: list[tuple[int, int]] = []  # addresses and sizes
+        self._allocated: list[int] = []
 
     def card(self) -> Card:
         def attribute(name: str) -> int:
@@ -83,13 +85,30 @@ class Driver:
             name, arch, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), f"{version // 1000}.{version % 1000 // 10}"
         )
 
-    def upload(self, images: list[bytes]) -> list[int]:
-        """Replaces the launch's memory with these images, and returns their addresses."""
+    def load(self, cubin: bytes, memory: list[tuple[str | None, int]]) -> list[int]:
+        """Loads the module anew, so that its variables start from their initialisers, and returns addresses.
+
+        Each piece of memory is a variable's name or None, and a size.
+        """
         self._free()
-        for image in images:
-            self._memory.append((int(self._call("cuMemAlloc", len(image))), len(image)))
-            self._call("cuMemcpyHtoD", self._memory[-1][0], image, len(image))
+        self._module = self._call("cuModuleLoadData", cubin)
+        for name, size in memory:
+            if name is None:
+                self._allocated.append(int(self._call("cuMemAlloc", size)))
+            self._memory.append((self._variable(name) if name else self._allocated[-1], size))
         return [address for address, _ in self._memory]
+
+    def pointers_in(self, variable: str, count: int) -> list[int]:
+        data = bytearray(8 * count)
+        self._call("cuMemcpyDtoH", data, self._variable(variable), len(data))
+        return memoryview(data).cast("q").tolist()
+
+    def _variable(self, name: str) -> int:
+        return int(self._call("cuModuleGetGlobal", self._module, name.encode()))
+
+    def upload(self, images: list[bytes]) -> None:
+        for image, (address, size) in zip(images, self._memory, strict=True):
+            self._call("cuMemcpyHtoD", address, image, size)
 
     def download(self) -> list[bytearray]:
         images = [bytearray(size) for _, size in self._memory]
@@ -121,9 +140,7 @@ class Driver:
         return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
     def launch(self, job: Job) -> None:
-        """Loads the module anew, so that its variables start from their initialisers, and runs the kernel."""
-        module = self._call("cuModuleLoadData", job.cubin)
-        function = self._call("cuModuleGetFunction", module, job.entry.encode())
+        function = self._call("cuModuleGetFunction", self._module, job.entry.encode())
         attributes = self.api.CUfunction_attribute
         if job.shared_bytes:
             key = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -138,20 +155,28 @@ class Driver:
             "cuLaunchKernelEx", self._configuration(job), function, ctypes.addressof(pointers) if values else 0, 0
         )
         self._wait(job.timeout)
-        self._call("cuModuleUnload", module)
 
     def _configuration(self, job: Job) -> Any:
         config = self.api.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = job.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = job.block
         config.sharedMemBytes = job.shared_bytes
+        attributes = []
         if job.cluster:
-            attribute = self.api.CUlaunchAttribute()
-            attribute.id = self.api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attribute.value.clusterDim
+            attributes.append(self._attribute("CLUSTER_DIMENSION"))
+            size = attributes[-1].value.clusterDim
             size.x, size.y, size.z = job.cluster
-            config.attrs, config.numAttrs = [attribute], 1
+        if job.cooperative:
+            attributes.append(self._attribute("COOPERATIVE"))
+            attributes[-1].value.cooperative = 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
+
+    def _attribute(self, name: str) -> Any:
+        attribute = self.api.CUlaunchAttribute()
+        attribute.id = getattr(self.api.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute
 
     def _wait(self, timeout: float) -> None:
         start = time.monotonic()
@@ -165,8 +190,11 @@ class Driver:
         self._call("cuCtxSynchronize")  # flushes the kernel's printf
 
     def _free(self) -> None:
-        while self._memory:
-            self._call("cuMemFree", self._memory.pop()[0])
+        module, self._module, self._memory = self._module, None, []
+        while self._allocated:
+            self._call("cuMemFree", self._allocated.pop())
+        if module is not None:
+            self._call("cuModuleUnload", module)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self.api, name)(*arguments)

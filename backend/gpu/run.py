@@ -19,6 +19,7 @@ from lanewise.sim.engine.tensor_maps import encode
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
+from .addresses import FUNCTION_TABLE, Translation, functions_of, variable_of, with_function_table
 from .driver import Card, Job
 from .tensor_maps import map_arguments
 from .worker import Worker
@@ -90,29 +91,49 @@ def cubin_for(launch: Launch, gpu: Card) -> bytes:
         raise GpuError(f"clusters require sm_90, and {where}")
     if launch.shared_bytes > gpu.shared_bytes:
         raise GpuError(f"shared_bytes is {launch.shared_bytes}, but the {gpu.name} gives a CTA {gpu.shared_bytes}")
-    return assemble(launch.kernel.ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad)
+    return assemble(with_function_table(launch), gpu.arch + target.lstrip("sm_0123456789"), launch.fmad)
 
 
 def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
-    kernel, memory = launch.kernel, allocations(launch)
+    memory, function_count = allocations(launch), len(functions_of(launch))
+    variables = [variable_of(launch, allocation) for allocation in memory]
+    # A variable lies where its module puts it, so it has no guards.
+    guards = [
+        (b"", b"") if name else (_GUARD + _GUARD[: a.skew], _GUARD) for a, name in zip(memory, variables, strict=True)
+    ]
+    sizes = [len(before) + a.data.size + len(after) for a, (before, after) in zip(memory, guards, strict=True)]
     with _lock:
         worker = _current_worker()
-        starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
-        addresses = [start + len(_guard_before(a)) for start, a in zip(starts, memory, strict=True)]
-        packed = pack_parameters(
-            launch, memory, addresses, lambda *given: worker.call("encode", map_arguments(encode(*given)))
+        places = worker.call("load", cubin, list(zip(variables, sizes, strict=True)))
+        starts = [place + len(before) for place, (before, _) in zip(places, guards, strict=True)]
+        functions = worker.call("pointers_in", FUNCTION_TABLE, function_count) if function_count else []
+        translation = Translation(
+            launch, memory, starts, functions, lambda descriptor: worker.call("encode", map_arguments(descriptor))
         )
-        parameters = [
-            packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)
-        ]
-        cluster = launch.cluster if launch.is_clustered else None
-        job = Job(cubin, kernel.name, launch.grid, launch.block, cluster, launch.shared_bytes, parameters, timeout)
-        worker.call("launch", job, seconds=timeout)
+        sent = [a.data if a.address is None else translation.to_card(a.data, a.skew) for a in memory]
+        packed = translation.to_card(np.frombuffer(pack_parameters(launch, memory, starts, encode), np.uint8))
+        translation.require_all_reached()
+        worker.call(
+            "upload", [b"".join((before, data.data, after)) for data, (before, after) in zip(sent, guards, strict=True)]
+        )
+        worker.call("launch", _job(launch, packed.tobytes(), timeout), seconds=timeout)
         images = worker.call("download")
-    results = [_checked(allocation, image) for allocation, image in zip(memory, images, strict=True)]
+    results = [_within(*each) for each in zip(memory, images, guards, strict=True)]
+    for allocation, result, data in zip(memory, results, sent, strict=True):
+        if not allocation.writable and not np.array_equal(result, data):
+            raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
+        if allocation.address is not None:
+            translation.from_card(result, data, allocation)
     for allocation, result in zip(memory, results, strict=True):
         if allocation.writable:
             allocation.data[:] = result
+
+
+def _job(launch: Launch, packed: bytes, timeout: float) -> Job:
+    kernel, cluster = launch.kernel, launch.cluster if launch.is_clustered else None
+    parameters = [packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)]
+    shape = launch.grid, launch.block, cluster, launch.shared_bytes
+    return Job(kernel.name, *shape, launch.cooperative, parameters, timeout)
 
 
 def _current_worker() -> Worker:
@@ -123,15 +144,11 @@ def _current_worker() -> Worker:
         return _worker
 
 
-def _guard_before(allocation: Allocation) -> bytes:
-    return _GUARD + _GUARD[: allocation.skew]
-
-
-def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:
+def _within(allocation: Allocation, image: bytearray, guards: tuple[bytes, bytes]) -> np.ndarray:
     """The allocation's bytes after the run, if the kernel kept to them."""
-    before, size = _guard_before(allocation), allocation.data.size
+    (before, after), size = guards, allocation.data.size
     found = np.frombuffer(image, np.uint8)
-    for start, guard in ((len(before) + size, _GUARD), (0, before)):
+    for start, guard in ((len(before) + size, after), (0, before)):
         stray = (
             np.flatnonzero(found[start : start + len(guard)] != np.frombuffer(guard, np.uint8)) + start - len(before)
         )
@@ -140,7 +157,4 @@ def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:
                 f"the kernel wrote outside {allocation.name}, which has {size} bytes: "
                 f"{stray.size} bytes changed, at offsets {stray[0]} to {stray[-1]}"
             )
-    result = found[len(before) : len(before) + size]
-    if not allocation.writable and not np.array_equal(result, allocation.data):
-        raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
-    return result
+    return found[len(before) : len(before) + size]

@@ -10,7 +10,7 @@ from lanewise.ptx.kernel import read_text
 from lanewise.sim.engine.faults import Kind
 from lanewise.specs.errors import InputError
 
-from .events import Event
+from .events import LaunchEvent
 
 _LINE = re.compile(r"(?P<kind>[\w-]+):?\s+(?P<file>.+?)\s*:\s*(?P<line>[0-9]{1,9})")
 
@@ -24,7 +24,7 @@ class Accepted:
     def __str__(self) -> str:
         return f"the accepted {self.kind} at {PurePosixPath(*self.file)}:{self.line}"
 
-    def covers(self, event: Event) -> bool:
+    def covers(self, event: LaunchEvent) -> bool:
         return event.kind == self.kind and any(
             file and line == self.line and _parts(file)[-len(self.file) :] == self.file for file, line in event.places
         )

@@ -14,7 +14,7 @@ from pathlib import Path
 from lanewise.specs.architectures import simulated_architecture
 from lanewise.specs.errors import InputError
 
-from .events import Event
+from .events import LaunchEvent
 from .settings import Settings
 from .summary import Summary
 
@@ -63,7 +63,7 @@ def run_command(command: Sequence[str], summary: Summary) -> int:
                     process.wait(_POLL_SECONDS)
                 *lines, unfinished = (unfinished + journal.read()).split(b"\n")
                 for line in lines:
-                    summary.add(Event.from_line(line))
+                    summary.add(LaunchEvent.from_line(line))
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 

@@ -17,7 +17,7 @@ _LIBRARIES = ("lanewise", "triton", "torch")
 
 
 @dataclass(frozen=True)
-class Event:
+class LaunchEvent:
     what: What
     kind: str = ""  # of a finding
     message: str = ""
@@ -41,10 +41,10 @@ class Event:
         return (json.dumps(asdict(self) if self.message else {"what": self.what}) + "\n").encode()
 
     @staticmethod
-    def from_line(line: bytes) -> Event:
+    def from_line(line: bytes) -> LaunchEvent:
         fields = json.loads(line)
         fields["places"] = tuple(map(tuple, fields.get("places", ())))
-        return Event(**fields | {"host": fields.get("host") and tuple(fields["host"])})
+        return LaunchEvent(**fields | {"host": fields.get("host") and tuple(fields["host"])})
 
 
 def current_test() -> str | None:

@@ -30,7 +30,7 @@ from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.simulate import run_staged
 from lanewise.specs.errors import LanewiseError, RunError
 
-from .events import Event, What, current_test, host_line
+from .events import LaunchEvent, What, current_test, host_line
 from .summary import Summary
 
 if TYPE_CHECKING:
@@ -73,13 +73,13 @@ class Session:
             machine, error = run_staged(call.plan(settings.max_instructions or MAX_INSTRUCTIONS))
             compares = settings.diff and not (is_trial or error)  # a faulty kernel could hang the card
             value = call.value(machine.grid) if is_new or compares else None
-            about = _about(call, constants, 0 if is_trial else self._count) if value else Event("launched")
+            about = _about(call, constants, 0 if is_trial else self._count) if value else LaunchEvent("launched")
             if value and is_new:
                 about = self._examine(value, about)
                 self._seen.add(shape)
             if is_trial:
                 return
-            self._tell(Event("launched"))
+            self._tell(LaunchEvent("launched"))
             print(end="".join(machine.printed))
             if error:
                 raise _as_cuda_says(error, call.given.kernel.name) from None
@@ -88,13 +88,13 @@ class Session:
             if before and value:
                 self._compare(before, value, about)
 
-    def _examine(self, launch: Launch, about: Event) -> Event:
+    def _examine(self, launch: Launch, about: LaunchEvent) -> LaunchEvent:
         settings = self.installation.settings
         if settings.save:
             about = self._save(launch, about)
         if settings.check:
             report = self._check(launch)
-            self._tell(Event("checked"))
+            self._tell(LaunchEvent("checked"))
             for finding in report.findings:
                 self._tell(
                     replace(
@@ -111,7 +111,7 @@ class Session:
             launch, self.device.arch, max_instructions=self.installation.settings.max_instructions or MAX_INSTRUCTIONS
         )
 
-    def _save(self, launch: Launch, about: Event) -> Event:
+    def _save(self, launch: Launch, about: LaunchEvent) -> LaunchEvent:
         """The name says which test or line launched it, so that processes do not clash and a rerun replaces it."""
         where = about.test or "{}:{}".format(*about.host or ("?", 0))
         launch.notes["about"] = f"{launch.kernel.name}, launched by {about.test or Path(where).name}"
@@ -124,17 +124,17 @@ class Session:
         except LanewiseError as error:
             self._say("incomplete", f"the launch was not saved: {error}", about)
             return about
-        self._tell(Event("saved"))
+        self._tell(LaunchEvent("saved"))
         return replace(about, saved=str(path))
 
-    def _compare(self, before: Launch, simulated: Launch, about: Event) -> None:
+    def _compare(self, before: Launch, simulated: Launch, about: LaunchEvent) -> None:
         on_card = before.copy()
         try:
             run_on_gpu(on_card)
         except LanewiseError as error:
             self._say("incomplete", f"the launch was not compared: {error}", about)
             return
-        self._tell(Event("compared"))
+        self._tell(LaunchEvent("compared"))
         if difference := compare(simulated.buffers, on_card.buffers, "GPU"):
             if self.installation.settings.save and not about.saved:
                 about = self._save(before, about)
@@ -152,10 +152,10 @@ class Session:
         story = str(again) if again else "the GPU differed once, and agreed when the launch was run again"
         return "\n".join([story, *(f"note: check finds {finding}" for finding in findings[:1])])
 
-    def _say(self, what: What, message: str, about: Event) -> None:
+    def _say(self, what: What, message: str, about: LaunchEvent) -> None:
         self._tell(replace(about, what=what, message=message))
 
-    def _tell(self, event: Event) -> None:
+    def _tell(self, event: LaunchEvent) -> None:
         """To `lanewise exec`, whose standard error no test runner has captured; or else to the user."""
         if not (path := self.installation.settings.journal):
             self.summary.add(event)
@@ -165,9 +165,11 @@ class Session:
         os.write(self._journal, event.to_line())
 
 
-def _about(call: DeviceCall, constants: str, number: int) -> Event:
+def _about(call: DeviceCall, constants: str, number: int) -> LaunchEvent:
     name = call.given.kernel.name
-    return Event("launched", kernel=name, constants=constants, host=host_line(), test=current_test(), number=number)
+    return LaunchEvent(
+        "launched", kernel=name, constants=constants, host=host_line(), test=current_test(), number=number
+    )
 
 
 def _shape(call: DeviceCall) -> Hashable:

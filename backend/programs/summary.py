@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from .accepted import Accepted
-from .events import Event, What
+from .events import LaunchEvent, What
 from .settings import Settings
 
 
@@ -16,7 +16,7 @@ from .settings import Settings
 class Entry:
     """The first of the events with one cause."""
 
-    event: Event
+    event: LaunchEvent
     is_accepted: bool
     count: int = 0
 
@@ -29,7 +29,7 @@ class Summary:
         self.counts: Counter[What] = Counter()
         self.entries: dict[Hashable, Entry] = {}
 
-    def add(self, event: Event) -> None:
+    def add(self, event: LaunchEvent) -> None:
         self.counts[event.what] += 1
         if not event.message:
             return
@@ -43,11 +43,11 @@ class Summary:
                 print(event, file=sys.stderr, flush=True)
         self.entries[key].count += 1
 
-    def open(self, what: What) -> list[Event]:
+    def open(self, what: What) -> list[LaunchEvent]:
         return [entry.event for entry in self.entries.values() if entry.event.what == what and not entry.is_accepted]
 
     @property
-    def findings(self) -> list[Event]:
+    def findings(self) -> list[LaunchEvent]:
         return self.open("finding")
 
     @property

@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 
 
 def install(installation: Installation) -> None:
-    class Driver(SimulatedDriver):
+    class InstalledDriver(SimulatedDriver):
         def __init__(self) -> None:
             super().__init__(installation)
 
-    backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=Driver)
+    backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=InstalledDriver)
     triton.runtime.driver._default = triton.runtime.driver._active = None
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _time_once
     # A choice from the disk would skip the other configurations' checks, and one made here would mislead a real card.

@@ -139,8 +139,11 @@ class _Flattener:
             yield from ((name, array), *sizes, *((None, value) for value in (*flags, *(size for _, size in sizes))))
             return
         chosen = self._descriptors.pop(0)
-        if chosen["fp4_padded"] or chosen.get("is_im2col"):
-            raise UnsupportedError(f"{name} is a descriptor of padded fp4 or in im2col mode, which is not modelled")
+        if chosen["fp4_padded"]:
+            raise UnsupportedError(f"{name} is a descriptor of padded fp4, which is not modelled")
+        corners = (
+            (descriptor.pixel_box_lower_corner, descriptor.pixel_box_upper_corner) if chosen.get("is_im2col") else None
+        )
         element = "tf32" if rounds else ELEMENTS[chosen["elem_type"]]
         tensor_map = TensorMap(
             array,
@@ -149,6 +152,8 @@ class _Flattener:
             shape=descriptor.shape,
             strides=descriptor.strides,
             dtype=element if element == "tf32" else TYPES[element].dtype,
+            element_strides=descriptor.element_strides if corners else None,
             nan_fill=nan_fill,
+            im2col=corners,
         )
         yield from ((name, tensor_map), *sizes)

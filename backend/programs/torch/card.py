@@ -107,7 +107,7 @@ def _answers(arch: Architecture) -> dict[str, Any]:
         "stream": lambda stream: nullcontext(),
         "Stream": Stream,
         "ExternalStream": Stream,
-        "Event": Event,
+        "Event": CardEvent,
         "device": DeviceContext,
         "device_of": lambda tensor: nullcontext(),
         # One generator serves both devices.
@@ -184,7 +184,7 @@ class DeviceContext:
         pass
 
 
-class Event:
+class CardEvent:
     """Work is done when it is launched. Times are the simulator's."""
 
     device, cuda_event = CARD, 0
@@ -195,7 +195,7 @@ class Event:
     def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: Event) -> float:
+    def elapsed_time(self, end: CardEvent) -> float:
         return 1000 * (end._time - self._time)
 
     def query(self) -> bool:
@@ -214,8 +214,8 @@ class Stream(nullcontext[Any]):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(self)
 
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
+    def record_event(self, event: CardEvent | None = None) -> CardEvent:
+        event = event or CardEvent()
         event.record()
         return event
 

@@ -6,6 +6,7 @@ import pytest
 import lanewise as lw
 from lanewise.backend.errors import GpuError
 from lanewise.backend.gpu.record import record
+from support.devices import MODULE, calls
 from support.ptx_text import kernel_of, over_array
 
 
@@ -54,3 +55,26 @@ def test_a_recording_replays(run_on_card, tmp_path):
     loaded = lw.Launch.load(tmp_path / "case.zip")
     assert loaded.recorded["x"].tolist() == list(range(64)) and not loaded.buffers["x"].any()
     assert not lw.diff(loaded, against="recorded") and not lw.diff(loaded, against="gpu")
+
+
+def test_launches_from_a_device_leave_what_they_leave_there(run_launch):
+    for module, entry, args in calls(lw.Device()):
+        launch = module.launch(entry, 1, 1, args)
+        elsewhere = launch.copy()
+        run_launch(elsewhere)
+        module.run(entry, 1, 1, args)
+        for name, array in launch.buffers.items():
+            lw.assert_same_bits(elsewhere.buffers[name], array)
+
+
+def test_variables_are_set_and_read_back(run_launch):
+    out, variables = np.zeros(1, np.uint32), {"calls": np.array([4], np.uint32), "factor": np.array([3], np.uint32)}
+    run_launch(lw.Launch(lw.load_ptx(MODULE, "count"), 1, 1, [out], variables=variables))
+    assert (out[0], variables["calls"][0]) == (12, 5)
+
+
+def test_a_cooperative_launch_has_a_workspace(run_launch):
+    body = "mov.u32 %r1, %envreg1; mov.u32 %r2, %envreg2; or.b32 %r1, %r1, %r2; min.u32 %r1, %r1, 1; st.u32 [%at], %r1;"
+    x = np.zeros(2, np.uint32)
+    run_launch(lw.Launch(over_array(body), 2, 1, [x], cooperative=True))
+    assert x.tolist() == [1, 1]

@@ -10,7 +10,7 @@ from lanewise.backend.errors import CompileError, GpuError, NoGpuError
 from lanewise.backend.gpu import record, run as gpu
 from lanewise.cli import main
 from support import mock_driver
-from support.ptx_text import over_array
+from support.ptx_text import kernel_of, over_array
 
 KERNEL = over_array("st.global.u32 [%at], 7;")
 
@@ -104,3 +104,13 @@ def test_ptxas_complaints_give_the_line():
         pytest.skip(str(error))
     with pytest.raises(CompileError, match=r"PTX line 5.*'st'"):
         gpu.assemble(KERNEL.ptx.replace("[%at], 7", "7, [%at]"), "sm_90")
+
+
+def test_pointers_in_memory_and_in_arguments_go_to_the_card_and_back(mock_gpu):
+    mock_gpu("")
+    device = lw.Device()
+    x = device.array(np.zeros(2, np.uint64))
+    x[1] = device.address(x)
+    argument = lw.Struct(x[1:].tobytes())
+    lw.run_on_gpu(device.load(kernel_of("", ".param .align 8 .b8 job[8]")).launch(None, 1, 1, [argument]))
+    assert x.tolist() == [7, device.address(x)]
