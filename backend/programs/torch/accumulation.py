@@ -1,4 +1,4 @@
-"""On a card, torch sums 16-bit floats in float32 and rounds once. Some of its CPU operators round as they go."""
+"""On a card, torch sums 16-bit floats in float32, and long rows as a tree. Some of its CPU operators round more."""
 
 from __future__ import annotations
 
@@ -6,26 +6,34 @@ from typing import Any
 
 import torch
 
-_NARROW = (torch.float16, torch.bfloat16)
-# The products are here for speed too: few CPUs have 16-bit arithmetic.
-_NAMES = (
-    "layer_norm group_norm embedding softmax log_softmax cross_entropy nll_loss scaled_dot_product_attention "
-    "matmul __matmul__ mm bmm addmm baddbmm linear einsum conv1d conv2d conv3d"
-)
-_SUMMING = frozenset(_NAMES.split())
+_HALVES = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_OTHERS = "layer_norm group_norm embedding scaled_dot_product_attention matmul __matmul__ linear einsum"
+# For each operator, the types to widen. Products gain speed too, as few CPUs have 16-bit arithmetic.
+_WIDER = {
+    **dict.fromkeys((*_PRODUCTS, *_OTHERS.split(), "conv1d", "conv2d", "conv3d"), _HALVES),
+    **dict.fromkeys(("softmax", "log_softmax", "cross_entropy", "nll_loss"), _HALVES | {torch.float32: torch.float64}),
+}
 
 
 def call_widened(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A backward pass then sums in float32 too. Operands of mixed types are left for torch to judge."""
-    if getattr(func, "__name__", None) not in _SUMMING or kwargs.get("out") is not None or kwargs.get("max_norm"):
+    """A backward pass is then widened too. Operands of mixed types are left for torch to judge."""
+    name = getattr(func, "__name__", None)
+    if name not in _WIDER:
         return func(*args, **kwargs)
-    values = (*args, *kwargs.values())
+    if name in _PRODUCTS and isinstance(args[-1] if args else None, torch.dtype):
+        args, kwargs = args[:-1], kwargs | {"out_dtype": args[-1]}
+    options = {key: value for key, value in kwargs.items() if key not in ("out", "out_dtype")}
+    values, asked = (*args, *options.values()), kwargs.get("out_dtype")  # which only a card's products take
     types = {value.dtype for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()}
-    types |= {None for value in values if isinstance(value, torch.dtype)}
-    if len(types) != 1 or (narrow := types.pop()) not in _NARROW or torch.is_autocast_enabled("cpu"):
+    names_type = any(isinstance(value, torch.dtype) for value in values)
+    is_plain = len(types) == 1 and not (names_type or kwargs.get("max_norm") or torch.is_autocast_enabled("cpu"))
+    if not (asked or (is_plain and types <= _WIDER[name].keys())):
         return func(*args, **kwargs)
 
     def widened(value: Any) -> Any:
-        return value.float() if isinstance(value, torch.Tensor) and value.dtype == narrow else value
+        return value.to(_WIDER[name].get(value.dtype, value.dtype)) if isinstance(value, torch.Tensor) else value
 
-    return func(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()}).to(narrow)
+    result = func(*map(widened, args), **{key: widened(value) for key, value in options.items()})
+    result, out = result.to(asked or types.pop()), kwargs.get("out")
+    return result if out is None else out.resize_(result.shape).copy_(result)

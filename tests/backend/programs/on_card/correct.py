@@ -58,6 +58,8 @@ def test_sums_of_halves_are_rounded_once():
     x = torch.randn(4096, 8, device=CARD).bfloat16()
     torch.nn.functional.layer_norm(x, (8,), bias=bias).sum().backward()
     assert bias.grad.unique().tolist() == [4096]
+    ones = torch.ones(1, 257, device=CARD, dtype=torch.bfloat16)
+    assert torch.mm(ones, ones.T, out_dtype=torch.float32).item() == 257
 
 
 def test_a_pointer_in_a_tensor_leads_to_its_tensor():
