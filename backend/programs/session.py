@@ -27,7 +27,7 @@ from lanewise.sim.device.calls import DeviceCall
 from lanewise.sim.device.device import Device
 from lanewise.sim.engine.faults import FailedAssertion
 from lanewise.sim.plan import MAX_INSTRUCTIONS
-from lanewise.sim.simulate import run_staged
+from lanewise.sim.simulate import Run, run_staged
 from lanewise.specs.errors import LanewiseError, RunError
 
 from .events import LaunchEvent, What, current_test, host_line
@@ -86,7 +86,7 @@ class Session:
             before = value.copy() if value and compares else None
             machine.grid.commit()
             if before and value:
-                self._compare(before, value, about)
+                self._compare(before, value, Run.of(machine), about)
 
     def _examine(self, launch: Launch, about: LaunchEvent) -> LaunchEvent:
         settings = self.installation.settings
@@ -127,7 +127,7 @@ class Session:
         self._tell(LaunchEvent("saved"))
         return replace(about, saved=str(path))
 
-    def _compare(self, before: Launch, simulated: Launch, about: LaunchEvent) -> None:
+    def _compare(self, before: Launch, simulated: Launch, run: Run, about: LaunchEvent) -> None:
         on_card = before.copy()
         try:
             run_on_gpu(on_card)
@@ -138,19 +138,22 @@ class Session:
         if difference := compare(simulated.buffers, on_card.buffers, "GPU"):
             if self.installation.settings.save and not about.saved:
                 about = self._save(before, about)
-            self._say("difference", self._explained(before) or difference.details(), about)
+            story = self._explained(before, difference.details())
+            self._say("difference", "\n".join([*story, f"note: the simulator {run}"] if str(run) else story), about)
 
-    def _explained(self, launch: Launch) -> str | None:
+    def _explained(self, launch: Launch, details: str) -> list[str]:
         """The first instruction that differs, and what the checker makes of it. That is slow, so once for a kernel."""
         if launch.kernel in self._traced:
-            return None
+            return [details]
         self._traced.add(launch.kernel)
         try:
             again, findings = diff(launch, self.device.arch, "gpu"), self._check(launch).findings
         except LanewiseError:
-            return None
-        story = str(again) if again else "the GPU differed once, and agreed when the launch was run again"
-        return "\n".join([story, *(f"note: check finds {finding}" for finding in findings[:1])])
+            return [details]
+        story = (
+            [str(again)] if again else [details, "note: the GPU agreed on another run, so its schedule decides this"]
+        )
+        return [*story, *(f"note: check finds {finding}" for finding in findings[:1])]
 
     def _say(self, what: What, message: str, about: LaunchEvent) -> None:
         self._tell(replace(about, what=what, message=message))

@@ -34,9 +34,9 @@ class Summary:
         if not event.message:
             return
         in_source = event.places and all(file for file, _ in event.places)
-        key = (
-            (event.kind, frozenset(event.places)) if in_source else (event.what, event.kind, event.kernel, event.places)
-        )
+        # Without source lines only the host's line tells two kernels of one name apart.
+        cause = frozenset(event.places) if in_source else (event.kernel, event.places, event.host)
+        key = event.what, event.kind, cause
         if key not in self.entries:
             self.entries[key] = Entry(event, any(line.covers(event) for line in self.accepted))
             if not self.entries[key].is_accepted:

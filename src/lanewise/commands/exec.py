@@ -17,7 +17,7 @@ from lanewise.specs.errors import InputError
 
 def exec(
     command: Annotated[list[str], typer.Argument(help="The command and its arguments.", show_default=False)],
-    arch: Annotated[str | None, option("The card. By default sm_90, or with --diff the real one.", "ARCH")] = None,
+    arch: Annotated[str | None, option("The card. By default sm_90, or with --diff the real one.", "CARD")] = None,
     check: Annotated[bool, typer.Option("--check", help="Check each distinct kernel and launch shape.")] = False,
     diff: Annotated[bool, typer.Option("--diff", help="Run each launch on the real card too, and compare.")] = False,
     save: Annotated[Path | None, option("Keep each distinct launch in this folder.", "FOLDER")] = None,

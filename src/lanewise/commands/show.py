@@ -27,7 +27,7 @@ def show(
     trans: Annotated[bool, typer.Option("--trans", help="The copy's matrix instruction has .trans.")] = False,
     warp: Annotated[int | None, option("Which warp of a copy to draw.", "N")] = None,
     against: Annotated[str | None, option("Compare a launch with this, not its recording.", "gpu|ARCH")] = None,
-    arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "ARCH")] = None,
+    arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "CARD")] = None,
 ) -> None:
     """Draw fragments, a layout, a swizzle's banks, a copy, or where a launch differs from its recording."""
     from rich.console import Console

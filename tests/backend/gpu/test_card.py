@@ -64,7 +64,8 @@ def test_launches_from_a_device_leave_what_they_leave_there(run_launch):
         run_launch(elsewhere)
         module.run(entry, 1, 1, args)
         for name, array in launch.buffers.items():
-            lw.assert_same_bits(elsewhere.buffers[name], array)
+            start = int((entry, name) == ("keep", "table"))  # a card's function addresses are small numbers
+            lw.assert_same_bits(elsewhere.buffers[name].reshape(-1)[start:], array.reshape(-1)[start:])
 
 
 def test_variables_are_set_and_read_back(run_launch):

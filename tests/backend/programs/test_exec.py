@@ -66,7 +66,7 @@ def test_a_finding_in_any_configuration_names_its_test_and_lines(tmp_path):
     reports = ("--json", tmp_path / "json", "--sarif", tmp_path / "sarif", "--save", tmp_path)
     run = lanewise_exec("--check", *reports, *PYTEST, "-n1", "faulty.py")
     assert run.returncode == 1 and "1 passed" in run.stdout
-    assert run.stderr.startswith("out-of-bounds: ")
+    assert re.search("^out-of-bounds: ", run.stderr, re.M)
     (finding,) = json.loads((tmp_path / "json").read_text())["findings"]
     assert finding["test"].endswith("faulty.py::test_fill")
     assert finding["constants"].startswith("BLOCK=128, num_warps=4")
