@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +22,8 @@ from lanewise.ptx.launches.addresses import WINDOW_BITS
 from lanewise.specs.architectures import MAX_CTA_THREADS, REGISTERS_PER_MULTIPROCESSOR, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, UnsupportedError
 
+from . import triton_timing
+
 if TYPE_CHECKING:
     from lanewise.sim.device.module import LoadedModule
 
@@ -37,16 +37,8 @@ def install(installation: Installation) -> None:
 
     backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=InstalledDriver)
     triton.runtime.driver._default = triton.runtime.driver._active = None
-    triton.testing.do_bench = triton.testing.do_bench_cudagraph = _time_once
-    # A choice from the disk would skip the other configurations' checks, and one made here would mislead a real card.
-    triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, tune: tune() and False
-    load, sweep = CompiledKernel._init_handles, triton.testing.Mark._run
-
-    def sweep_first_size(mark: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
-        print(f"lanewise: the benchmark {benchmark.plot_name} runs at its first size only", file=sys.stderr)
-        shortened = copy.copy(benchmark)
-        shortened.x_vals = list(benchmark.x_vals)[:1]
-        return sweep(mark, shortened, *args, **kwargs)
+    triton_timing.install(installation)
+    load = CompiledKernel._init_handles
 
     @functools.wraps(load)
     def load_with_ptx(kernel: Any) -> None:
@@ -55,7 +47,7 @@ def install(installation: Installation) -> None:
             triton.runtime.driver.active.utils.ptx[kernel.kernel] = kernel.asm.get("ptx"), kernel.src
             load(kernel)
 
-    CompiledKernel._init_handles, triton.testing.Mark._run = load_with_ptx, sweep_first_size
+    CompiledKernel._init_handles = load_with_ptx
 
 
 class SimulatedDriver(CudaDriver):  # type: ignore[misc]
@@ -102,23 +94,6 @@ class SimulatedDriver(CudaDriver):  # type: ignore[misc]
 
     def clear_cache(self, cache: object) -> None:
         pass
-
-
-def _time_once(
-    fn: Callable[[], object],
-    warmup: object = None,
-    rep: object = None,
-    grad_to_none: object = None,
-    quantiles: Sequence[float] | None = None,
-    return_mode: str = "mean",
-) -> float | list[float]:
-    """For do_bench. The simulator's time says nothing about a card's, so it is not worth repeating."""
-    start = time.perf_counter()
-    fn()
-    milliseconds = 1000 * (time.perf_counter() - start)
-    if quantiles is not None and len(quantiles) > 1:
-        return [milliseconds] * len(quantiles)
-    return [milliseconds] if return_mode == "all" and quantiles is None else milliseconds
 
 
 @dataclasses.dataclass(eq=False)
