@@ -1,8 +1,8 @@
-"""Control flow: what each instruction reads and writes, blocks, loops and liveness."""
+"""Control flow: what each instruction reads and writes, blocks and loops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -155,7 +155,7 @@ def nest(successors: Sequence[Sequence[int]]) -> list[int | Loop]:
         if depth > MAX_LOOP_DEPTH:
             raise InputError(f"loops are nested more than {MAX_LOOP_DEPTH} deep")
         order: list[int | Loop] = []
-        for head, *rest in _components(successors, roots, allowed):
+        for head, *rest in components(successors, roots, allowed):
             is_loop = rest or head in successors[head]
             order.append(Loop([head, *arrange(successors[head], set(rest), depth + 1)]) if is_loop else head)
         return order
@@ -163,7 +163,9 @@ def nest(successors: Sequence[Sequence[int]]) -> list[int | Loop]:
     return arrange([0], set(range(len(successors))), 0)
 
 
-def _components(successors: Sequence[Sequence[int]], roots: Sequence[int], allowed: set[int]) -> list[list[int]]:
+def components(
+    successors: Sequence[Sequence[int]] | Mapping[int, Sequence[int]], roots: Sequence[int], allowed: Container[int]
+) -> list[list[int]]:
     """Tarjan's strongly connected components in topological order, each led by the block that enters it."""
     number: dict[int, int] = {}
     low: dict[int, int] = {}
@@ -190,19 +192,3 @@ def _components(successors: Sequence[Sequence[int]], roots: Sequence[int], allow
         elif after in low:
             low[block] = min(low[block], number[after])
     return found[::-1]
-
-
-def liveness(successors: Sequence[Sequence[int]], uses: Sequence[int], kills: Sequence[int]) -> list[int]:
-    """What is live on entry to each node. Sets of registers are bit masks."""
-    live = [0] * len(successors)
-    changed = True
-    while changed:
-        changed = False
-        for node in reversed(range(len(live))):
-            after = 0
-            for successor in successors[node]:
-                after |= live[successor]
-            before = after & ~kills[node] | uses[node]
-            if before != live[node]:
-                live[node], changed = before, True
-    return live

@@ -213,6 +213,7 @@ class Variable:
     linkage: str = ""  # "extern", "visible", "weak" or "common"
     initialiser: tuple[Immediate | Symbol, ...] | None = None  # flat, one per element; zeros follow it
     attributes: tuple[str, ...] = ()  # as written, such as ".ptr .global .align 1"
+    opaque: str = ""  # "texref", "samplerref" or "surfref", which then stands for its type
 
     @property
     def size(self) -> int:
@@ -223,7 +224,7 @@ class Variable:
 
     @property
     def alignment(self) -> int:
-        return self.align or self.type.size
+        return max(self.align or 1, self.type.size)
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,25 @@ from __future__ import annotations
 import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.architectures import runs_on, target_number
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
 from .ir import Function, Instruction, Location, Module, Variable
 from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
+from .text.dumps import modules_in
 from .text.locations import base_name, frames
 from .text.parser import normalised, parse
 from .text.printer import print_instruction, print_module
+from .text.scanner import NAME
 
 _LIBRARY = re.compile(r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust)[/\\]")
+_ENTRY = re.compile(rf"^[ \t]*(?:\.(?:visible|weak)\s+)?\.entry\s+({NAME})", re.M | re.A)
 _LONGEST_QUOTE = 120
 
 
@@ -31,6 +36,10 @@ class Kernel:
     _file_lines: dict[str, list[str]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
+        if opaque := next((parameter for parameter in self.parameters if parameter.opaque), None):
+            raise UnsupportedError(
+                f"the parameter {opaque.name} of {self.name} is a .{opaque.opaque}, which is not modelled"
+            )
         if self.parameter_bytes > MAX_PARAMETER_BYTES:
             raise InputError(
                 f"the parameters of {self.name} take {self.parameter_bytes} bytes; the limit is {MAX_PARAMETER_BYTES}"
@@ -39,7 +48,8 @@ class Kernel:
     @classmethod
     def from_text(cls, ptx: str, entry: str | None = None, source: str | None = None) -> Kernel:
         module = parse(ptx)
-        return cls(module, _find_entry(module, entry), normalised(ptx), source)
+        entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
+        return cls(module, entries[_find_entry(entries, entry)], normalised(ptx), source)
 
     @classmethod
     def from_module(cls, module: Module, entry: str | None = None, source: str | None = None) -> Kernel:
@@ -62,7 +72,7 @@ class Kernel:
 
     @cached_property
     def parameter_offsets(self) -> tuple[int, ...]:
-        """Where each parameter lies in the packed parameters."""
+        """Where each parameter lies in the packed parameters. A card pads them in its own way: see `AddressMap`."""
         offsets, end = [], 0
         for parameter in self.parameters:
             offsets.append(end + -end % parameter.alignment)
@@ -115,15 +125,35 @@ class Kernel:
         return self._file_lines[file]
 
 
-def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None) -> Kernel:
-    """The kernel in a PTX file or text. `entry` may be left out if there is only one."""
+def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None, *, arch: str = "sm_90") -> Kernel:
+    """The kernel in a PTX file or text. `entry` may be left out if there is only one.
+
+    Where cuobjdump's output has the kernel for several targets, it is the one that the driver gives the card `arch`.
+    """
+    target_number(arch)
     if isinstance(path_or_text, bytes):
-        return Kernel.from_text(decode(path_or_text), entry)
-    if not isinstance(path_or_text, str | os.PathLike):
+        text = decode(path_or_text)
+    elif not isinstance(path_or_text, str | os.PathLike):
         raise InputTypeError(f"load_ptx takes a path or PTX text, not {type(path_or_text).__name__}")
-    if isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
-        return Kernel.from_text(path_or_text, entry)
-    return Kernel.from_text(read_text(Path(path_or_text)), entry)
+    elif isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
+        text = path_or_text
+    else:
+        text = read_text(Path(path_or_text))
+    modules = modules_in(normalised(text))
+    if len(modules) == 1:
+        return Kernel.from_text(modules[0], entry)
+    homes: dict[str, list[str]] = {}
+    for module in modules:
+        for name in _ENTRY.findall(module):
+            homes.setdefault(name, []).append(module)
+    entry = _find_entry(homes, entry)
+    kernels = [Kernel.from_text(module, entry) for module in homes[entry]]
+
+    def fitness(kernel: Kernel) -> tuple[bool, int, str]:
+        target = kernel.module.target
+        return runs_on(target, arch), target_number(target), target
+
+    return max(kernels, key=fitness)
 
 
 def decode(data: bytes) -> str:
@@ -147,21 +177,20 @@ def _shortened(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _find_entry(module: Module, name: str | None) -> Function:
-    entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
+def _find_entry(entries: Collection[str], name: str | None) -> str:
     if not entries:
         raise InputError("the PTX defines no .entry")
     if name is None:
         if len(entries) > 1:
             raise InputError(f"the PTX has {len(entries)} entries; choose one of {_some(list(entries))}")
-        return next(iter(entries.values()))
+        return next(iter(entries))
     if not isinstance(name, str):
         raise InputTypeError(f"an entry's name is a string, not {type(name).__name__}")
     if name in entries:
-        return entries[name]
+        return name
     mangled = [entry for entry in entries if re.match(rf"_ZL?{len(name)}{re.escape(name)}", entry)]
     if len(mangled) == 1:
-        return entries[mangled[0]]
+        return mangled[0]
     nearest = mangled or difflib.get_close_matches(name[:200], entries, n=8, cutoff=0)
     raise InputError(f"the PTX has no one entry named {_shortened(name)!r}; it has {_some(nearest)}")
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import Function, Module, Variable
+from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.memory_image import Allocation
 from lanewise.specs.architectures import Architecture
-from lanewise.specs.errors import UnsupportedError
 
 WINDOW_BITS = 40
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": 5}
@@ -21,10 +21,17 @@ FIRST_GLOBAL_WINDOW = 8
 
 RANK_SHIFT = 24  # a shared address has its CTA's rank in the cluster from this bit up
 LOCAL_START = 1024
+RESERVED_SHARED_BYTES = 1024
+SHARED_GRANULE = 128  # a CTA gets shared memory in units of this many bytes
 
 
 def window_start(space: str) -> int:
     return WINDOWS[space] << WINDOW_BITS
+
+
+def generic_start(space: str, arch: Architecture) -> int:
+    """The generic address of address 0 of a state space. Parameters lie part of the way into a constant bank."""
+    return window_start(space) + (arch.parameter_start if space == "param" else 0)
 
 
 def global_start(index: int) -> int:
@@ -36,6 +43,11 @@ def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment
 
 
+def reserved_start(arch: Architecture, shared_bytes: int) -> int:
+    """Where the shared memory that the card keeps for itself starts, in a CTA that has `shared_bytes` of its own."""
+    return 0 if arch.shared_start else align_up(shared_bytes, SHARED_GRANULE)
+
+
 def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int], int]:
     """The offset of each variable, laid one after another, and the end of the last."""
     offsets, end = {}, start
@@ -43,6 +55,18 @@ def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int],
         offsets[variable.name] = align_up(end, variable.alignment)
         end = offsets[variable.name] + variable.size
     return offsets, end
+
+
+def parameter_addresses(entry: Function, arch: Architecture) -> list[int]:
+    """Each is aligned in the constant bank, and its address counts from where the parameters start there."""
+    parameters = [parameter for parameter in entry.parameters if isinstance(parameter, Variable)]
+    is_large = arch.small_parameter_bytes is not None and pack(parameters)[1] > arch.small_parameter_bytes
+    start, addresses = 0 if is_large else arch.parameter_start, []
+    end = start
+    for parameter in parameters:
+        addresses.append(align_up(end, parameter.alignment) - start)
+        end = start + addresses[-1] + parameter.size
+    return addresses
 
 
 @dataclass(frozen=True)
@@ -63,6 +87,7 @@ class AddressMap:
     def __init__(self, module: Module, entry: Function, arch: Architecture) -> None:
         callees, used = in_reach(module, entry, entry.instructions)
         self.functions = [entry, *callees]
+        self.parameters = parameter_addresses(entry, arch)
         self._places: dict[tuple[str, str], Placed] = {}
         self.globals: list[Placed] = []
         self.constants: list[Placed] = []
@@ -83,8 +108,8 @@ class AddressMap:
             self.shared.append(self._places[owner, variable.name])
 
     def _place(self, owner: str, variable: Variable) -> None:
-        if variable.linkage == "extern":
-            raise UnsupportedError(f"the variable {variable.name} is declared .extern and defined in another module")
+        if variable.linkage == "extern" or variable.opaque:
+            return  # an instruction that names it is refused
         if variable.space == "global":
             placed = Placed(variable, global_start(len(self.globals)))
             self.globals.append(placed)
@@ -112,6 +137,15 @@ class AddressMap:
     def function_address(self, name: str) -> int | None:
         index = next((i for i, function in enumerate(self.functions) if function.name == name), None)
         return None if index is None else window_start("function") + 16 * index
+
+    def padded(self, kernel: Kernel, packed: bytes) -> bytes:
+        """The packed parameters, each moved to its address."""
+        image = bytearray()
+        for parameter, offset, address in zip(
+            kernel.parameters, kernel.parameter_offsets, self.parameters, strict=True
+        ):
+            image += bytes(address - len(image)) + packed[offset : offset + parameter.size]
+        return bytes(image)
 
     def shared_end(self, dynamic_bytes: int) -> int:
         return self.dynamic_start + dynamic_bytes if dynamic_bytes else self.static_end

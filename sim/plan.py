@@ -58,7 +58,7 @@ class Plan:
         if len(clusters) * threads > MAX_THREADS:
             raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
         plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
-        program = bind(plan.program()).program  # which refuses what the engine lacks
+        program = bind(plan.program()).program  # which checks the operands
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         # Every step goes through the registers, and only some through part of the shared memory.
         needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes) // 2

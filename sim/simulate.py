@@ -27,11 +27,15 @@ class Run:
     inferred: tuple[str, ...]  # instructions and special registers whose results on this architecture are inferred
     fused: tuple[tuple[int, int], ...]  # the PTX lines of each multiply and add that ptxas is predicted to fuse
     printed: str = field(default="", repr=False)  # by the kernel
+    unreached: tuple[int, ...] = ()  # the PTX lines of instructions that are not modelled, which no thread executed
 
     def __str__(self) -> str:
         notes = [f"predicted that ptxas fuses {len(self.fused)} multiply-add pairs"] if self.fused else []
         if self.inferred:
             notes.append(f"used inferred rules for {', '.join(self.inferred)}")
+        if self.unreached:
+            more = f" and {len(self.unreached) - 1} more" * (len(self.unreached) > 1)
+            notes.append(f"did not reach what is not modelled, at PTX line {self.unreached[0]}{more}")
         return "; ".join(notes)
 
 
@@ -88,7 +92,8 @@ def run_quietly(
             raise
     machine.grid.commit()
     fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
-    return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed))
+    unreached = tuple(step.instruction.line for step in machine.program.refused)
+    return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed), unreached)
 
 
 def _finishes_soon(plan: Plan, machine: Machine, progress: Progress) -> bool:

@@ -21,6 +21,8 @@ class Architecture:
     multiprocessors: int = 0
     warps_per_multiprocessor: int = 0
     shared_start: int = 0
+    parameter_start: int = 0
+    small_parameter_bytes: int | None = None
 
     def __str__(self) -> str:
         return self.name

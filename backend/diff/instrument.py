@@ -107,7 +107,11 @@ def instrument(launch: Launch, arch: Architecture) -> Instrumented:
         functions = [as_assembled(f, True, arch)[0] for f in functions]
     module = replace(module, functions=tuple(functions))
     traced = [f for f in functions if f.name in reached and f.body is not None]
-    code = {key: decoded for function in traced for key, decoded in decode_function(function, arch).items()}
+    code = {
+        key: decoded
+        for function in traced
+        for key, decoded in decode_function(function, arch, skip_refused=True).items()
+    }
     writer = _Writer(launch, code, waiting_instructions(module, code), has_calls=len(traced) > 1)
     rewritten = tuple(writer.function(f) if f in traced else f for f in functions)
     others = tuple(replace(f, body=None, linkage="extern") for f in _other_entries(launch))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Literal, NamedTuple, cast
 
+from lanewise.ptx.flow import writes
 from lanewise.ptx.ir import (
     Instruction,
     Label,
@@ -80,7 +83,7 @@ class BodyReader:
     def __init__(self, scanner: Scanner, declarations: DeclarationReader, locations: LocationReader) -> None:
         self.scanner, self.declarations, self.locations = scanner, declarations, locations
         self.variables: list[Variable] = []
-        self._statements: list[Statement | None] = []
+        self._statements: list[Sequence[Statement]] = []
         self._location: Location | None = None
         # A label may be used before it is declared, so whatever names one is finished last.
         self._unfinished: list[tuple[int, Scope, _Written | Targets, int]] = []
@@ -90,10 +93,10 @@ class BodyReader:
         for index, inner, statement, line in self._unfinished:
             if isinstance(statement, Targets):
                 names = tuple(self._target(name, statement.kind, inner, line) for name in statement.names)
-                self._statements[index] = replace(statement, names=names)
+                self._statements[index] = [replace(statement, names=names)]
             else:
                 self._statements[index] = self._instruction(statement, inner, {}, labels_known=True)
-        return cast(tuple[Statement, ...], tuple(self._statements))
+        return tuple(chain.from_iterable(self._statements))
 
     def _block(self, scope: Scope) -> None:
         scanner = self.scanner
@@ -115,7 +118,7 @@ class BodyReader:
                 scanner.seek(label.end())
                 self._labelled(name, scope)
             elif token == ".pragma":
-                self._statements.append(read_pragma(scanner))
+                self._statements.append([read_pragma(scanner)])
             elif not token:
                 raise PtxError(opened, "this '{' is never closed")
             else:
@@ -146,14 +149,14 @@ class BodyReader:
             results = self.declarations.parameters(None)
             scanner.expect("_")
             parameters = self.declarations.parameters(None)
-            self._statements.append(Prototype(name, results, parameters, scanner.accept(".noreturn")))
+            self._statements.append([Prototype(name, results, parameters, scanner.accept(".noreturn"))])
             scanner.expect(";")
         else:
-            self._statements.append(Label(name))
+            self._statements.append([Label(name)])
 
     def _postpone(self, scope: Scope, statement: _Written | Targets, line: int) -> None:
         self._unfinished.append((len(self._statements), scope, statement, line))
-        self._statements.append(None)
+        self._statements.append(())
 
     def _target(self, name: str, kind: str, scope: Scope, line: int) -> str:
         if kind == "branchtargets":
@@ -180,7 +183,9 @@ class BodyReader:
 
     def _instruction(
         self, written: _Written, scope: Scope, known: dict[str, Operand], labels_known: bool
-    ) -> Instruction:
+    ) -> list[Instruction]:
+        """The instruction, after any that work out its operands."""
+        before: list[Instruction] = []
         opcode, modifiers = _split_spelling(written.spelling)
         if opcode == "bra" and not labels_known:
             raise Undeclared(written.line, "a label may hide another name")
@@ -189,7 +194,11 @@ class BodyReader:
             operand = plain_operand(piece.strip(), scope, self.scanner)
             if operand is None:
                 scanner = Scanner(piece, written.line, "the end of the operand")
-                operand = OperandReader(scanner, scope, opcode, labels_known).whole()
+                reader = OperandReader(scanner, scope, opcode, modifiers, labels_known)
+                operand = reader.whole()
+                if reader.before:
+                    before.extend(replace(i, location=written.location, line=written.line) for i in reader.before)
+                    return operand
                 if "(" in piece or ("[" in piece and not piece.lstrip().startswith("[")):
                     return operand  # `(1)` and `a[1]` depend on the opcode
             known[piece] = operand
@@ -205,4 +214,7 @@ class BodyReader:
         if opcode == "bra" and not (len(operands) == 1 and scope.find_label(written.operands.strip())):
             raise PtxError(written.line, "bra takes one label")
         checked = cast("Register | Not | None", guard)
-        return Instruction(opcode, modifiers, operands, checked, written.location, written.line)
+        instruction = Instruction(opcode, modifiers, operands, checked, written.location, written.line)
+        if any(earlier.operands[0] in writes(instruction) for earlier in before):
+            raise PtxError(written.line, f"the result of {opcode} must be a register")
+        return [*before, instruction]

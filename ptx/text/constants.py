@@ -1,4 +1,4 @@
-"""Literals and constant expressions, which are C's over 64-bit integers and doubles."""
+"""Literals and constant expressions, over 64-bit integers and doubles, as ptxas evaluates them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lanewise.ptx.ir import Immediate
 from lanewise.specs.architectures import WARP_SIZE
 
 from .scanner import Scanner, shown
 
 _INTEGER = re.compile(r"(?:0[xX]([0-9a-fA-F]{1,64})|0[bB]([01]{1,64})|(0[0-7]{0,64})|([1-9][0-9]{0,64}))(U?)")
-_FLOAT_BITS = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
+_SINGLE = re.compile(r"0[fF][0-9a-fA-F]{8}")
+_DOUBLE = re.compile(r"0[dD][0-9a-fA-F]{16}")
 _DECIMAL = re.compile(r"(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]+)?")
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %")
 _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS, 1) for sign in signs.split()}
@@ -44,17 +47,21 @@ class _Value(NamedTuple):
 
     @property
     def real(self) -> float:
-        size, code = (4, "<f") if self.kind == "f32" else (8, "<d")
-        return struct.unpack(code, self.number.to_bytes(size, "little"))[0]
+        """ptxas does not convert a 0f literal: its bits are the low half of a double."""
+        return struct.unpack("<d", self.number.to_bytes(8, "little"))[0]
 
 
 def constant(scanner: Scanner) -> Immediate:
+    start = scanner.start
+    if scanner.accept("-") and _SINGLE.fullmatch(scanner.token):
+        return Immediate(int(scanner.take()[2:], 16) ^ 1 << 31, 32)
+    scanner.seek(start)
     value = _conditional(scanner)
-    return Immediate(value.number, 32 if value.kind == "f32" else 64 if value.kind == "f64" else 0)
+    return Immediate(value.number, 32 if value.kind == "f32" else 64) if value.is_float else Immediate(_plain(value))
 
 
 def integer(scanner: Scanner) -> int:
-    return _whole(scanner, _conditional(scanner)).number
+    return _plain(_whole(scanner, _conditional(scanner)))
 
 
 def count(scanner: Scanner) -> int:
@@ -62,6 +69,16 @@ def count(scanner: Scanner) -> int:
     if not _INTEGER.fullmatch(scanner.token):
         raise scanner.expected("an integer")
     return _literal(scanner).number
+
+
+def as_single(double: Immediate) -> Immediate:
+    with np.errstate(all="ignore"):
+        return Immediate(int(np.uint64(double.value).view(np.float64).astype(np.float32).view(np.uint32)), 32)
+
+
+def _plain(value: _Value) -> int:
+    """The least integer has no literal, so it would not print and parse back as itself."""
+    return -value.number if value.number == -(1 << 63) else value.number
 
 
 def _wrapped(number: int, kind: str) -> _Value:
@@ -86,8 +103,10 @@ def _literal(scanner: Scanner) -> _Value:
         if number >> 64:
             raise scanner.error(f"{shown(token)} does not fit in 64 bits")
         value = _Value(number, "u64" if match[5] or number >> 63 else "s64")
-    elif _FLOAT_BITS.fullmatch(token):
-        value = _Value(int(token[2:], 16), "f32" if token[1] in "fF" else "f64")
+    elif _DOUBLE.fullmatch(token):
+        value = _Value(int(token[2:], 16), "f64")
+    elif _SINGLE.fullmatch(token):
+        raise scanner.error(f"{token} is a 0f literal, which cannot be part of an expression")
     elif _DECIMAL.fullmatch(token):
         if math.isinf(float(token)):
             raise scanner.error(f"{shown(token)} does not fit in a double")
@@ -101,6 +120,8 @@ def _literal(scanner: Scanner) -> _Value:
 
 
 def _conditional(scanner: Scanner) -> _Value:
+    if _SINGLE.fullmatch(scanner.token):
+        return _Value(int(scanner.take()[2:], 16), "f32")
     condition = _binary(scanner, 1)
     if not scanner.accept("?"):
         return condition
@@ -108,9 +129,7 @@ def _conditional(scanner: Scanner) -> _Value:
         chosen = _conditional(scanner)
         scanner.expect(":")
         other = _conditional(scanner)
-    if not _whole(scanner, condition).number:
-        chosen, other = other, chosen
-    return _wrapped(chosen.number, "u64") if (chosen.kind, other.kind) == ("s64", "u64") else chosen
+    return chosen if _whole(scanner, condition).number else other  # with its own type, whatever the ISA says
 
 
 def _binary(scanner: Scanner, lowest: int) -> _Value:
@@ -160,9 +179,9 @@ def _unary(scanner: Scanner) -> _Value:
     if sign == "+":
         return value
     if sign == "-" and value.is_float:
-        return _Value(value.number ^ 1 << int(value.kind[1:]) - 1, value.kind)
+        return _Value(value.number ^ 1 << 63, "f64")
     if sign == "-":
-        return _wrapped(-value.number, "s64" if value.number == 1 << 63 else value.kind)
+        return _wrapped(-value.number, value.kind)
     number = _whole(scanner, value).number
     return _Value(int(not number)) if sign == "!" else _wrapped(~number, "u64")
 

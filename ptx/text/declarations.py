@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from itertools import chain
+from typing import cast, get_args
 
-from lanewise.ptx.ir import Immediate, Register, Space, Symbol, Variable
+from lanewise.ptx.ir import Immediate, Register, Space, Symbol, Variable, Vector
 from lanewise.ptx.limits import MAX_INITIALISER_ELEMENTS, MAX_NESTING, MAX_VARIABLE_BYTES
 from lanewise.specs.types import TYPES, ElementType
 
-from .constants import constant, count, integer
+from .constants import as_single, constant, count, integer
 from .scanner import Scanner, is_name
 from .scopes import RegisterType, Scope
 
@@ -35,6 +37,7 @@ class _Head:
     width: int
     align: int | None
     attributes: tuple[str, ...]
+    opaque: str
 
 
 class DeclarationReader:
@@ -61,8 +64,9 @@ class DeclarationReader:
 
     def variables(self, scope: Scope, linkage: str) -> list[Variable]:
         scanner = self.scanner
-        space = cast(Space, scanner.take()[1:])
-        head = self._head()
+        space, head = cast(Space, scanner.take()[1:]), self._head()
+        if space not in get_args(Space):  # `.tex .u32` is how PTX 1 declares a texture
+            space, head = "global", _Head(TYPES["b64"], 1, None, (), "texref")
         made = []
         while True:
             name = scanner.name("a variable's name")
@@ -81,9 +85,11 @@ class DeclarationReader:
 
     def parameters(self, scope: Scope | None) -> tuple[Variable | Register, ...]:
         """A list in parentheses, if there is one. A prototype's has no scope, and `_` for names."""
-        return self.scanner.enclosed("()", lambda: self._parameter(scope)) if self.scanner.token == "(" else ()
+        declared = self.scanner.enclosed("()", lambda: self._parameter(scope)) if self.scanner.token == "(" else ()
+        return tuple(chain.from_iterable(declared))
 
-    def _parameter(self, scope: Scope | None) -> Variable | Register:
+    def _parameter(self, scope: Scope | None) -> tuple[Variable | Register, ...]:
+        """A vector register becomes a parameter for each element, as it becomes an argument for each in a call."""
         scanner = self.scanner
         if scanner.token not in (".param", ".reg"):
             raise scanner.expected("'.param' or '.reg'")
@@ -94,16 +100,15 @@ class DeclarationReader:
             scope = None
         if not in_register:
             variable = self._variable(name, "param", head)
-            return scope.declare_variable(variable, scanner) if scope else variable
-        if head.width > 1:
-            raise scanner.unsupported("a vector register as a parameter is")
+            return (scope.declare_variable(variable, scanner) if scope else variable,)
         if scope is None:
-            return Register(name, head.element)
-        return cast(Register, scope.declare_register(name, RegisterType(head.element), scanner))
+            return (Register(name, head.element),) * head.width
+        register = scope.declare_register(name, RegisterType(head.element, head.width), scanner)
+        return cast(tuple[Register, ...], register.items) if isinstance(register, Vector) else (register,)
 
     def _head(self) -> _Head:
         scanner = self.scanner
-        element, width, align, attributes = None, 1, None, []
+        element, width, align, attributes, opaque = None, 1, None, [], ""
         while True:
             if scanner.token in _TYPES and element is None:
                 element = _TYPES[scanner.take()]
@@ -117,12 +122,12 @@ class DeclarationReader:
                 attributes.append(f".ptr{space}{target}")
             elif scanner.token == ".attribute":
                 attributes.append(self.attribute())
-            elif scanner.token in _OPAQUE:
-                raise scanner.unsupported(f"{scanner.token} variables are")
+            elif scanner.token in _OPAQUE and element is None:
+                element, opaque = TYPES["b64"], scanner.take()[1:]
             elif element is None:
                 raise scanner.expected("a type")
             else:
-                return _Head(element, width, align, tuple(attributes))
+                return _Head(element, width, align, tuple(attributes), opaque)
 
     def attribute(self) -> str:
         scanner = self.scanner
@@ -157,10 +162,9 @@ class DeclarationReader:
         align = head.align
         if head.width > 1:
             shape.append(head.width)
-            align = align or head.width * head.element.size
-        if math.prod(extent or 1 for extent in shape) * head.element.size > MAX_VARIABLE_BYTES:
-            raise scanner.error(f"{name} is larger than the limit of {MAX_VARIABLE_BYTES} bytes")
-        return Variable(name, space, head.element, tuple(shape), align, attributes=head.attributes)
+            align = max(align or 1, head.width * head.element.size)
+        self._check_size(name, shape, head.element)
+        return Variable(name, space, head.element, tuple(shape), align, attributes=head.attributes, opaque=head.opaque)
 
     def _define(self, variable: Variable, scope: Scope) -> Variable:
         """Declares the variable, and reads its initialiser, which may hold its own address."""
@@ -171,13 +175,19 @@ class DeclarationReader:
                 return earlier
         else:
             variable = scope.declare_variable(variable, scanner)
-        if scanner.accept("="):
+        if variable.opaque and scanner.accept("="):
+            self._skip_fields()
+        elif scanner.accept("="):
             if variable.space not in ("global", "const"):
                 raise scanner.error(f"{name} is in .{variable.space} space, which cannot be initialised")
-            values, shape = self._initialiser(variable.shape, variable.type, scope), variable.shape
+            values: Initialiser = []
+            rows, shape = self._initialiser(variable.shape, scope, values), variable.shape
+            if variable.type.name == "b32":  # unlike an operand of that type, it takes a double as an f32 does
+                values = [as_single(v) if isinstance(v, Immediate) and v.float_bits == 64 else v for v in values]
             if shape and not shape[0]:
-                shape = (-(-len(values) // math.prod(shape[1:])), *shape[1:])
-            variable = replace(variable, shape=shape, initialiser=tuple(values))
+                shape = (max(rows, 1), *shape[1:])
+                self._check_size(name, shape, variable.type)
+            variable = replace(variable, shape=shape, initialiser=tuple(values) or None)
         scope.meanings[name] = variable
         return variable
 
@@ -186,29 +196,39 @@ class DeclarationReader:
         if self._elements > MAX_INITIALISER_ELEMENTS:
             raise self.scanner.error(f"the module initialises more than {MAX_INITIALISER_ELEMENTS} elements")
 
-    def _initialiser(self, shape: tuple[int, ...], element: ElementType, scope: Scope) -> Initialiser:
+    def _check_size(self, name: str, shape: Sequence[int], element: ElementType) -> None:
+        if math.prod(extent or 1 for extent in shape) * element.size > MAX_VARIABLE_BYTES:
+            raise self.scanner.error(f"{name} is larger than the limit of {MAX_VARIABLE_BYTES} bytes")
+
+    def _skip_fields(self) -> None:
+        """`{filter_mode = nearest, ...}` matters only to instructions that are refused."""
+        scanner = self.scanner
+        if scanner.token == "{":
+            scanner.enclosed("{}", self._skip_fields)
+            return
+        scanner.name("a field's name")
+        scanner.expect("=")
+        scanner.take()
+
+    def _initialiser(self, shape: tuple[int, ...], scope: Scope, values: Initialiser) -> int:
+        """Adds to `values`, and counts the rows. ptxas does not pad a short row as C does: the next one follows on."""
         scanner = self.scanner
         if not shape:
-            return [self._initial_value(scope)]
-        values: Initialiser = []
-        row_size = math.prod(shape[1:])
+            self._spend(1)
+            values.append(self._initial_value(scope))
+            return 1
         if len(shape) == 1 and (plain := _PLAIN_ROW.match(scanner.text, scanner.start)):
             numbers = plain[1].split(",")
-            self._spend(len(numbers))
+            rows = len(numbers)
+            self._spend(rows)
             known = {number: Immediate(int(number)) for number in set(numbers)}
             values += map(known.__getitem__, numbers)
             scanner.seek(plain.end())
         else:
-            zero = Immediate(0, 32 if element.name == "f32" else 64 if element.name == "f64" else 0)
-            rows = scanner.enclosed("{}", lambda: self._initialiser(shape[1:], element, scope))
-            for index, row in enumerate(rows):
-                padding = index * row_size - len(values)
-                self._spend(padding + 1)
-                values += [zero] * padding + row
-            values = values or [zero]
-        if shape[0] and len(values) > shape[0] * row_size:
+            rows = len(scanner.enclosed("{}", lambda: self._initialiser(shape[1:], scope, values)))
+        if rows > shape[0] > 0:
             raise scanner.error(f"an initialiser has more than the {shape[0]} elements of its array")
-        return values
+        return rows
 
     def _initial_value(self, scope: Scope) -> Immediate | Symbol:
         scanner = self.scanner

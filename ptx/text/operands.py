@@ -8,16 +8,19 @@ from lanewise.ptx.ir import (
     Address,
     Arguments,
     Immediate,
+    Instruction,
     Not,
     Operand,
     Pair,
     Part,
     Register,
     Sink,
+    Special,
     Symbol,
     Variable,
     Vector,
 )
+from lanewise.specs.types import TYPES, ElementType
 
 from .constants import constant, integer
 from .scanner import PtxError, Scanner, is_name
@@ -32,8 +35,14 @@ class Undeclared(PtxError):
 
 
 class OperandReader:
-    def __init__(self, scanner: Scanner, scope: Scope, opcode: str, labels_known: bool) -> None:
-        self.scanner, self.scope, self.opcode, self.labels_known = scanner, scope, opcode, labels_known
+    """The IR has no operand that needs arithmetic, such as `r+1` or `a[r]`: `before` gets instructions for it."""
+
+    def __init__(
+        self, scanner: Scanner, scope: Scope, opcode: str, modifiers: tuple[str, ...], labels_known: bool
+    ) -> None:
+        self.scanner, self.scope, self.labels_known = scanner, scope, labels_known
+        self.opcode, self.modifiers = opcode, modifiers
+        self.before: list[Instruction] = []
 
     def whole(self) -> Operand:
         """The operand that is all of the scanner's text."""
@@ -42,7 +51,10 @@ class OperandReader:
         if scanner.token == "[":
             operand = self._address()
         elif scanner.token == "(" and self.opcode == "call":
-            operand = Arguments(scanner.enclosed("()", self._simple))
+            passed = scanner.enclosed("()", self._simple)
+            operand = Arguments(
+                tuple(i for item in passed for i in (item.items if isinstance(item, Vector) else (item,)))
+            )
         else:
             operand = self._value()
             if scanner.accept("|"):
@@ -81,9 +93,26 @@ class OperandReader:
         operand = self._named()
         if isinstance(operand, Symbol) and scanner.token in ("+", "-"):
             return Symbol(operand.name, operand.offset + integer(scanner))
-        if isinstance(operand, Register) and scanner.token == "+":
-            raise scanner.unsupported("a register with an offset outside brackets is")
+        if isinstance(operand, Register | Special) and scanner.token == "+":
+            return self._sum(operand, integer(scanner))
         return operand
+
+    def _computed(self, spelling: str, element: ElementType, *sources: Operand) -> Register:
+        result = self.scope.temporary(element, self.scanner)
+        self.before.append(Instruction.of(spelling, result, *sources))
+        return result
+
+    def _sum(self, register: Register | Special, offset: int) -> Register:
+        if isinstance(register, Special):
+            bits = 64 if register.name.endswith(("64", "%globaltimer", "%gridid", "exec")) else 32
+            register = self._computed(f"mov.u{bits}", TYPES[f"u{bits}"], register)
+        element = register.type
+        if element.kind in ("float", "pred") or element.bits > 64:
+            raise self.scanner.error(f"{register.name} is a .{element}, and cannot take an offset")
+        if element.bits > 8:
+            return self._computed(f"add.u{element.bits}", element, register, Immediate(offset))
+        total = self._sum(self._computed("cvt.u32.u8", TYPES["u32"], register), offset)
+        return self._computed("cvt.u8.u32", element, total)
 
     def _negated(self, sign: str, operand: Operand) -> Not | Part:
         if isinstance(operand, Register):
@@ -117,10 +146,31 @@ class OperandReader:
         """`a[3]`: an address to mov and cvta, and the memory there to the rest."""
         self.scanner.expect("[")
         if self._at_name():
-            raise self.scanner.unsupported("an array indexed by a register is")
+            return self._indexed(array)
         offset = integer(self.scanner) * array.type.size
         self.scanner.expect("]")
         return Symbol(array.name, offset) if self.opcode in ("mov", "cvta") else Address(Symbol(array.name), offset)
+
+    def _indexed(self, array: Variable) -> Operand:
+        """`a[r+1]`. ptxas works the index out in 32 bits, and takes it as unsigned."""
+        scanner, u32, u64 = self.scanner, TYPES["u32"], TYPES["u64"]
+        index = self._named()
+        if not isinstance(index, Register) or index.type.kind in ("float", "pred"):
+            raise scanner.error(f"the index of {array.name} must be a constant or an integer register")
+        if index.type.bits != 32:
+            index = self._computed(
+                f"cvt.u32.{'s' if index.type.kind == 'signed' else 'u'}{index.type.bits}", u32, index
+            )
+        if scanner.token == "+":
+            index = self._sum(index, integer(scanner))
+        scanner.expect("]")
+        start = self._computed("mov.u64", u64, Symbol(array.name))
+        if self.opcode != "mov" and not any(word.startswith(array.space) for word in self.modifiers):
+            start = self._computed(f"cvta.{array.space}.u64", u64, start)
+        address = self._computed("mad.wide.u32", u64, index, Immediate(array.type.size), start)
+        if self.opcode not in ("mov", "cvta"):
+            return Address(address)
+        return address if "".join(self.modifiers).endswith("64") else self._computed("cvt.u32.u64", u32, address)
 
     def _address(self) -> Address:
         scanner = self.scanner
@@ -131,6 +181,7 @@ class OperandReader:
         offset = integer(scanner) if base is None or scanner.token in ("+", "-") else 0
         extra = scanner.separated(self._value) if scanner.accept(",") else ()
         scanner.expect("]")
+        scanner.accept(".unified")  # with one GPU, a unified address is the plain one
         if isinstance(base, Symbol):
             return Address(Symbol(base.name), base.offset + offset, extra)
         return Address(base, offset, extra)

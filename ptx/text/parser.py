@@ -31,7 +31,7 @@ _FUNCTION_DIRECTIVES = {
     ".blocksareclusters": 0,
     ".noreturn": 0,
 }
-_TARGET_OPTIONS = ("debug", "texmode_unified", "texmode_independent")
+_TARGET_OPTIONS = ("debug", "texmode_unified", "texmode_independent", "map_f64_to_f32")  # ptxas ignores the last
 
 
 def normalised(text: str) -> str:
@@ -112,7 +112,7 @@ class _ModuleReader:
             linkage = scanner.take()[1:] if scanner.token in LINKAGES else ""
             if scanner.token in (".entry", ".func"):
                 self._function(linkage)
-            elif scanner.token in SPACES:
+            elif scanner.token in (*SPACES, ".tex"):
                 for variable in self.declarations.variables(self.scope, linkage):
                     self.variables[variable.name] = variable
             else:
@@ -152,7 +152,7 @@ class _ModuleReader:
         function = Function(name, is_entry, parameters, results, directives=directives, linkage=linkage)
         if scanner.token != "{":
             # Only the next statement ends some of the declarations that nvcc writes.
-            if not scanner.accept(";") and not (scanner.token.startswith(".") and linkage == "extern"):
+            if not scanner.accept(";") and not scanner.token.startswith("."):
                 raise scanner.expected("'{' or ';'")
             self.functions.setdefault(name, function)
             return
@@ -176,5 +176,7 @@ class _ModuleReader:
                 if len(numbers) > most:
                     raise scanner.error(f"{directive} takes at most {most} numbers")
                 directives.append((directive[1:], numbers))
+            elif scanner.accept(".language"):  # says what the PTX was compiled from, by number or by name
+                scanner.separated(lambda: scanner.string() if scanner.token.startswith('"') else count(scanner))
             else:
                 return tuple(directives), pragmas

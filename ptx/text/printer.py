@@ -115,7 +115,7 @@ def _variable(variable: Variable | Register) -> str:
     words += (text for text in variable.attributes if not text.startswith(".ptr"))
     if variable.align:
         words.append(f".align {variable.align}")
-    words.append(f".{variable.type}")
+    words.append(f".{variable.opaque or variable.type}")
     words += (text for text in variable.attributes if text.startswith(".ptr"))
     words.append(variable.name + "".join(f"[{extent or ''}]" for extent in variable.shape))
     if variable.initialiser:

@@ -67,6 +67,12 @@ class Scope:
         self._require_new(name, scanner)
         return self._add_register(name, kind, scanner)
 
+    def temporary(self, element: ElementType, scanner: Scanner) -> Register:
+        """A register that the text does not declare."""
+        register = self._add_register(f"%t${self.names.registers}", RegisterType(element), scanner)
+        assert isinstance(register, Register)
+        return register
+
     def declare_range(self, prefix: str, count: int, kind: RegisterType, scanner: Scanner) -> None:
         if prefix in self._ranges:
             raise scanner.error(f"{prefix}<> is declared twice")

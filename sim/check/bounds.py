@@ -86,7 +86,7 @@ class Bounds(Observer):
         grid: Grid = self.grid
         launch, found = grid.launch, {}
         homes = {v.name: (v, a, r) for a, r in zip(grid.allocations, grid.staged, strict=True) for v in a.views}
-        for parameter, argument in zip(launch.kernel.parameter_offsets, launch.args, strict=True):
+        for parameter, argument in zip(grid.program.addresses.parameters, launch.args, strict=True):
             if isinstance(argument, np.ndarray) and launch.name_of(argument) in homes:
                 view, allocation, region = homes[launch.name_of(argument)]
                 holes = None

@@ -21,7 +21,7 @@ from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import Plan
-from lanewise.specs.errors import RunError
+from lanewise.specs.errors import RunError, UnsupportedError
 
 from .report import Finding, Log, Note
 from .uninitialized import Suspicion, Taint, absent_sources
@@ -144,7 +144,7 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
         machine = plan.machine(garbage)
         try:
             replace(plan, max_instructions=limit).run(machine)
-        except RunError as error:
+        except (RunError, UnsupportedError) as error:
             garbage.outcome.update(str(error).encode())
         for region in machine.grid.staged:
             garbage.outcome.update(region.bytes.data if region.written else b"")

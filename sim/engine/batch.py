@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, plain_name
+from lanewise.sim.address_map import LOCAL_START, RESERVED_SHARED_BYTES, WINDOWS, align_up, plain_name, reserved_start
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import RunError
 
@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 
 MAX_LOCAL_BYTES = 512 << 10  # for one thread, as on a GPU
 MAX_BATCH_LOCAL_BYTES = 8 << 30
+
+
+def _shared_window(machine: Machine) -> tuple[int, int]:
+    """The first address that a CTA may use, and how many. It gets the card's reserved bytes only if it means to."""
+    arch, size = machine.program.arch, machine.grid.shared_bytes
+    if machine.executable.uses_reserved_shared:
+        return 0, max(arch.shared_start + size, reserved_start(arch, size) + RESERVED_SHARED_BYTES)
+    if size and not machine.program.addresses.shared:  # with no variable to start from, it counts from 0
+        return 0, arch.shared_start + size
+    return arch.shared_start, size
 
 
 class Batch:
@@ -45,8 +55,7 @@ class Batch:
         self.cta_ids = [o * np.uint32(c) + i for o, c, i in zip(outer, launch.cluster, inner, strict=True)]
         self.live = grid.exists.repeat(self.cta_count, 0)
 
-        start = 0 if machine.executable.uses_reserved_shared else machine.program.arch.shared_start
-        size = machine.program.arch.shared_start + grid.shared_bytes - start
+        start, size = _shared_window(machine)
         self.shared_stride = align_up(size, 128)
         self.shared_rows = rows * self.shared_stride
         data = np.zeros(self.cta_count * self.shared_stride, np.uint8)
@@ -98,7 +107,7 @@ class Batch:
             names = [(placed.address - region.start, placed.variable.name) for placed in variables]
         elif region.space == "param":
             kernel = self.machine.kernel
-            names = list(zip(kernel.parameter_offsets, (p.name for p in kernel.function.parameters), strict=False))
+            names = list(zip(addresses.parameters, (p.name for p in kernel.function.parameters), strict=False))
         elif region in grid.staged:
             views = grid.allocations[grid.staged.index(region)].views
             names = [(start, name) for name, start, _ in views]

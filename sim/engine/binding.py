@@ -19,11 +19,9 @@ from lanewise.sim.isa.literals import OperandMismatch, constant
 from lanewise.sim.isa.table import Role
 from lanewise.sim.program.decode import blaming
 from lanewise.sim.program.steps import Program, Routine, Step, SymbolAddress
-from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import B128, TYPES, ElementType
 
-from .device_calls import LIBRARY
 from .spaces import Pointer
 from .specials import SPECIALS, UNREPEATABLE
 
@@ -54,14 +52,12 @@ class Executable:
         # Each routine's registers as they start. With shadows, each has a second slot for an observer's use.
         self.blank = {routine: _zeros(routine) for routine in program.routines}
         self.blank_with_shadows = {routine: zeros + [CLEAN] * len(zeros) for routine, zeros in self.blank.items()}
-        self._live: dict[tuple[int, bool], list[int]] = {}
+        self.live = lru_cache(maxsize=1024)(self._live)
 
-    def live(self, pc: int, shadows: bool) -> list[int]:
+    def _live(self, pc: int, shadows: bool) -> list[int]:
         """The slots whose values matter on entry to a step."""
-        if (pc, shadows) not in self._live:
-            slots, count = self.program.live(pc), len(self.program.steps[pc].routine.registers)
-            self._live[pc, shadows] = slots + [slot + count for slot in slots] if shadows else slots
-        return self._live[pc, shadows]
+        slots, count = self.program.live(pc), len(self.program.steps[pc].routine.registers)
+        return slots + [slot + count for slot in slots] if shadows else slots
 
     def _bind(self, step: Step) -> Bound:
         with blaming(self.program.kernel, step.instruction):
@@ -76,8 +72,6 @@ class Executable:
     def _check_callee(self, call: Call) -> None:
         name = call.target.name if isinstance(call.target, ir.Symbol) else None
         callee = next((routine for routine in self.program.routines if routine.function.name == name), None)
-        if callee and callee.function.body is None and name not in LIBRARY:
-            raise UnsupportedError(f"{name} is defined outside this module, and is not one of {', '.join(LIBRARY)}")
         if callee and len(callee.formals) != len(call.passed):
             raise OperandMismatch(f"the arguments and results are not those that {name} declares")
 

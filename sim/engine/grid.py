@@ -53,7 +53,7 @@ class Grid:
             StagedRegion(a.name, a.data, start, a.writable) for a, start in zip(self.allocations, starts, strict=True)
         ]
         self.regions |= {region.start >> WINDOW_BITS: region for region in self.staged}
-        block = pack_parameters(launch, self.allocations, starts, tensor_maps.encode)
+        block = addresses.padded(launch.kernel, pack_parameters(launch, self.allocations, starts, tensor_maps.encode))
         self.regions[WINDOWS["param"]] = Region("the parameters", "param", np.frombuffer(block, np.uint8).copy(), 0)
 
     def _place_variables(self) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from lanewise.sim.address_map import align_up, window_start
 from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.refused import require_defined
+from lanewise.sim.program.decode import blaming
 from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import RunError
 
@@ -295,7 +297,8 @@ class Scheduler:
             f"calls {address:#x}, which is no function",
         )
         callee = routines[index]
-        unknown = callee.function.body is None and callee.function.name not in LIBRARY
-        unfit = unknown or len(callee.formals) != len(lanes.step.passed)
+        with blaming(self.machine.kernel, lanes.step.instruction):
+            require_defined(callee.function)
+        unfit = len(callee.formals) != len(lanes.step.passed)
         lanes.fault(Kind.INVALID_OPERAND, unfit, f"calls {callee.function.name}, which cannot take these arguments")
         return callee

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, plain_name
+from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, generic_start, plain_name
 
 from .faults import Kind
 from .memory import ABSENT, Region, Span, locate
@@ -55,7 +55,7 @@ def resolve(
     if name in (None, "global"):
         window = (base.item(0) + address.offset) >> WINDOW_BITS
         name = name or _SPACE_OF_WINDOW.get(window, "global")
-        origin = 0 if name == "global" else window << WINDOW_BITS
+        origin = 0 if name == "global" else generic_start(name, lanes.machine.program.arch)
     else:
         window, keep = WINDOWS[name], _kept_bits(lanes, space)
     region = batch.region(window) if name != "global" or window not in _SPACE_OF_WINDOW else None
@@ -103,9 +103,9 @@ def resolve_plainly(
     mode: str,
     per_warp: bool,
 ) -> list[Span]:
-    batch, generic = lanes.batch, address.value
+    batch, generic, arch = lanes.batch, address.value, lanes.machine.program.arch
     if space not in (None, "global"):
-        generic = (generic & _kept_bits(lanes, space)) + (WINDOWS[space.partition("::")[0]] << WINDOW_BITS)
+        generic = (generic & _kept_bits(lanes, space)) + generic_start(space.partition("::")[0], arch)
     shape = (*lanes.shape[:2], generic.shape[2] if per_warp else lanes.shape[2])
     generic = np.broadcast_to(generic, shape)
     active = np.broadcast_to(True if active is None and per_warp else lanes.active if active is None else active, shape)
@@ -131,7 +131,7 @@ def resolve_plainly(
         if region is None:
             refuse(Kind.OUT_OF_BOUNDS, here, None, generic, "which is in no allocation")
             continue
-        offsets = generic - (0 if region.space == "global" else window << WINDOW_BITS) - region.start
+        offsets = generic - (0 if region.space == "global" else generic_start(region.space, arch)) - region.start
         rows: np.ndarray = _NO_ROWS
         limit, outside = region.size, np.zeros(shape, bool)
         if region.space == "shared":

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lanewise.sim.address_map import align_up
+from lanewise.sim.address_map import RESERVED_SHARED_BYTES, SHARED_GRANULE, align_up, reserved_start
 
 from .lanes import LANE, Lanes
 
@@ -50,7 +50,11 @@ def _along(axis: int) -> dict[str, Special]:
 
 
 def _total_shared(lanes: Lanes) -> int:
-    return align_up(lanes.machine.grid.shared_bytes, 128)
+    return align_up(lanes.machine.grid.shared_bytes, SHARED_GRANULE)
+
+
+def _reserved(offset: int) -> Special:
+    return _uniform(lambda lanes: reserved_start(lanes.machine.program.arch, lanes.machine.grid.shared_bytes) + offset)
 
 
 # These depend on where and when a CTA runs. They get a possible value, and a run that reads one says so.
@@ -65,17 +69,13 @@ UNREPEATABLE: dict[str, Special] = {
         (
             *(f"%pm{i}{width}" for i in range(8) for width in ("", "_64")),
             *(f"%envreg{i}" for i in range(32)),
-            *(
-                "%current_graph_exec",
-                "%reserved_smem_offset_begin",
-                "%reserved_smem_offset_0",
-                "%reserved_smem_offset_1",
-            ),
+            "%current_graph_exec",
         ),
         _uniform(lambda lanes: 0),
     ),
-    "%reserved_smem_offset_end": _uniform(lambda lanes: 0x120),
-    "%reserved_smem_offset_cap": _uniform(lambda lanes: lanes.machine.program.arch.shared_start),
+    **{f"%reserved_smem_offset_{name}": _reserved(0) for name in ("begin", "0", "1")},
+    "%reserved_smem_offset_end": _reserved(0x120),
+    "%reserved_smem_offset_cap": _reserved(RESERVED_SHARED_BYTES),
 }
 
 SPECIALS: dict[str, Special] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, window_start
+from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, generic_start
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.effects import OPAQUE, Depends, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
@@ -64,7 +64,7 @@ def unpack(op: Op, a: Array) -> list[Array]:
 @derives("start")
 def _window(op: Op) -> None:
     space = op.space.partition("::")[0]
-    op.start = 0 if space == "global" else window_start(space)
+    op.start = 0 if space == "global" else generic_start(space, op.arch)
     if op.type is TYPES["u32"]:
         raise Illegal("generic addresses have 64 bits")
 

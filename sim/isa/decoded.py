@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lanewise.ptx import flow, ir
 from lanewise.ptx.calls import Call
 from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
 from .effects import Control, Depends, Effects
@@ -73,11 +74,18 @@ def decode(instruction: ir.Instruction, arch: Architecture) -> Decoded:
     raise mismatches[0]
 
 
-def decode_function(function: ir.Function, arch: Architecture) -> Code:
-    """Each instruction that can run. The function must be known to decode."""
+def decode_function(function: ir.Function, arch: Architecture, skip_refused: bool = False) -> Code:
+    """Each instruction that can run. The function must be known to decode, bar those that are skipped."""
     blocks = flow.blocks(function)
     reached = flow.reachable([0], lambda number: blocks[number].successors)
-    return {id(i): decode(i, arch) for number in reached for i in blocks[number].instructions}
+    code = {}
+    for instruction in (i for number in reached for i in blocks[number].instructions):
+        try:
+            code[id(instruction)] = decode(instruction, arch)
+        except UnsupportedError:
+            if not skip_refused:
+                raise
+    return code
 
 
 def items_of(operand: ir.Operand) -> tuple[ir.Operand, ...]:
@@ -126,6 +134,8 @@ def _check_source(role: Role, op: Op, operand: ir.Operand | None) -> None:
         _check_address(role, operand)
     elif role.mark != "#":
         element = role.type_in(op)
+        if isinstance(operand, ir.Immediate) and element.kind == "bits" and operand.float_bits not in (0, element.bits):
+            raise OperandMismatch(f"a floating-point constant of {operand.float_bits} bits cannot be a .{element}")
         for item in _counted(role, op, operand):
             _check_value(role.name, item, element, role.loose)
     elif not isinstance(operand, ir.Immediate):

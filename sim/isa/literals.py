@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from lanewise.ptx import ir
-from lanewise.specs.types import TYPES, ElementType
+from lanewise.ptx.text.constants import as_single
+from lanewise.specs.types import ElementType
 
 
 class OperandMismatch(Exception):
@@ -13,19 +14,18 @@ class OperandMismatch(Exception):
 
 
 def constant(value: ir.Immediate, element: ElementType) -> np.ndarray:
-    """A literal as one value of `element`, in the shape of a uniform register."""
+    """A literal as one value of `element`, in the shape of a uniform register.
+
+    ptxas converts a double for an f32, and no other float: the rest give their bits, cut or extended with zeros.
+    """
     bits = value.value
     if element.kind == "pred":
         return np.full((1, 1, 1), bits != 0)
-    if element.name in ("f32", "f64") and value.float_bits != element.bits:
-        number = (
-            np.array(bits, f"u{value.float_bits // 8}").view(f"f{value.float_bits // 8}") if value.float_bits else bits
-        )
-        with np.errstate(all="ignore"):
-            return np.full((1, 1, 1), np.array(number).astype(element.carrier))
-    if value.float_bits and element.kind != "float" and (element.kind != "bits" or value.float_bits != element.bits):
-        if (element.name, value.float_bits) != ("b32", 64):
-            raise OperandMismatch(f"a floating-point constant cannot be a .{element}")
-        return constant(value, TYPES["f32"]).view(np.uint32)
-    data = (bits % (1 << element.bits)).to_bytes(element.size, "little")
+    if element.name in ("f32", "f64") and not value.float_bits:
+        return np.full((1, 1, 1), np.array(bits).astype(element.carrier))
+    if (element.name, value.float_bits) == ("f32", 64):
+        bits = as_single(value).value
+    if value.float_bits and element.kind != "bits" and element.name not in ("f32", "f64"):
+        raise OperandMismatch(f"a floating-point constant cannot be a .{element}")
+    data = (bits % (1 << min(element.bits, 64))).to_bytes(element.size, "little")
     return np.frombuffer(data, element.carrier).reshape(1, 1, 1).copy()

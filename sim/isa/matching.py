@@ -12,11 +12,15 @@ from .refused import reason_refused
 from .table import Form, Illegal, Op, forms
 
 
+class MissingFeature(UnsupportedError):
+    """The card has no such instruction, so it would not load the kernel at all."""
+
+
 @lru_cache(maxsize=1 << 14)
 def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list[tuple[Form, Op, Effects]]:
     spelling = ".".join((opcode, *modifiers))
     candidates = forms().get(opcode, [])
-    found, reasons = [], []
+    found, reasons, gates = [], [], []
     for form in candidates:
         try:
             op = form.match(modifiers, arch)
@@ -28,11 +32,13 @@ def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list
         if target := form.missing_target(op):
             gated = form.requires == target or callable(form.requires) or not modifiers
             name = opcode if gated and all(other.requires for other in candidates) else spelling
-            reasons.insert(0, f"{name} requires {target}, and the architecture is {arch}")
+            gates.append(f"{name} requires {target}, and the architecture is {arch}")
         else:
             found.append((form, op, form.effects_of(op)))
     if found:
         return found
+    if gates:
+        raise MissingFeature(gates[-1])
     if reason := reason_refused(opcode, modifiers):
         reasons.append(f"{spelling} is not modelled: {reason}")
     if not candidates:

@@ -1,5 +1,10 @@
 """The parts of the ISA that are not modelled, and why."""
 
+from lanewise.ptx.ir import Function
+from lanewise.specs.errors import UnsupportedError
+
+DRIVER_FUNCTIONS = ("vprintf", "__assertfail")  # those that engine/device_calls.py supplies
+
 REFUSED: dict[str, list[str]] = {
     "a launch has no textures": ["tex", "tld4", "txq", "istypep"],
     "a launch has no surfaces": ["suld", "sust", "sured", "suq"],
@@ -7,6 +12,13 @@ REFUSED: dict[str, list[str]] = {
     "it spans several GPUs": ["multimem", "fabric"],
     "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol", "st.bulk"],
 }
+
+
+def require_defined(callee: Function) -> None:
+    if callee.body is None and callee.name not in DRIVER_FUNCTIONS:
+        raise UnsupportedError(
+            f"{callee.name} is defined outside this module, and is not one of {', '.join(DRIVER_FUNCTIONS)}"
+        )
 
 
 def reason_refused(opcode: str, modifiers: tuple[str, ...]) -> str | None:

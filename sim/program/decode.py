@@ -1,43 +1,60 @@
 """From a kernel to its program: ptxas's rewrites, the order of the steps, liveness, and the loops that poll.
 
-Anything that is not modelled is refused here, before a thread runs.
+PTX that the card would not load is refused here. An instruction that is only not modelled becomes a step that refuses
+to run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from lanewise.ptx import flow, ir
 from lanewise.ptx.calls import Call
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import LOCAL_START, AddressMap
 from lanewise.sim.isa.decoded import Decoded, decode
-from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.effects import NO_EFFECTS, Control
 from lanewise.sim.isa.literals import OperandMismatch
+from lanewise.sim.isa.matching import MissingFeature
+from lanewise.sim.isa.refused import require_defined
+from lanewise.sim.isa.table import Form, Op
+from lanewise.sim.ptxas.old_targets import with_implied_flushing
 from lanewise.sim.ptxas.rewrite import as_assembled
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, UnsupportedError
+from lanewise.specs.evidence import Evidence
 
 from .calls import through_memory
 from .layout import lay_out
+from .liveness import Liveness
 from .spins import mark_polls
 from .steps import Program, Routine, Step, SymbolAddress
+
+if TYPE_CHECKING:
+    from lanewise.sim.engine.lanes import Lanes
+
+
+def _refuse(lanes: Lanes, op: Op) -> None:
+    raise UnsupportedError(f"{lanes.step.refusal}{lanes.whereabouts()}")
+
+
+_REFUSED = Form("refused", "", {}, _refuse, True, None, None, None, Evidence.PUBLISHED, NO_EFFECTS)
 
 
 @lru_cache(maxsize=32)
 def decode_kernel(kernel: Kernel, arch: Architecture, fmad: bool) -> Program:
     addresses = AddressMap(kernel.module, kernel.function, arch)
-    assembled = [as_assembled(function, fmad, arch) for function in addresses.functions]
-    routines = [Routine(through_memory(function)) for function, _ in assembled]
+    assembled = [as_assembled(with_implied_flushing(f, kernel.module), fmad, arch) for f in addresses.functions]
+    routines = [Routine(through_memory(function, addresses.functions)) for function, _ in assembled]
     steps: list[Step] = []
     for routine in routines:
         if routine.function.body is not None:
             lay_out(routine, len(steps), _Decoder(kernel, arch, addresses, routine).step)
             steps += routine.steps
-    live = _liveness(steps)
+    live = Liveness(steps)
     mark_polls(steps)
     return Program(kernel, arch, addresses, routines, steps, [pair for _, pairs in assembled for pair in pairs], live)
 
@@ -62,23 +79,36 @@ class _Decoder:
     def step(self, instruction: ir.Instruction, pc: int) -> Step:
         routine = self.routine
         with blaming(self.kernel, instruction):
-            found = decode(instruction, self.arch)
-            step = Step(instruction, found.form, found.op, found.effects, found.operands, routine, pc)
-            self._place_symbols(found)
-            step.spaces = dict(self._implied_spaces(found))
-            if found.effects.control is Control.CALL:
-                passed = Call.of(instruction).passed
-                step.passed = [self._address(operand) for operand in passed if isinstance(operand, ir.Symbol)]
-        step.reads = {role.name: [] for role in found.form.sources}
-        for role in found.form.sources:
-            step.reads[role.name] += map(routine.slot, found.registers(role))
-        step.writes = [routine.slot(register) for role in found.form.results for register in found.registers(role)]
-        step.next, step.written, step.control = pc + 1, instruction.line > 0, found.effects.control
+            try:
+                step = self._modelled(instruction, pc)
+            except MissingFeature:
+                raise
+            except UnsupportedError as refusal:
+                op = Op(instruction.opcode, instruction.modifiers, self.arch)
+                step = Step(instruction, _REFUSED, op, NO_EFFECTS, {}, routine, pc, refusal=str(refusal))
+        step.next, step.written, step.control = pc + 1, instruction.line > 0, step.effects.control
         if step.control is Control.RETURN and routine.function.is_entry:
             step.control = Control.EXIT
         if guard := instruction.guard:
             step.negated = isinstance(guard, ir.Not)
             step.guard = routine.slot(guard.predicate if isinstance(guard, ir.Not) else guard)
+        return step
+
+    def _modelled(self, instruction: ir.Instruction, pc: int) -> Step:
+        routine, found = self.routine, decode(instruction, self.arch)
+        step = Step(instruction, found.form, found.op, found.effects, found.operands, routine, pc)
+        self._place_symbols(found)
+        step.spaces = dict(self._implied_spaces(found))
+        if found.effects.control is Control.CALL:
+            call = Call.of(instruction)
+            for callee in self.addresses.functions:
+                if call.target == ir.Symbol(callee.name):
+                    require_defined(callee)
+            step.passed = [self._address(operand) for operand in call.passed if isinstance(operand, ir.Symbol)]
+        step.reads = {role.name: [] for role in found.form.sources}
+        for role in found.form.sources:
+            step.reads[role.name] += map(routine.slot, found.registers(role))
+        step.writes = [routine.slot(register) for role in found.form.results for register in found.registers(role)]
         return step
 
     def _place_symbols(self, found: Decoded) -> None:
@@ -111,28 +141,18 @@ class _Decoder:
         if name in routine.formals:
             index = routine.formals.index(name)
             if routine.function.is_entry:
-                return SymbolAddress("param", self.kernel.parameter_offsets[index] + symbol.offset)
+                return SymbolAddress("param", self.addresses.parameters[index] + symbol.offset)
             return SymbolAddress("local", symbol.offset, "formal", index)
         if placed := self.addresses.find(routine.function.name, name):
             space = placed.variable.space
             return SymbolAddress(space, placed.address + symbol.offset, "cta" if space == "shared" else "fixed")
         if (address := self.addresses.function_address(name)) is not None:
             return SymbolAddress(None, address + symbol.offset)
-        raise OperandMismatch(
+        for variable in (*routine.function.variables, *self.kernel.module.variables):
+            if variable.name == name and variable.opaque:
+                raise UnsupportedError(f"{name} is a .{variable.opaque}, which is not modelled")
+            if variable.name == name and variable.linkage == "extern":
+                raise UnsupportedError(f"the variable {name} is declared .extern and defined in another module")
+        raise UnsupportedError(
             f"{name} is not a variable or a device function; launching kernels from a kernel is not modelled"
         )
-
-
-def _liveness(steps: list[Step]) -> list[int]:
-    """What is live on entry to each step. Also tells each step which slots die with it."""
-
-    def bits(slots: Iterable[int]) -> int:
-        return sum(1 << slot for slot in set(slots))
-
-    used = [step.used for step in steps]
-    kills = [bits(step.writes) if step.guard is None else 0 for step in steps]
-    live = flow.liveness([step.successors for step in steps], [bits(slots) for slots in used], kills)
-    for step, slots in zip(steps, used, strict=True):
-        if step.control is Control.NONE:
-            step.dead = [slot for slot in {*slots, *step.writes} if not live[step.next] >> slot & 1]
-    return live

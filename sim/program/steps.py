@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
 from lanewise.ptx import ir
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.sim.isa.effects import Control
 from lanewise.specs.architectures import Architecture
+from lanewise.specs.errors import UnsupportedError
+
+from .liveness import Liveness
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Step(Decoded):
     ignored: frozenset[int] = frozenset()  # of a latch: the slots that its loop's idle steps write
     idle: bool = False  # see spins.py
     written: bool = True  # False for a step that the PTX does not have
+    refusal: str = ""  # why it is not modelled; it then has no operands, and executing it ends the run
 
     @property
     def used(self) -> list[int]:
@@ -107,16 +109,25 @@ class Program:
     routines: list[Routine]
     steps: list[Step]
     fused: list[tuple[ir.Instruction, ir.Instruction]]  # each multiply and add that ptxas is predicted to fuse
-    live_bits: list[int]  # for each pc, a bit for each slot whose value matters on entry
+    liveness: Liveness
 
     def live(self, pc: int) -> list[int]:
-        count = len(self.steps[pc].routine.registers)
-        bits = np.frombuffer(self.live_bits[pc].to_bytes(count // 8 + 1, "little"), np.uint8)
-        return np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist()
+        """The slots whose values matter on entry to a step."""
+        return self.liveness.at(pc)
+
+    @property
+    def peak_registers(self) -> int:
+        return self.liveness.peak
 
     @cached_property
-    def peak_registers(self) -> int:
-        return max(live.bit_count() for live in self.live_bits)
+    def refused(self) -> list[Step]:
+        """The steps that stop a run which reaches them, in the order of the text."""
+        return sorted((step for step in self.steps if step.refusal), key=lambda step: step.instruction.line)
+
+    def require_modelled(self) -> None:
+        """For whatever speaks of every path, and not only of those that one run takes."""
+        for step in self.refused:
+            raise UnsupportedError(f"{step.refusal}\n  at {self.kernel.describe(step.instruction)}")
 
     @cached_property
     def communicates(self) -> bool:

@@ -110,18 +110,21 @@ def _products(values: ReachingDefinitions, arch: Architecture) -> list[Multiplic
     for pc in set(kept) & products.keys():
         products[pc].is_needed = True
 
-    def note_uses(pc: int) -> Iterator[int]:
-        """Tells each product that `pc` reads, and gives all the instructions that it reads."""
-        for index, register in _sources(code[pc]):
-            origin = values.origin(pc, register, negations=True)
-            for source in [origin.pc] if origin else values.definitions(pc, register):
-                if product := products.get(source):
-                    if origin and index in (1, 2) and _can_take_in(code[pc], code[source]):
-                        product.uses.append(Consumer(pc, index - 1, origin.negated))
-                    else:
-                        product.is_needed = True
-                if source < len(code):
-                    yield source
+    def note_uses(value: int) -> Iterator[int]:
+        """Tells each product that an instruction or a merge reads, and gives all the values that it reads."""
+        for part in values.parts(value):
+            if part in products:
+                products[part].is_needed = True
+            yield part
+        for index, register in _sources(code[value]) if value < len(code) else ():
+            origin = values.origin(value, register, negations=True)
+            source = origin.pc if origin else values.value(value, register)
+            if product := products.get(source):
+                if origin and index in (1, 2) and _can_take_in(code[value], code[source]):
+                    product.uses.append(Consumer(value, index - 1, origin.negated))
+                else:
+                    product.is_needed = True
+            yield source
 
     live = set(flow.reachable(kept, note_uses))
     superblock = _superblocks(values, constants, live)

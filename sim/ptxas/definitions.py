@@ -1,19 +1,26 @@
 """Where the values of a function come from, as ptxas sees it.
 
 An instruction is named by its pc, an index into `ReachingDefinitions.code`, since equal ones may stand at several.
+What a register holds is a value, as in SSA form: a pc, or a merge of other values. Lists of all the instructions that
+reach each place would grow with the square of a function's length.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from lanewise.ptx import flow
 from lanewise.ptx.ir import Function, Immediate, Instruction, Operand, Register, Statement, Vector
 from lanewise.specs.types import TYPES
+
+from .dominance import Dominance, NearestDominator
+
+Fact = TypeVar("Fact")
 
 ONES = {Immediate(0x3F800000, 32): False, Immediate(0xBF800000, 32): True}  # whether each is negative
 ONES |= {Immediate(0x3FF << 52, 64): False, Immediate(0xBFF << 52, 64): True}
@@ -47,7 +54,13 @@ class ReachingDefinitions:
         for pc, instruction in enumerate(self.code):
             for register in flow.writes(instruction):
                 self.writers.setdefault(register.name, []).append(pc)
-        self._on_entry: dict[tuple[int, str], list[int]] = {}
+        # Values above the pcs: a parameter's own, that of a register never written, and then the merges.
+        self.passed, self._unwritten = len(self.code), len(self.code) + 1
+        self._merges: dict[tuple[str, str, int], int] = {}  # by register, and "guard" with a pc or "join" with a block
+        self._merged: list[tuple[str, str, int]] = []
+        self._joins: dict[str, tuple[set[int], NearestDominator]] = {}
+        self._origins: dict[tuple[int, Register, bool], Origin] = {}
+        self._sources = self.fold(lambda pc: pc)
         self._parameters = {parameter.name for parameter in function.parameters}
         self._fresh = 0
 
@@ -55,62 +68,108 @@ class ReachingDefinitions:
     def pcs(self) -> list[int]:
         return [pc for number in self.order for pc in self.spans[number]]
 
-    def definitions(self, pc: int, register: Register) -> list[int]:
-        """The instructions whose result `register` may hold just before `pc`."""
+    @cached_property
+    def _dominance(self) -> Dominance:
+        return Dominance(self.order, self.predecessors)
+
+    def value(self, pc: int, register: Register) -> int:
+        """What `register` holds just before `pc`."""
         writers = self.writers.get(register.name, [])
         if len(writers) < 2 and register.name not in self._parameters:
-            return writers
-        number = self.block_of[pc]
-        found, settled = self._last_writes(writers, self.spans[number].start, pc)
-        return found if settled else found + self._definitions_on_entry(number, register)
+            return writers[0] if writers else self._unwritten
+        return self._value(register.name, self.block_of[pc], pc)
 
-    def _last_writes(self, writers: list[int], start: int, stop: int) -> tuple[list[int], bool]:
-        """The writes in a range of code that reach its end, and whether one of them always happens."""
-        found = []
-        for index in reversed(range(bisect_left(writers, start), bisect_left(writers, stop))):
-            found.append(writers[index])
-            if self.code[writers[index]].guard is None:
-                return found, True
-        return found, False
+    def parts(self, value: int) -> list[int]:
+        """The values that a merge may be. Any other value has none."""
+        if value <= self._unwritten:
+            return []
+        name, kind, place = self._merged[value - self._unwritten - 1]
+        if kind == "guard":
+            return [place, self._value(name, self.block_of[place], place)]
+        return [self._value(name, block, self.spans[block].stop) for block in self.predecessors[place]]
 
-    def _definitions_on_entry(self, number: int, register: Register) -> list[int]:
-        key = number, register.name
-        if key not in self._on_entry:
-            found: list[int] = []
-            waiting, seen = list(self.predecessors[number]), set()
-            reaches_start = number == 0
-            while waiting:
-                if (block := waiting.pop()) not in seen:
-                    seen.add(block)
-                    span = self.spans[block]
-                    writes, settled = self._last_writes(self.writers.get(register.name, []), span.start, span.stop)
-                    found += writes
-                    if not settled:
-                        waiting += self.predecessors[block]
-                        reaches_start |= block == 0
-            # A parameter's own value counts as a definition that is no instruction: the last, empty block's pc.
-            self._on_entry[key] = found + [len(self.code)] * (reaches_start and register.name in self._parameters)
-        return self._on_entry[key]
+    def _value(self, name: str, block: int, stop: int) -> int:
+        """What a register holds once a block has run up to `stop`."""
+        writers = self.writers.get(name, [])
+        while True:
+            index = bisect_left(writers, stop) - 1
+            if index >= 0 and (pc := writers[index]) >= self.spans[block].start:
+                return self._merge(name, "guard", pc) if self.code[pc].guard else pc
+            if block not in self._dominance.parent:  # it cannot run
+                return self._unwritten
+            joins, nearest = self._joins_of(name)
+            if block in joins:
+                return self._merge(name, "join", block)
+            earlier = nearest(self._dominance.parent[block]) if block else None
+            if earlier is None:
+                return self.passed if name in self._parameters else self._unwritten
+            block, stop = earlier, self.spans[earlier].stop
+
+    def _joins_of(self, name: str) -> tuple[set[int], NearestDominator]:
+        if name not in self._joins:
+            dominance = self._dominance
+            writing = {block for pc in self.writers.get(name, ()) if (block := self.block_of[pc]) in dominance.parent}
+            joins = dominance.joins(writing)
+            self._joins[name] = joins, NearestDominator(dominance, writing | joins)
+        return self._joins[name]
+
+    def _merge(self, name: str, kind: str, place: int) -> int:
+        if (key := (name, kind, place)) not in self._merges:
+            self._merged.append(key)
+            self._merges[key] = self._unwritten + len(self._merged)
+        return self._merges[key]
+
+    def fold(
+        self, fact: Callable[[int], Fact], keep: Callable[[set[Fact]], Iterable[Fact]] = lambda facts: islice(facts, 2)
+    ) -> Callable[[int], frozenset[Fact]]:
+        """A function from a value to the facts of the definitions that it may be, of which `keep` chooses a few.
+
+        By default those are any two, which tells whether they all agree. Each merge is worked out once.
+        """
+        known: dict[int, frozenset[Fact]] = {self._unwritten: frozenset()}
+
+        def facts_of(value: int) -> frozenset[Fact]:
+            if value <= self.passed:
+                return frozenset([fact(value)])
+            if value not in known:
+                parts: dict[int, list[int]] = {}
+
+                def new_merges(merge: int) -> list[int]:
+                    parts[merge] = self.parts(merge)
+                    return [part for part in parts[merge] if part > self.passed and part not in known]
+
+                flow.reachable([value], new_merges)
+                for cycle in reversed(flow.components(parts, [value], parts)):
+                    outside = {part for merge in cycle for part in parts[merge]}.difference(cycle)
+                    facts = frozenset(keep({found for part in outside for found in facts_of(part)}))
+                    known.update(dict.fromkeys(cycle, facts))
+            return known[value]
+
+        return facts_of
 
     def definition(self, pc: int, operand: Operand) -> int | None:
         """The one unguarded instruction that `operand` comes from, if there is just one."""
-        found = self.definitions(pc, operand) if isinstance(operand, Register) else []
+        found = [*self._sources(self.value(pc, operand))] if isinstance(operand, Register) else []
         if len(found) == 1 and found[0] < len(self.code) and self.code[found[0]].guard is None:
             return found[0]
         return None
 
     def origin(self, pc: int, operand: Operand, negations: bool = False) -> Origin | None:
         """Follows an operand back through copies, and with `negations` through changes of sign too."""
-        found, negated, seen = None, False, set()
-        while (source := self.definition(pc, operand)) is not None and source not in seen:
+        found: Origin | None = None
+        copies: dict[tuple[int, Register, bool], bool] = {}  # whether each changes the sign
+        while (source := self.definition(pc, operand)) is not None:
             assert isinstance(operand, Register)
-            seen.add(source)
-            found = Origin(source, operand, negated)
+            key = source, operand, negations
+            if (found := self._origins.get(key)) or key in copies:
+                break
             step = self._copied(source, operand) or (self._signed(source) if negations else None)
+            copies[key] = bool(step and step[2])
             if step is None:
                 break
-            pc, operand, flips = step
-            negated ^= flips
+            pc, operand, _ = step
+        for key, flips in reversed(copies.items()):
+            found = self._origins[key] = found._replace(negated=found.negated ^ flips) if found else Origin(*key[:2])
         return found
 
     def _copied(self, pc: int, result: Register) -> tuple[int, Operand, bool] | None:
@@ -142,7 +201,9 @@ class ReachingDefinitions:
         match instruction.opcode, instruction.operands:
             case "neg", (_, source) if kind.name != "bf16x2":  # ptxas negates bf16x2 with an fma
                 step = pc, source, True
-            case "mul", (_, source, Immediate() as one) | (_, Immediate() as one, source) if one in ONES:
+            case "mul", (_, source, Immediate() as one) | (_, Immediate() as one, source) if (
+                one in ONES and one.float_bits >= kind.bits
+            ):
                 step = pc, source, ONES[one]
         if step and "ftz" in instruction.modifiers:  # it flushes too, unless its operand was flushed already
             before = self.definition(pc, step[1])
@@ -153,7 +214,8 @@ class ReachingDefinitions:
         """Whether `register` may change from just before `start` until just before `stop`."""
         if self.block_of[start] != self.block_of[stop] or start > stop:
             return True
-        return any(start <= pc < stop for pc in self.writers.get(register.name, ()))
+        writers = self.writers.get(register.name, [])
+        return bisect_left(writers, start) < bisect_left(writers, stop)
 
     def fresh(self, bits: int) -> Register:
         """A register that the function does not write."""

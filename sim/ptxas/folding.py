@@ -94,6 +94,10 @@ class Constants:
         self.values, self.arch = values, arch
         self.results: dict[int, int] = {}  # bits, by pc
         self._names: set[str] = set()
+        self._turn = 0  # how many instructions have been looked at
+        turns = {pc: turn for turn, pc in enumerate(values.pcs)}
+        self._last_turn = values.fold(lambda pc: turns.get(pc, -1), lambda found: sorted(found)[-1:])
+        self._held = values.fold(self.results.get)
         with np.errstate(all="ignore"):
             for pc in values.pcs:
                 instruction = values.code[pc]
@@ -101,6 +105,7 @@ class Constants:
                     case (Register(name), _, *_) if (bits := self._evaluate(pc, instruction)) is not None:
                         self.results[pc] = bits
                         self._names.add(name)
+                self._turn += 1
 
     def bits(self, pc: int, operand: Operand | None) -> int | None:
         """What a register is known to hold just before `pc`."""
@@ -109,8 +114,11 @@ class Constants:
             return None if plain is None else int(not plain)
         if not isinstance(operand, Register) or operand.name not in self._names:
             return None
-        found = {self.results.get(source) for source in self.values.definitions(pc, operand)}
-        return found.pop() if len(found) == 1 else None
+        value = self.values.value(pc, operand)
+        if any(turn >= self._turn for turn in self._last_turn(value)):
+            return None  # it comes round a loop, from an instruction that is yet to be evaluated
+        found = self._held(value)
+        return next(iter(found)) if len(found) == 1 else None
 
     def value(self, pc: int, operand: Operand, type: ElementType) -> np.ndarray | None:
         if type.bits > 64:

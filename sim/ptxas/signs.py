@@ -20,23 +20,29 @@ def merge_signs(function: Function) -> Function:
     changes: dict[int, list[Instruction]] = {}
     twins: dict[int, Register] = {}
 
-    def on_bits(pc: int, operand: Operand) -> Operand:
+    def sign_change(pc: int, operand: Operand) -> int | None:
+        """The abs or neg that an operand comes from."""
         source = values.definition(pc, operand)
         if source is None:
-            return operand
+            return None
         change = values.code[source]
         if change.spelling not in _ON_BITS or not is_plain(change, 1, 32):
-            return operand
-        if not isinstance(change.operands[1], Register) or change.operands[0] != operand:
-            return operand
-        if source not in twins:
+            return None
+        return source if isinstance(change.operands[1], Register) and change.operands[0] == operand else None
+
+    def on_bits(pc: int, operand: Operand) -> Operand:
+        chain = []  # of changes with no twin yet, each of which reads the next
+        source = first = sign_change(pc, operand)
+        while source is not None and source not in twins:
             twins[source] = values.fresh(32)
+            chain.append(source)
+            source = sign_change(source, values.code[source].operands[1])
+        for link in reversed(chain):
+            change = values.code[link]
             spelling, mask = _ON_BITS[change.spelling]
-            changes[source] = [
-                change.derived(spelling, twins[source], on_bits(source, change.operands[1]), mask),
-                change,
-            ]
-        return twins[source]
+            read = change.operands[1] if source is None else twins[source]
+            changes[link], source = [change.derived(spelling, twins[link], read, mask), change], link
+        return operand if first is None else twins[first]
 
     for pc in values.pcs:
         selection = values.code[pc]

@@ -16,7 +16,7 @@ import numpy as np
 
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.plan import Plan
-from lanewise.specs.errors import RunError
+from lanewise.specs.errors import RunError, UnsupportedError
 
 from .overlay import Overlay, OverlayRecorder, Use, move_runs, overlap
 from .pool import FORKS, in_flight, processes
@@ -32,7 +32,7 @@ _SHARED: dict[int, Plan] = {}
 class Outcome:
     uses: dict[int, Use]  # by window
     printed: list[str]
-    error: RunError | None
+    error: RunError | UnsupportedError | None
 
 
 class Abandoned(Exception):
@@ -53,7 +53,7 @@ def run_task(source: Plan | int, first: int, count: int) -> Outcome:
     error = None
     try:
         plan.run(machine, tick)
-    except RunError as stopped:
+    except (RunError, UnsupportedError) as stopped:
         error = stopped
     return Outcome({window: overlay.use() for window, overlay in overlays.items()}, machine.printed, error)
 

@@ -63,7 +63,7 @@ class Given:
             options = [f"-D{macro}" for macro in self.define or ()] + [f"-I{folder}" for folder in self.include or ()]
             kernel = compile_cuda(path, self.entry, arch or "sm_90", options=options)
         else:
-            kernel = load_ptx(path, self.entry)
+            kernel = load_ptx(path, self.entry, arch=arch or "sm_90")
         block = integers("--block", self.block) if self.block else kernel.directive("reqntid")
         if self.grid is None or block is None:
             raise InputError(f"{path} is a bare kernel, and needs {'--grid' if self.grid is None else '--block'}")

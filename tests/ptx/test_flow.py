@@ -20,8 +20,3 @@ def test_every_edge_goes_forwards_or_to_the_head_of_an_enclosing_loop(successors
     assert len(place) == len(order) and order[0][0] == 0
     for block, heads in order:
         assert all(place[after] > place[block] or after in heads for after in successors[block])
-
-
-def test_a_value_is_live_round_a_loop_until_it_is_written():
-    successors = [[1], [2], [1, 3], []]
-    assert flow.liveness(successors, uses=[0, 0b01, 0, 0b10], kills=[0b01, 0, 0b10, 0]) == [0, 0b01, 0b01, 0b10]

@@ -79,7 +79,7 @@ class _Prover:
 
         from .witness import Witnesses
 
-        Plan.of(world.launch, world.arch.name, [0])  # refuses PTX that is illegal or not modelled, by name and line
+        Plan.of(world.launch, world.arch.name, [0]).program().require_modelled()
         self.world, self.timeout, self.only = world, timeout, only
         self.executor = SymbolicExecutor(world)
         self.witnesses = Witnesses(world, world.arch.name, only)

@@ -130,6 +130,8 @@ class SymbolicLaunch:
         for placed in (*self.map.globals, *self.map.constants, *self.map.shared):
             size = self.shared_bytes if placed.is_dynamic else placed.variable.size
             self._add(MemoryObject(placed.variable.name, placed.variable.space, placed.address, size))
+        if not self.map.shared and bounds(self.shared_bytes)[1]:  # with no variable, a kernel counts from address 0
+            self._add(MemoryObject("shared memory", "shared", 0, self.shared_bytes))
         for parameter, offset in zip(self.kernel.parameters, self.kernel.parameter_offsets, strict=True):
             place = MemoryObject(parameter.name, "param", offset, parameter.size)
             self._variables[self.kernel.name, parameter.name] = self._add(place)
