@@ -45,10 +45,10 @@ def test_operands_are_resolved():
     assert kernel.parameter_offsets == (0, 64, 192)
 
 
-def test_initialisers_are_flat_and_padded():
+def test_initialisers_are_flat():
     variables = {variable.name: variable for variable in parse(EVERYTHING).variables}
     assert variables["rows"].shape == (2, 3)
-    assert [item.value for item in variables["rows"].initialiser] == [1, -2, 0, 16, 8, 3]
+    assert [item.value for item in variables["rows"].initialiser] == [1, -2, 16, 8, 3]
     assert variables["low_bytes"].initialiser[1] == Symbol("rows", 1, generic=True, byte=1)
     assert variables["pair"].alignment == 8
 
@@ -70,7 +70,8 @@ def test_names_in_nested_scopes_are_kept_apart():
         ("(.u64) -1 >> 63", Immediate(1)),
         ("-1 < 1U", Immediate(0)),
         ("!0 ? 0x10 : 5", Immediate(16)),
-        ("-9223372036854775808", Immediate(-(2**63))),
+        ("-9223372036854775808 >> 62", Immediate(2)),
+        ("(1 ? -1 : 1U) >> 60", Immediate(-1)),
         ("-0f3F800000", Immediate(0xBF800000, 32)),
         ("0d7FF0000000000001", Immediate(0x7FF0000000000001, 64)),
         ("1.0 / 4.", Immediate(0x3FD0000000000000, 64)),
