@@ -11,6 +11,7 @@ import numpy as np
 
 from lanewise.ptx.launches.arrays import as_array, raw_bytes
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import is_extension
 
 _ELEMENTS_SHOWN = 5
@@ -92,6 +93,7 @@ class Difference:
         ) or Difference.__str__(self)
 
 
+@in_default_mode
 def compare(actual: Mapping[str, Any], expected: Mapping[str, Any], reference: str = "expected") -> Difference:
     """Compares every buffer of `expected` with the one of the same name in `actual`."""
     differing, compared = [], 0
@@ -124,6 +126,7 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.itemsize <= 8 and (dtype.kind == "f" or (is_extension(dtype) and "float" in dtype.name))
 
 
+@in_default_mode
 def ulps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """How many floats of their type lie from each of `a` to each of `b`. The two zeros count as one."""
     bits = [np.asarray(x).view(f"u{x.itemsize}").astype(np.uint64) for x in (a, b)]
@@ -132,6 +135,7 @@ def ulps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where((bits[0] ^ bits[1]) & sign, high + low, high - low)
 
 
+@in_default_mode
 def show(value: np.generic) -> str:
     """A value with its bits: "1.5 (0x3fc00000)"."""
     return f"{value!s} (0x{value.tobytes()[::-1].hex()})"

@@ -14,6 +14,7 @@ from lanewise.specs.architectures import Architecture, architecture
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, arithmetic
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.fragments import MMAS
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import TYPES, ElementType
 
 from .numerics.tensor.products import Product, double_product, float_product, integer_product, padded
@@ -24,6 +25,7 @@ _OPERANDS |= {np.dtype(ml_dtypes.int4): TYPES["s4"], np.dtype(ml_dtypes.uint4): 
 _ELEMENTS_AT_ONCE = 1 << 20  # of small matrices in a batch, which grow when they are padded to whole tiles
 
 
+@in_default_mode
 def mma(a: Any, b: Any, c: Any, arch: str = "sm_80", instruction: str = "mma") -> np.ndarray:
     """a[..., M, K] @ b[..., K, N] + c[..., M, N], as a chain of `instruction` ("mma" or "wgmma") gives it on `arch`.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.host import in_default_mode
 
 from .engine.binding import bind
 from .engine.grid import Grid
@@ -40,6 +42,7 @@ class Plan:
     batch_clusters: int = 1
 
     @staticmethod
+    @in_default_mode
     def of(
         launch: Launch,
         arch: str,
@@ -59,6 +62,7 @@ class Plan:
             raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
         plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
         program = bind(plan.program()).program  # which checks the operands
+        _warn_of_wide_arrays(launch, program)
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         # Every step goes through the registers, and only some through part of the shared memory.
         needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes) // 2
@@ -67,6 +71,7 @@ class Plan:
         count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly
         return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)
 
+    @in_default_mode
     def program(self) -> Program:
         return decode_kernel(self.launch.kernel, architecture(self.arch), self.launch.fmad)
 
@@ -84,15 +89,31 @@ class Plan:
             self, clusters=self.clusters[first * self.batch_clusters : (first + count) * self.batch_clusters]
         )
 
+    @in_default_mode
     def machine(self, observer: Observer | None = None) -> Machine:
         return Machine(Grid(self.launch, bind(self.program())), observer)
 
+    @in_default_mode
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         Scheduler(machine, self._batches(), self.max_instructions, tick).run()
 
     def _batches(self) -> Iterator[tuple[int, np.ndarray]]:
         for number in range(self.batch_count):
             yield number, np.array(self.part(number, 1).clusters)
+
+
+def _warn_of_wide_arrays(launch: Launch, program: Program) -> None:
+    for position, array in enumerate(launch.args):
+        if isinstance(array, np.ndarray) and array.itemsize == 8:
+            from .check.element_types import misread_parameters
+
+            dtype = {"f": "float64", "i": "int64"}.get(array.dtype.kind, "")
+            if step := misread_parameters(program).get((position, dtype)):
+                warnings.warn(
+                    f"{launch.name_of(array)} is {dtype}, as numpy makes arrays by default, but the kernel takes its "
+                    f"elements to be narrower; convert it with astype\n  at {launch.kernel.describe(step.instruction)}",
+                    stacklevel=1,
+                )
 
 
 def positive(name: str, value: Any) -> int:

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.specs.host import in_default_mode
 
 from .engine.grid import Grid
 from .engine.machine import Machine
@@ -63,6 +64,7 @@ def simulate(
     return run
 
 
+@in_default_mode
 def run_quietly(
     launch: Launch,
     arch: str,

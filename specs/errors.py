@@ -17,5 +17,13 @@ class UnsupportedError(LanewiseError, ValueError):
     """The input is well formed, but lanewise does not model it or the architecture lacks it."""
 
 
+class SetupError(LanewiseError):
+    """The machine is at fault, and not the kernel: it lacks memory, a tool, or a card that works."""
+
+
 class RunError(LanewiseError):
     """A run ended early: the kernel is at fault, trapped, or went past a limit."""
+
+
+def out_of_memory(error: MemoryError) -> SetupError:
+    return SetupError(f"out of memory: {error}" if str(error) else "out of memory")

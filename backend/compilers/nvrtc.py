@@ -13,6 +13,7 @@ from lanewise.ptx.kernel import Kernel, decode, read_text
 from lanewise.ptx.text.parser import normalised
 from lanewise.specs.architectures import target_number
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 
 from .ptxas import toolkit_folders
 
@@ -39,6 +40,7 @@ _HEADERS = {name: f"#pragma once\n{text}\n" for stem, text in _STAND_INS.items()
 _CUB_PARTS = ("block/block_*.cuh", "warp/warp_*.cuh", "thread/thread_*.cuh")
 
 
+@in_default_mode
 def compile_cuda(
     source: str | os.PathLike[str], entry: str | None = None, arch: str = "sm_90", *, options: Sequence[str] = ()
 ) -> Kernel:

@@ -22,12 +22,14 @@ from lanewise.ptx.launches.tensor_map import SWIZZLES, TensorMap
 from lanewise.ptx.launches.values import Scratch
 from lanewise.specs.architectures import WARP_SIZE, target_number
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.host import in_default_mode
 
 _FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp64": np.float64}
 _TF32_ELEMENT = 11  # in Triton's metadata for a tensor descriptor
 _lock = threading.Lock()
 
 
+@in_default_mode
 def triton_launch(
     fn: Any, grid: Any, /, *args: Any, arch: str = "sm_90", fmad: bool | None = None, **constants: Any
 ) -> Launch:

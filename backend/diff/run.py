@@ -11,6 +11,7 @@ from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.simulate import Run, simulate
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.specs.host import in_default_mode
 
 from .first_difference import FirstDifference
 from .locate import Survey, find_first_difference
@@ -32,6 +33,7 @@ class Diff(Difference):
         return "\n".join((f"{self.sides[0]} and {self.sides[1]} differ", self.details(), *found, *notes))
 
 
+@in_default_mode
 def diff(
     launch: Launch,
     arch: str | None = None,

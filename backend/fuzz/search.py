@@ -18,6 +18,7 @@ from lanewise.backend.pipeline import in_parallel
 from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import LanewiseError
+from lanewise.specs.host import in_default_mode
 
 from .builder import build
 from .programs import RandomProgram, programs, size
@@ -93,6 +94,7 @@ def _is_the_optimisers(launch: Launch, difference: Difference, sides: Sides) -> 
     return all((twin.buffers[b.name] == b.actual)[b.mask].all() for b in difference.buffers)
 
 
+@in_default_mode
 def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, job: tuple[int, int]) -> Round:
     number, count = job
     batch, inputs_seen = Round(), set[int]()

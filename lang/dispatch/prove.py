@@ -11,6 +11,7 @@ from lanewise.ptx.ir import Operand, Register, Symbol
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError
 from lanewise.specs.fragments import MATRIX_COUNTS
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.layouts.expressions import names_in, parse_expression
 from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.types import TYPES, ElementType, element_type
@@ -30,6 +31,7 @@ ALIGNMENT = 16
 _INT32 = (-(2**31), 2**31 - 1)
 
 
+@in_default_mode
 def prove_copy(
     destination: Layout | str,
     source: Layout | str,

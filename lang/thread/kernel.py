@@ -24,10 +24,12 @@ from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.arrays import as_array
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import methods_in_default_mode
 
 MAX_ELEMENTS = i32.limits[1]  # indices have 32 bits
 
 
+@methods_in_default_mode
 class KernelFunction(Decorated):
     """A thread-level kernel, ready to be compiled for an architecture and a set of constants."""
 

@@ -17,6 +17,7 @@ from lanewise.ptx.launches.arrays import as_array, is_array
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.host import methods_in_default_mode
 
 from .arrays import AliasGroup, Array
 from .errors import TileTypeError, TileUnsupportedFeatureError
@@ -27,6 +28,7 @@ _MAX_EXTENT = 1 << 30  # so that the corner of a tile has 32 bits
 _KNOWN_FACTOR = 256  # a kernel is compiled for the powers of two, up to this, that divide its extents and strides
 
 
+@methods_in_default_mode
 class TileKernel(Decorated):
     """A tile kernel. It is compiled for its arguments' types, ranks, alignments and unit strides, and its constants."""
 

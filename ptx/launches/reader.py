@@ -17,6 +17,7 @@ import numpy as np
 from lanewise.ptx.kernel import Kernel, decode
 from lanewise.ptx.limits import MAX_DESCRIPTION_BYTES, MAX_PTX_BYTES, MAX_UNPACKED_BYTES
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError, UnsupportedError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import named_dtype
 
 from .arrays import raw_bytes
@@ -42,6 +43,7 @@ def from_bytes(data: bytes) -> Launch:
     return _read(io.BytesIO(data), "the launch file")
 
 
+@in_default_mode
 def _read(file: str | IO[bytes], name: str) -> Launch:
     try:
         with zipfile.ZipFile(file) as archive:

@@ -13,6 +13,7 @@ import numpy as np
 from lanewise.ptx.ir import Variable
 from lanewise.ptx.limits import MAX_SCRATCH_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import is_extension
 
 from .arrays import as_array, is_array
@@ -95,6 +96,7 @@ def with_arrays(argument: Argument, replace: Callable[[np.ndarray], np.ndarray])
     return argument
 
 
+@in_default_mode
 def convert(value: Any, parameter: Variable, what: str) -> Argument:
     """`value` as an argument of exactly the parameter's size. `what` names the parameter in errors."""
     if isinstance(value, bytes | bytearray | np.void | ctypes.Structure):

@@ -17,6 +17,7 @@ import numpy as np
 
 from lanewise.ptx.limits import MAX_DESCRIPTION_BYTES, MAX_UNPACKED_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import is_extension
 
 from .arrays import raw_bytes
@@ -72,6 +73,7 @@ def to_bytes(launch: Launch) -> bytes:
     return file.getvalue()
 
 
+@in_default_mode
 def _write(launch: Launch, file: IO[bytes], compression: int, limit: float) -> None:
     arrays, views = _inputs(launch)
     is_recorded = launch.has_current_recording

@@ -8,6 +8,7 @@ from dataclasses import replace
 from lanewise.ptx.ir import Function, Module, Statement, Symbol, Variable
 from lanewise.ptx.limits import MAX_PTX_BYTES
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 
 from .body import BodyReader, read_pragma
 from .constants import count
@@ -39,6 +40,7 @@ def normalised(text: str) -> str:
     return text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n").replace("\r", "\n")
 
 
+@in_default_mode
 def parse(text: str) -> Module:
     if not isinstance(text, str):
         raise InputTypeError(f"PTX is text, not {type(text).__name__}")

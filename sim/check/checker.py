@@ -13,6 +13,7 @@ from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan
 from lanewise.sim.program.steps import Program
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import RunError
+from lanewise.specs.host import in_default_mode
 
 from .advice import Advice
 from .bounds import Bounds
@@ -33,6 +34,7 @@ from .uninitialized import Uninitialized
 from .wgmma import WgmmaRules
 
 
+@in_default_mode
 def check(
     launch: Launch, arch: str = "sm_90", *, ctas: Ctas | None = None, max_instructions: int = MAX_INSTRUCTIONS
 ) -> Report:

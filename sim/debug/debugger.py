@@ -17,6 +17,7 @@ from lanewise.ptx.text.printer import print_instruction
 from lanewise.sim.engine.faults import Fault
 from lanewise.sim.plan import MAX_INSTRUCTIONS, Plan, positive
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import methods_in_default_mode
 from lanewise.specs.layouts.layout import Layout
 
 from . import operands
@@ -67,6 +68,7 @@ def _own_copy(launch: Launch) -> Launch:
     return twin
 
 
+@methods_in_default_mode
 class Debugger:
     """Follows one warp, while the others run as they do in `simulate`.
 

@@ -8,6 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from lanewise.specs.host import methods_in_default_mode
+
 from .threads import ranges
 
 _CUT_BITS_SHOWN = 12
@@ -43,6 +45,7 @@ class Addition:
         return sum(term.kept for term in self.terms)
 
 
+@methods_in_default_mode
 @dataclass(frozen=True, repr=False)
 class SumExplanation:
     title: str

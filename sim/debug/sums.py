@@ -23,6 +23,7 @@ from lanewise.specs.architectures import ARCHITECTURES, Architecture, architectu
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.evidence import Evidence
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import TYPES, ElementType
 
 from .explanation import Addend, Addition, SumExplanation
@@ -54,6 +55,7 @@ def _values(bits: np.ndarray, element: ElementType) -> np.ndarray:
         return decode(bits, element) if element.kind == "float" else bits.view(dtype_of(element)).astype(np.int64)
 
 
+@in_default_mode
 def explain_mma(
     a: Any, b: Any, c: Any, index: tuple[int, ...], arch: str = "sm_80", instruction: str = "mma"
 ) -> SumExplanation:

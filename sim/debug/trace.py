@@ -22,6 +22,7 @@ from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import TYPES, ElementType
 
 from .places import find_breakpoint
@@ -42,6 +43,7 @@ class _Write:
     old: np.ndarray | None  # of mbarriers, which an instruction may only look at
 
 
+@in_default_mode
 def trace(
     launch: Launch,
     emit: Callable[[str], None],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing
 import sys
@@ -22,12 +23,14 @@ class Compiled(Generic[Result]):
     def dispatcher(self) -> Any:
         import numba
 
+        from .code_cache import CodeCache
+
         _announce_compilation()
         options = {"nogil": True, "fastmath": False, "error_model": "numpy", **self._options}
-        try:
-            return numba.njit(cache=True, **options)(self.py_func)
-        except RuntimeError:  # no folder for the cache can be written
-            return numba.njit(**options)(self.py_func)
+        dispatcher = numba.njit(**options)(self.py_func)
+        with contextlib.suppress(RuntimeError):  # no folder for the cache can be written
+            dispatcher._cache = CodeCache(self.py_func)  # as `cache=True` does
+        return dispatcher
 
     @property
     def _numba_type_(self) -> Any:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lanewise.ptx.launches.launch import Launch
-from lanewise.specs.errors import LanewiseError
+from lanewise.specs.errors import LanewiseError, out_of_memory
+from lanewise.specs.host import in_default_mode
 
 from .pool import in_flight
 
@@ -34,8 +35,11 @@ def each_launch(
         yield future.result()
 
 
+@in_default_mode
 def _attempt(job: Callable[..., Result], subject: Any, *arguments: Any) -> Result | LanewiseError:
     try:
         return subject if isinstance(subject, LanewiseError) else job(subject, *arguments)
     except LanewiseError as error:
         return error
+    except MemoryError as error:
+        return out_of_memory(error)

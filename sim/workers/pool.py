@@ -7,13 +7,15 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-from lanewise.specs.errors import RunError
+from lanewise.specs.errors import SetupError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,11 +23,24 @@ Result = TypeVar("Result")
 FORKS = sys.platform == "linux"  # elsewhere, forking is not safe
 
 
+def serve_parent(parent: int) -> None:
+    """Makes this process leave Ctrl-C to its parent, and end when the parent does, however that comes about."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        known = multiprocessing.parent_process()  # Windows does not give an orphan another parent
+        while os.getppid() == parent and (known is None or known.is_alive()):
+            time.sleep(0.25)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="lanewise watchdog", daemon=True).start()
+
+
 @contextmanager
 def processes(workers: int) -> Iterator[Executor]:
     """A pool that Ctrl-C, or any error, ends at once."""
     context = multiprocessing.get_context("fork" if FORKS else "spawn")
-    pool = ProcessPoolExecutor(workers, context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    pool = ProcessPoolExecutor(workers, context, serve_parent, (os.getpid(),))
     try:
         with warnings.catch_warnings():
             # The other threads are numpy's idle BLAS pool, which the workers never use.
@@ -33,7 +48,7 @@ def processes(workers: int) -> Iterator[Executor]:
             pool.submit(int).result()  # the workers start here
         yield pool
     except BrokenExecutor:
-        raise RunError("a worker process died, perhaps for lack of memory; try fewer workers") from None
+        raise SetupError("a worker process died, perhaps for lack of memory; try fewer workers") from None
     finally:
         for process in list(getattr(pool, "_processes", {}).values()):
             process.kill()

@@ -4,6 +4,10 @@ import sys as _sys
 
 import lazy_loader as _lazy_loader
 
+from .specs.host import DefaultModeImports as _DefaultModeImports
+
+_sys.meta_path.insert(0, _DefaultModeImports)
+
 # The public names are those of __init__.pyi. Each loads its part when first used, so importing lanewise is quick.
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 

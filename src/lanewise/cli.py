@@ -2,11 +2,14 @@
 
 import pkgutil
 import sys
+import traceback
+import warnings
 from importlib import import_module
 
 import typer
 
-from lanewise.specs.errors import LanewiseError, RunError
+from lanewise.specs.errors import LanewiseError, RunError, out_of_memory
+from lanewise.specs.host import in_default_mode
 
 from . import commands
 from .options import BAD_INPUT
@@ -27,9 +30,15 @@ def build() -> typer.Typer:
     return app
 
 
+@in_default_mode
 def main(arguments: list[str] | None = None) -> None:
     try:
-        build()(arguments, prog_name="lanewise")
-    except (LanewiseError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+            build()(arguments, prog_name="lanewise")
+    except (LanewiseError, OSError, MemoryError, ImportError) as error:  # a library may not fit in memory either
+        print(f"error: {out_of_memory(error) if isinstance(error, MemoryError) else error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, RunError) else BAD_INPUT)
+    except Exception:
+        traceback.print_exc()  # a fault of lanewise's own; Python's exit code would mean a finding
+        sys.exit(BAD_INPUT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 MAX_MADE_BYTES = 8 << 30
 FORMS = "FILE.npy[:TYPE], zeros:TYPE:SHAPE, random:TYPE:SHAPE[:SEED], a number, or null"
+_FILE = re.compile(r"(.*\.npy)(?::(\w+))?", re.IGNORECASE)
 
 Case = Annotated[Path, typer.Argument(help="A launch file, or a .ptx or .cu file.")]
 
@@ -47,6 +49,12 @@ class Given:
         None
     )
     include: Annotated[list[str] | None, typer.Option("-I", metavar="FOLDER", help="Headers for a .cu file.")] = None
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Those that arrays are read from, by the buffer's name."""
+        named = (_name_and_value(text, position) for position, text in enumerate(self.arg or ()))
+        return {name: Path(file[1]) for name, value in named if (file := _FILE.fullmatch(value))}
 
     def launch(self, path: Path, arch: str | None = None) -> Launch:
         from lanewise.ptx.kernel import load_ptx
@@ -76,10 +84,23 @@ class Given:
         return Launch(kernel, grid, block, values, self.shared_bytes, cluster, self.fmad, buffers=buffers)
 
 
-def _argument(text: str, position: int) -> tuple[str, Any]:
+def refuse_overwriting(target: Path, inputs: Iterable[Path]) -> None:
+    if any(is_same_file(target, path) for path in inputs):
+        raise InputError(f"{target} is an input, and would be overwritten; save to another place")
+
+
+def is_same_file(path: Path, other: Path) -> bool:
+    return path.exists() and other.exists() and path.samefile(other)
+
+
+def _name_and_value(text: str, position: int) -> tuple[str, str]:
     named = re.fullmatch(r"\s*(?:([A-Za-z_]\w*)\s*=\s*)?(.*?)\s*", text, re.DOTALL)
     assert named
-    name, value = named[1] or f"arg{position}", named[2]
+    return named[1] or f"arg{position}", named[2]
+
+
+def _argument(text: str, position: int) -> tuple[str, Any]:
+    name, value = _name_and_value(text, position)
     try:
         return name, _value(value, position)
     except InputError as error:
@@ -89,7 +110,7 @@ def _argument(text: str, position: int) -> tuple[str, Any]:
 def _value(text: str, position: int) -> Any:
     if text.lower() in ("null", "none", "nullptr"):
         return None
-    if file := re.fullmatch(r"(.*\.npy)(?::(\w+))?", text, re.IGNORECASE):
+    if file := _FILE.fullmatch(text):
         return _loaded(Path(file[1]), file[2])
     if made := re.fullmatch(r"(zeros|random):(\w+):(\d{1,12}(?:[x,]\d{1,12}){0,7})(?::(\d{1,18}))?", text):
         shape = tuple(map(int, re.split("[x,]", made[3])))

@@ -66,6 +66,34 @@ def test_a_bare_kernel_runs_on_files_zeros_and_numbers(command):
     assert not lw.Launch.load("case.zip").buffers["y"].any()
 
 
+@pytest.mark.parametrize("options", ["--out .", "--out link", "--save y.npy", "--save scale.ptx"])
+def test_an_input_is_never_overwritten(command, options):
+    np.save("y.npy", np.ones(32, np.int32))
+    Path("link").symlink_to(".")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    code, text = command(f"run scale.ptx --grid 1 --block 32 -a x=zeros:i32:32 -a y=y.npy -a 1 {options}")
+    assert code == 2 and "is an input, and would be overwritten" in text
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_results_may_be_saved_beside_an_input_that_did_not_change(command):
+    np.save("x.npy", np.ones(32))
+    assert command("run scale.ptx --grid 1 --block 32 -a x=x.npy:i32 -a y=zeros:i32:32 -a 5 --out .")[0] == 0
+    assert np.load("x.npy").dtype == np.float64 and (np.load("y.npy") == 5).all()
+
+
+@pytest.mark.parametrize("name", ["run", "check"])
+def test_running_out_of_memory_is_an_error_and_no_finding(command, monkeypatch, name):
+    monkeypatch.setattr("lanewise.sim.plan.Plan.run", lambda *_: np.zeros(1 << 60, np.uint8))
+    code, text = command(name, GOOD)
+    assert code == 2 and "error: out of memory: Unable to allocate" in text and "Traceback" not in text
+
+
+def test_a_warning_is_a_plain_line(command):
+    code, text = command("run scale.ptx --grid 1 --block 32 -a x=zeros:f64:32 -a zeros:u32:32 -a 1")
+    assert code == 0 and "warning: x is float64" in text and ".py" not in text
+
+
 def test_random_arguments_follow_their_seeds(command):
     def made(first):
         command(f"run scale.ptx --grid 1 --block 1 -a x={first} -a y=random:bf16:64 -a 1 --save case.zip")

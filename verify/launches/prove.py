@@ -9,6 +9,7 @@ from lanewise.ptx.ir import Instruction
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.address_map import RANK_SHIFT, window_start
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.verify.errors import Unfollowable
 from lanewise.verify.proof import Proof, conjunction, given, named
 from lanewise.verify.terms.evaluation import Point, evaluate, smallest, substitute
@@ -63,6 +64,7 @@ def prove_launch(
     return prove_world(world, timeout)
 
 
+@in_default_mode
 def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lanewise.inputs import Case, Given
+from lanewise.inputs import Case, Given, is_same_file, refuse_overwriting
 from lanewise.options import (
     Arch,
     Cases,
@@ -48,7 +48,9 @@ def run(
     from lanewise.sim.simulate import simulate
 
     launch = given.launch(case, arch)
+    inputs = [case, *given.files.values()]
     if save:
+        refuse_overwriting(save, inputs)
         launch.save(save)
     before = {name: array.tobytes() for name, array in launch.buffers.items()}
     started = time.perf_counter()
@@ -58,15 +60,21 @@ def run(
     print(f"{launch.kernel.name}: ran on a simulated {arch} in {time.perf_counter() - started:.2f} s")
     if str(result):
         print(f"note: {result}")
-    for name, array in launch.buffers.items():
-        if array.tobytes() != before[name]:
-            print(f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=24)}")
+    changed = {name: array for name, array in launch.buffers.items() if array.tobytes() != before[name]}
+    for name, array in changed.items():
+        print(f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=24)}")
     if out:
         from lanewise.ptx.launches.writer import save_array
 
+        targets = {name: out / f"{name}.npy" for name in launch.buffers}
+        for name, file in given.files.items():
+            if name not in changed and is_same_file(file, targets[name]):
+                del targets[name]  # it is there already
+        for target in targets.values():
+            refuse_overwriting(target, inputs)
         out.mkdir(parents=True, exist_ok=True)
-        for name, array in launch.buffers.items():
-            save_array(array, out / f"{name}.npy")
+        for name, target in targets.items():
+            save_array(launch.buffers[name], target)
 
 
 def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[int, str]:

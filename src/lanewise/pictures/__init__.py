@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from lanewise.specs.host import in_default_mode
+
 from . import notebook
 from .model import Picture
 
 __all__ = ["Picture", "show"]
 
 
+@in_default_mode
 def show(
     thing: Any,
     *,

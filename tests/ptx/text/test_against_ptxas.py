@@ -16,6 +16,7 @@ from support.ptx_text import HEADER, kernel_of, module_text
 
 EXAMPLES = int(os.environ.get("LANEWISE_EXAMPLES", 20))
 INTEGERS = "0 1 2 3 7 31 63 64 65 1U 64U 017 0b101 0xFFFFFFFF 4294967296 WARP_SZ 0x7FFFFFFFFFFFFFFF 9223372036854775808"
+SIGNS = "|| && | ^ & == != < > <= >= << >> >> >> + - *"
 DOUBLES = "0.0 1.0 .1 3. 2.5e10 1e-40 7e-46 3.4028235677973366e38 0d3FF0000010000001 (0f3FC00000)"
 
 
@@ -25,9 +26,7 @@ def integer(draw, depth):
 
     if depth == 0:
         return draw.choice(["", "", "-"]) + draw.choice(INTEGERS.split())
-    sign = draw.choice(
-        ["||", "&&", "|", "^", "&", "==", "!=", "<", ">", "<=", ">=", "<<", ">>", ">>", ">>", "+", "-", "*"]
-    )
+    sign = draw.choice(SIGNS.split())
     return draw.choice(
         [
             *[lambda: f"{inner()} {sign} {inner()}"] * 5,
