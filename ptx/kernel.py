@@ -22,8 +22,11 @@ from .text.parser import normalised, parse
 from .text.printer import print_instruction, print_module
 from .text.scanner import NAME
 
-_LIBRARY = re.compile(r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust)[/\\]")
+_LIBRARY = re.compile(
+    r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust|triton[/\\]language)[/\\]"
+)
 _ENTRY = re.compile(rf"^[ \t]*(?:\.(?:visible|weak)\s+)?\.entry\s+({NAME})", re.M | re.A)
+_TARGET = re.compile(r"^[ \t]*\.target\s+(sm_[0-9]{2,3}[af]?)\b", re.M)
 _LONGEST_QUOTE = 120
 
 
@@ -48,8 +51,7 @@ class Kernel:
     @classmethod
     def from_text(cls, ptx: str, entry: str | None = None, source: str | None = None) -> Kernel:
         module = parse(ptx)
-        entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
-        return cls(module, entries[_find_entry(entries, entry)], normalised(ptx), source)
+        return cls(module, find_entry(module, entry), normalised(ptx), source)
 
     @classmethod
     def from_module(cls, module: Module, entry: str | None = None, source: str | None = None) -> Kernel:
@@ -130,30 +132,37 @@ def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = N
 
     Where cuobjdump's output has the kernel for several targets, it is the one that the driver gives the card `arch`.
     """
+    return Kernel.from_text(read_ptx(path_or_text, arch, entry), entry)
+
+
+def read_ptx(path_or_text: str | bytes | os.PathLike[str], arch: str, entry: str | None = None) -> str:
+    """The text of one module. Of those in cuobjdump's output, it is the best for `arch` that has the entry."""
     target_number(arch)
+    texts = modules_in(normalised(_text(path_or_text)))
+    if len(texts) == 1:
+        return texts[0]
+    modules = {module: _ENTRY.findall(module) for module in texts}
+    entries = dict.fromkeys(name for names in modules.values() for name in names)
+    fitting = [module for module, names in modules.items() if entries.keys() <= set(names)]
+    if entry is not None or not fitting:
+        entry = _entry_name(entries, entry)
+        fitting = [module for module, names in modules.items() if entry in names]
+
+    def fitness(module: str) -> tuple[bool, int, str]:
+        found = _TARGET.search(module)
+        return (runs_on(found[1], arch), target_number(found[1]), found[1]) if found else (False, 0, "")
+
+    return max(fitting, key=fitness)
+
+
+def _text(path_or_text: str | bytes | os.PathLike[str]) -> str:
     if isinstance(path_or_text, bytes):
-        text = decode(path_or_text)
-    elif not isinstance(path_or_text, str | os.PathLike):
+        return decode(path_or_text)
+    if not isinstance(path_or_text, str | os.PathLike):
         raise InputTypeError(f"load_ptx takes a path or PTX text, not {type(path_or_text).__name__}")
-    elif isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
-        text = path_or_text
-    else:
-        text = read_text(Path(path_or_text))
-    modules = modules_in(normalised(text))
-    if len(modules) == 1:
-        return Kernel.from_text(modules[0], entry)
-    homes: dict[str, list[str]] = {}
-    for module in modules:
-        for name in _ENTRY.findall(module):
-            homes.setdefault(name, []).append(module)
-    entry = _find_entry(homes, entry)
-    kernels = [Kernel.from_text(module, entry) for module in homes[entry]]
-
-    def fitness(kernel: Kernel) -> tuple[bool, int, str]:
-        target = kernel.module.target
-        return runs_on(target, arch), target_number(target), target
-
-    return max(kernels, key=fitness)
+    if isinstance(path_or_text, str) and re.search(r"[\r\n]|\.version\s|^\s*$", path_or_text):
+        return path_or_text
+    return read_text(Path(path_or_text))
 
 
 def decode(data: bytes) -> str:
@@ -177,7 +186,12 @@ def _shortened(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _find_entry(entries: Collection[str], name: str | None) -> str:
+def find_entry(module: Module, name: str | None) -> Function:
+    entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
+    return entries[_entry_name(entries, name)]
+
+
+def _entry_name(entries: Collection[str], name: str | None) -> str:
     if not entries:
         raise InputError("the PTX defines no .entry")
     if name is None:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
-from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, architecture
-from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.architectures import WARP_SIZE, architecture, simulated_architecture
+from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
 
 from .engine.binding import bind
 from .engine.grid import Grid
+from .engine.heap import Heap
 from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.scheduler import Scheduler
@@ -40,6 +41,7 @@ class Plan:
     clusters: range | np.ndarray  # the numbers of those to run
     max_instructions: int
     batch_clusters: int = 1
+    heap: Heap | None = None  # memory beyond the launch's own
 
     @staticmethod
     @in_default_mode
@@ -52,15 +54,13 @@ class Plan:
     ) -> Plan:
         if not isinstance(launch, Launch):
             raise InputTypeError(f"a Launch is needed, not a {type(launch).__name__}")
-        if not architecture(arch).simulated:
-            names = " and ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
-            raise UnsupportedError(f"kernels run on {names}; for {arch} only lanewise.mma is modelled")
+        card = simulated_architecture(arch)
         size = math.prod(launch.cluster)
         clusters = range(math.prod(launch.grid) // size) if ctas is None else _clusters_of(launch, ctas)
         threads = -(-math.prod(launch.block) // WARP_SIZE) * WARP_SIZE * size
         if len(clusters) * threads > MAX_THREADS:
             raise InputError(f"the grid has over {MAX_THREADS:,} threads; choose some of its CTAs with `ctas`")
-        plan = Plan(launch, str(architecture(arch)), clusters, positive("max_instructions", max_instructions))
+        plan = Plan(launch, card.name, clusters, positive("max_instructions", max_instructions))
         program = bind(plan.program()).program  # which checks the operands
         _warn_of_wide_arrays(launch, program)
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
@@ -90,8 +90,8 @@ class Plan:
         )
 
     @in_default_mode
-    def machine(self, observer: Observer | None = None) -> Machine:
-        return Machine(Grid(self.launch, bind(self.program())), observer)
+    def machine(self, observer: Observer | None = None, marks_reads: bool = False) -> Machine:
+        return Machine(Grid(self.launch, bind(self.program()), self.heap, marks_reads), observer)
 
     @in_default_mode
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:

@@ -21,7 +21,7 @@ class SetupError(LanewiseError):
     """The machine is at fault, and not the kernel: it lacks memory, a tool, or a card that works."""
 
 
-class RunError(LanewiseError):
+class RunError(LanewiseError, RuntimeError):
     """A run ended early: the kernel is at fault, trapped, or went past a limit."""
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import LOCAL_START, RESERVED_SHARED_BYTES, WINDOWS, align_up, plain_name, reserved_start
-from lanewise.specs.architectures import WARP_SIZE
+from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, plain_name, reserved_start
+from lanewise.specs.architectures import RESERVED_SHARED_BYTES, WARP_SIZE
 from lanewise.specs.errors import RunError
 
 from .barriers import ClusterBarrier, CtaBarriers
@@ -73,7 +73,7 @@ class Batch:
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:
             return self.shared
-        return self.local if window == WINDOWS["local"] else self.machine.grid.regions.get(window)
+        return self.local if window == WINDOWS["local"] else self.machine.grid.region(window)
 
     def make_room(self, frame: Frame) -> None:
         """Grows every thread's local memory to hold `frame`."""

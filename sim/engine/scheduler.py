@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lanewise.sim.address_map import align_up, window_start
+from lanewise.sim.address_map import align_up
 from lanewise.sim.isa.effects import Control
 from lanewise.sim.isa.refused import require_defined
 from lanewise.sim.program.decode import blaming
@@ -289,14 +289,9 @@ class Scheduler:
             lanes.observer.enter(group)
 
     def _callee(self, lanes: Lanes, address: int) -> Routine:
-        routines = self.machine.program.routines
-        index, rest = divmod(address - window_start("function"), 16)
-        lanes.fault(
-            Kind.INVALID_OPERAND,
-            bool(rest) or not 0 < index < len(routines),
-            f"calls {address:#x}, which is no function",
-        )
-        callee = routines[index]
+        callee = self.machine.program.callees.get(address)
+        lanes.fault(Kind.INVALID_OPERAND, callee is None, f"calls {address:#x}, which is no function")
+        assert callee is not None
         with blaming(self.machine.kernel, lanes.step.instruction):
             require_defined(callee.function)
         unfit = len(callee.formals) != len(lanes.step.passed)

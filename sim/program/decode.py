@@ -32,6 +32,7 @@ from .layout import lay_out
 from .liveness import Liveness
 from .spins import mark_polls
 from .steps import Program, Routine, Step, SymbolAddress
+from .subwords import mark_subword_atomics
 
 if TYPE_CHECKING:
     from lanewise.sim.engine.lanes import Lanes
@@ -53,6 +54,7 @@ def decode_kernel(kernel: Kernel, arch: Architecture, fmad: bool) -> Program:
     for routine in routines:
         if routine.function.body is not None:
             lay_out(routine, len(steps), _Decoder(kernel, arch, addresses, routine).step)
+            mark_subword_atomics(routine)
             steps += routine.steps
     live = Liveness(steps)
     mark_polls(steps)
@@ -145,6 +147,8 @@ class _Decoder:
             return SymbolAddress("local", symbol.offset, "formal", index)
         if placed := self.addresses.find(routine.function.name, name):
             space = placed.variable.space
+            if space == "global":
+                return SymbolAddress(space, symbol.offset, "variable", self.addresses.globals.index(placed))
             return SymbolAddress(space, placed.address + symbol.offset, "cta" if space == "shared" else "fixed")
         if (address := self.addresses.function_address(name)) is not None:
             return SymbolAddress(None, address + symbol.offset)
