@@ -1,18 +1,22 @@
 """What can go wrong outside lanewise."""
 
-from lanewise.specs.errors import InputError, LanewiseError
+from lanewise.specs.errors import InputError, LanewiseError, SetupError
 
 
 class GpuError(LanewiseError):
     """The driver refused a launch, or the kernel faulted, wrote astray or ran out of time."""
 
 
-class NoGpuError(GpuError):
+class CardError(GpuError, SetupError):
+    """The card or its driver cannot do its part, whatever the kernel."""
+
+
+class NoGpuError(CardError):
     """This machine cannot run kernels: it lacks cuda-python, the driver or a card."""
 
 
-class MissingToolError(LanewiseError):
-    """ptxas, NVRTC or Triton is not installed."""
+class MissingToolError(SetupError):
+    """ptxas, NVRTC or Triton is not installed, or not in a release that will do."""
 
 
 class CompileError(InputError):

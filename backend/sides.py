@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.values import Scratch
 from lanewise.sim.simulate import Run, run_quietly
 from lanewise.specs.architectures import Architecture, architecture
-from lanewise.specs.errors import UnsupportedError
+from lanewise.specs.errors import LanewiseError, SetupError, UnsupportedError
 
-from .compilers.ptxas import assemble, assembler
-from .gpu.run import card, run_cubin, run_on_gpu
+from .errors import CardError
+from .gpu.run import card, cubin_for, provenance, run_cubin, run_on_gpu
 
 _GPU_SECONDS = 20  # our kernels take microseconds, but other processes share the card
 
@@ -33,7 +35,7 @@ class Sides:
     def with_gpu(cls, arch: str | None = None, timeout: float = _GPU_SECONDS, workers: int | None = 1) -> Sides:
         gpu = card()
         own = _simulated(arch or gpu.arch)
-        about = {"gpu": gpu.name, "arch": gpu.arch, "assembler": assembler(False)}
+        about = provenance(_least_launch(gpu.arch), gpu)
         return cls(own, partial(run_on_gpu, timeout=timeout), about, own, _run_unoptimised, workers=workers)
 
     @classmethod
@@ -42,6 +44,18 @@ class Sides:
         reference = partial(run_quietly, arch=second.name, workers=workers)
         about, common = {"gpu": f"simulated {second}", "arch": second.name}, min(first, second, key=lambda a: a.number)
         return cls(first, reference, about, common, labels=(arch, other), workers=workers)
+
+    @classmethod
+    def with_tried_gpu(cls) -> Sides:
+        """For a long run, in which a machine that can run no kernel would otherwise show as many mismatches."""
+        sides = cls.with_gpu()
+        try:
+            sides.reference(_least_launch(sides.about["arch"]))
+        except SetupError:
+            raise
+        except LanewiseError as error:
+            raise CardError(f"a kernel that does nothing cannot be run on the {sides.name}: {error}") from None
+        return sides
 
     def simulator(self, launch: Launch) -> Run:
         return run_quietly(launch, self.arch.name, self.workers)
@@ -58,7 +72,8 @@ class Sides:
         """Keeps the reference's answers with the launch, and leaves its arrays alone."""
         twin = launch.copy()
         self.reference(twin)
-        launch.recorded, launch.notes["recorded"] = dict(twin.buffers), self.about
+        launch.recorded = dict(twin.buffers)
+        launch.notes["recorded"] = provenance(launch, card()) if self.is_card else self.about
 
     def simulated(self, launch: Launch) -> Launch:
         twin = launch.copy()
@@ -66,8 +81,14 @@ class Sides:
         return twin
 
 
+def _least_launch(arch: str) -> Launch:
+    """In the version of PTX that the suite and the fuzzer write, so that it gets the same assembler."""
+    text = f".version 8.7\n.target {arch}\n.address_size 64\n.visible .entry k(.param .u64 x) {{ ret; }}"
+    return Launch(Kernel.from_text(text), 1, 1, [Scratch(4)])
+
+
 def _run_unoptimised(launch: Launch) -> None:
-    run_cubin(launch, assemble(launch.kernel.ptx, launch.kernel.module.target, optimise=False), _GPU_SECONDS)
+    run_cubin(launch, cubin_for(launch, card(), optimise=False), _GPU_SECONDS)
 
 
 def _simulated(name: str) -> Architecture:

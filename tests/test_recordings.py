@@ -73,7 +73,7 @@ def stand_in(monkeypatch, answers):
     monkeypatch.setattr(record, "ahead", in_order)
     monkeypatch.setattr(record, "card", lambda: type("Card", (), {"name": "stand-in", "arch": "sm_90"}))
     monkeypatch.setattr(record, "cubin_for", lambda launch, card: b"")
-    monkeypatch.setattr(record, "assembler", lambda fmad: "none")
+    monkeypatch.setattr(record, "provenance", lambda launch, card: {"gpu": card.name, "arch": card.arch})
     monkeypatch.setattr(record, "run_cubin", run)
 
 

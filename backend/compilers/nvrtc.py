@@ -15,7 +15,7 @@ from lanewise.specs.architectures import target_number
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
 
-from .ptxas import toolkit_folders
+from .toolkits import include_folders
 
 _INSTALL = "install lanewise with its `cuda` extra"
 _LINES_QUOTED = 30
@@ -60,7 +60,7 @@ def compile_cuda(
         raise InputError("the CUDA source holds a NUL character")
 
     nvrtc, major = _load()
-    folders = _include_folders(major)
+    folders = include_folders(major)
     flags = [f"--gpu-architecture={arch.replace('sm', 'compute')}", *_FLAGS, *options]
     flags += [f"-I{folder}" for folder in (*([path.absolute().parent] if path else []), *folders)]
     name = str(path.absolute()) if path else "kernel.cu"
@@ -77,12 +77,6 @@ def _load() -> tuple[Any, int]:
         return nvrtc, nvrtc.nvrtcVersion()[1]
     except (RuntimeError, OSError):
         raise MissingToolError(f"NVRTC is not installed; {_INSTALL}") from None
-
-
-def _include_folders(major: int) -> list[Path]:
-    """Without the wheels of another major release, whose headers this NVRTC may not understand."""
-    homes = [home for home in toolkit_folders() if not re.fullmatch(rf"cu(?!{major})\d+", home.name)]
-    return [folder for home in homes for folder in (home / "include", home / "include/cccl") if folder.is_dir()]
 
 
 def _cub_header(folders: list[Path]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from numpy.random import Generator
 from lanewise.backend.pipeline import in_parallel
 from lanewise.backend.sides import Sides
 from lanewise.specs.architectures import Architecture
-from lanewise.specs.errors import InputError, LanewiseError
+from lanewise.specs.errors import InputError, LanewiseError, SetupError
 
 from . import matrices, scalars
 from .kernel_builder import THREADS, Case, Probe
@@ -68,6 +68,8 @@ def _run_kernel(sides: Sides, seed: int, lanes: int, keep: Path | None, name: st
     try:
         sides.record(case.launch)
         report = judge(case, sides)
+    except SetupError:
+        raise
     except LanewiseError as error:
         return SuiteReport(errors={name: str(error)}, kernels=1)
     if keep and not report.passed:

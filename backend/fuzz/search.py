@@ -17,7 +17,7 @@ from lanewise.backend.compare import Difference, compare
 from lanewise.backend.pipeline import in_parallel
 from lanewise.backend.sides import Sides
 from lanewise.ptx.launches.launch import Launch
-from lanewise.specs.errors import LanewiseError
+from lanewise.specs.errors import LanewiseError, SetupError
 from lanewise.specs.host import in_default_mode
 
 from .builder import build
@@ -25,6 +25,7 @@ from .programs import RandomProgram, programs, size
 
 BATCH = 25
 _LEAST_STATEMENTS = 10
+_HOST_ERRORS = (SetupError, OSError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,12 @@ def search(
 
 
 def find_mismatch(launch: Launch, sides: Sides) -> Mismatch | None:
-    """Every program is well defined, so an error on either side is a mismatch too."""
+    """Every program is well defined, so an error on either side is a mismatch too, unless it is the machine's."""
     try:
         sides.record(launch)
         difference = compare(sides.simulated(launch).buffers, launch.recorded or {}, sides.name)
+    except _HOST_ERRORS:
+        raise
     except Exception as error:
         side = "simulator" if launch.recorded else sides.name
         return Mismatch(launch, f"the {side} failed with {type(error).__name__}: {error}")
@@ -89,6 +92,8 @@ def _is_the_optimisers(launch: Launch, difference: Difference, sides: Sides) -> 
     twin = launch.copy()
     try:
         sides.unoptimised(twin)
+    except SetupError:
+        raise
     except (LanewiseError, CalledProcessError):
         return False
     return all((twin.buffers[b.name] == b.actual)[b.mask].all() for b in difference.buffers)
@@ -138,13 +143,20 @@ def _run_batch(sides: Sides, seed: int, deadline: float, shrink_seconds: float, 
     def agree(program: RandomProgram) -> None:
         if time.time() > deadline or (batch.programs == count and not batch.mismatch):
             raise _Finished
-        if shrink(program, batch.mismatch) if batch.mismatch else explore(program):
+        try:
+            differs = shrink(program, batch.mismatch) if batch.mismatch else explore(program)
+        except _HOST_ERRORS as error:
+            raise _Finished from error
+        if differs:
             raise _Differs
 
     try:
         agree()
-    except (_Differs, _Finished):
+    except _Differs:
         pass
+    except _Finished as end:
+        if end.__cause__ and not batch.mismatch:
+            raise end.__cause__ from None
     except Flaky:
         if batch.mismatch is None:
             raise

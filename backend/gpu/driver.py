@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import math
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from lanewise.backend.errors import GpuError, NoGpuError
+from lanewise.backend.errors import CardError, GpuError, NoGpuError
 
+_EXCLUSIVE_PROCESS = 3  # a CUcomputemode
+# The errors for which no kernel is to blame.
+_SETUP_ERRORS = re.compile(
+    r"CUDA_ERROR_(OUT_OF_MEMORY|INVALID_IMAGE|NO_BINARY_FOR_GPU|DEVICE_|ECC_|NVLINK_|SYSTEM_|MPS_|OPERATING_SYSTEM"
+    r"|NOT_PERMITTED|NOT_INITIALIZED|DEINITIALIZED|CALL_REQUIRES_NEWER_DRIVER|UNSUPPORTED_PTX_VERSION)"
+)
 _PORTABLE_CLUSTER = 8
 _TENSOR_MAP_BYTES = 128
 _TENSOR_MAP_TYPES = {
@@ -33,6 +40,7 @@ class Card:
     arch: str  # "sm_90"
     shared_bytes: int  # the most that one CTA may have
     driver: str  # the CUDA version that the driver supports
+    exclusive: bool = False  # its compute mode allows one process
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,12 @@ class Driver:
         if status != driver.CUresult.CUDA_SUCCESS:
             raise NoGpuError(f"the NVIDIA driver does not start: {status.name}")
         self._device = self._call("cuDeviceGet", 0)
-        self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", self._device))
+        try:
+            self._call("cuCtxSetCurrent", self._call("cuDevicePrimaryCtxRetain", self._device))
+        except GpuError as error:
+            card = self.card()
+            held = "; its compute mode allows one process, and another may hold it" * card.exclusive
+            raise CardError(f"the {card.name} cannot be opened{held}: {error}") from None
         self._memory: list[tuple[int, int]] = []
 
     def card(self) -> Card:
@@ -89,10 +102,12 @@ class Driver:
 
         name = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode(errors="replace")
         arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
-        version = self._call("cuDriverGetVersion")
-        return Card(
-            name, arch, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), f"{version // 1000}.{version % 1000 // 10}"
-        )
+        exclusive = attribute("COMPUTE_MODE") == _EXCLUSIVE_PROCESS
+        return Card(name, arch, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), self._version(), exclusive)
+
+    def _version(self) -> str:
+        _, version = self.api.cuDriverGetVersion()
+        return f"{version // 1000}.{version % 1000 // 10}"
 
     def upload(self, images: list[bytes]) -> list[int]:
         """Replaces the launch's memory with these images, and returns their addresses."""
@@ -172,7 +187,7 @@ class Driver:
                 raise GpuError(f"the kernel was stopped at its time limit of {timeout:g} s")
             time.sleep(min(waited / 8, 0.01))
         if status != self.api.CUresult.CUDA_SUCCESS:
-            raise GpuError(f"the kernel faulted on the GPU: {self._explain(status)}")
+            raise self._error("the kernel faulted on the GPU", status)
         self._call("cuCtxSynchronize")  # flushes the kernel's printf
 
     def _free(self) -> None:
@@ -182,9 +197,12 @@ class Driver:
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self.api, name)(*arguments)
         if status != self.api.CUresult.CUDA_SUCCESS:
-            raise GpuError(f"{name} failed: {self._explain(status)}")
+            raise self._error(f"{name} failed", status)
         return results[0] if results else None
 
-    def _explain(self, status: Any) -> str:
+    def _error(self, what: str, status: Any) -> GpuError:
         _, text = self.api.cuGetErrorString(status)
-        return f"{status.name} ({text.decode()})" if text else status.name
+        message = f"{what}: {status.name} ({text.decode()})" if text else f"{what}: {status.name}"
+        if _SETUP_ERRORS.match(status.name):
+            return CardError(f"{message}, with a driver for CUDA {self._version()}")
+        return GpuError(message)

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lanewise.backend.compare import compare
-from lanewise.backend.compilers.ptxas import assembler
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import InputError, LanewiseError
 
-from .run import DEFAULT_TIMEOUT, card, check_timeout, cubin_for, run_cubin
+from .run import DEFAULT_TIMEOUT, card, check_timeout, cubin_for, provenance, run_cubin
 
 DEFAULT_RUNS = 3
 
@@ -34,7 +33,7 @@ def record(launch: Launch, timeout: float = DEFAULT_TIMEOUT, runs: int = DEFAULT
 
     recording = launch.copy()
     recording.recorded = answers = dict(run().buffers)
-    recording.notes["recorded"] = {"gpu": gpu.name, "arch": gpu.arch, "assembler": assembler(launch.fmad)}
+    recording.notes["recorded"] = provenance(launch, gpu)
     if runs > 1:
         repeatable = not any(compare(run().buffers, answers) for _ in range(runs - 1))
         recording.notes["recorded"]["repeatable"] = repeatable

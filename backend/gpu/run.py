@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
 
-from lanewise.backend.compilers.ptxas import assemble
+from lanewise.backend.compilers.ptxas import assemble, assembler
 from lanewise.backend.errors import GpuError, NoGpuError
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
@@ -20,6 +21,7 @@ from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
 from .driver import Card, Job, TiledMap
+from .relay import Borrowed, Relay
 from .worker import Worker
 
 DEFAULT_TIMEOUT = 60.0
@@ -29,11 +31,12 @@ _GUARD = hashlib.shake_128(b"guard").digest(4096)
 
 _lock = threading.RLock()
 _worker: Worker | None = None
+_relay: Relay | None = None
 
 
 def card() -> Card:
     """The GPU that launches run on. Raises NoGpuError, which says what is missing."""
-    return _current_worker().card
+    return _relay.card if _relay and _relay.is_inherited else _current_worker().card
 
 
 def has_gpu() -> bool:
@@ -77,7 +80,7 @@ def check_timeout(timeout: float) -> None:
         raise InputError(f"timeout is a number of seconds, above 0 and up to {_MAX_TIMEOUT:.0f}, not {timeout!r}")
 
 
-def cubin_for(launch: Launch, gpu: Card) -> bytes:
+def cubin_for(launch: Launch, gpu: Card, optimise: bool = True) -> bytes:
     target = launch.kernel.module.target
     needed, present = target_number(target), target_number(gpu.arch)
     where = f"the {gpu.name} is {gpu.arch}"
@@ -89,13 +92,18 @@ def cubin_for(launch: Launch, gpu: Card) -> bytes:
         raise GpuError(f"clusters require sm_90, and {where}")
     if launch.shared_bytes > gpu.shared_bytes:
         raise GpuError(f"shared_bytes is {launch.shared_bytes}, but the {gpu.name} gives a CTA {gpu.shared_bytes}")
-    return assemble(launch.kernel.ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad)
+    return assemble(launch.kernel.ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad, optimise, gpu.driver)
+
+
+def provenance(launch: Launch, gpu: Card) -> dict[str, str]:
+    """What a recording of the launch says of how it was made."""
+    program = assembler(gpu.arch, gpu.driver, launch.kernel.ptx, launch.fmad)
+    return {"gpu": gpu.name, "arch": gpu.arch, "assembler": program}
 
 
 def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
     kernel, memory = launch.kernel, allocations(launch)
-    with _lock:
-        worker = _current_worker()
+    with _turn() as worker:
         starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
         addresses = [start + len(_guard_before(a)) for start, a in zip(starts, memory, strict=True)]
         packed = pack_parameters(launch, memory, addresses, lambda *given: worker.call("encode", _tiled(*given)))
@@ -112,11 +120,24 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
             allocation.data[:] = result
 
 
+def _turn() -> AbstractContextManager[Worker | Borrowed]:
+    """The card, for one launch."""
+    return _relay.borrow() if _relay and _relay.is_inherited else _own_turn()
+
+
+@contextmanager
+def _own_turn() -> Iterator[Worker]:
+    with _lock:
+        yield _current_worker()
+
+
 def _current_worker() -> Worker:
-    global _worker
+    global _worker, _relay
     with _lock:
         if _worker is None or not _worker.is_usable:
             _worker = Worker()
+            if _worker.card.exclusive and _relay is None:
+                _relay = Relay(_worker.card, _own_turn)
         return _worker
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from lanewise.backend.errors import GpuError
+from lanewise.backend.errors import CardError, GpuError
+from lanewise.sim.workers.pool import serve_parent
 
 from .driver import Card, Driver
 
@@ -24,7 +24,7 @@ class Worker:
         self._owner = os.getpid()
         self._connection, theirs = Pipe()
         # Not multiprocessing: it would fork the caller's CUDA state, or run the caller's script again.
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._owner)]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
@@ -40,13 +40,13 @@ class Worker:
         try:
             self._connection.send((method, arguments))
             if not self._connection.poll(seconds + _PATIENCE):
-                raise GpuError(f"the driver did not answer in {seconds + _PATIENCE:g} s")
+                raise CardError(f"the driver did not answer in {seconds + _PATIENCE:g} s")
             result = self._connection.recv()
             if isinstance(result, GpuError):
                 raise result
         except (EOFError, OSError):
             self.close()
-            raise GpuError(f"the process that holds the GPU died, with status {self._process.returncode}") from None
+            raise CardError(f"the process that holds the GPU died, with status {self._process.returncode}") from None
         except BaseException:
             self.close()
             raise
@@ -68,13 +68,13 @@ def _serve(connection: Connection) -> None:
             driver = driver or Driver()
             result = getattr(driver, method)(*arguments)
         except Exception as error:
-            connection.send(error if isinstance(error, GpuError) else GpuError(f"{method} failed: {error!r}"))
+            connection.send(error if isinstance(error, GpuError) else CardError(f"{method} failed: {error!r}"))
             return
         connection.send(result)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what Ctrl-C ends
+    serve_parent(int(sys.argv[2]))
     with contextlib.suppress(EOFError, OSError):
         _serve(Connection(int(sys.argv[1])))
     os._exit(0)  # a normal exit would wait for a kernel that is still running

@@ -30,7 +30,7 @@ def checked_settings(arch: str | None, check: bool, diff: bool, save: str | os.P
 
         gpu = card()
         release()
-        find_ptxas()
+        find_ptxas(gpu.arch, gpu.driver)
         if arch and simulated_architecture(arch).name != gpu.arch:
             raise InputError(f"{arch} cannot be compared with the {gpu.name}, which is {gpu.arch}")
         arch = gpu.arch

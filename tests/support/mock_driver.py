@@ -1,22 +1,26 @@
 """Stands in for cuda.bindings.driver in the worker process. The environment variable MOCK_GPU says what it does.
 
 Memory is the host's. A launch stores 7 in the word at its first parameter, or at an offset from it.
+MOCK_LOCK names a file that stands for a card in exclusive-process mode.
 """
 
 import ctypes
+import fcntl
 import os
 from enum import IntEnum
 from types import SimpleNamespace
 
 MODE, _, DETAIL = os.environ.get("MOCK_GPU", "").partition(":")
 
-CUresult = IntEnum("CUresult", "CUDA_SUCCESS CUDA_ERROR_NO_DEVICE CUDA_ERROR_NOT_READY CUDA_ERROR_ILLEGAL_ADDRESS")
+_ERRORS = "NO_DEVICE NOT_READY ILLEGAL_ADDRESS DEVICE_UNAVAILABLE OUT_OF_MEMORY INVALID_IMAGE"
+CUresult = IntEnum("CUresult", ["CUDA_SUCCESS", *(f"CUDA_ERROR_{name}" for name in _ERRORS.split())])
 CUdevice_attribute = SimpleNamespace(
-    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=7 if MODE == "old" else 9,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR={"old": 7, "a100": 8}.get(MODE, 9),
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=0,
+    CU_DEVICE_ATTRIBUTE_COMPUTE_MODE=3 if "MOCK_LOCK" in os.environ else 0,
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN=1 << 16,
 )
-CUfunction_attribute = None
+CUfunction_attribute = SimpleNamespace(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=0)
 CUlaunchConfig = SimpleNamespace
 OK = CUresult.CUDA_SUCCESS
 _memory, _launches = [], []
@@ -39,7 +43,22 @@ def cuDeviceGetAttribute(attribute, device):
     return OK, attribute
 
 
+def cuDevicePrimaryCtxRetain(device):
+    if "MOCK_LOCK" in os.environ:
+        try:
+            fcntl.flock(os.open(os.environ["MOCK_LOCK"], os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE, None
+    return OK, None
+
+
+def cuModuleLoadData(cubin):
+    return (CUresult.CUDA_ERROR_INVALID_IMAGE if MODE == "bad image" else OK), None
+
+
 def cuMemAlloc(size):
+    if MODE == "fills up" and _launches:
+        return CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
     _memory.append(ctypes.create_string_buffer(size))
     return OK, ctypes.addressof(_memory[-1])
 

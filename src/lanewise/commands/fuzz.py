@@ -1,4 +1,4 @@
-"""The commands that hold the simulator to a card: fuzz and conform."""
+"""The commands that hold the simulator to a card: fuzz, conform and measure."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import tempfile
 import time
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lanewise.options import Scheduler, Workers, executor_at
+from lanewise.options import Scheduler, Workers, executor_at, launch_files
 from lanewise.specs.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def _sides(arch: str | None, against: str | None, executor: Executor | None = No
         return Sides.with_simulator(arch or "sm_90", against)
     if arch:
         raise InputError("--arch goes with --against; otherwise the simulator models the GPU that is present")
-    return executor.submit(Sides.with_gpu).result() if executor else Sides.with_gpu()
+    return executor.submit(Sides.with_tried_gpu).result() if executor else Sides.with_tried_gpu()
 
 
 def _check_folder(folder: Path) -> None:
@@ -134,4 +135,29 @@ def conform(
     raise typer.Exit(0 if report.passed else 1)
 
 
-COMMANDS = [fuzz, conform]
+def measure(
+    paths: Annotated[list[Path] | None, typer.Argument(help="Recorded launches to run too, or their folders.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("measurements.zip"),
+    sample: Annotated[bool, typer.Option("--sample", help="Try each thing on a few inputs only.")] = False,
+    kernels: Annotated[list[str] | None, typer.Option(help="Only the suite's kernels named like this.")] = None,
+    against: Against = None,
+    arch: OwnArch = None,
+    workers: Workers = None,
+) -> None:
+    """Measure all that is only inferred for the GPU, and write one file to send back. Exit code 1 if any differs."""
+    from lanewise.backend.measure.run import Measurement
+
+    if output.exists():
+        raise InputError(f"{output} exists; move it, or give another --output")
+    if against and not sample:
+        raise InputError("--against goes with --sample, as a simulated card would take hours over every input")
+    _check_folder(output.parent)
+    launches, sides = launch_files(paths or []), _sides(arch, against)
+    measurement = Measurement(sides, launches, kernels, sample, workers, partial(print, flush=True))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    print(f"{sides.arch} against the {sides.name}", flush=True)
+    measurement.write(output)
+    raise typer.Exit(0 if measurement.agrees else 1)
+
+
+COMMANDS = [fuzz, conform, measure]

@@ -1,6 +1,8 @@
 """The worker process and everything around it, on a mock driver."""
 
+import json
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -8,8 +10,13 @@ import pytest
 import lanewise as lw
 from lanewise.backend.errors import CompileError, GpuError, NoGpuError
 from lanewise.backend.gpu import record, run as gpu
+from lanewise.backend.gpu.worker import Worker
+from lanewise.backend.pipeline import in_parallel
 from lanewise.cli import main
+from lanewise.sim.workers.pool import FORKS
+from lanewise.specs.errors import SetupError
 from support import mock_driver
+from support.paths import RECORDINGS
 from support.ptx_text import over_array
 
 KERNEL = over_array("st.global.u32 [%at], 7;")
@@ -25,7 +32,8 @@ def mock_gpu(tmp_path, monkeypatch):
     shutil.copy(mock_driver.__file__, package / "driver.py")
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setattr(gpu, "assemble", lambda *_: b"cubin")
-    monkeypatch.setattr(record, "assembler", lambda fmad: "mock")
+    monkeypatch.setattr(gpu, "assembler", lambda *_: "mock")
+    monkeypatch.setattr(gpu, "_relay", None)
     gpu.release()
     yield lambda mode: monkeypatch.setenv("MOCK_GPU", mode)
     gpu.release()
@@ -95,6 +103,77 @@ def test_bits_that_change_from_run_to_run_are_noted(mock_gpu):
     recording = record.record(launch_over(np.zeros(1, np.uint32)))
     assert recording.notes["recorded"]["repeatable"] is False
     assert "different bits from run to run" in str(lw.diff(recording, against="recorded"))
+
+
+def second_word_after_a_launch(size):
+    x = np.zeros(size, np.uint32)
+    try:
+        lw.run_on_gpu(launch_over(x))
+    except GpuError as error:
+        return str(error)
+    return int(x[1])
+
+
+@pytest.mark.skipif(not FORKS, reason="workers are forked")
+def test_workers_take_turns_at_a_card_in_exclusive_process_mode(mock_gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOCK_LOCK", str(tmp_path / "lock"))
+    mock_gpu("fault")
+    assert gpu.card().exclusive
+    mock_gpu("stray:4")
+    results = list(in_parallel(second_word_after_a_launch, range(2, 22), workers=3))
+    assert results.count(7) == 19 and "ILLEGAL_ADDRESS" in max(map(str, results), key=len)
+    with pytest.raises(SetupError, match="allows one process, and another may hold it"):
+        Worker()
+
+
+COMMANDS = {
+    "fuzz": ["fuzz", "--programs", "2", "--seed", "1"],
+    "conform": ["conform", "brev_*", "--lanes", "128"],
+    "measure": ["measure", "--sample", "--kernels", "brev_*"],
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize(
+    ("mode", "cause"),
+    [
+        ("bad image", "INVALID_IMAGE (as planned), with a driver for CUDA 13.0"),
+        ("fills up", "OUT_OF_MEMORY"),
+        ("fault", "a kernel that does nothing cannot be run"),
+    ],
+)
+def test_a_fault_of_the_set_up_is_an_error_and_no_mismatch(mock_gpu, capsys, monkeypatch, tmp_path, name, mode, cause):
+    mock_gpu(mode)
+    monkeypatch.chdir(tmp_path)
+    code, output = command(capsys, *COMMANDS[name], "--workers", "1")
+    assert code == 2 and cause in output and "mismatch" not in output and "differ" not in output
+    if (name, mode) == ("measure", "fills up"):
+        report = json.loads(zipfile.Path("measurements.zip", "report.json").read_text())
+        assert not report["finished"] and not report["agrees"] and cause in report["stopped_by"]
+
+
+def test_measure_keeps_the_answers_of_a_card_that_differs(mock_gpu, capsys, tmp_path):
+    mock_gpu("a100")
+    recordings = [RECORDINGS / "twins/fixed/shared_raw_good.zip", RECORDINGS / "twins/faulty/shared_raw_bad.zip"]
+    words = [*COMMANDS["measure"], "--workers", "1", "-o", tmp_path / "a100.zip", *recordings]
+    code, output = command(capsys, *words)
+    assert code == 1 and "the first shared variable" not in output and "%nwarpid, with 0 dynamic bytes, is 0" in output
+    with zipfile.ZipFile(tmp_path / "a100.zip") as archive:
+        archive.extractall(tmp_path / "sent")
+    report = json.loads((tmp_path / "sent/report.json").read_text())
+    assert report["finished"] and not report["agrees"] and report["reference"]["arch"] == "sm_80"
+    assert report["launches"]["faulty/shared_raw_bad.zip"].startswith("skipped")
+    assert report["approximate"]["sin.approx.f32"]["differing_runs"] and "sin" in "".join(report["still_inferred"])
+    for name in ("suite/brev_b32.zip", "approximate/ex2.approx.f32_0.zip"):
+        assert command(capsys, "replay", tmp_path / "sent" / name)[0] == 1
+    assert "exists" in command(capsys, *words)[1]
+
+
+def test_measure_agrees_with_the_card_that_is_modelled(capsys, tmp_path):
+    words = [*COMMANDS["measure"], "--arch", "sm_90", "--against", "sm_90", "--workers", "1"]
+    code, output = command(capsys, *words, "-o", tmp_path / "m.zip", RECORDINGS / "twins/fixed/shared_raw_good.zip")
+    assert code == 0 and "facts: 26 of 26" in output and "launches: 1 of 1" in output and "25 of 25 agree" in output
+    assert zipfile.ZipFile(tmp_path / "m.zip").namelist() == ["report.json"]
 
 
 def test_ptxas_complaints_give_the_line():
