@@ -220,6 +220,16 @@ def test_a_cache_that_is_full_or_damaged_is_compiled_again_and_mended(tmp_path):
     assert hits() == 2
 
 
+def test_a_second_process_compiles_nothing():
+    script = """
+import sys, lanewise as lw
+sys.stderr = sys.stdout
+lw.simulate(lw.Launch.load(sys.argv[1]))
+"""
+    path = ROOT / "src/lanewise/demo.zip"
+    assert [python(script, path) for _ in range(2)][1] == ""
+
+
 def is_running(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -14,7 +14,7 @@ INTRODUCTION = """# Instructions
 
 Every instruction of the PTX ISA: modelled, or refused and why. `python tools/instruction_table.py` writes this page
 from the code, and a test keeps it current. An instruction or a modifier that is not here is refused by name and line
-before anything runs.
+[when a thread reaches it](simulating.md#what-is-refused).
 
 In a form, braces mark what is optional and `/` separates choices; not every combination is legal PTX. The last two
 columns say how the form is known on each architecture, and a dash that the architecture lacks it.

@@ -38,6 +38,7 @@ _STAND_INS = {
 _HEADERS = {name: f"#pragma once\n{text}\n" for stem, text in _STAND_INS.items() for name in (f"{stem}.h", f"c{stem}")}
 # CUB's own cub.cuh refuses NVRTC, because it also brings in the host's algorithms.
 _CUB_PARTS = ("block/block_*.cuh", "warp/warp_*.cuh", "thread/thread_*.cuh")
+_HOST_HEADER = re.compile(rb"^#include <(iterator|limits)>", re.M)  # as two parts of CUDA 12's CUB do
 
 
 @in_default_mode
@@ -82,6 +83,7 @@ def _load() -> tuple[Any, int]:
 def _cub_header(folders: list[Path]) -> dict[str, str]:
     for folder in folders:
         if parts := sorted(part for pattern in _CUB_PARTS for part in (folder / "cub").glob(pattern)):
+            parts = [part for part in parts if not _HOST_HEADER.search(part.read_bytes())]
             return {"cub/cub.cuh": "".join(f"#include <{part.relative_to(folder).as_posix()}>\n" for part in parts)}
     return {}
 

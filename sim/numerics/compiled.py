@@ -27,9 +27,13 @@ class Compiled(Generic[Result]):
 
         _announce_compilation()
         options = {"nogil": True, "fastmath": False, "error_model": "numpy", **self._options}
+        signature = options.pop("signature_or_function", None)  # numba would compile it before the cache is set
         dispatcher = numba.njit(**options)(self.py_func)
         with contextlib.suppress(RuntimeError):  # no folder for the cache can be written
             dispatcher._cache = CodeCache(self.py_func)  # as `cache=True` does
+        if signature is not None:
+            dispatcher.compile(signature)
+            dispatcher.disable_compile()
         return dispatcher
 
     @property
