@@ -19,19 +19,6 @@ _SETUP_ERRORS = re.compile(
 )
 _PORTABLE_CLUSTER = 8
 _TENSOR_MAP_BYTES = 128
-_TENSOR_MAP_TYPES = {
-    "u32": "UINT32",
-    "s32": "INT32",
-    "u64": "UINT64",
-    "s64": "INT64",
-    "f16": "FLOAT16",
-    "bf16": "BFLOAT16",
-    "tf32": "TFLOAT32",
-    "f32": "FLOAT32",
-    "f64": "FLOAT64",
-    "u16": "UINT16",
-    "s16": "UINT16",
-}  # the rest are bytes
 
 
 @dataclass(frozen=True)
@@ -44,33 +31,35 @@ class Card:
 
 
 @dataclass(frozen=True)
-class TiledMap:
-    """The arguments of cuTensorMapEncodeTiled: innermost dimension first, and strides in bytes."""
+class MapArguments:
+    """Those of cuTensorMapEncodeTiled, or with `corners` of cuTensorMapEncodeIm2col. Innermost dimension first."""
 
-    element: str
+    element: str  # the end of a CUtensorMapDataType's name
     address: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, as are the interleave and the swizzle
+    box: tuple[int, ...]  # with `corners`, the channels and the pixels
     element_strides: tuple[int, ...]
+    interleave: int
     swizzle: int
     nan_fill: bool
+    corners: tuple[tuple[int, ...], tuple[int, ...]] | None
 
 
 @dataclass(frozen=True)
 class Job:
-    cubin: bytes
     entry: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     cluster: tuple[int, int, int] | None
     shared_bytes: int
+    cooperative: bool
     parameters: list[bytes]
     timeout: float
 
 
 class Driver:
-    """The first visible card, and the memory of the launch in hand."""
+    """The first visible card, and the module and memory of the launch in hand."""
 
     def __init__(self) -> None:
         try:
@@ -93,7 +82,9 @@ class Driver:
             card = self.card()
             held = "; its compute mode allows one process, and another may hold it" * card.exclusive
             raise CardError(f"the {card.name} cannot be opened{held}: {error}") from None
-        self._memory: list[tuple[int, int]] = []
+        self._module: Any = None
+        self._memory: list[tuple[int, int]] = []  # addresses and sizes
+        self._allocated: list[int] = []
 
     def card(self) -> Card:
         def attribute(name: str) -> int:
@@ -109,13 +100,30 @@ class Driver:
         _, version = self.api.cuDriverGetVersion()
         return f"{version // 1000}.{version % 1000 // 10}"
 
-    def upload(self, images: list[bytes]) -> list[int]:
-        """Replaces the launch's memory with these images, and returns their addresses."""
+    def load(self, cubin: bytes, memory: list[tuple[str | None, int]]) -> list[int]:
+        """Loads the module anew, so that its variables start from their initialisers, and returns addresses.
+
+        Each piece of memory is a variable's name or None, and a size.
+        """
         self._free()
-        for image in images:
-            self._memory.append((int(self._call("cuMemAlloc", len(image))), len(image)))
-            self._call("cuMemcpyHtoD", self._memory[-1][0], image, len(image))
+        self._module = self._call("cuModuleLoadData", cubin)
+        for name, size in memory:
+            if name is None:
+                self._allocated.append(int(self._call("cuMemAlloc", size)))
+            self._memory.append((self._variable(name) if name else self._allocated[-1], size))
         return [address for address, _ in self._memory]
+
+    def pointers_in(self, variable: str, count: int) -> list[int]:
+        data = bytearray(8 * count)
+        self._call("cuMemcpyDtoH", data, self._variable(variable), len(data))
+        return memoryview(data).cast("q").tolist()
+
+    def _variable(self, name: str) -> int:
+        return int(self._call("cuModuleGetGlobal", self._module, name.encode()))
+
+    def upload(self, images: list[bytes]) -> None:
+        for image, (address, size) in zip(images, self._memory, strict=True):
+            self._call("cuMemcpyHtoD", address, image, size)
 
     def download(self) -> list[bytearray]:
         images = [bytearray(size) for _, size in self._memory]
@@ -124,22 +132,22 @@ class Driver:
         self._free()
         return images
 
-    def encode(self, tiled: TiledMap) -> bytes:
+    def encode(self, given: MapArguments) -> bytes:
         api = self.api
-        element = _TENSOR_MAP_TYPES.get(tiled.element, "UINT8")
-        swizzle = f"{tiled.swizzle}B" if tiled.swizzle else "NONE"
-        fill = "NAN_REQUEST_ZERO_FMA" if tiled.nan_fill else "NONE"
+        interleave, swizzle = (f"{size}B" if size else "NONE" for size in (given.interleave, given.swizzle))
+        fill = "NAN_REQUEST_ZERO_FMA" if given.nan_fill else "NONE"
+        box = (*given.corners, *given.box) if given.corners else ([api.cuuint32_t(extent) for extent in given.box],)
         encoded = self._call(
-            "cuTensorMapEncodeTiled",
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            len(tiled.shape),
-            tiled.address,
-            [api.cuuint64_t(extent) for extent in tiled.shape],
+            "cuTensorMapEncodeIm2col" if given.corners else "cuTensorMapEncodeTiled",
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{given.element}"),
+            len(given.shape),
+            given.address,
+            [api.cuuint64_t(extent) for extent in given.shape],
             # One dimension has no strides, but the driver refuses a null list.
-            [api.cuuint64_t(stride) for stride in tiled.strides or (0,)],
-            [api.cuuint32_t(extent) for extent in tiled.box],
-            [api.cuuint32_t(stride) for stride in tiled.element_strides],
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            [api.cuuint64_t(stride) for stride in given.strides or (0,)],
+            *box,
+            [api.cuuint32_t(stride) for stride in given.element_strides],
+            getattr(api.CUtensorMapInterleave, f"CU_TENSOR_MAP_INTERLEAVE_{interleave}"),
             getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
             getattr(api.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
@@ -147,9 +155,7 @@ class Driver:
         return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
 
     def launch(self, job: Job) -> None:
-        """Loads the module anew, so that its variables start from their initialisers, and runs the kernel."""
-        module = self._call("cuModuleLoadData", job.cubin)
-        function = self._call("cuModuleGetFunction", module, job.entry.encode())
+        function = self._call("cuModuleGetFunction", self._module, job.entry.encode())
         attributes = self.api.CUfunction_attribute
         if job.shared_bytes:
             key = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -164,20 +170,28 @@ class Driver:
             "cuLaunchKernelEx", self._configuration(job), function, ctypes.addressof(pointers) if values else 0, 0
         )
         self._wait(job.timeout)
-        self._call("cuModuleUnload", module)
 
     def _configuration(self, job: Job) -> Any:
         config = self.api.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = job.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = job.block
         config.sharedMemBytes = job.shared_bytes
+        attributes = []
         if job.cluster:
-            attribute = self.api.CUlaunchAttribute()
-            attribute.id = self.api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = attribute.value.clusterDim
+            attributes.append(self._attribute("CLUSTER_DIMENSION"))
+            size = attributes[-1].value.clusterDim
             size.x, size.y, size.z = job.cluster
-            config.attrs, config.numAttrs = [attribute], 1
+        if job.cooperative:
+            attributes.append(self._attribute("COOPERATIVE"))
+            attributes[-1].value.cooperative = 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
+
+    def _attribute(self, name: str) -> Any:
+        attribute = self.api.CUlaunchAttribute()
+        attribute.id = getattr(self.api.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute
 
     def _wait(self, timeout: float) -> None:
         start = time.monotonic()
@@ -191,8 +205,11 @@ class Driver:
         self._call("cuCtxSynchronize")  # flushes the kernel's printf
 
     def _free(self) -> None:
-        while self._memory:
-            self._call("cuMemFree", self._memory.pop()[0])
+        module, self._module, self._memory = self._module, None, []
+        while self._allocated:
+            self._call("cuMemFree", self._allocated.pop())
+        if module is not None:
+            self._call("cuModuleUnload", module)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self.api, name)(*arguments)

@@ -16,12 +16,14 @@ from lanewise.backend.errors import GpuError, NoGpuError
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_parameters
-from lanewise.ptx.launches.tensor_map import TensorMap
+from lanewise.sim.engine.tensor_maps import encode
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
-from .driver import Card, Job, TiledMap
+from .addresses import FUNCTION_TABLE, Translation, functions_of, variable_of, with_function_table
+from .driver import Card, Job
 from .relay import Borrowed, Relay
+from .tensor_maps import map_arguments
 from .worker import Worker
 
 DEFAULT_TIMEOUT = 60.0
@@ -92,7 +94,8 @@ def cubin_for(launch: Launch, gpu: Card, optimise: bool = True) -> bytes:
         raise GpuError(f"clusters require sm_90, and {where}")
     if launch.shared_bytes > gpu.shared_bytes:
         raise GpuError(f"shared_bytes is {launch.shared_bytes}, but the {gpu.name} gives a CTA {gpu.shared_bytes}")
-    return assemble(launch.kernel.ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad, optimise, gpu.driver)
+    ptx = with_function_table(launch)
+    return assemble(ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad, optimise, gpu.driver)
 
 
 def provenance(launch: Launch, gpu: Card) -> dict[str, str]:
@@ -102,22 +105,44 @@ def provenance(launch: Launch, gpu: Card) -> dict[str, str]:
 
 
 def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
-    kernel, memory = launch.kernel, allocations(launch)
+    memory, function_count = allocations(launch), len(functions_of(launch))
+    variables = [variable_of(launch, allocation) for allocation in memory]
+    # A variable lies where its module puts it, so it has no guards.
+    guards = [
+        (b"", b"") if name else (_GUARD + _GUARD[: a.skew], _GUARD) for a, name in zip(memory, variables, strict=True)
+    ]
+    sizes = [len(before) + a.data.size + len(after) for a, (before, after) in zip(memory, guards, strict=True)]
     with _turn() as worker:
-        starts = worker.call("upload", [b"".join((_guard_before(a), a.data.data, _GUARD)) for a in memory])
-        addresses = [start + len(_guard_before(a)) for start, a in zip(starts, memory, strict=True)]
-        packed = pack_parameters(launch, memory, addresses, lambda *given: worker.call("encode", _tiled(*given)))
-        parameters = [
-            packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)
-        ]
-        cluster = launch.cluster if launch.is_clustered else None
-        job = Job(cubin, kernel.name, launch.grid, launch.block, cluster, launch.shared_bytes, parameters, timeout)
-        worker.call("launch", job, seconds=timeout)
+        places = worker.call("load", cubin, list(zip(variables, sizes, strict=True)))
+        starts = [place + len(before) for place, (before, _) in zip(places, guards, strict=True)]
+        functions = worker.call("pointers_in", FUNCTION_TABLE, function_count) if function_count else []
+        translation = Translation(
+            launch, memory, starts, functions, lambda descriptor: worker.call("encode", map_arguments(descriptor))
+        )
+        sent = [a.data if a.address is None else translation.to_card(a.data, a.skew) for a in memory]
+        packed = translation.to_card(np.frombuffer(pack_parameters(launch, memory, starts, encode), np.uint8))
+        translation.require_all_reached()
+        worker.call(
+            "upload", [b"".join((before, data.data, after)) for data, (before, after) in zip(sent, guards, strict=True)]
+        )
+        worker.call("launch", _job(launch, packed.tobytes(), timeout), seconds=timeout)
         images = worker.call("download")
-    results = [_checked(allocation, image) for allocation, image in zip(memory, images, strict=True)]
+    results = [_within(*each) for each in zip(memory, images, guards, strict=True)]
+    for allocation, result, data in zip(memory, results, sent, strict=True):
+        if not allocation.writable and not np.array_equal(result, data):
+            raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
+        if allocation.address is not None:
+            translation.from_card(result, data, allocation)
     for allocation, result in zip(memory, results, strict=True):
         if allocation.writable:
             allocation.data[:] = result
+
+
+def _job(launch: Launch, packed: bytes, timeout: float) -> Job:
+    kernel, cluster = launch.kernel, launch.cluster if launch.is_clustered else None
+    parameters = [packed[at : at + p.size] for at, p in zip(kernel.parameter_offsets, kernel.parameters, strict=True)]
+    shape = launch.grid, launch.block, cluster, launch.shared_bytes
+    return Job(kernel.name, *shape, launch.cooperative, parameters, timeout)
 
 
 def _turn() -> AbstractContextManager[Worker | Borrowed]:
@@ -141,28 +166,11 @@ def _current_worker() -> Worker:
         return _worker
 
 
-def _guard_before(allocation: Allocation) -> bytes:
-    return _GUARD + _GUARD[: allocation.skew]
-
-
-def _tiled(tensor_map: TensorMap, address: int) -> TiledMap:
-    return TiledMap(
-        tensor_map.element.name,
-        address,
-        tensor_map.shape[::-1],
-        tuple(stride * tensor_map.element.size for stride in reversed(tensor_map.strides[:-1])),
-        tensor_map.box[::-1],
-        tensor_map.element_strides[::-1],
-        tensor_map.swizzle,
-        tensor_map.nan_fill,
-    )
-
-
-def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:
+def _within(allocation: Allocation, image: bytearray, guards: tuple[bytes, bytes]) -> np.ndarray:
     """The allocation's bytes after the run, if the kernel kept to them."""
-    before, size = _guard_before(allocation), allocation.data.size
+    (before, after), size = guards, allocation.data.size
     found = np.frombuffer(image, np.uint8)
-    for start, guard in ((len(before) + size, _GUARD), (0, before)):
+    for start, guard in ((len(before) + size, after), (0, before)):
         stray = (
             np.flatnonzero(found[start : start + len(guard)] != np.frombuffer(guard, np.uint8)) + start - len(before)
         )
@@ -171,7 +179,4 @@ def _checked(allocation: Allocation, image: bytearray) -> np.ndarray:
                 f"the kernel wrote outside {allocation.name}, which has {size} bytes: "
                 f"{stray.size} bytes changed, at offsets {stray[0]} to {stray[-1]}"
             )
-    result = found[len(before) : len(before) + size]
-    if not allocation.writable and not np.array_equal(result, allocation.data):
-        raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
-    return result
+    return found[len(before) : len(before) + size]

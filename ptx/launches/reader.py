@@ -232,6 +232,9 @@ class _Reader:
             dtype=_field(spec, "dtype", str, None),
             element_strides=_field(spec, "element_strides", list, None),
             nan_fill=_field(spec, "nan_fill", bool, False),
+            ftz=_field(spec, "ftz", bool, False),
+            interleave=_field(spec, "interleave", int, 0),
+            im2col=_field(spec, "im2col", list, None),
         )
 
 

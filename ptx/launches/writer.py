@@ -32,6 +32,7 @@ _HEADER_BYTES = 10_000  # the most that numpy reads of a .npy header
 # The keys of launch.json that say what the launch is. Any others are notes.
 KEYS = ("version", "entry", "grid", "block", "shared_bytes", "args", "cluster", "fmad", "dtypes", "views", "source")
 KEYS_OF_VERSION_2 = ("addresses", "variables", "cooperative")  # in a file of version 1, these are notes
+_MAP_KEYS_OF_VERSION_2 = ("ftz", "interleave", "im2col")
 
 
 def write_launch(launch: Launch, path: str | os.PathLike[str]) -> None:
@@ -142,7 +143,9 @@ def keys_of(version: int) -> tuple[str, ...]:
 
 def _version_needed(description: dict[str, Any]) -> int:
     """The oldest that can hold the launch, so that earlier releases open all that they can."""
-    return 2 if any(key in description for key in KEYS_OF_VERSION_2) else 1
+    maps = [m for a in description["args"] for m in (a.get("tensor_map", {}), *a.get("tensor_maps", {}).values())]
+    has_newer_map = any(key in tensor_map for tensor_map in maps for key in _MAP_KEYS_OF_VERSION_2)
+    return 2 if has_newer_map or any(key in description for key in KEYS_OF_VERSION_2) else 1
 
 
 def _description(launch: Launch, views: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
@@ -210,4 +213,5 @@ def _tensor_map(launch: Launch, tensor_map: TensorMap) -> dict[str, Any]:
         description["element_strides"] = tensor_map.element_strides
     if tensor_map.nan_fill:
         description["nan_fill"] = True
+    description.update((key, value) for key in _MAP_KEYS_OF_VERSION_2 if (value := getattr(tensor_map, key)))
     return description

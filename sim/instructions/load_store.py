@@ -38,6 +38,8 @@ def vector_count(op: Op) -> None:
 
 def _access(op: Op) -> None:
     vector_count(op)
+    if op.vector == "v8":
+        raise Illegal(".v8 is for 32-bit types on sm_100; ptxas takes narrower ones, but moves only the first element")
     if (op.order in ("relaxed", "acquire", "release")) != bool(op.scope):
         raise Illegal("a scope goes with .relaxed, .acquire or .release, and they need one")
     if op.nc and op.space != "global":
@@ -79,6 +81,7 @@ def ld(lanes: Lanes, op: Op, a: Pointer, policy: Array | None = None) -> Array:
 effect(
     "ldu{.space}{.vector}.type",
     "d:~type*count = [a]",
+    evidence=isa_defined,
     space="global",
     vector="v2 v4",
     type=_CHOICES["type"],
