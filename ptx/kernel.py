@@ -5,22 +5,28 @@ from __future__ import annotations
 import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.architectures import runs_on, target_number
+from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
 from .ir import Function, Instruction, Location, Module, Variable
 from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
+from .text.dumps import modules_in
 from .text.locations import base_name, frames
 from .text.parser import normalised, parse
 from .text.printer import print_instruction, print_module
+from .text.scanner import NAME
 
 _LIBRARY = re.compile(
     r"[/\\]((site|dist)-packages|cuda[^/\\]*[/\\].*include|cccl|cub|cute|cutlass|thrust|triton[/\\]language)[/\\]"
 )
+_ENTRY = re.compile(rf"^[ \t]*(?:\.(?:visible|weak)\s+)?\.entry\s+({NAME})", re.M | re.A)
+_TARGET = re.compile(r"^[ \t]*\.target\s+(sm_[0-9]{2,3}[af]?)\b", re.M)
 _LONGEST_QUOTE = 120
 
 
@@ -33,6 +39,10 @@ class Kernel:
     _file_lines: dict[str, list[str]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
+        if opaque := next((parameter for parameter in self.parameters if parameter.opaque), None):
+            raise UnsupportedError(
+                f"the parameter {opaque.name} of {self.name} is a .{opaque.opaque}, which is not modelled"
+            )
         if self.parameter_bytes > MAX_PARAMETER_BYTES:
             raise InputError(
                 f"the parameters of {self.name} take {self.parameter_bytes} bytes; the limit is {MAX_PARAMETER_BYTES}"
@@ -64,7 +74,7 @@ class Kernel:
 
     @cached_property
     def parameter_offsets(self) -> tuple[int, ...]:
-        """Where each parameter lies in the packed parameters."""
+        """Where each parameter lies in the packed parameters. A card pads them in its own way: see `AddressMap`."""
         offsets, end = [], 0
         for parameter in self.parameters:
             offsets.append(end + -end % parameter.alignment)
@@ -117,12 +127,35 @@ class Kernel:
         return self._file_lines[file]
 
 
-def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None) -> Kernel:
-    """The kernel in a PTX file or text. `entry` may be left out if there is only one."""
-    return Kernel.from_text(read_ptx(path_or_text), entry)
+def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None, *, arch: str = "sm_90") -> Kernel:
+    """The kernel in a PTX file or text. `entry` may be left out if there is only one.
+
+    Where cuobjdump's output has the kernel for several targets, it is the one that the driver gives the card `arch`.
+    """
+    return Kernel.from_text(read_ptx(path_or_text, arch, entry), entry)
 
 
-def read_ptx(path_or_text: str | bytes | os.PathLike[str]) -> str:
+def read_ptx(path_or_text: str | bytes | os.PathLike[str], arch: str, entry: str | None = None) -> str:
+    """The text of one module. Of those in cuobjdump's output, it is the best for `arch` that has the entry."""
+    target_number(arch)
+    texts = modules_in(normalised(_text(path_or_text)))
+    if len(texts) == 1:
+        return texts[0]
+    modules = {module: _ENTRY.findall(module) for module in texts}
+    entries = dict.fromkeys(name for names in modules.values() for name in names)
+    fitting = [module for module, names in modules.items() if entries.keys() <= set(names)]
+    if entry is not None or not fitting:
+        entry = _entry_name(entries, entry)
+        fitting = [module for module, names in modules.items() if entry in names]
+
+    def fitness(module: str) -> tuple[bool, int, str]:
+        found = _TARGET.search(module)
+        return (runs_on(found[1], arch), target_number(found[1]), found[1]) if found else (False, 0, "")
+
+    return max(fitting, key=fitness)
+
+
+def _text(path_or_text: str | bytes | os.PathLike[str]) -> str:
     if isinstance(path_or_text, bytes):
         return decode(path_or_text)
     if not isinstance(path_or_text, str | os.PathLike):
@@ -155,19 +188,23 @@ def _shortened(text: str) -> str:
 
 def find_entry(module: Module, name: str | None) -> Function:
     entries = {f.name: f for f in module.functions if f.is_entry and f.body is not None}
+    return entries[_entry_name(entries, name)]
+
+
+def _entry_name(entries: Collection[str], name: str | None) -> str:
     if not entries:
         raise InputError("the PTX defines no .entry")
     if name is None:
         if len(entries) > 1:
             raise InputError(f"the PTX has {len(entries)} entries; choose one of {_some(list(entries))}")
-        return next(iter(entries.values()))
+        return next(iter(entries))
     if not isinstance(name, str):
         raise InputTypeError(f"an entry's name is a string, not {type(name).__name__}")
     if name in entries:
-        return entries[name]
+        return name
     mangled = [entry for entry in entries if re.match(rf"_ZL?{len(name)}{re.escape(name)}", entry)]
     if len(mangled) == 1:
-        return entries[mangled[0]]
+        return mangled[0]
     nearest = mangled or difflib.get_close_matches(name[:200], entries, n=8, cutoff=0)
     raise InputError(f"the PTX has no one entry named {_shortened(name)!r}; it has {_some(nearest)}")
 

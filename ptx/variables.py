@@ -13,4 +13,8 @@ def qualified(owner: str, variable: Variable) -> str:
 def lasting_variables(module: Module) -> dict[str, Variable]:
     """By their qualified names."""
     owned = [(f.name, v) for f in module.functions for v in f.variables] + [("", v) for v in module.variables]
-    return {qualified(owner, v): v for owner, v in owned if v.space in ("global", "const") and v.linkage != "extern"}
+    return {
+        qualified(owner, v): v
+        for owner, v in owned
+        if v.space in ("global", "const") and v.linkage != "extern" and not v.opaque
+    }

@@ -11,21 +11,27 @@ from dataclasses import dataclass, replace
 
 from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import Function, Module, Variable
+from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, function_address
 from lanewise.ptx.launches.memory_image import Allocation
 from lanewise.ptx.variables import lasting_variables, qualified
 from lanewise.specs.architectures import Architecture
-from lanewise.specs.errors import UnsupportedError
 
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": FUNCTION_WINDOW}
 FIRST_GLOBAL_WINDOW = 8
 
 RANK_SHIFT = 24  # a shared address has its CTA's rank in the cluster from this bit up
 LOCAL_START = 1024
+SHARED_GRANULE = 128  # a CTA gets shared memory in units of this many bytes
 
 
 def window_start(space: str) -> int:
     return WINDOWS[space] << WINDOW_BITS
+
+
+def generic_start(space: str, arch: Architecture) -> int:
+    """The generic address of address 0 of a state space. Parameters lie part of the way into a constant bank."""
+    return window_start(space) + (arch.parameter_start if space == "param" else 0)
 
 
 def global_start(index: int) -> int:
@@ -37,6 +43,11 @@ def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment
 
 
+def reserved_start(arch: Architecture, shared_bytes: int) -> int:
+    """Where the shared memory that the card keeps for itself starts, in a CTA that has `shared_bytes` of its own."""
+    return 0 if arch.shared_start else align_up(shared_bytes, SHARED_GRANULE)
+
+
 def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int], int]:
     """The offset of each variable, laid one after another, and the end of the last."""
     offsets, end = {}, start
@@ -44,6 +55,18 @@ def pack(variables: Iterable[Variable], start: int = 0) -> tuple[dict[str, int],
         offsets[variable.name] = align_up(end, variable.alignment)
         end = offsets[variable.name] + variable.size
     return offsets, end
+
+
+def parameter_addresses(entry: Function, arch: Architecture) -> list[int]:
+    """Each is aligned in the constant bank, and its address counts from where the parameters start there."""
+    parameters = [parameter for parameter in entry.parameters if isinstance(parameter, Variable)]
+    is_large = arch.small_parameter_bytes is not None and pack(parameters)[1] > arch.small_parameter_bytes
+    start, addresses = 0 if is_large else arch.parameter_start, []
+    end = start
+    for parameter in parameters:
+        addresses.append(align_up(end, parameter.alignment) - start)
+        end = start + addresses[-1] + parameter.size
+    return addresses
 
 
 def constant_bank(module: Module) -> dict[str, int]:
@@ -75,6 +98,7 @@ class AddressMap:
     def __init__(self, module: Module, entry: Function, arch: Architecture) -> None:
         callees, used = in_reach(module, entry, entry.instructions)
         self.functions = [entry, *callees]
+        self.parameters = parameter_addresses(entry, arch)
         self._places: dict[tuple[str, str], Placed] = {}
         self.globals: list[Placed] = []
         self.constants: list[Placed] = []
@@ -95,8 +119,8 @@ class AddressMap:
             self.shared.append(self._places[owner, variable.name])
 
     def _place(self, owner: str, variable: Variable) -> None:
-        if variable.linkage == "extern":
-            raise UnsupportedError(f"the variable {variable.name} is declared .extern and defined in another module")
+        if variable.linkage == "extern" or variable.opaque:
+            return  # an instruction that names it is refused
         if variable.space == "global":
             placed = Placed(variable, global_start(len(self.globals)), owner)
             self.globals.append(placed)
@@ -120,6 +144,15 @@ class AddressMap:
 
     def function_address(self, name: str) -> int | None:
         return function_address(name) if any(function.name == name for function in self.functions) else None
+
+    def padded(self, kernel: Kernel, packed: bytes) -> bytes:
+        """The packed parameters, each moved to its address."""
+        image = bytearray()
+        for parameter, offset, address in zip(
+            kernel.parameters, kernel.parameter_offsets, self.parameters, strict=True
+        ):
+            image += bytes(address - len(image)) + packed[offset : offset + parameter.size]
+        return bytes(image)
 
     def shared_end(self, dynamic_bytes: int) -> int:
         return self.dynamic_start + dynamic_bytes if dynamic_bytes else self.static_end

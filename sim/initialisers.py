@@ -8,6 +8,7 @@ import numpy as np
 
 from lanewise.ptx import ir
 from lanewise.specs.errors import InputError
+from lanewise.specs.host import in_default_mode
 
 from .address_map import window_start
 from .isa.literals import OperandMismatch, constant
@@ -16,6 +17,7 @@ from .isa.literals import OperandMismatch, constant
 Locate = Callable[[str], tuple[str | None, int] | None]
 
 
+@in_default_mode
 def initial_bytes(variable: ir.Variable, locate: Locate) -> np.ndarray:
     try:
         items = [constant(_literal(item, locate), variable.type).tobytes() for item in variable.initialiser or ()]

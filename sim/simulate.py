@@ -29,11 +29,15 @@ class Run:
     fused: tuple[tuple[int, int], ...]  # the PTX lines of each multiply and add that ptxas is predicted to fuse
     printed: str = field(default="", repr=False)  # by the kernel
     unset: tuple[str, ...] = ()  # constants that are read as zeros, as nothing has set them
+    unreached: tuple[int, ...] = ()  # the PTX lines of instructions that are not modelled, which no thread executed
 
     def __str__(self) -> str:
         notes = [f"predicted that ptxas fuses {len(self.fused)} multiply-add pairs"] if self.fused else []
         if self.inferred:
             notes.append(f"used inferred rules for {', '.join(self.inferred)}")
+        if self.unreached:
+            more = f" and {len(self.unreached) - 1} more" * (len(self.unreached) > 1)
+            notes.append(f"did not reach what is not modelled, at PTX line {self.unreached[0]}{more}")
         if self.unset:
             notes.append(f"read zeros from {', '.join(self.unset)}, as nothing set that constant memory")
         return "; ".join(notes)
@@ -41,7 +45,9 @@ class Run:
     @staticmethod
     def of(machine: Machine) -> Run:
         fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
-        return Run(tuple(machine.executable.inferred), fused, "".join(machine.printed), machine.grid.unset_constants)
+        unreached = tuple(step.instruction.line for step in machine.program.refused)
+        printed = "".join(machine.printed)
+        return Run(tuple(machine.executable.inferred), fused, printed, machine.grid.unset_constants, unreached)
 
 
 class _WorthSharing(Exception):

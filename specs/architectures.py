@@ -25,6 +25,8 @@ class Architecture:
     multiprocessors: int = 0
     warps_per_multiprocessor: int = 0
     shared_start: int = 0
+    parameter_start: int = 0
+    small_parameter_bytes: int | None = None
     ctas_per_multiprocessor: int = 0
     product: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what programs are told of the card
 

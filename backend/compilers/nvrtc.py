@@ -13,8 +13,9 @@ from lanewise.ptx.kernel import Kernel, decode, read_text
 from lanewise.ptx.text.parser import normalised
 from lanewise.specs.architectures import target_number
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 
-from .ptxas import toolkit_folders
+from .toolkits import include_folders
 
 _INSTALL = "install lanewise with its `cuda` extra"
 _LINES_QUOTED = 30
@@ -37,8 +38,10 @@ _STAND_INS = {
 _HEADERS = {name: f"#pragma once\n{text}\n" for stem, text in _STAND_INS.items() for name in (f"{stem}.h", f"c{stem}")}
 # CUB's own cub.cuh refuses NVRTC, because it also brings in the host's algorithms.
 _CUB_PARTS = ("block/block_*.cuh", "warp/warp_*.cuh", "thread/thread_*.cuh")
+_HOST_HEADER = re.compile(rb"^#include <(iterator|limits)>", re.M)  # as two parts of CUDA 12's CUB do
 
 
+@in_default_mode
 def compile_cuda(
     source: str | os.PathLike[str], entry: str | None = None, arch: str = "sm_90", *, options: Sequence[str] = ()
 ) -> Kernel:
@@ -58,7 +61,7 @@ def compile_cuda(
         raise InputError("the CUDA source holds a NUL character")
 
     nvrtc, major = _load()
-    folders = _include_folders(major)
+    folders = include_folders(major)
     flags = [f"--gpu-architecture={arch.replace('sm', 'compute')}", *_FLAGS, *options]
     flags += [f"-I{folder}" for folder in (*([path.absolute().parent] if path else []), *folders)]
     name = str(path.absolute()) if path else "kernel.cu"
@@ -77,15 +80,10 @@ def _load() -> tuple[Any, int]:
         raise MissingToolError(f"NVRTC is not installed; {_INSTALL}") from None
 
 
-def _include_folders(major: int) -> list[Path]:
-    """Without the wheels of another major release, whose headers this NVRTC may not understand."""
-    homes = [home for home in toolkit_folders() if not re.fullmatch(rf"cu(?!{major})\d+", home.name)]
-    return [folder for home in homes for folder in (home / "include", home / "include/cccl") if folder.is_dir()]
-
-
 def _cub_header(folders: list[Path]) -> dict[str, str]:
     for folder in folders:
         if parts := sorted(part for pattern in _CUB_PARTS for part in (folder / "cub").glob(pattern)):
+            parts = [part for part in parts if not _HOST_HEADER.search(part.read_bytes())]
             return {"cub/cub.cuh": "".join(f"#include <{part.relative_to(folder).as_posix()}>\n" for part in parts)}
     return {}
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
 
-from lanewise.backend.compilers.ptxas import assemble
+from lanewise.backend.compilers.ptxas import assemble, assembler
 from lanewise.backend.errors import GpuError, NoGpuError
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
@@ -21,6 +22,7 @@ from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 
 from .addresses import FUNCTION_TABLE, Translation, functions_of, variable_of, with_function_table
 from .driver import Card, Job
+from .relay import Borrowed, Relay
 from .tensor_maps import map_arguments
 from .worker import Worker
 
@@ -31,11 +33,12 @@ _GUARD = hashlib.shake_128(b"guard").digest(4096)
 
 _lock = threading.RLock()
 _worker: Worker | None = None
+_relay: Relay | None = None
 
 
 def card() -> Card:
     """The GPU that launches run on. Raises NoGpuError, which says what is missing."""
-    return _current_worker().card
+    return _relay.card if _relay and _relay.is_inherited else _current_worker().card
 
 
 def has_gpu() -> bool:
@@ -79,7 +82,7 @@ def check_timeout(timeout: float) -> None:
         raise InputError(f"timeout is a number of seconds, above 0 and up to {_MAX_TIMEOUT:.0f}, not {timeout!r}")
 
 
-def cubin_for(launch: Launch, gpu: Card) -> bytes:
+def cubin_for(launch: Launch, gpu: Card, optimise: bool = True) -> bytes:
     target = launch.kernel.module.target
     needed, present = target_number(target), target_number(gpu.arch)
     where = f"the {gpu.name} is {gpu.arch}"
@@ -91,7 +94,14 @@ def cubin_for(launch: Launch, gpu: Card) -> bytes:
         raise GpuError(f"clusters require sm_90, and {where}")
     if launch.shared_bytes > gpu.shared_bytes:
         raise GpuError(f"shared_bytes is {launch.shared_bytes}, but the {gpu.name} gives a CTA {gpu.shared_bytes}")
-    return assemble(with_function_table(launch), gpu.arch + target.lstrip("sm_0123456789"), launch.fmad)
+    ptx = with_function_table(launch)
+    return assemble(ptx, gpu.arch + target.lstrip("sm_0123456789"), launch.fmad, optimise, gpu.driver)
+
+
+def provenance(launch: Launch, gpu: Card) -> dict[str, str]:
+    """What a recording of the launch says of how it was made."""
+    program = assembler(gpu.arch, gpu.driver, launch.kernel.ptx, launch.fmad)
+    return {"gpu": gpu.name, "arch": gpu.arch, "assembler": program}
 
 
 def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
@@ -102,8 +112,7 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
         (b"", b"") if name else (_GUARD + _GUARD[: a.skew], _GUARD) for a, name in zip(memory, variables, strict=True)
     ]
     sizes = [len(before) + a.data.size + len(after) for a, (before, after) in zip(memory, guards, strict=True)]
-    with _lock:
-        worker = _current_worker()
+    with _turn() as worker:
         places = worker.call("load", cubin, list(zip(variables, sizes, strict=True)))
         starts = [place + len(before) for place, (before, _) in zip(places, guards, strict=True)]
         functions = worker.call("pointers_in", FUNCTION_TABLE, function_count) if function_count else []
@@ -136,11 +145,24 @@ def _job(launch: Launch, packed: bytes, timeout: float) -> Job:
     return Job(kernel.name, *shape, launch.cooperative, parameters, timeout)
 
 
+def _turn() -> AbstractContextManager[Worker | Borrowed]:
+    """The card, for one launch."""
+    return _relay.borrow() if _relay and _relay.is_inherited else _own_turn()
+
+
+@contextmanager
+def _own_turn() -> Iterator[Worker]:
+    with _lock:
+        yield _current_worker()
+
+
 def _current_worker() -> Worker:
-    global _worker
+    global _worker, _relay
     with _lock:
         if _worker is None or not _worker.is_usable:
             _worker = Worker()
+            if _worker.card.exclusive and _relay is None:
+                _relay = Relay(_worker.card, _own_turn)
         return _worker
 
 

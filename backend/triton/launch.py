@@ -19,6 +19,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.tensor_map import TensorMap
 from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.specs.host import in_default_mode
 
 from .compiled import launch_of, require_supported, source_of
 
@@ -26,6 +27,7 @@ _SKIPPED_BY_AUTOTUNING = ("OutOfResources", "CompileTimeAssertionFailure", "PTXA
 _lock = threading.Lock()
 
 
+@in_default_mode
 def triton_launch(
     fn: Any, grid: Any, /, *args: Any, arch: str = "sm_90", fmad: bool | None = None, **constants: Any
 ) -> Launch:

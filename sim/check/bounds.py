@@ -91,7 +91,7 @@ class Bounds(Observer):
         launch, found = grid.launch, {}
         homes = {v.name: (v, a, r) for a, r in zip(grid.allocations, grid.staged, strict=True) for v in a.views}
         passed = {launch.name_of(array) for argument in launch.args for _, array in arrays_in(argument)}
-        for parameter, argument in zip(launch.kernel.parameter_offsets, launch.args, strict=True):
+        for parameter, argument in zip(grid.program.addresses.parameters, launch.args, strict=True):
             if isinstance(argument, np.ndarray) and launch.name_of(argument) in homes:
                 view, allocation, region = homes[launch.name_of(argument)]
                 if any(other.nbytes == region.size and other.name not in passed for other in allocation.views):

@@ -66,7 +66,7 @@ class Device:
     def load(self, ptx: Any) -> LoadedModule:
         """A module from a path, PTX text or a Kernel. Its variables last as long as the device."""
         if isinstance(ptx, str | bytes | os.PathLike):
-            return LoadedModule(self, read_ptx(ptx))
+            return LoadedModule(self, read_ptx(ptx, self.arch))
         if not isinstance(ptx, Kernel):
             raise InputTypeError(f"a module is loaded from a path, PTX text or a Kernel, not a {type(ptx).__name__}")
         return LoadedModule(self, ptx.ptx, ptx.source, ptx.module)

@@ -59,7 +59,8 @@ class Grid:
         self.staged = [
             self._add(a.name, a.data, at, a.writable) for a, at in zip(self.allocations, starts, strict=True)
         ]
-        parameters = np.frombuffer(pack_parameters(launch, self.allocations, starts, tensor_maps.encode), np.uint8)
+        packed = pack_parameters(launch, self.allocations, starts, tensor_maps.encode)
+        parameters = np.frombuffer(addresses.padded(launch.kernel, packed), np.uint8)
         self._fixed = {WINDOWS["param"]: Region("the parameters", "param", parameters.copy(), 0)}
         self._place_variables(starts)
         # Where grid.sync() counts the CTAs that have arrived.

@@ -17,7 +17,7 @@ import numpy as np
 
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.plan import Plan
-from lanewise.specs.errors import RunError
+from lanewise.specs.errors import RunError, UnsupportedError
 
 from .pool import FORKS, in_flight, processes
 
@@ -40,7 +40,7 @@ class Use(NamedTuple):
 class Outcome:
     uses: dict[int, Use]  # by window
     printed: list[str]
-    error: RunError | None
+    error: RunError | UnsupportedError | None
 
 
 class Abandoned(Exception):
@@ -58,7 +58,7 @@ def run_task(source: Plan | int, first: int, count: int) -> Outcome:
     error = None
     try:
         plan.run(machine, tick)
-    except RunError as stopped:
+    except (RunError, UnsupportedError) as stopped:
         error = stopped
     uses = {window: Use(region.runs_read(), *region.changes()) for window, region in machine.grid.globals.items()}
     return Outcome(uses, machine.printed, error)
