@@ -12,10 +12,26 @@ from dataclasses import dataclass
 from lanewise.ptx.ir import Immediate, Instruction, Not, Operand, Pair, Register, Vector
 from lanewise.specs.types import TYPES, ElementType
 
-from .terms.terms import Value, all_of, any_of, choose, equal, less, negate, power_of_two, signed, unsigned, within
+from .terms.terms import (
+    Value,
+    all_of,
+    any_of,
+    choose,
+    equal,
+    is_,
+    larger,
+    less,
+    negate,
+    power_of_two,
+    signed,
+    smaller,
+    unsigned,
+    within,
+)
 
 Read = Callable[[Operand], Value]  # the term of a register, a special register or a symbol
 Arbitrary = Callable[[int, int], Value]  # a new unknown in a range, for a result that is not modelled exactly
+Holds = Callable[[Value], bool]  # whether a condition is known to hold wherever the instruction is executed
 
 _HUGE = 1 << 130  # chains of products are cut back to their width before their bounds pass this
 
@@ -26,6 +42,7 @@ class _Operation:
     types: tuple[ElementType, ...]
     read: Read
     arbitrary: Arbitrary
+    holds: Holds
 
     @property
     def type(self) -> ElementType:
@@ -72,7 +89,9 @@ def _rule(opcodes: str, modifiers: str = "") -> Callable[[Callable[..., object]]
     return register
 
 
-def results(instruction: Instruction, read: Read, arbitrary: Arbitrary) -> dict[Register, Value] | None:
+def results(
+    instruction: Instruction, read: Read, arbitrary: Arbitrary, holds: Holds = lambda fact: is_(fact, 1)
+) -> dict[Register, Value] | None:
     """What the instruction writes if its guard holds; None unless it is integer or predicate arithmetic."""
     if instruction.opcode not in _RULES:
         return None
@@ -87,7 +106,7 @@ def results(instruction: Instruction, read: Read, arbitrary: Arbitrary) -> dict[
         for operand in instruction.operands
     ):
         return None
-    values = meaning(_Operation(instruction, types, read, arbitrary))
+    values = meaning(_Operation(instruction, types, read, arbitrary, holds))
     if values is None:
         return None
     result = instruction.operands[0]
@@ -106,17 +125,9 @@ def results(instruction: Instruction, read: Read, arbitrary: Arbitrary) -> dict[
     }
 
 
-def _smaller(a: Value, b: Value) -> Value:
-    return choose(less(a, b), a, b)
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return choose(less(a, b), b, a)
-
-
 def _saturated(value: Value, type: ElementType) -> Value:
     low = -(1 << type.bits - 1) if type.kind == "signed" else 0
-    return _larger(_smaller(value, low + (1 << type.bits) - 1), low)
+    return larger(smaller(value, low + (1 << type.bits) - 1), low)
 
 
 def _magnitude(value: Value) -> Value:
@@ -154,6 +165,8 @@ def _divide(op: _Operation) -> Value:
     a, b = op.number(1), op.number(2)
     if within(b, 0, 0):
         return op.arbitrary(0, (1 << op.bits) - 1)
+    if op.holds(all_of(less(-1, a), less(0, b))):  # as in most index arithmetic, which is then spared the cases
+        a, b = larger(a, 0), larger(b, 1)
     if op.instruction.opcode == "div":
         size, is_negative = _magnitude(a) // _magnitude(b), _differ(less(a, 0), less(b, 0))
     else:
@@ -170,8 +183,8 @@ def _sign(op: _Operation) -> Value:
 
 @_rule("min max", "relu")
 def _extreme(op: _Operation) -> Value:
-    value = (_smaller if op.instruction.opcode == "min" else _larger)(op.number(1), op.number(2))
-    return _larger(value, 0) if op.has("relu") else value
+    value = (smaller if op.instruction.opcode == "min" else larger)(op.number(1), op.number(2))
+    return larger(value, 0) if op.has("relu") else value
 
 
 def _differ(p: Value, q: Value) -> Value:
@@ -222,7 +235,7 @@ def _shr(op: _Operation) -> Value:
 @_rule("shf", "l r clamp wrap")
 def _funnel(op: _Operation) -> Value:
     both = op.number(1) + (op.number(2) << 32)
-    scale = power_of_two(_smaller(op.count(3), 32) if op.has("clamp") else op.count(3) % 32)
+    scale = power_of_two(smaller(op.count(3), 32) if op.has("clamp") else op.count(3) % 32)
     return both * scale >> 32 if op.has("l") else both // scale
 
 
@@ -252,7 +265,7 @@ def _bfi(op: _Operation) -> Value | None:
 
 @_rule("bmsk", "clamp wrap")
 def _bmsk(op: _Operation) -> Value:
-    start, length = (_smaller(op.count(i), 32) if op.has("clamp") else op.count(i) % 32 for i in (1, 2))
+    start, length = (smaller(op.count(i), 32) if op.has("clamp") else op.count(i) % 32 for i in (1, 2))
     return (power_of_two(length) - 1) * power_of_two(start)
 
 

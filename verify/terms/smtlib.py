@@ -6,7 +6,7 @@ from lanewise.specs.types import is_power_of_two
 
 from .terms import Term, Value, bounds, walk
 
-_CONDITIONS = ("negative", "zero", "not", "all")
+CONDITIONS = ("negative", "zero", "not", "all")
 _BIT_OPERATORS = {"product": "bvmul", "and": "bvand", "or": "bvor", "xor": "bvxor"}
 
 
@@ -17,6 +17,10 @@ def _signed_width(*values: Value) -> int:
 def width(value: Value) -> int:
     """The bits that hold the value: as unsigned if it is never negative, else in two's complement."""
     return max(_signed_width(value) - (bounds(value)[0] >= 0), 1)
+
+
+def number(value: int) -> str:
+    return str(value) if value >= 0 else f"(- {-value})"
 
 
 class Script:
@@ -32,6 +36,7 @@ class Script:
         for term in walk(condition):
             self._prepare(term)
         goal = self._condition(condition)
+        self._finish()
         body = f"(and true {' '.join(self._facts)} {goal})"
         self.text = f"{''.join(self.lines)}(assert {''.join(self._bindings)}{body}{')' * len(self._bindings)})"
 
@@ -40,6 +45,9 @@ class Script:
 
     def _test(self, operator: str, operand: Term) -> str:
         raise NotImplementedError
+
+    def _finish(self) -> None:
+        """Adds the facts that take the whole question to work out."""
 
     def _declare(self, sort: str) -> str:
         name = f"x{len(self.lines)}"
@@ -58,7 +66,7 @@ class Script:
             return known
         if term.operator in ("all", "not"):
             text = f"({'and' if term.operator == 'all' else 'not'} {' '.join(map(self._condition, term.operands))})"
-        elif term.operator in _CONDITIONS:
+        elif term.operator in CONDITIONS:
             text = self._test(term.operator, term.operands[0])
         else:
             text = f"(not {self._test('zero', term)})"
@@ -73,7 +81,7 @@ class BitVectors(Script):
             at_most = "bvule" if term.low >= 0 else "bvsle"
             self._facts.append(f"({at_most} {self._bits(term.low, size)} {name})")
             self._facts.append(f"({at_most} {name} {self._bits(term.high, size)})")
-        elif term.operator in _CONDITIONS:
+        elif term.operator in CONDITIONS:
             self._condition(term)
 
     def _test(self, operator: str, operand: Term) -> str:
@@ -105,7 +113,7 @@ class BitVectors(Script):
             return (
                 f"(ite {self._condition(operands[0])} {self._bits(operands[1], size)} {self._bits(operands[2], size)})"
             )
-        if operator in _CONDITIONS:
+        if operator in CONDITIONS:
             return f"(ite {self._condition(term)} #b1 #b0)"
         return self._division(operator, operands[0], operands[1], size)
 
@@ -140,7 +148,7 @@ class Integers(Script):
 
     def _prepare(self, term: Term) -> None:
         operator, operands = term.operator, term.operands
-        if operator in _CONDITIONS:
+        if operator in CONDITIONS:
             self._bind((term, 1), f"(ite {self._condition(term)} 1 0)")
         elif operator == "sum":
             scaled = " ".join(f"(* {self._number(c)} {self._number(monomial)})" for c, monomial in operands[1])
@@ -149,9 +157,13 @@ class Integers(Script):
             self._bind((term, 1), f"(* {' '.join(map(self._number, operands))})")
         elif operator == "choose":
             self._bind((term, 1), f"(ite {self._condition(operands[0])} {' '.join(map(self._number, operands[1:]))})")
-        elif operator in ("div", "mod") and bounds(operands[1])[0] >= 0:
+        elif operator in ("div", "mod"):
             a, b = map(self._number, operands)
-            self._bind((term, 1), f"(ite (= {b} 0) {a if operator == 'mod' else 0} ({operator} {a} {b}))")
+            text = f"({operator} {a} {b})"
+            if bounds(operands[1])[0] < 0:  # SMT-LIB's remainder is never negative
+                mirrored = f"({operator} (- {a}) (- {b}))"
+                text = f"(ite (> {b} 0) {text} {mirrored if operator == 'div' else f'(- {mirrored})'})"
+            self._bind((term, 1), f"(ite (= {b} 0) {a if operator == 'mod' else 0} {text})")
         else:
             name = self._written[term, 1] = self._declare("Int")
             self._facts.append(f"(<= {self._number(term.low)} {name} {self._number(term.high)})")
@@ -164,6 +176,4 @@ class Integers(Script):
         return f"({'=' if operator == 'zero' else '<'} {self._number(operand)} 0)"
 
     def _number(self, value: Value) -> str:
-        if isinstance(value, Term):
-            return self._written[value, 1]
-        return str(value) if value >= 0 else f"(- {-value})"
+        return self._written[value, 1] if isinstance(value, Term) else number(value)

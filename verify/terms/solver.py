@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,14 +13,21 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.types import is_power_of_two
 
 from .evaluation import Point, evaluate, smallest, substitute
+from .linear import Linearised
 from .smtlib import BitVectors, Integers, Script, width
 from .terms import Term, Value, all_of, children, less, unknowns, walk
 
-DEFAULT_TIMEOUT = 10.0  # seconds for one question
+# z3 is limited by its own count of the work done, so that a verdict does not depend on the machine or its load.
+DEFAULT_TIMEOUT = 10.0  # nominal seconds for one question
+WORK_PER_SECOND = 3_000_000
+_MAX_WORK = (1 << 32) - 1  # the most that z3 takes as a limit
 MAX_ENUMERATION = 1 << 16
-_NARROW_BITS = 10  # a product of factors this narrow is cheap in bit vectors
+_NARROW_BITS = 10  # a division this narrow is cheap in bit vectors
+_SHRINKING = 0.1  # of a question's limit, for each step towards a smaller counterexample
 
-_lock = threading.Lock()  # z3's default context serves one thread at a time
+# The encodings to try, each with its share of the limit. Only bit vectors are exact, and they are poor at products.
+_BITWISE: tuple[tuple[type[Script], float], ...] = ((BitVectors, 1.0),)
+_ARITHMETIC = ((Integers, 0.01), (Linearised, 0.15), (BitVectors, 0.54), (Integers, 0.3))
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,8 @@ class _GaveUp(Exception):
 
 @lru_cache(maxsize=4096)
 def _decide(condition: Term, timeout: float) -> Point | None:
-    attempts: list[tuple[type[Script], float]] = [(BitVectors, 1.0)]
-    if any(map(_is_wide_product, walk(condition))):
-        attempts = [(Integers, 0.05), (BitVectors, 0.55), (Integers, 0.4)]
     reason = "z3's counterexample did not hold when evaluated"
-    for encoding, share in attempts:
+    for encoding, share in _ARITHMETIC if any(map(_multiplies, walk(condition))) else _BITWISE:
         try:
             script = encoding(condition)
         except RecursionError:
@@ -68,78 +70,77 @@ def _decide(condition: Term, timeout: float) -> Point | None:
     raise _GaveUp(reason)
 
 
-def _is_wide_product(term: Term) -> bool:
-    """Whether bit vectors would need a wide multiplier or divider for it."""
+def _multiplies(term: Term) -> bool:
+    """Whether bit vectors would need a multiplier of unknowns for it, or a wide multiplier or divider."""
     if term.operator == "sum":
         return any(
             width(monomial) > 2 * _NARROW_BITS and not is_power_of_two(abs(c)) for c, monomial in term.operands[1]
         )
-    if term.operator not in ("product", "div", "mod") or (
-        isinstance(term.operands[1], int) and is_power_of_two(term.operands[1])
-    ):
-        return False
+    if term.operator not in ("div", "mod") or (isinstance(term.operands[1], int) and is_power_of_two(term.operands[1])):
+        return term.operator == "product"
     return max(map(width, children(term))) > _NARROW_BITS
 
 
 def _ask(script: Script, timeout: float) -> Point | Undecided | None:
     import z3
 
-    with _lock:
-        # z3's own strategy for bounded integers would turn them back into bit vectors.
-        solver = z3.SolverFor("QF_BV") if isinstance(script, BitVectors) else z3.SimpleSolver()
-        solver.set("timeout", max(1, round(timeout * 1000)))
-        solver.from_string(script.text)
-        answer = solver.check()
-        if answer == z3.unsat:
-            return None
-        if answer != z3.sat:
-            reason = solver.reason_unknown()
-            if "keyboard" in reason:
-                raise KeyboardInterrupt
-            return Undecided("z3 ran out of time" if reason in ("timeout", "canceled") else f"z3 gave up: {reason}")
-        model = solver.model()
-        found = {declaration.name(): model[declaration] for declaration in model.decls()}
-        point = {}
-        for term, name in script.names.items():
-            if name not in found:
-                point[term] = smallest(term)
-            else:
-                signed = z3.is_bv(found[name]) and term.low < 0
-                point[term] = found[name].as_signed_long() if signed else found[name].as_long()
-        return point
+    # What a context has seen steers its heuristics, so each question gets its own.
+    context = z3.Context()
+    # z3's own strategy for bounded integers would turn them back into bit vectors.
+    solver = z3.SolverFor("QF_BV", context) if isinstance(script, BitVectors) else z3.SimpleSolver(context)
+    solver.set("rlimit", min(max(1, round(timeout * WORK_PER_SECOND)), _MAX_WORK))
+    solver.from_string(script.text)
+    answer = solver.check()
+    if answer == z3.unsat:
+        return None
+    if answer != z3.sat:
+        reason = solver.reason_unknown()
+        if "keyboard" in reason:
+            raise KeyboardInterrupt
+        spent = "resource" in reason or "canceled" in reason
+        return Undecided("z3 reached its limit; a larger timeout may decide it" if spent else f"z3 gave up: {reason}")
+    model = solver.model()
+    found = {declaration.name(): model[declaration] for declaration in model.decls()}
+    point = {}
+    for term, name in script.names.items():
+        if name not in found:
+            point[term] = smallest(term)
+        else:
+            signed = z3.is_bv(found[name]) and term.low < 0
+            point[term] = found[name].as_signed_long() if signed else found[name].as_long()
+    return point
 
 
 def find_smallest(
     condition: Value, order: Sequence[Term] = (), timeout: float = DEFAULT_TIMEOUT
 ) -> Point | Undecided | None:
-    """As `find`, with each unknown as near to zero as those before it in `order` allow, while the time lasts."""
+    """As `find`, with each unknown as near to zero as those before it in `order` allow, as far as z3 can tell."""
     point = find(condition, timeout)
     if not isinstance(point, dict):
         return point
-    deadline = time.monotonic() + timeout
     used = unknowns(condition)
     waiting = [term for term in dict.fromkeys((*order, *used)) if term in used]
     while waiting:
         if _count(waiting) <= MAX_ENUMERATION:
             return point | (enumerate_first(condition, waiting) or {})
         term = waiting.pop(0)
-        point = _shrink(condition, point, term, deadline)
+        point = _shrink(condition, point, term, timeout * _SHRINKING)
         (condition,) = substitute([condition], {term: point[term]})
     return point
 
 
-def _shrink(condition: Value, point: Point, term: Term, deadline: float) -> Point:
+def _shrink(condition: Value, point: Point, term: Term, timeout: float) -> Point:
     """Bring one unknown towards zero: gallop out from its smallest value, then bisect."""
     start = smallest(term)
     if evaluate(condition, point | {term: start}):
         return point | {term: start}
     impossible = -1  # no point is this near to the start
-    while (distance := abs(point[term] - start)) > impossible + 1 and (left := deadline - time.monotonic()) > 0:
+    while (distance := abs(point[term] - start)) > impossible + 1:
         reach = min(16 * (impossible + 1), (impossible + distance) // 2)
         if reach:
-            nearer = find(all_of(condition, less(term, start + reach + 1), less(start - reach - 1, term)), left)
+            nearer = find(all_of(condition, less(term, start + reach + 1), less(start - reach - 1, term)), timeout)
         else:
-            nearer = find(substitute([condition], {term: start})[0], left)
+            nearer = find(substitute([condition], {term: start})[0], timeout)
         if isinstance(nearer, Undecided):
             break
         if nearer is None:

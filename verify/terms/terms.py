@@ -159,6 +159,10 @@ def multiple(name: str, low: int, high: int, of: int = 1) -> Value:
     return _unknown((name, of, "input"), -(-low // of), high // of) * of
 
 
+def is_input(term: Term) -> bool:
+    return term.operator == "unknown" and "input" in term.operands[2:]
+
+
 def bounds(value: Value) -> tuple[int, int]:
     return (value.low, value.high) if isinstance(value, Term) else (value, value)
 
@@ -329,7 +333,7 @@ def remainder(a: Value, b: Value) -> Value:
         if b.low > 0:
             return _make("mod", (a, b), 0, min(high, b.high - 1) if low >= 0 else b.high - 1)
         natural = low >= 0 and b.low == 0
-        return _make("mod", (a, b), 0 if natural else min(low, b.low), high if natural else max(high, b.high))
+        return _make("mod", (a, b), 0 if natural else min(low, b.low), high if natural else max(high, b.high, 0))
     if b <= 0:
         return -remainder(-a, -b) if b else a
     if not isinstance(a, Term):
@@ -409,6 +413,20 @@ def choose(condition: Value, a: Value, b: Value) -> Value:
         return choose(condition.operands[0], b, a)
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
     return _make("choose", (condition, a, b), min(a_low, b_low), max(a_high, b_high), ones(a) | ones(b))
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return _extreme(less(a, b), a, b, *map(min, bounds(a), bounds(b)))
+
+
+def larger(a: Value, b: Value) -> Value:
+    return _extreme(less(a, b), b, a, *map(max, bounds(a), bounds(b)))
+
+
+def _extreme(condition: Value, a: Value, b: Value, low: int, high: int) -> Value:
+    if not isinstance(condition, Term):
+        return a if condition else b
+    return _make("choose", (condition, a, b), low, high, ones(a) | ones(b))
 
 
 def less(a: Value, b: Value) -> Value:
