@@ -57,14 +57,18 @@ def triton_launch(
     kernel = Kernel.from_text(compiled.asm["ptx"], metadata.name, _source(function))
     sizes = _grid(grid(named) if callable(grid) else grid, metadata.num_ctas)
     flat = _Flattener(list(getattr(metadata, "tensordesc_meta", None) or ()))
+    names: list[str | None] = []
     for name, kind in compiled.src.signature.items():
         flat.add(name, kind, stand_ins[name])
+        names += [name] * (len(flat.values) - len(names))
     # Triton appends pointers to scratch memory: its own, and in later releases its profiler's.
     hidden = [getattr(metadata, f"{kind}_scratch_size", 0) * math.prod(sizes) for kind in ("global", "profile")]
     flat.values += [Scratch(size) if size else None for size in hidden[: len(kernel.parameters) - len(flat.values)]]
     fused = metadata.enable_fp_fusion if fmad is None else fmad
     block, cluster = metadata.num_warps * WARP_SIZE, metadata.num_ctas
-    return Launch(kernel, sizes, block, flat.values, metadata.shared, cluster, fused, buffers=flat.buffers)
+    launch = Launch(kernel, sizes, block, flat.values, metadata.shared, cluster, fused, buffers=flat.buffers)
+    launch.notes["parameters"] = names + [None] * (len(flat.values) - len(names))
+    return launch
 
 
 @contextlib.contextmanager
