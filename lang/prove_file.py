@@ -214,9 +214,7 @@ def _shared_accesses(
     world = SymbolicLaunch(launch, symbolic, _ANY_GRID, {}, None, assume, timeout, arch)
     proof = _brief(prove_world(world, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))
-    return replace(
-        proof, claim="every access to shared memory is aligned and in bounds", assumptions=assumptions, launch=None
-    )
+    return replace(proof, assumptions=assumptions, launch=None)
 
 
 def _brief(proof: Proof) -> Proof:

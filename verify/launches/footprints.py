@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from lanewise.ptx.ir import Address, Operand, Register
+from lanewise.ptx.ir import Address, Operand, Register, Symbol
+from lanewise.ptx.launches.tensor_map import SWIZZLES, TensorMap
 from lanewise.sim.address_map import window_start
 from lanewise.sim.instructions.tensor.descriptors import row_addresses
 from lanewise.sim.isa.decoded import Decoded
@@ -27,6 +28,7 @@ class Footprint:
     """`size` bytes at an address, if `when` holds. A space of "" is the generic one."""
 
     address: Value
+    access: Access
     pointer: Operand | None  # what the address was made from
     space: str
     size: Value
@@ -55,8 +57,8 @@ def steering_roles(decoded: Decoded) -> set[str]:
 
 def address_of(operand: Address, read: Read) -> Value:
     base = read(operand.base) if operand.base else 0
-    is_short = isinstance(operand.base, Register) and operand.base.type.bits == 32
-    return (unsigned(base, 32) if is_short else base) + operand.offset
+    bits = operand.base.type.bits if isinstance(operand.base, Register) else 64
+    return (unsigned(base, bits) if bits < 64 else base) + operand.offset
 
 
 def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
@@ -66,7 +68,7 @@ def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[
         if not isinstance(operand, Address):
             yield _matrix_operand(decoded, access, read)
             continue
-        start = Footprint(address_of(operand, read), operand.base, access.space or "", 0, access.alignment or 0)
+        start = Footprint(address_of(operand, read), access, operand.base, access.space or "", 0, access.alignment or 0)
         if access.size is not None:
             size = access.size if isinstance(access.size, int) else unsigned(_value(decoded, access.size, read), 32)
             rows = access.lanes if access.is_row else 0
@@ -90,7 +92,7 @@ def _value(decoded: Decoded, role: str, read: Read) -> Value:
 def _aligned_to(footprint: Footprint, size: Value) -> Footprint:
     if not isinstance(size, int):
         raise NotModelled("its alignment is not a constant")
-    return replace(footprint, alignment=size)
+    return replace(footprint, alignment=max(size, 1))
 
 
 def _cp_async_source(decoded: Decoded, start: Footprint, read: Read) -> Footprint:
@@ -102,17 +104,35 @@ def _cp_async_source(decoded: Decoded, start: Footprint, read: Read) -> Footprin
     return _aligned_to(replace(start, size=taken, when=negate(less(taken, 1))), whole)
 
 
-def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) -> Footprint:
-    """The hardware clips the tensor's side of a copy, so only the box in shared memory can be out of bounds."""
+def tensor_map_of(decoded: Decoded, world: SymbolicLaunch, read: Read) -> TensorMap:
     tensor = decoded.operands["tensor"]
     assert isinstance(tensor, Address)
     address = address_of(tensor, read)
-    tensor_map = world.tensor_maps.get(address - window_start("param")) if isinstance(address, int) else None
-    if tensor_map is None or max(tensor_map.element_strides) > 1:
-        raise NotModelled("the box's size is known only for a dense, tiled tensor map among the parameters")
+    is_named = isinstance(tensor.base, Symbol) and any(p.name == tensor.base.name for p in world.kernel.parameters)
+    offset = address if is_named else address - window_start("param")
+    if not isinstance(offset, int) or offset not in world.tensor_maps:
+        raise NotModelled("the box's size is known only for a tensor map among the parameters")
+    return world.tensor_maps[offset]
+
+
+def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) -> Footprint:
+    """The hardware clips the tensor's side of a copy, so only the box in shared memory can be out of bounds."""
+    tensor_map = tensor_map_of(decoded, world, read)
     if not world.holds(tensor_map):
         raise NotModelled("its tensor map may describe more than its buffer holds")
-    return replace(start, size=math.prod(tensor_map.box) * tensor_map.element.size)
+    if start.access.mode == "read" and not world.holds(tensor_map, CHUNK_BYTES):
+        raise NotModelled(f"a store fills the last {CHUNK_BYTES} bytes of a row, and the buffer may end before they do")
+    *outer, width = tensor_map.box
+    rows = math.prod(-(-extent // step) for extent, step in zip(outer, tensor_map.element_strides, strict=False))
+    width *= tensor_map.element.size
+    if width >= tensor_map.swizzle:
+        return replace(start, size=rows * width)
+    # Rows that are shorter than the swizzle are spaced out to its width. This is any one piece of one.
+    offset = (
+        unknown("row", 0, rows - 1) * tensor_map.swizzle + unknown("piece", 0, width // CHUNK_BYTES - 1) * CHUNK_BYTES
+    )
+    address = Swizzle.mode(SWIZZLES.index(tensor_map.swizzle))(start.address + offset)
+    return replace(start, address=address, size=CHUNK_BYTES, alignment=CHUNK_BYTES)
 
 
 def _wmma(decoded: Decoded, start: Footprint, read: Read) -> Footprint:
@@ -131,10 +151,10 @@ def _matrix_operand(decoded: Decoded, access: Access, read: Read) -> Footprint:
         raise NotModelled(f"the memory that {decoded.op.opcode} touches is not modelled")
     op, transposed = decoded.op, bool(_value(decoded, f"trans_{access.role}", read))
     depth, blocks = (2, 2 * WARPGROUP_WARPS) if access.role == "a" else (op.form.b.registers, op.n // 8)
-    return _described(_value(decoded, access.role, read), depth, blocks, transposed)
+    return _described(access, _value(decoded, access.role, read), depth, blocks, transposed)
 
 
-def _described(descriptor: Value, depth: int, blocks: int, transposed: bool) -> Footprint:
+def _described(access: Access, descriptor: Value, depth: int, blocks: int, transposed: bool) -> Footprint:
     """Any one row of the operand behind a matrix descriptor, of which only the start address may vary."""
     fields = unsigned(descriptor, 64) >> 16
     fixed = evaluate(fields, {})
@@ -145,4 +165,4 @@ def _described(descriptor: Value, depth: int, blocks: int, transposed: bool) -> 
     offsets = swizzle(row_addresses(fixed << 16, depth, blocks, transposed).ravel().astype(int))
     start = unsigned(descriptor, 14) * CHUNK_BYTES
     address = swizzle(start + lookup(offsets, unknown("row", 0, len(offsets) - 1)))
-    return Footprint(address, None, "shared", CHUNK_BYTES, CHUNK_BYTES, premise=equal(fields, fixed))
+    return Footprint(address, access, None, "shared", CHUNK_BYTES, CHUNK_BYTES, premise=equal(fields, fixed))

@@ -27,6 +27,7 @@ from lanewise.verify.terms.terms import (
     is_,
     less,
     negate,
+    ones,
     signed,
     total,
     unknowns,
@@ -37,6 +38,7 @@ from lanewise.verify.terms.terms import (
 MAX_ITERATIONS = 1 << 48  # days of a GPU's time; no loop is taken to run longer
 MAX_ORBIT = 128
 MAX_STAGES = 16
+MAX_ALIGNMENT = 1024
 LEMMA_SECONDS = 0.5
 _WRAP = 1 << 16  # a remainder by at least this is a register wrapping, not the program's own arithmetic
 
@@ -277,3 +279,19 @@ def ceiling(register: Carried) -> int | None:
         if not evaluate(escapes, {register.last: most}) and find(escapes, LEMMA_SECONDS) is None:
             return most
     return None
+
+
+def alignments(carried: Sequence[Carried]) -> dict[Term, int]:
+    """For each register, a power of two that it starts as a multiple of, and stays one."""
+
+    def lowest(value: Value, most: int) -> int:
+        bits = ones(value) | most
+        return bits & -bits
+
+    found = {r.last: lowest(r.first, min(MAX_ALIGNMENT, 1 << r.bits - 1)) for r in carried}
+    while True:
+        after = substitute([r.next for r in carried], {last: last // unit * unit for last, unit in found.items()})
+        kept = {r.last: lowest(value, found[r.last]) for r, value in zip(carried, after, strict=True)}
+        if kept == found:
+            return found
+        found = kept

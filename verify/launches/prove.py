@@ -2,38 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from lanewise.ptx.ir import Instruction
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.address_map import RANK_SHIFT, window_start
+from lanewise.sim.isa.decoded import Decoded
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.verify.errors import Unfollowable
-from lanewise.verify.proof import Proof, conjunction, given, named
-from lanewise.verify.terms.evaluation import Point, evaluate, smallest, substitute
-from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, Undecided, check_timeout, find, find_smallest
+from lanewise.verify.proof import Proof, conjunction
+from lanewise.verify.terms.evaluation import Point, evaluate
+from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, Undecided, check_timeout, find
 from lanewise.verify.terms.terms import (
     Value,
     all_of,
     any_of,
-    conjuncts,
+    bounds,
     equal,
     is_,
     less,
     negate,
     signed,
-    unknown,
-    unknowns,
     unsigned,
 )
 
+from .convergence import other
 from .executor import SymbolicExecutor, Visit
-from .footprints import named_accesses
+from .footprints import Footprint, named_accesses
+from .overflow import BITS, Cut
+from .rules import Rule, Uniform, forbidden, left_out
+from .state import Provenance
 from .symbolic_launch import MemoryObject, Size, SymbolicLaunch
 
-PATIENCE = 3  # after this many timeouts, each further question gets a tenth of the time
-QUICK = 0.1
+_LEGAL = "its operands are legal"
 
 
 def prove_launch(
@@ -68,8 +69,25 @@ def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     if find(world.condition, timeout) is None:
         raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
     prover = _Prover(world, timeout, only)
-    claim = f"every access of {world.kernel.name} is aligned and in bounds"
-    return conjunction(claim, prover.parts(), world.statements)
+    parts = prover.parts()
+    accesses = f"to {only} memory" if only else f"of {world.kernel.name}"
+    claim = f"addresses only: every access {accesses} is aligned and in bounds"
+    claim += "".join(f", and {clause}" for clause in prover.also_refuted)
+    omitted = [*left_out(prover.executor.code.values()), *prover.omitted]
+    return replace(conjunction(claim, parts, world.statements), notes=(f"not covered: {'; '.join(omitted)}",))
+
+
+Answer = Proof | Undecided | None  # a refutation, a doubt, or neither
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A place that an access may be meant for."""
+
+    place: MemoryObject
+    meant: Value  # the condition that it is
+    offset: Value
+    inside: Value
 
 
 class _Prover:
@@ -77,149 +95,204 @@ class _Prover:
         # These load every instruction, which proofs of layouts and copies can do without.
         from lanewise.sim.plan import Plan
 
-        from .witness import Witnesses
+        from .search import Search
 
         Plan.of(world.launch, world.arch.name, [0])  # refuses PTX that is illegal or not modelled, by name and line
-        self.world, self.timeout, self.only = world, timeout, only
+        self.world, self.only = world, only
         self.executor = SymbolicExecutor(world)
-        self.witnesses = Witnesses(world, world.arch.name, only)
-        self.timeouts = 0
-        self.order = [*world.assumptions.unknowns, *world.cta[::-1], world.warp, world.lane]
+        self.search = Search(self.executor, timeout, only)
+        self.also_refuted: dict[str, None] = {}  # what a refutation denies, if it is neither bounds nor alignment
+        self.omitted: dict[str, None] = {}
 
     def parts(self) -> list[Proof]:
         executor, describe = self.executor, self.world.kernel.describe
         code = sorted(executor.instructions.values(), key=lambda decoded: decoded.instruction.line)
         spaces = {decoded: [access.space or "" for access in named_accesses(decoded)] for decoded in code}
-        code = [decoded for decoded in code if any(self.only in space for space in spaces[decoded])]
+        code = [decoded for decoded in code if not self.only or any(self.only in space for space in spaces[decoded])]
         try:
             executor.walk()
         except Unfollowable as reason:
             return [Proof(describe(decoded.instruction), "unknown", str(reason)) for decoded in code]
-        proofs = {decoded: self._instruction(decoded.instruction) for decoded in code}
-        # That a parameter is read from its own place is not worth a line.
-        return [proof for decoded, proof in proofs.items() if not (proof and spaces[decoded] == ["param"])]
+        proofs = {decoded: self._instruction(decoded) for decoded in code}
+        # That a parameter is read from its own place, or that a barrier has a good number, is not worth a line.
+        return [proof for decoded, proof in proofs.items() if not (proof and spaces[decoded] in ([], ["param"]))]
 
-    def _instruction(self, instruction: Instruction) -> Proof:
+    def _instruction(self, decoded: Decoded) -> Proof:
+        instruction = decoded.instruction
         claim, key = self.world.kernel.describe(instruction), id(instruction)
         doubt = self.executor.unmodelled.get(key)
         if self.executor.unfollowed_call and not any(s is instruction for s in self.world.kernel.function.body or ()):
             doubt = self.executor.unfollowed_call
-        visits = [visit for visit in self.executor.visits[key] if self.only in visit.footprint.space]
-        for visit in visits:
-            for question in (self._in_bounds, self._rows) if visit.footprint.rows else (self._in_bounds,):
-                answer = question(instruction, visit)
-                if isinstance(answer, Proof):
-                    return replace(answer, claim=claim)
-                doubt = doubt or (answer.reason if answer else None)
+        visits = [visit for visit in self.executor.visits[key] if not is_(visit.reached, 0)]
+        for answer in (answer for visit in visits for answer in self._answers(decoded, visit)):
+            if isinstance(answer, Proof):
+                return replace(answer, claim=claim)
+            doubt = doubt or (answer.reason if answer else None)
         if doubt:
             return Proof(claim, "unknown", doubt)
-        if all(is_(visit.reached, 0) for visit in visits):
+        if not visits:
             return Proof(claim, "proved", "it is never executed")
-        return Proof(claim, "proved", "its lanes also map one-to-one to rows" if visits[0].footprint.rows else "")
+        return replace(self._matrix(decoded, visits), claim=claim)
 
-    def _search(self, reached: Value, wrong: Value) -> Point | Undecided | None:
-        """The smallest way to go wrong. Most accesses are right however they are reached, so that is asked first."""
-        timeout = self.timeout * (QUICK if self.timeouts >= PATIENCE else 1)
-        facts, involved = conjuncts(reached), set(unknowns(wrong))
-        near = [fact for fact in facts if involved.union(self.order).issuperset(unknowns(fact))]
-        if len(near) < len(facts) and find(all_of(wrong, *near), timeout * QUICK) is None:
+    def _answers(self, decoded: Decoded, visit: Visit) -> Iterator[Answer]:
+        for rule in visit.rules:
+            yield self._obeys(decoded, visit, rule) if isinstance(rule, Rule) else self._uniform(decoded, visit, rule)
+        for footprint, provenance in visit.footprints:
+            if self.only in footprint.space:
+                here = replace(visit, reached=all_of(visit.reached, footprint.when))
+                targets = self._targets(here, footprint, provenance)
+                yield self._in_bounds(decoded, here, footprint, provenance, targets)
+                yield from (self._unwrapped(decoded, here, footprint, target) for target in targets)
+
+    def _denying(self, clause: str, answer: Answer) -> Answer:
+        if isinstance(answer, Proof):
+            self.also_refuted[clause] = None
+        return answer
+
+    # Operands
+
+    def _obeys(self, decoded: Decoded, visit: Visit, rule: Rule) -> Answer:
+        wrong = negate(rule.holds)
+        answer: Point | Answer = self.search.counterexample(visit.reached, wrong)
+        if isinstance(answer, dict):
+            answer = self.search.confirmed(
+                decoded, visit, wrong, answer, rule.story.format(evaluate(rule.value, answer))
+            )
+        if isinstance(answer, Undecided) and rule.aside:
+            self.omitted[rule.aside] = None
             return None
-        condition = all_of(reached, wrong)
-        hidden = [
-            term for term in unknowns(wrong) if term in self.executor.reasons and term not in self.executor.iterations
-        ]
-        point = find(condition, timeout) if hidden else find_smallest(condition, self.order, timeout)
-        self.timeouts += isinstance(point, Undecided)
-        if hidden and point is not None:
-            return Undecided(f"it depends on {self.executor.reasons[hidden[0]]}")
-        return {term: smallest(term) for term in self.order} | point if isinstance(point, dict) else point
+        return self._denying(_LEGAL, answer)
 
-    def _offset(self, visit: Visit, place: MemoryObject) -> tuple[Value, Value]:
-        """How far into the place the address is, and whether it is in a CTA of the cluster at all."""
-        space, address = visit.footprint.space, visit.footprint.address
-        if place.space == "global":
-            return signed(address - place.start, 64), 1
-        address = unsigned(address, 32) if space else signed(address - window_start(place.space), 64)
-        if place.space != "shared" or self.world.cluster_size == 1:
-            return address - place.start, 1
-        rank = address >> RANK_SHIFT
-        exists = (
-            1 if space in ("shared", "shared::cta") else all_of(less(-1, rank), less(rank, self.world.cluster_size))
-        )
-        return unsigned(address, RANK_SHIFT) - place.start, exists
-
-    def _places(self, visit: Visit) -> list[MemoryObject]:
-        space = visit.footprint.space.partition("::")[0]
-        allowed = [place for place in self.world.places if space in ("", place.space)]
-        return [place for place in allowed if place in visit.provenance] or allowed
-
-    def _in_bounds(self, instruction: Instruction, visit: Visit) -> Proof | Undecided | None:
-        if find(all_of(visit.reached, negate(visit.footprint.premise)), self.timeout * QUICK) is not None:
-            return Undecided("more than the start address of its descriptor may vary")
-        size, alignment = visit.footprint.size, visit.footprint.alignment
-        offsets = [(place, *self._offset(visit, place)) for place in self._places(visit)]
-        inside = any_of(
-            *(all_of(exists, less(-1, at), less(at + size, place.size + 1)) for place, at, exists in offsets)
-        )
-        aligned = equal(visit.footprint.address % alignment, 0)
-        point = self._search(visit.reached, negate(all_of(inside, aligned)))
-        if not isinstance(point, dict):
-            return point
-        target = f"address {evaluate(unsigned(visit.footprint.address, 64), point):#x}, which is in no buffer"
-        if offsets and (visit.provenance or evaluate(inside, point)):
-            place, at, _ = min(offsets, key=lambda entry: abs(evaluate(entry[1], point)))
-            target = f"byte {evaluate(at, point)} of {place.name}"
-            outside = f", which has {evaluate(place.size, point)} bytes"
-            target += f", which is not a multiple of {alignment}" if evaluate(inside, point) else outside
-        story = f"touches {evaluate(size, point)} bytes at {target}"
-        witness = self.witnesses.at(point)
-        if instruction.line in witness.faulty_lines:
-            return self._refuted(visit, point, story, witness.launch)
-        if self._is_exact(visit.reached, inside, aligned):
-            # The simulator tells one variable from the next only in shared memory.
-            unseen = visit.provenance and all(place.space in ("local", "const", "param") for place in visit.provenance)
-            if witness.trouble or unseen:
-                note = witness.trouble or "it lands in a neighbouring variable, which the simulator does not report"
-                return replace(self._refuted(visit, point, story, witness.launch), notes=(note,))
-        outcome = witness.trouble or "the simulator shows no such fault with this launch's data"
-        return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}; {outcome}")
-
-    def _rows(self, instruction: Instruction, visit: Visit) -> Proof | Undecided | None:
-        """Two lanes of a warp, in the same iteration of the loops around them, never give the same row."""
-        lane = self.world.lane
-        private = [
-            t
-            for t in unknowns(visit.footprint.address, visit.reached)
-            if t in self.executor.reasons and t not in visit.iterations
-        ]
-        twins = {term: unknown(f"{term}'", term.low, term.high) for term in (lane, *private)}
-        self.executor.reasons |= {twins[term]: self.executor.reasons[term] for term in private}
-        address, reached = substitute([visit.footprint.address, visit.reached], twins)
-        same = all_of(
-            less(lane, twins[lane]),
-            less(twins[lane], visit.footprint.rows),
-            equal(unsigned(address - visit.footprint.address, 32), 0),
-        )
-        point = self._search(all_of(visit.reached, reached), same)
-        if not isinstance(point, dict):
-            return point
-        story = f"gives the same row as lane {evaluate(twins[lane], point)}"
-        if not self._is_exact(same, visit.reached, first_trip=point):
-            return Undecided(f"could not rule out that {self._refuted(visit, point, story, None).detail}")
-        proof = self._refuted(visit, point, story, self.witnesses.at(point).launch)
-        loads = "read" in self.executor.code[id(instruction)].effects.modes
-        return replace(proof, notes=("the hardware allows this, and loads the row twice",) if loads else ())
-
-    def _is_exact(self, *values: Value, first_trip: Point | None = None) -> bool:
-        """Whether nothing in the values was left free. The first iteration of a loop is always reached."""
-        free = [term for term in unknowns(*values) if term in self.executor.reasons]
-        return all(first_trip is not None and t in self.executor.iterations and not first_trip.get(t) for t in free)
-
-    def _refuted(self, visit: Visit, point: Point, story: str, launch: Launch | None) -> Proof:
+    def _uniform(self, decoded: Decoded, visit: Visit, rule: Uniform) -> Answer:
+        """Each thread's loaded data is its own here, so a value that all load alike cannot be shown to be the same."""
         world = self.world
-        values = named(point, world.assumptions.unknowns)
-        cta = tuple(point[id] for id in world.cta)
-        ids = {"cta": cta, "warp": point[world.warp], "lane": point[world.lane]}
-        trips = "".join(f", in iteration {point.get(term, 0)} of its loop," for term in visit.iterations[-1:])
-        detail = f"{given(values)}CTA {cta}, warp {ids['warp']}, lane {ids['lane']}{trips} {story}"
-        return Proof("", "refuted", detail, values | ids, launch=launch)
+        warp = world.warp // rule.warps * rule.warps + other(world.warp) % rule.warps
+        ids = {world.lane: other(world.lane), world.warp: warp}
+        value, reached = self.executor.convergence.seen_by(ids, [rule.value, visit.reached], visit.iterations)
+        differs = all_of(negate(equal(value, rule.value)), less(warp, world.warp.high + 1))
+        answer: Point | Answer = self.search.counterexample(all_of(visit.reached, reached), differs)
+        if isinstance(answer, dict):
+            peer = f"warp {evaluate(warp, answer)}, lane {evaluate(other(world.lane), answer)}"
+            story = f"gives another {rule.name} than {peer}, and they must agree"
+            answer = self.search.confirmed(decoded, visit, all_of(differs, reached), answer, story)
+        if isinstance(answer, Undecided):
+            self.omitted[f"whether all threads give the same {rule.name} to {decoded.op.opcode}"] = None
+            return None
+        return self._denying(_LEGAL, answer)
+
+    def _matrix(self, decoded: Decoded, visits: list[Visit]) -> Proof:
+        """For an access that is proved: whether two lanes ever give the same row. A load may, to broadcast it."""
+        rows = [(visit, footprint) for visit in visits for footprint, _ in visit.footprints if footprint.rows]
+        answer = next((found for pair in rows if (found := self._same_row(*pair)) is not None), None)
+        if answer is None:
+            return Proof("", "proved", "its lanes also map one-to-one to rows" if rows else "")
+        story = answer.detail if isinstance(answer, Proof) else f"two lanes may give the same row: {answer.reason}"
+        if "read" in decoded.effects.modes:
+            return Proof("", "proved", notes=(f"{story}; that is legal, and loads the row twice",))
+        self._denying("no row is stored twice", answer)
+        return answer if isinstance(answer, Proof) else Proof("", "unknown", story)
+
+    def _same_row(self, visit: Visit, footprint: Footprint) -> Answer:
+        """Two lanes of a warp, in the same iteration of the loops around them."""
+        lane, here = self.world.lane, all_of(visit.reached, footprint.when)
+        peer = other(lane)
+        address, there = self.executor.convergence.seen_by({lane: peer}, [footprint.address, here], visit.iterations)
+        same = all_of(less(lane, peer), equal(unsigned(address - footprint.address, 32), 0))
+        if not isinstance(point := self.search.counterexample(all_of(here, there), same), dict):
+            return point
+        proof = self.search.refuted(visit, point, f"gives the same row as lane {evaluate(peer, point)}", None)
+        if not self.search.is_exact(point, same, here, there):
+            return Undecided(f"could not rule out that {proof.detail}")
+        return replace(proof, launch=self.search.witnesses.at(point).launch)
+
+    # Bounds
+
+    def _targets(self, visit: Visit, footprint: Footprint, provenance: Provenance) -> list[_Target]:
+        """Where its pointer came from. One whose origin is lost may be meant for any place in its state space."""
+        space = footprint.space.partition("::")[0]
+        places = [p for p in self.world.places if space in ("", p.space) and p.owner in ("", *visit.functions)]
+        lost = negate(any_of(*(provenance.get(place, 0) for place in places)))
+        meant = {place: any_of(provenance.get(place, 0), lost) for place in places}
+        return [self._target(footprint, place, when) for place, when in meant.items() if not is_(when, 0)]
+
+    def _target(self, footprint: Footprint, place: MemoryObject, meant: Value) -> _Target:
+        space, address = footprint.space, footprint.address
+        exists: Value = 1
+        if place.space == "global":
+            offset = signed(address - place.start, 64)
+        else:
+            address = unsigned(address, 32) if space else signed(address - window_start(place.space), 64)
+            if place.space == "shared" and self.world.cluster_size > 1:
+                if space not in ("shared", "shared::cta"):
+                    exists = all_of(less(-1, address), less(address >> RANK_SHIFT, self.world.cluster_size))
+                address = unsigned(address, RANK_SHIFT)
+            offset = address - place.start
+        return _Target(place, meant, offset, all_of(exists, _within(offset, footprint, place)))
+
+    def _in_bounds(
+        self, decoded: Decoded, visit: Visit, footprint: Footprint, provenance: Provenance, targets: list[_Target]
+    ) -> Answer:
+        if not self.search.is_impossible(all_of(visit.reached, negate(footprint.premise))):
+            return Undecided("more than the start address of its descriptor may vary")
+        allowed = [target for target in targets if not forbidden(footprint.access, target.place)]
+        inside = any_of(*(all_of(target.meant, target.inside) for target in allowed))
+        wrong = negate(all_of(inside, equal(footprint.address % footprint.alignment, 0)))
+        if not isinstance(point := self.search.counterexample(visit.reached, wrong), dict):
+            return point
+        meant = [target for target in targets if evaluate(target.meant, point)]
+        hit = [target for target in meant if evaluate(target.inside, point)]
+        where, unseen = f"address {evaluate(unsigned(footprint.address, 64), point):#x}, which is in no buffer", ""
+        if hit or len(meant) == 1 or (meant and not all(is_(target.meant, 1) for target in meant)):
+            target = min(hit or meant, key=lambda target: abs(evaluate(target.offset, point)))
+            place, why = target.place, f"has {evaluate(target.place.size, point)} bytes"
+            if hit:
+                why = forbidden(footprint.access, place) or f"is not a multiple of {footprint.alignment}"
+            where = f"byte {evaluate(target.offset, point)} of {place.name}, which {why}"
+            unseen = self._unseen(footprint, place, point) if not hit and place in provenance else ""
+        story = f"touches {evaluate(footprint.size, point)} bytes at {where}"
+        causes = (self._overflow(cut, point) for cut in self.executor.arithmetic.feeding(footprint.address))
+        if not hit and (cause := next(filter(None, causes), None)):
+            story += f"\n{cause}{self.search.least(all_of(visit.reached, wrong), point)}"
+        answer = self.search.confirmed(decoded, visit, wrong, point, story, unseen)
+        return self._denying(_LEGAL, answer) if hit and not evaluate(inside, point) else answer
+
+    def _unseen(self, footprint: Footprint, place: MemoryObject, point: Point) -> str:
+        """The simulator tells variables apart only in shared memory, and accepts any that a pointer might come from."""
+        others = [self._target(footprint, p, 1) for p in self.world.places if p.space == place.space]
+        strays = place.space == "shared" and any(evaluate(target.inside, point) for target in others)
+        if (strays or place.space in ("local", "const", "param")) and not self.executor.takes_distances:
+            return "it lands in a neighbouring variable, which the simulator does not report"
+        return ""
+
+    # Overflow
+
+    def _overflow(self, cut: Cut, point: Point) -> str | None:
+        return self.executor.arithmetic.explain(self.world.kernel, cut, point, self.executor.iterations)
+
+    def _unwrapped(self, decoded: Decoded, visit: Visit, footprint: Footprint, target: _Target) -> Answer:
+        """An index that wraps may stay in bounds. It is an overflow if the buffer has the element that was meant."""
+        if target.place.space != "global" or bounds(target.place.size)[1] <= 1 << BITS:
+            return None
+        for cut in self.executor.arithmetic.feeding(footprint.address):
+            if is_(scale := cut.scale_in(footprint.address), 0):
+                continue
+            offset = target.offset + scale * (cut.meant - cut.number)
+            moved = all_of(less(cut.number, cut.meant), less(target.offset, offset))
+            wrong = all_of(target.meant, target.inside, moved, _within(offset, footprint, target.place))
+            answer: Point | Answer = self.search.counterexample(visit.reached, wrong)
+            if isinstance(point := answer, dict):
+                at, meant = (evaluate(value, point) for value in (target.offset, offset))
+                story = f"touches byte {at} of {target.place.name} in place of byte {meant}\n"
+                answer = Undecided("")
+                if cause := self._overflow(cut, point):
+                    story += cause + self.search.least(all_of(visit.reached, wrong), point)
+                    answer = self.search.confirmed(decoded, visit, wrong, point, story, "it is in bounds all the same")
+            if isinstance(answer, Proof):
+                return self._denying("no index overflows", answer)
+            if answer is not None:
+                self.omitted[f"whether the index at PTX line {decoded.instruction.line} overflows"] = None
+        return None
+
+
+def _within(offset: Value, footprint: Footprint, place: MemoryObject) -> Value:
+    return all_of(less(-1, offset), less(offset + footprint.size, place.size + 1))

@@ -18,7 +18,7 @@ from lanewise.ptx.launches.memory_image import allocations, pack_parameters
 from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from lanewise.ptx.launches.values import Scratch, Struct
 from lanewise.ptx.limits import MAX_GRID
-from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, pack
+from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, align_up, pack
 from lanewise.specs.architectures import WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.expressions import Expression, names_in
@@ -37,6 +37,8 @@ class MemoryObject:
     space: str
     start: int
     size: Value
+    writable: bool = True
+    owner: str = ""  # the function that has to be running for it to exist
 
 
 class SymbolicLaunch:
@@ -125,13 +127,14 @@ class SymbolicLaunch:
             local = [variable for variable in function.variables if variable.space == "local"]
             starts, end = pack(local, end)
             for variable in local:
-                place = MemoryObject(variable.name, "local", starts[variable.name], variable.size)
+                place = MemoryObject(variable.name, "local", starts[variable.name], variable.size, owner=function.name)
                 self._variables[function.name, variable.name] = self._add(place)
         for placed in (*self.map.globals, *self.map.constants, *self.map.shared):
             size = self.shared_bytes if placed.is_dynamic else placed.variable.size
-            self._add(MemoryObject(placed.variable.name, placed.variable.space, placed.address, size))
+            space = placed.variable.space
+            self._add(MemoryObject(placed.variable.name, space, placed.address, size, space != "const"))
         for parameter, offset in zip(self.kernel.parameters, self.kernel.parameter_offsets, strict=True):
-            place = MemoryObject(parameter.name, "param", offset, parameter.size)
+            place = MemoryObject(parameter.name, "param", offset, parameter.size, writable=False)
             self._variables[self.kernel.name, parameter.name] = self._add(place)
 
     def _place_arguments(self) -> None:
@@ -140,13 +143,14 @@ class SymbolicLaunch:
         starts = self.map.place(found)
         if strays := [name for name in self.sizes if name not in launch.buffers]:
             raise InputError(f"the launch has no buffer {strays[0]!r}; it has {', '.join(launch.buffers) or 'none'}")
-        buffers = {}
+        buffers: dict[str, MemoryObject] = {}
+        self._buffers = buffers
         for allocation, start in zip(found, starts, strict=True):
             for name, offset, nbytes in allocation.views:
                 if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
                     raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
                 size = self.sizes.get(name, nbytes)
-                buffers[name] = self._add(MemoryObject(name, "global", start + offset, size))
+                buffers[name] = self._add(MemoryObject(name, "global", start + offset, size, allocation.writable))
         self._packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
         self._pointers: dict[int, MemoryObject] = {}
         self.tensor_maps: dict[int, TensorMap] = {}
@@ -162,11 +166,13 @@ class SymbolicLaunch:
                 self._pointers |= {offset + at: buffers[launch.name_of(a)] for at, a in argument.pointers.items()}
                 self.tensor_maps |= {offset + at: found_map for at, found_map in argument.tensor_maps.items()}
 
-    def holds(self, tensor_map: TensorMap) -> bool:
-        """Whether all that a tensor map describes is inside its buffer."""
+    def buffer_of(self, tensor_map: TensorMap) -> MemoryObject:
+        return self._buffers[self.launch.name_of(tensor_map.array)]
+
+    def holds(self, tensor_map: TensorMap, unit: int = 1) -> bool:
+        """Whether all that a tensor map describes is inside its buffer, with rows rounded up to `unit` bytes."""
         last = sum((extent - 1) * stride for extent, stride in zip(tensor_map.shape, tensor_map.strides, strict=True))
-        size = self.sizes.get(self.launch.name_of(tensor_map.array), _span(tensor_map.array))
-        return (last + 1) * tensor_map.element.size <= bounds(size)[0]
+        return align_up((last + 1) * tensor_map.element.size, unit) <= bounds(self.buffer_of(tensor_map).size)[0]
 
     def symbol(self, function: Function, symbol: Symbol) -> tuple[Value, MemoryObject] | None:
         """A variable's address in its own state space."""
@@ -219,12 +225,15 @@ def _parameter(launch: Launch, name: str, which: int | str) -> int:
         raise InputTypeError(f"{name!r} cannot name an unknown; use letters, digits and '_'")
     parameters = launch.kernel.parameters
     integers = [i for i, argument in enumerate(launch.args) if isinstance(argument, np.integer)]
+    noted = launch.notes.get("parameters")  # the names in the source, where the compiler has not kept them
+    source = noted if isinstance(noted, list) and len(noted) == len(parameters) else [None] * len(parameters)
     found = [
         i
         for i in integers
         if which in (i, parameters[i].name, parameters[i].name.removeprefix(f"{launch.kernel.name}_"))
-    ]
-    if not found:
-        listed = ", ".join(f"{i} ({parameters[i].name} = {launch.args[i]})" for i in integers) or "none"
-        raise InputError(f"{which!r} is not an integer parameter; by position and name, those are: {listed}")
+    ][:1] or [i for i in integers if source[i] and which == source[i]]
+    if len(found) != 1:
+        listed = ", ".join(f"{i} ({source[i] or parameters[i].name} = {launch.args[i]})" for i in integers) or "none"
+        problem = "names several integer parameters" if found else "is not an integer parameter"
+        raise InputError(f"{which!r} {problem}; by position and name, those are: {listed}")
     return found[0]

@@ -29,6 +29,7 @@ class Witness:
     launch: Launch | None
     faulty_lines: frozenset[int] = frozenset()
     trouble: str = ""  # why the simulator could not say
+    stopped: bool = False  # by a fault, so whatever comes after that may never run
 
 
 def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
@@ -40,6 +41,8 @@ def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
         data = np.zeros(nbytes, np.uint8)
         data[: old.nbytes] = np.frombuffer(old.tobytes(), np.uint8)[:nbytes]
         buffers[name] = data.view(old.dtype) if nbytes % old.itemsize == 0 else data
+    for name, array in buffers.items():
+        array.flags.writeable = world.launch.buffers[name].flags.writeable
     args: list[object] = [with_arrays(a, lambda array: buffers[original.name_of(array)]) for a in original.args]
     for index, name in world.symbolic.items():
         args[index] = evaluate(world.assumptions.values[name], point)
@@ -61,10 +64,15 @@ class _BadAccesses(Bounds):
         self.only = only
         self.faulted: set[int] = set()
 
-    def survives(self, fault: Fault, count: int) -> bool:
+    def note(self, fault: Fault) -> None:
         elsewhere = self.only and fault.space != self.only
-        if fault.kind is Kind.MISALIGNED or (fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere):
+        if fault.kind in (Kind.MISALIGNED, Kind.INVALID_OPERAND) or (
+            fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere
+        ):
             self.faulted.add(fault.line)
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        self.note(fault)
         return True
 
     @property
@@ -88,7 +96,7 @@ class Witnesses:
     def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
             return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
-        launch, watcher, trouble = None, None, ""
+        launch, watcher, trouble, stopped = None, None, "", False
         try:
             launch = launch_at(self.world, point)
             run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
@@ -96,4 +104,7 @@ class Witnesses:
             run.run(run.machine(watcher))
         except LanewiseError as error:
             trouble = f"the simulator could not finish the launch: {error}"
-        return Witness(launch, watcher.lines if watcher else frozenset(), trouble)
+            if watcher and isinstance(error, Fault):
+                watcher.note(error)
+                stopped = True
+        return Witness(launch, watcher.lines if watcher else frozenset(), trouble, stopped)

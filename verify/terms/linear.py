@@ -73,10 +73,10 @@ class Linearised(Script):
 
     def _define(self, term: Term, name: str) -> None:
         """Bitwise results are only bounded."""
-        operator, operands, own = term.operator, term.operands, {(term,): 1}
+        operator, operands = term.operator, term.operands
 
         def equals(polynomial: Polynomial) -> str:
-            return self._compare("=", _combined((1, own), (-1, polynomial)))
+            return self._compare("=", _combined((1, {(term,): 1}), (-1, polynomial)))
 
         if operator == "unknown":
             self.names[term] = name

@@ -167,8 +167,8 @@ def test_an_operand_needs_exactly_its_bytes(body, needed):
 
 
 def test_a_tensor_copy_needs_its_box_in_shared_memory_and_its_map_inside_the_buffer():
-    body = """.shared .align 128 .b8 tile[{}]; .shared .align 8 .b64 full;
-    cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [tile], [%a0, {{%t}}], [full];"""
+    body = """.shared .align 128 .b8 tile[{}]; .shared .align 8 .b64 full; shl.b32 %r0, %t, 2;
+    cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [tile], [%a0, {{%r0}}], [full];"""
     tensor_map = lw.TensorMap(words(64), (32,))
     assert lw.prove_launch(snippet(body.format(128), tensor_map))
     assert not lw.prove_launch(snippet(body.format(112), tensor_map))

@@ -1,5 +1,6 @@
 import itertools
 import operator
+import os
 import random
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 
 from lanewise.verify.terms import terms
 from lanewise.verify.terms.evaluation import evaluate, substitute
-from lanewise.verify.terms.smtlib import Integers
+from lanewise.verify.terms.linear import Linearised
+from lanewise.verify.terms.smtlib import BitVectors, Integers
 from lanewise.verify.terms.solver import Undecided, _ask, enumerate_first, find, find_smallest
 from lanewise.verify.terms.terms import all_of, equal, less, negate, unknown
 
@@ -24,6 +26,9 @@ OPERATIONS = [
     (lambda a, b: terms.signed(a + b, 4), lambda a, b: (a + b + 8) % 16 - 8),
     (lambda a, b: terms.choose(less(a, b), a, b + 1), lambda a, b: a if a < b else b + 1),
     (lambda a, b: terms.any_of(equal(a, b), less(b, 2)), lambda a, b: int(a == b or b < 2)),
+    (terms.smaller, min),
+    (terms.larger, max),
+    (lambda a, b: terms.remainder(-1 - a % 4, -1 - b % 3), lambda a, b: (-1 - a % 4) % (-1 - b % 3)),
     (lambda a, b: a << (b % 4), lambda a, b: a << (b % 4)),
 ]
 
@@ -66,9 +71,39 @@ def test_z3_agrees_with_enumeration():
         if found is not None:
             first = enumerate_first(condition, UNKNOWNS)
             assert all(first[name] == value for name, value in found.items())
-            assert _ask(Integers(condition), 5) is not None
+            assert all(_ask(encoding(condition), 5) is not None for encoding in (BitVectors, Integers, Linearised))
         verdicts.add(found is None)
     assert verdicts == {True, False}
+
+
+def test_linearising_rules_out_no_point():
+    """Its lemmas hold at every point, so pinning the unknowns to one leaves the question satisfiable."""
+    rng = random.Random(2)
+    for _ in range(int(os.environ.get("LANEWISE_EXAMPLES", "60"))):
+        (a, x), (b, y), (c, z) = (random_term(rng, rng.randrange(4)) for _ in range(3))
+        which = rng.randrange(len(POINTS))
+        pinned = [equal(term, value) for term, value in zip(UNKNOWNS, POINTS[which], strict=True)]
+        ordered = less(a, c) if x[which] < z[which] else negate(less(a, c))
+        condition = all_of(*pinned, ordered, equal(a * b - c * b, (x * y - z * y)[which]))
+        assert _ask(Linearised(condition), 5) is not None, condition
+
+
+def test_linearising_bounds_an_index_into_a_strided_matrix():
+    rows, columns, pitch = (terms.multiple(name, 1, 2**31) for name in ("rows", "columns", "pitch"))
+    i, j = unknown("i", 0, 2**31), unknown("j", 0, 2**31)
+    inside = all_of(less(i, rows), less(j, columns), columns <= pitch)
+    assert _ask(Linearised(all_of(inside, i * pitch + j >= rows * pitch)), 1) is None
+
+
+def test_the_limit_is_a_count_of_work_and_not_a_time(monkeypatch):
+    import z3
+
+    options, original = {}, z3.Solver.set
+    monkeypatch.setattr(
+        z3.Solver, "set", lambda self, key, value: (options.update({key: value}), original(self, key, value))
+    )
+    assert find(equal(UNKNOWNS[0] ^ UNKNOWNS[2], 13), timeout=86400)
+    assert list(options) == ["rlimit"] and 0 < options["rlimit"] < 2**32
 
 
 def test_the_smallest_counterexample_is_found_in_a_large_range():
@@ -77,7 +112,7 @@ def test_the_smallest_counterexample_is_found_in_a_large_range():
     assert find_smallest(wraps, [n, k]) == {n: -(-(2**31) // 12), k: -78}
 
 
-def test_running_out_of_time_is_not_a_proof():
+def test_reaching_the_limit_is_not_a_proof():
     p, q = unknown("p", 2, 2**62), unknown("q", 2, 2**62)
     assert isinstance(find(equal(p * q, (2**61 - 1) * 1000000000000000003), timeout=0.05), Undecided)
 
