@@ -48,9 +48,13 @@ def described(shape: Any, layout: Layout | str | None, space: str) -> tuple[tupl
         raise InputTypeError(
             f"a buffer's shape is positive compile-time integers, not {shape}; use lw.const parameters"
         )
-    layout = Layout.strided(shape) if layout is None else Layout.parse(layout) if isinstance(layout, str) else layout
+    layout = (
+        Layout.strided(shape) if layout is None else Layout.parse(layout, shape) if isinstance(layout, str) else layout
+    )
     if not isinstance(layout, Layout):
         raise InputTypeError(f"a layout is an lw.Layout or its text, not {layout!r}")
+    if layout.xor:
+        raise InputError(f"{layout} has an Xor, which can be proved and drawn, but is not a buffer's layout")
     if layout.size != math.prod(shape):
         raise InputError(f"{layout} lays out {layout.size} elements, and shape {shape} has {math.prod(shape)}")
     layout = layout.mapped(known)

@@ -13,9 +13,9 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.fragments import MATRIX_COUNTS
 from lanewise.specs.layouts.expressions import names_in, parse_expression
 from lanewise.specs.layouts.layout import Layout
-from lanewise.specs.types import TYPES, ElementType, element_type
+from lanewise.specs.types import TYPES, ElementType
 from lanewise.verify.copies.claim import CopyClaim, CopyEnd
-from lanewise.verify.layouts.prove import read_layout
+from lanewise.verify.layouts.reading import Described, common_shape, element_of, read_one, read_two
 from lanewise.verify.proof import Proof, conjunction
 from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, check_timeout
@@ -31,9 +31,9 @@ _INT32 = (-(2**31), 2**31 - 1)
 
 
 def prove_copy(
-    destination: Layout | str,
-    source: Layout | str,
-    dtype: object = "f16",
+    destination: Described,
+    source: Described,
+    dtype: object = None,
     *,
     shape: Sequence[int] | None = None,
     size: int | None = None,
@@ -47,16 +47,24 @@ def prove_copy(
 ) -> Proof:
     """Dispatch and prove a copy between shared memory and registers, which are the layout that has thread axes.
 
+    `dtype` is by default of the width that a layout's text states, or else f16.
     `size` is the shared buffer's, in elements. `rows` is an expression in `lane`: the offset that each lane gives
     to one ldmatrix or stmatrix, to be proved in place of dispatch's own. `banks` also asks for no bank conflicts.
     """
     check_timeout(timeout)
-    ends = [read_layout(layout, shape) for layout in (destination, source)]
-    threaded = [bool(set(layout.axes) - {"m"}) for layout, _ in ends]
+    ends = (
+        read_two(destination, source, None)
+        if shape is None
+        else (read_one(destination, shape), read_one(source, shape))
+    )
+    threaded = [end.layout.has_threads for end in ends]
     if sum(threaded) != 1:
-        raise InputError("one layout of a copy must have thread axes, such as 4L, and the other none")
-    (fragment, _), (memory, extents) = ends if threaded[0] else ends[::-1]
-    read_layout(fragment, extents)
+        cure = "; put `TV:` before a thread-value layout of CuTe's" * (not any(threaded))
+        raise InputError(f"one layout of a copy must have thread axes, such as 4L, and the other none{cure}")
+    fragment, memory = (end.layout for end in (ends if threaded[0] else ends[::-1]))
+    extents = common_shape(*ends) or ends[threaded[0]].shape
+    for end in (fragment, memory):
+        read_one(end, extents)
     if size is not None and (not isinstance(size, int) or size < 1):
         raise InputError(f"a buffer's size is a positive number of elements, not {size!r}")
     offset = None if rows is None else parse_expression(rows)
@@ -64,7 +72,7 @@ def prove_copy(
         raise InputError("only the layout in memory can have unknowns, and none may be called lane")
     names = [name for name in (*memory.unknowns, *names_in(offset)) if name != "lane"]
     assumptions = Assumptions(names, assume, timeout, dict.fromkeys(names, _INT32))
-    element, origin, dims = element_type(dtype), (0,) * len(extents), tuple(range(len(extents)))
+    element, origin, dims = element_of(dtype, *ends), (0,) * len(extents), tuple(range(len(extents)))
     tile = CopyEnd("tile", "shared", element, assumptions.layout(memory), extents, origin, extents, dims)
     tile = replace(tile, base=Symbol("tile"), alignment=ALIGNMENT, capacity=size)
     held = CopyEnd("fragment", "register", element, fragment, extents, origin, extents, dims)
@@ -90,7 +98,8 @@ def prove_copy(
     else:
         raise InputError("give a variant or rows, not both")
     explanation = weigh(call, variants, every=False, timeout=timeout)
-    return conjunction(f"copy to {ends[0][0]} from {ends[1][0]}", proofs_of(explanation, banks), stated)
+    proof = conjunction(f"copy to {ends[0].layout} from {ends[1].layout}", proofs_of(explanation, banks), stated)
+    return replace(proof, notes=tuple(note for end in ends for note in end.notes))
 
 
 def proofs_of(explanation: Explanation, banks: bool = False) -> list[Proof]:

@@ -17,6 +17,7 @@ import numpy as np
 from lanewise.specs.errors import InputError
 
 from .expressions import evaluate, names_in
+from .linear import Xor, independent
 from .swizzle import CHUNK_BYTES, Swizzle
 from .triples import (
     AXES,
@@ -24,6 +25,7 @@ from .triples import (
     add,
     as_amount,
     as_axis,
+    as_shape,
     as_triples,
     flatten,
     group_by_dimension,
@@ -48,12 +50,16 @@ class Layout:
 
     The row-major index of an element is split into digits by the shard's extents, last fastest, and each digit
     times its stride is added to its axis. Every combination of replica digits adds another holder.
+
+    `xor` is for what Triton's linear layouts can say and triples cannot. It comes first: from the index, with the
+    holder's number in the bits above it, it makes the index that is split into digits.
     """
 
     shard: tuple[Triple, ...]
     replica: tuple[Triple, ...]
     offset: tuple[tuple[str, Any], ...]
     swizzle: Swizzle | None
+    xor: Xor | None
 
     def __init__(
         self,
@@ -61,6 +67,7 @@ class Layout:
         replica: Iterable[Sequence[Any]] = (),
         offset: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
         swizzle: Swizzle | None = None,
+        xor: Xor | None = None,
     ) -> None:
         if isinstance(shard, str):
             raise InputError("Layout takes (extent, stride, axis) triples; for text, use Layout.parse")
@@ -72,13 +79,45 @@ class Layout:
         object.__setattr__(self, "replica", as_triples(replica))
         object.__setattr__(self, "offset", kept)
         object.__setattr__(self, "swizzle", swizzle if swizzle and swizzle.bits else None)
+        object.__setattr__(self, "xor", xor)
+        if xor is not None:
+            self._unmixing()
+
+    def _unmixing(self) -> Xor:
+        """The inverse of `xor` for holder 0."""
+        xor, bits = self.xor, self.size.bit_length() - 1
+        if not isinstance(xor, Xor) or self.size * self.copies != 1 << len(xor.images) or not self.is_static:
+            raise InputError("a layout with an Xor has no unknowns, and an image for each bit of its index and replica")
+        if any(image >> bits for image in xor.images):
+            raise InputError(f"{xor} reaches past the {self.size} elements of its layout")
+        return Xor(xor.images[:bits]).inverse()
 
     @classmethod
-    def parse(cls, text: str) -> Layout:
-        """Read `(8,4,2):(4L,1L,1)`, or CuTe's `Swizzle<3,3,3> o (8,(8,8)):(8,(1,64))`."""
-        from .notation import parse_layout
+    def parse(cls, text: str, shape: Sequence[int] | None = None) -> Layout:
+        """Read `(8,4,2):(4L,1L,1)`, or a layout as CuTe, Triton or TVM prints it. Some of those need the `shape`."""
+        from .text import read
 
-        return parse_layout(text)[0]
+        return read(text, None if shape is None else as_shape(shape)).layout
+
+    @classmethod
+    def linear(cls, size: int, bases: Sequence[tuple[str, int, int]]) -> Layout:
+        """From an (axis, stride, index) for each bit of a holder: its element is the XOR of the indices of its bits."""
+        # With single bits first, a layout that triples can describe needs no Xor.
+        bases = sorted(bases, key=lambda basis: (basis[2].bit_count(), basis[2]))
+        chosen = independent(index for _, _, index in bases)
+        if 1 << len(chosen) != size or any(index >= size for _, _, index in bases):
+            raise InputError(f"its bases reach {1 << len(chosen)} elements, and not each of {size}")
+        pivots, spare = [bases[i] for i in chosen], [basis for i, basis in enumerate(bases) if i not in chosen]
+        swizzle = None if spare else _as_swizzle(pivots)
+        if swizzle:
+            image = {stride: index for _, stride, index in pivots}
+            pivots = [(axis, s, index ^ image.get(swizzle(s) ^ s, 0)) for axis, s, index in pivots]
+        pivots.sort(key=lambda basis: basis[2])
+        mixing = Xor(tuple(index for _, _, index in pivots)).inverse()
+        xor = Xor((*mixing.images, *(mixing(index) for _, _, index in spare)))
+        is_plain = xor.images == (*(1 << bit for bit in range(len(pivots))), *[0] * len(spare))
+        shard, replica = ([(2, stride, axis) for axis, stride, _ in reversed(part)] for part in (pivots, spare))
+        return cls(shard, replica, (), swizzle, None if is_plain else xor).merged()
 
     @classmethod
     def strided(cls, shape: Sequence[int], strides: Sequence[Any] | None = None) -> Layout:
@@ -113,7 +152,7 @@ class Layout:
 
     def _key(self) -> tuple[Any, ...]:
         triples = tuple((t.extent, identity(t.stride), t.axis) for t in self.shard + self.replica)
-        return len(self.shard), triples, tuple((axis, identity(v)) for axis, v in self.offset), self.swizzle
+        return len(self.shard), triples, tuple((axis, identity(v)) for axis, v in self.offset), self.swizzle, self.xor
 
     @property
     def size(self) -> int:
@@ -128,6 +167,10 @@ class Layout:
     def axes(self) -> tuple[str, ...]:
         used = {triple.axis for triple in self.shard + self.replica} | {axis for axis, _ in self.offset}
         return tuple(axis for axis in AXES if axis in used)
+
+    @property
+    def has_threads(self) -> bool:
+        return bool(set(self.axes) - {"m"})
 
     @property
     def amounts(self) -> tuple[Any, ...]:
@@ -150,7 +193,7 @@ class Layout:
         """The layout with `change` applied to every stride and offset."""
         shard = [triple._replace(stride=change(triple.stride)) for triple in self.shard]
         replica = [triple._replace(stride=change(triple.stride)) for triple in self.replica]
-        return Layout(shard, replica, {axis: change(value) for axis, value in self.offset}, self.swizzle)
+        return Layout(shard, replica, {axis: change(value) for axis, value in self.offset}, self.swizzle, self.xor)
 
     def __call__(self, index: Any, copy: Any = 0) -> dict[str, Any]:
         """Where holder number `copy` of the element with this row-major index is, by axis. Axis m is always there."""
@@ -159,6 +202,9 @@ class Layout:
     def at_digits(self, digits: Sequence[Any], copy: Any = 0) -> dict[str, Any]:
         """The same from one digit for each triple of the shard."""
         place: dict[str, Any] = {"m": 0}
+        if self.xor:
+            extents = [triple.extent for triple in self.shard]
+            digits = unflatten(self.xor(add(flatten(digits, extents), times(copy, self.size))), extents)
         spread_digits(place, self.shard, digits)
         return self._finish(place, copy)
 
@@ -166,7 +212,7 @@ class Layout:
         """The same from coordinates, dimension by dimension where the triples allow: that needs fewer divisions."""
         self._check_shape(shape)
         groups = group_by_dimension(self.shard, shape)
-        if groups is None:
+        if groups is None or self.xor:
             return self(flatten(coordinates, shape), copy)
         place: dict[str, Any] = dict.fromkeys(("m", *self.axes), 0)
         for group, coordinate in zip(groups, coordinates, strict=True):
@@ -220,6 +266,9 @@ class Layout:
         """The inverse of `holder`: the index of the element that a holder has. Meaningless for one that has none."""
         if not all(isinstance(triple.stride, int) for triple in self.shard + self.replica):
             raise InputError(f"cannot invert {self}: its strides are symbolic")
+        if self.xor:
+            both = Layout(self.replica + self.shard, (), self.offset, self.swizzle).element(thread, m)
+            return self._unmixing()(both % self.size ^ self.xor(both - both % self.size))
         extents = [triple.extent for triple in self.shard]
         weights = [math.prod(extents[i + 1 :]) for i in range(len(extents))] + [0] * len(self.replica)
         index: Any = 0
@@ -263,7 +312,7 @@ class Layout:
         """The shard's triples, split and merged so that each dimension of `shape` has its own."""
         self._check_shape(shape)
         groups = group_by_dimension(self.shard, shape)
-        if groups is None:
+        if groups is None or self.xor:
             raise InputError(f"the extents of {self} do not divide into the dimensions of shape {tuple(shape)}")
         return groups
 
@@ -279,6 +328,11 @@ class Layout:
         """The layout of the view whose dimension i is dimension order[i] of `shape`."""
         if sorted(order) != list(range(len(shape))):
             raise InputError(f"{tuple(order)} is not an order of {len(shape)} dimensions")
+        if self.xor:
+            self._check_shape(shape)
+            view = Layout.strided(shape).permuted(shape, order)
+            bits = [1 << bit for bit in range(len(self.xor.images))]
+            return replace(self, xor=self.xor.after(Xor(tuple(view(n)["m"] if n < self.size else n for n in bits))))
         groups = self.grouped(shape)
         return replace(self, shard=sum((groups[dimension] for dimension in order), ()))
 
@@ -332,3 +386,17 @@ class Layout:
         for axis, value in outer.offset:
             offset[axis] = add(offset.get(axis, 0), times(value, self.span(axis)))
         return Layout(shard, scaled(outer.replica) + self.replica, offset, self.swizzle)
+
+
+def _as_swizzle(bases: Sequence[tuple[str, int, int]]) -> Swizzle | None:
+    """The one swizzle, if there is one, without which each bit of an offset would be a bit of the index."""
+    if sorted((axis, stride) for axis, stride, _ in bases) != [("m", 1 << bit) for bit in range(len(bases))]:
+        return None
+    single = {index: stride.bit_length() - 1 for _, stride, index in bases if index.bit_count() == 1}
+    mixed = [(stride.bit_length() - 1, index) for _, stride, index in bases if index not in single]
+    pairs = sorted((bit, single[part]) for bit, index in mixed for part in single if index & part)
+    if not pairs or len(bases) > 31 or any(index.bit_count() != 2 for _, index in mixed):
+        return None
+    (source, target), count = pairs[0], len(mixed)
+    fits = pairs == [(source + i, target + i) for i in range(count)] and abs(source - target) >= count
+    return Swizzle(count, min(source, target), source - target) if fits else None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.specs.architectures import WARP_SIZE
-from lanewise.specs.errors import InputError
+from lanewise.specs.errors import InputError, InputTypeError
 
 from .expressions import Expression
 
@@ -90,6 +90,12 @@ def as_axis(name: str) -> str:
     return name
 
 
+def as_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence) or not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
+        raise InputTypeError(f"a shape is a sequence of positive integers, not {shape!r}")
+    return tuple(map(int, shape))
+
+
 def as_triples(items: Iterable[Sequence[Any]]) -> tuple[Triple, ...]:
     triples = [Triple(*item) for item in items]
     for triple in triples:
@@ -165,3 +171,21 @@ def slice_dimension(group: tuple[Triple, ...], start: Any, extent: int, aligned:
         if len(jumps) == 1:
             return (jumps[0], last._replace(extent=extent // 2))
     return None
+
+
+Digits = list[tuple[int, int]]  # (extent, stride), fastest first
+
+
+def progression(values: np.ndarray) -> Digits | None:
+    """The digits by which values[i] - values[0] is a sum of digit × stride, if there are any."""
+    digits = []
+    while len(values) > 1:
+        stride = int(values[1] - values[0])
+        breaks = np.flatnonzero(np.diff(values) != stride)
+        extent = int(breaks[0]) + 1 if len(breaks) else len(values)
+        within = np.arange(len(values)) % extent
+        if (values != values[np.arange(len(values)) - within] + within * stride).any():
+            return None
+        digits.append((extent, stride))
+        values = values[::extent]
+    return digits

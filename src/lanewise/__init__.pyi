@@ -91,5 +91,6 @@ from .sim.simulate import simulate as simulate
 from .specs.errors import LanewiseError as LanewiseError
 from .specs.layouts.layout import Layout as Layout, Swizzle as Swizzle
 from .verify.launches.prove import prove_launch as prove_launch
+from .verify.layouts.descriptors import prove_descriptor as prove_descriptor
 from .verify.layouts.prove import prove_layout as prove_layout
 from .verify.proof import Proof as Proof

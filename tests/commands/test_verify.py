@@ -6,6 +6,7 @@ from lanewise.cli import main
 from support.snippets import snippet
 
 A = "(2,8,2,4,2):(2,4L,4,1L,1)"
+BOX = "tma(f16, box=(64,64), swizzle=128)"
 KERNELS = f'''
 import lanewise as lw
 
@@ -62,6 +63,11 @@ def verify(capsys):
             3,
             "unknown",
         ),
+        (["--layout", BOX, "--descriptor", "0x4000004000010002", "--extent", 64], 0, "tile[0:64, 16:32]"),
+        (["--layout", BOX, "--descriptor", "0x8000004000010000", "--extent", 64], 1, "this one does: 0x4000004"),
+        (["--layout", BOX, "--descriptor", "0x4000004000010000"], 2, "needs --extent"),
+        (["--layout", BOX, "--extent", 64], 2, "--extent does not apply"),
+        (["--layout", "tma(f32, box=(16,16))", "--load", A], 0, "ld.shared.v2.b32"),
         (["--layout", "(8,4):(1)"], 2, "do not pair up"),
         (["--layout", "(8):(1)", "--banks"], 2, "--banks does not apply"),
         (["--layout", "(8):(1)", "--shape", "3,3"], 2, "has 9"),

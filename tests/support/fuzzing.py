@@ -17,12 +17,26 @@ from lanewise.ptx.launches.writer import to_bytes
 from lanewise.ptx.text.parser import parse
 from lanewise.ptx.text.printer import print_module
 from support.launch_files import every_form, members_of, zipped
+from support.printed_layouts import DSL_TILED_MMA, TILED_COPY, TTGIR
 from support.ptx_text import HEADER
 
 _PIECE = re.compile(r"\s+|[\w$%]+|\.\w+|.", re.S)
 _EVERYTHING = (Path(__file__).parents[1] / "ptx/text/everything.ptx").read_text()
 _ODD = ["0", "-1", "9" * 30, "9" * 5000, "1e999", "0x", "²", "٣", "é", "\0", '"', "\\", "/*", "//", "(" * 99, "{" * 99]
 _LAYOUTS = ["(8,4,2):(4L,1L,1)", "(8,32):(32,1) + R(4):(1W) + 8 + 2L", str(lw.Layout.swizzled((8, 64), 3, 2))]
+_LAYOUTS += [
+    f"{TTGIR}\ntensor<32x16xf16, #ttg.dot_op<{{opIdx = 0, parent = #mma, kWidth = 2}}>>",
+    f"{TTGIR}\n!ttg.memdesc<2x8x64xf16, #shared, #smem, mutable>",
+    "tensor<8x64xf16, #ttg.nvmma_shared<{swizzlingByteWidth = 128, transposed = false, elementBitWidth = 16}>>",
+    "#ttg.padded_shared<[2:+2] {offset = [[2], [3]], block = []}>",
+    "- offset=1 -> (0, 1) offset=2 -> (1, 1) where out dims are: [dim0 (size 2), dim1 (size 2)]",
+    f"transpose of B of {DSL_TILED_MMA}",
+    TILED_COPY,
+    "Sw<3,4,3>_smem_ptr[16b](0x400) o (_8,_64):(_64,_1)",
+    "T.ComposeLayout(3, 3, 3, T.TileLayout(T.S[(8, 64):(64, 1)] + T.R[2:1 @ Axis.m] + 3))",
+    "tma(f16, box=(8,64), swizzle=128)",
+    "(4):(1) + R(2):(1L) o Xor<1,3,2>",
+]
 _JSON = [None, True, -1, 0, 1, 3, 256, 2**31, 2**70, 1.5, 1e300, "", "plain", "low", "int8", "bfloat16", [], [0], {}]
 
 

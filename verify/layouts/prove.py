@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError
 from lanewise.specs.layouts.expressions import Expression, names_in, parse_expression
-from lanewise.specs.layouts.layout import Layout
-from lanewise.specs.layouts.notation import parse_layout
+from lanewise.specs.layouts.reading import Unheld
 from lanewise.verify.proof import Proof, conjunction
 from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, check_timeout
 
 from .prover import LayoutProver
-
-
-def read_layout(layout: Layout | str, shape: Sequence[int] | None = None) -> tuple[Layout, tuple[int, ...]]:
-    """The layout, and the shape by which its elements are named: by default its own top-level extents."""
-    if isinstance(layout, Layout):
-        modes = tuple(triple.extent for triple in layout.shard)
-    else:
-        layout, modes = parse_layout(layout)
-    if shape is None:
-        return layout, modes
-    if not isinstance(shape, Sequence) or not all(
-        isinstance(extent, int | np.integer) and extent > 0 for extent in shape
-    ):
-        raise InputTypeError(f"a shape is a sequence of positive integers, not {shape!r}")
-    if math.prod(shape) != layout.size:
-        raise InputError(f"{layout} lays out {layout.size} elements, and shape {tuple(shape)} has {math.prod(shape)}")
-    return layout, tuple(map(int, shape))
+from .reading import Described, common_shape, read_one, read_two, rewordings
 
 
 def read_size(size: int | str) -> int | Expression:
@@ -40,13 +24,13 @@ def read_size(size: int | str) -> int | Expression:
 
 
 def prove_layout(
-    layout: Layout | str,
+    layout: Described,
     *,
     shape: Sequence[int] | None = None,
     one_to_one: bool | None = None,
     within: int | str | None = None,
     covers: int | str | None = None,
-    equals: Layout | str | None = None,
+    equals: Described | None = None,
     assume: str | Sequence[str] = (),
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Proof:
@@ -55,12 +39,17 @@ def prove_layout(
     `within` and `covers` are sizes along axis m. Names in strides, offsets and sizes are unknowns, held to `assume`.
     """
     check_timeout(timeout)
-    layout, shape = read_layout(layout, shape)
-    other = None if equals is None else read_layout(equals)[0]
+    try:
+        readings = [read_one(layout, shape)] if equals is None else list(read_two(layout, equals, shape))
+    except Unheld as error:
+        return Proof("every element has a holder", "refuted", str(error).rpartition(": ")[2])
+    first, other = readings[0], None if equals is None else readings[1].layout
+    named = first.shape if other is None or other.size != first.layout.size else common_shape(*readings) or first.shape
     limit, extent = (None if size is None else read_size(size) for size in (within, covers))
-    names = [*layout.unknowns, *(other.unknowns if other else ()), *names_in(limit), *names_in(extent)]
+    names = [*first.layout.unknowns, *(other.unknowns if other else ()), *names_in(limit), *names_in(extent)]
     assumptions = Assumptions(names, assume, timeout)
-    prover = LayoutProver(layout, shape, assumptions, timeout)
+    prover = LayoutProver(first.layout, named if shape is None else first.shape, assumptions, timeout)
+    notes = [note for reading in readings for note in reading.notes]
     parts = []
     if one_to_one or (one_to_one is None and all(question is None for question in (within, covers, equals))):
         parts.append(prover.one_to_one())
@@ -68,8 +57,23 @@ def prove_layout(
         parts.append(prover.in_bounds(assumptions.term(limit)))
     if extent is not None:
         parts.append(prover.covers(assumptions.term(extent)))
-    if other is not None:
+    if other is not None and equals is not None:
         parts.append(prover.equals(other))
+        if parts[-1].verdict == "refuted":
+            notes = _misreading(layout, equals, shape, prover) or notes
     if not parts:
         raise InputError("nothing is asked about the layout")
-    return conjunction(str(layout), parts, assumptions.statements)
+    proof = conjunction(str(first.layout), parts, assumptions.statements)
+    return replace(proof, notes=tuple(dict.fromkeys(notes)))
+
+
+def _misreading(first: Described, second: Described, shape: Sequence[int] | None, prover: LayoutProver) -> list[str]:
+    """A note, if two layouts that differ would be equal had one been meant in another way."""
+    attempts = [(side, how, text) for side, each in ((1, second), (0, first)) for how, text in rewordings(each)]
+    for side, how, text in attempts:
+        with contextlib.suppress(InputError):
+            one, two = read_two(first, text, shape) if side else read_two(text, second, shape)
+            if replace(prover, layout=one.layout, shape=common_shape(one, two) or one.shape).equals(two.layout):
+                spelled = f": {text}" if len(text) < 200 and "\n" not in text else f", with `{text[:12]}` before it"
+                return [f"they are equal if the {'second' if side else 'first'} is read {how}{spelled}"]
+    return []

@@ -92,7 +92,8 @@ class LayoutProver:
 
     def one_to_one(self) -> Proof:
         claim = "one-to-one"
-        overlap = self._search(overlapping(self.assumptions.layout(self.layout)), ())
+        # An Xor may give one index to two holders' elements, so differences of digits do not settle it.
+        overlap = {} if self.layout.xor else self._search(overlapping(self.assumptions.layout(self.layout)), ())
         if not isinstance(overlap, dict):
             return self._settled(claim, overlap)
         first_unknowns, first, first_place = self._element("first", self._at(overlap))

@@ -4,24 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from lanewise.specs.layouts.triples import Digits, progression
+
 from .terms import Value, all_of, any_of, bounds, choose, equal, less, negate
-
-Digits = list[tuple[int, int]]  # (extent, stride), fastest first
-
-
-def progression(values: np.ndarray) -> Digits | None:
-    """The digits by which values[i] - values[0] is a sum of digit × stride, if there are any."""
-    digits = []
-    while len(values) > 1:
-        stride = int(values[1] - values[0])
-        breaks = np.flatnonzero(np.diff(values) != stride)
-        extent = int(breaks[0]) + 1 if len(breaks) else len(values)
-        within = np.arange(len(values)) % extent
-        if (values != values[np.arange(len(values)) - within] + within * stride).any():
-            return None
-        digits.append((extent, stride))
-        values = values[::extent]
-    return digits
 
 
 def _distance(index: Value, first: int) -> Value:

@@ -27,7 +27,7 @@ _SHRINKING = 0.1  # of a question's limit, for each step towards a smaller count
 
 # The encodings to try, each with its share of the limit. Only bit vectors are exact, and they are poor at products.
 _BITWISE: tuple[tuple[type[Script], float], ...] = ((BitVectors, 1.0),)
-_ARITHMETIC = ((Integers, 0.01), (Linearised, 0.15), (BitVectors, 0.54), (Integers, 0.3))
+_ARITHMETIC = ((Integers, 0.01), (Linearised, 0.12), (BitVectors, 0.04), (Integers, 0.25), (BitVectors, 0.58))
 
 
 @dataclass(frozen=True)

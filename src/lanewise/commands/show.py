@@ -44,7 +44,7 @@ def show(
         from lanewise.lang.dispatch.prove import prove_copy
 
         ends = thing if load is None else load, thing if store is None else store
-        proof = prove_copy(*ends, dtype or "f16", shape=extents, rows=rows, trans=trans or None, arch=arch or "sm_90")
+        proof = prove_copy(*ends, dtype, shape=extents, rows=rows, trans=trans or None, arch=arch or "sm_90")
         picture = pictures.show(proof, **options)  # a copy's picture always has its banks
     else:
         raise InputError("give --load or --store, not both")

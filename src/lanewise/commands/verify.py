@@ -27,7 +27,9 @@ Shape = tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class LayoutOptions:
-    layout: Annotated[str | None, option("A layout, such as (4,8,8):(32,1,8), in our notation or CuTe's.")] = None
+    layout: Annotated[
+        str | None, option("A layout, such as (4,8,8):(32,1,8), or as CuTe, Triton or TVM prints it.")
+    ] = None
     shape: Annotated[str | None, option("The layout's logical shape.", "ROWS,COLUMNS")] = None
     one_to_one: Annotated[bool, typer.Option("--one-to-one", help="Ask this beside the other questions.")] = False
     within: Annotated[str | None, option("Are all its offsets below this size?", "SIZE")] = None
@@ -46,6 +48,15 @@ class CopyOptions:
     rows: Annotated[str | None, option("Prove your own ldmatrix or stmatrix offsets, in terms of `lane`.")] = None
     trans: Annotated[bool, typer.Option("--trans", help="The matrix instruction has .trans.")] = False
     banks: Annotated[bool, typer.Option("--banks", help="Also require copies to have no bank conflicts.")] = False
+
+
+@dataclass(frozen=True)
+class DescriptorOptions:
+    descriptor: Annotated[str | None, option("Does this wgmma descriptor read a box of --layout?", "0x...")] = None
+    extent: Annotated[int | None, option("Its operand's M or N.")] = None
+    address: Annotated[int | None, option("The layout's address in shared memory. By default, 0.")] = None
+    origin: Annotated[str | None, option("Where that box must start.", "ROW,COLUMN")] = None
+    sparse: Annotated[bool, typer.Option("--sparse", help="The operand is the B of wgmma.sp.")] = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class LaunchOptions:
 class CommonOptions:
     assume: Annotated[list[str] | None, option("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None
     arch: Arch = "sm_90"
-    timeout: Annotated[float, typer.Option(help="Seconds that z3 may take on each question.")] = 10.0
+    timeout: Annotated[float, typer.Option(help="z3's effort on each question, in nominal seconds.")] = 10.0
 
 
 @option_groups
@@ -83,6 +94,7 @@ def verify(
     *,
     memory: LayoutOptions,
     copy: CopyOptions,
+    wgmma: DescriptorOptions,
     python: PythonOptions,
     launch: LaunchOptions,
     common: CommonOptions,
@@ -94,7 +106,7 @@ def verify(
     if (file is None) == (memory.layout is None):
         raise InputError("give either a file or --layout")
     shape = None if memory.shape is None else integers("--shape", memory.shape)
-    options = asdict(memory) | asdict(copy) | asdict(python) | asdict(launch)
+    options = asdict(memory) | asdict(copy) | asdict(wgmma) | asdict(python) | asdict(launch)
 
     def only(subject: str, allowed: Container[str]) -> None:
         """An option that is silently ignored would make a proof seem to say more than it does."""
@@ -102,7 +114,10 @@ def verify(
             if value not in (None, False, []) and name not in allowed:
                 raise InputError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
-    if memory.layout is not None and copy.load is None and copy.store is None:
+    if memory.layout is not None and wgmma.descriptor is not None:
+        only("--descriptor", {"layout", "shape", "dtype", "trans", *asdict(wgmma)})
+        proof = _prove_descriptor(memory.layout, shape, wgmma, copy)
+    elif memory.layout is not None and copy.load is None and copy.store is None:
         only("a layout", asdict(memory))
         proof = _prove_layout(memory.layout, shape, memory, common)
     elif memory.layout is not None:
@@ -135,7 +150,7 @@ def _prove_copy(layout: str, shape: Shape, within: str | None, options: CopyOpti
     return lw.prove_copy(
         layout if options.load is None else options.load,
         layout if options.store is None else options.store,
-        options.dtype or "f16",
+        options.dtype,
         shape=shape,
         size=None if within is None else integers("--within", within)[0],
         assume=common.assume or (),
@@ -145,6 +160,25 @@ def _prove_copy(layout: str, shape: Shape, within: str | None, options: CopyOpti
         banks=options.banks,
         arch=common.arch,
         timeout=common.timeout,
+    )
+
+
+def _prove_descriptor(layout: str, shape: Shape, options: DescriptorOptions, copy: CopyOptions) -> Proof:
+    from lanewise.specs.layouts.expressions import parse_expression
+
+    descriptor = parse_expression(options.descriptor or "")
+    if not isinstance(descriptor, int) or options.extent is None:
+        raise InputError("--descriptor takes a number, and needs --extent: 64 for A, or N for B")
+    return lw.prove_descriptor(
+        descriptor,
+        layout,
+        options.extent,
+        dtype=copy.dtype,
+        trans=copy.trans,
+        sparse=options.sparse,
+        address=options.address or 0,
+        origin=None if options.origin is None else integers("--origin", options.origin),
+        shape=shape,
     )
 
 

@@ -13,7 +13,7 @@ from lanewise.specs.layouts.layout import Layout, Swizzle
 from lanewise.specs.types import ElementType
 
 from .grids import MAX_SIDE, WINDOW, by, span
-from .layouts import check_drawable, has_threads
+from .layouts import check_drawable
 from .model import Cell, Panel, Picture
 
 SIZES = (16, 8, 4, 2, 1)
@@ -104,9 +104,11 @@ def _is_whole(offsets: np.ndarray, count: int) -> bool:
     return bool((vectors == vectors[:, :1] // count * count + np.arange(count)).all())
 
 
-def tile_picture(layout: Layout, shape: tuple[int, ...], element: ElementType, vector: int | None) -> Picture:
+def tile_picture(
+    layout: Layout, shape: tuple[int, ...], element: ElementType, vector: int | None, remarks: tuple[str, ...] = ()
+) -> Picture:
     check_drawable(layout)
-    if has_threads(layout) or layout.copies > 1:
+    if layout.has_threads or layout.copies > 1:
         raise InputError(f"{layout} has threads or replicas, and only a layout of memory has banks")
     if layout.size > MAX_TILE:
         raise InputError(f"banks are counted for at most {MAX_TILE:,} elements, and {layout} has {layout.size:,}")
@@ -132,4 +134,4 @@ def tile_picture(layout: Layout, shape: tuple[int, ...], element: ElementType, v
     plain = replace(layout, swizzle=None).holders()[1].reshape(offsets.shape)
     if layout.swizzle and _is_whole(plain, reads.count):
         panels.append(ColumnReads(plain, element.size, reads.size).worst("unswizzled, "))
-    return Picture(f"{layout}: {verdict(reads.degree)}", panels, notes)
+    return Picture(f"{layout}: {verdict(reads.degree)}", panels, [*notes, *remarks])

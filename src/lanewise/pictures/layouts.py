@@ -29,10 +29,6 @@ def check_drawable(layout: Layout) -> None:
         raise InputError(f"{layout} is too large to draw: its size and its offsets may reach 2**48")
 
 
-def has_threads(layout: Layout) -> bool:
-    return bool(set(layout.axes) - {"m"})
-
-
 def as_matrix(modes: Sequence[int]) -> tuple[int, ...]:
     """The shape for a layout that was given none."""
     if len(modes) < 3:
@@ -67,7 +63,7 @@ class Holders:
     def cells(self, marked: np.ndarray, run: int = 1) -> list[Cell]:
         """With `run`, a cell also stands for the elements in the next slots."""
         slots = [_numbers([m + step for m in row for step in range(run)]) for row in self.m.tolist()]
-        if not has_threads(self.layout):
+        if not self.layout.has_threads:
             swizzle = self.layout.swizzle
             step = max(1 << swizzle.base, run) if swizzle else max(-(-self.layout.span("m") // len(SHADES)), 1)
             shades = (self.m[:, 0] // step).tolist()
@@ -114,17 +110,19 @@ def key(layout: Layout) -> str:
     """How to read the cells."""
     if _counts_threads(layout):
         text = "T is the thread (32 × warp + lane) and m the slot that holds the element."
-    elif has_threads(layout):
+    elif layout.has_threads:
         letters = dict.fromkeys(_NAMES[axis] for axis in _NAMES if axis in layout.axes)
         text = f"{', '.join(_MEANINGS[letter] for letter in letters)} and m the slot that holds the element."
     else:
         text = "A cell is the element's offset."
-    if layout.copies > 1:
+    if layout.copies > 1 and layout.xor:
+        text += f" Each element has {layout.copies} holders, among the combinations of the numbers in its cell."
+    elif layout.copies > 1:
         text += f" Each element has {layout.copies} holders: every combination of the numbers in its cell."
     return text
 
 
-def layout_picture(layout: Layout, shape: tuple[int, ...]) -> Picture:
+def layout_picture(layout: Layout, shape: tuple[int, ...], notes: Sequence[str] = ()) -> Picture:
     check_drawable(layout)
     window = Viewport.of(shape)
     holders = Holders(layout, window.indices)
@@ -132,4 +130,4 @@ def layout_picture(layout: Layout, shape: tuple[int, ...]) -> Picture:
     run = 1 if shared.any() else holders.run(len(window.columns))
     cells = Holders(layout, window.indices[::run]).cells(shared[::run], run)
     panel = window.panel(f"{by(shape)} elements", cells, SHARED, run=run)
-    return Picture(str(layout), [panel], [key(layout), window.note])
+    return Picture(str(layout), [panel], [key(layout), window.note, *notes])

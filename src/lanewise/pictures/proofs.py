@@ -16,7 +16,7 @@ from lanewise.verify.proof import LayoutCase, Proof
 
 from .copies import CopyView
 from .grids import Viewport, by, coordinates
-from .layouts import SHARED, Holders, check_drawable, has_threads, key
+from .layouts import SHARED, Holders, check_drawable, key
 from .model import Cell, Panel, Picture
 
 
@@ -79,9 +79,9 @@ def _owners(case: LayoutCase, thread: int, m: int) -> list[Panel]:
     threads, slots = layout.holders()
     if min(thread, m) < 0:
         return []
-    width = case.size or max(int(slots.max()) + 1, 0 if has_threads(layout) else layout.size)
+    width = case.size or max(int(slots.max()) + 1, 0 if layout.has_threads else layout.size)
     height = (max(int(threads.max()), thread) // WARP_SIZE + 1) * WARP_SIZE
-    shape = (height, width) if has_threads(layout) else (width,)
+    shape = (height, width) if layout.has_threads else (width,)
     if math.prod(shape) >= 1 << 62:
         return []
     window = Viewport.of(shape, thread * width + m)
@@ -95,9 +95,9 @@ def _owners(case: LayoutCase, thread: int, m: int) -> list[Panel]:
             cells.append(Cell(coordinates(min(elements), case.shape), shade=0))
         else:
             cells.append(Cell(f"×{len(elements)}" if elements else "-", marked=bool(elements) != bool(case.size)))
-    title = f"the element {'in each slot of each thread' if has_threads(layout) else 'at each offset'}"
+    title = f"the element {'in each slot of each thread' if layout.has_threads else 'at each offset'}"
     mark = "has no element" if case.size else "has this many elements"
-    return [window.panel(title, cells, mark, "T\\m" * has_threads(layout))]
+    return [window.panel(title, cells, mark, "T\\m" * layout.has_threads)]
 
 
 def _thread(proof: Proof) -> Panel:

@@ -12,6 +12,7 @@ import numpy as np
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout, Swizzle
 from lanewise.specs.layouts.notation import parse_layout
+from lanewise.specs.layouts.text import is_foreign
 from lanewise.specs.types import ElementType, element_type
 
 from .banks import swizzled_tile, tile_picture
@@ -30,6 +31,8 @@ def draw(thing: Any, options: Options) -> Picture:
         from lanewise.ptx.launches.launch import Launch
 
         return _launch(Launch.load(thing), options)
+    if isinstance(thing, str) and is_foreign(thing):
+        return _layout(thing, options)
     if isinstance(thing, str) and _SWIZZLE.fullmatch(thing):
         return _swizzle(parse_layout(f"{thing} o 1:1")[0].swizzle or Swizzle.mode(0, 2), options)
     if isinstance(thing, str) and (_INSTRUCTION.match(thing) or ":" not in thing):
@@ -66,15 +69,16 @@ def _swizzle(swizzle: Swizzle, options: Options) -> Picture:
     return tile_picture(*swizzled_tile(swizzle, element, shape), element, options.get("vector"))
 
 
-def _layout(thing: Layout | str, options: Options) -> Picture:
-    from lanewise.verify.layouts.prove import read_layout
+def _layout(thing: Any, options: Options) -> Picture:
+    from lanewise.verify.layouts.reading import element_of, read_one
 
     _only(options, "a layout", "shape banks dtype vector")
-    layout, shape = read_layout(thing, options.get("shape"))
-    shape = (shape or (1,)) if "shape" in options else as_matrix(shape)
+    reading = read_one(thing, options.get("shape"))
+    shape = (reading.shape or (1,)) if "shape" in options or reading.is_shaped else as_matrix(reading.shape)
     if options.keys() - {"shape"}:
-        return tile_picture(layout, shape, _element(options), options.get("vector"))
-    return layout_picture(layout, shape)
+        element = _element({"dtype": element_of(options.get("dtype"), reading)})
+        return tile_picture(reading.layout, shape, element, options.get("vector"), reading.notes)
+    return layout_picture(reading.layout, shape, reading.notes)
 
 
 def _launch(launch: Any, options: Options) -> Picture:
@@ -96,10 +100,13 @@ def _result(thing: Any, options: Options) -> Picture:
     from lanewise.lang.dispatch import Attempt, Explanation
     from lanewise.lang.dispatch.prove import proofs_of
     from lanewise.ptx.launches.launch import Launch
+    from lanewise.ptx.launches.tensor_map import TensorMap
     from lanewise.verify.proof import Proof
 
     from .diffs import diff_picture
 
+    if isinstance(thing, TensorMap):
+        return _layout(thing, options)
     if isinstance(thing, Launch):
         return _launch(thing, options)
     if isinstance(thing, Proof | Attempt | Explanation):
