@@ -75,6 +75,8 @@ def parse_own(text: str) -> Reading:
         if len(fields) != 3:
             raise InputError("a swizzle has three numbers, Swizzle<B,M,S>")
         swizzle, text = Swizzle(*fields), text[match.end() :]  # type: ignore[arg-type]
+        if match[2] and match[2].startswith("smem_ptr"):
+            raise InputError("a swizzle of smem_ptr acts on bytes, and needs the element's bits, as in smem_ptr[16b]")
         if match[0].startswith("S<") and swizzle.bits and (swizzle.base, swizzle.shift) == (4, 3):
             notes = (
                 f"S<{swizzle.bits},4,3> is read in elements. CuTe DSL prints the hardware's swizzles so, in bytes: "

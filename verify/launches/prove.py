@@ -181,29 +181,31 @@ class _Prover:
         return self._denying(_LEGAL, answer)
 
     def _matrix(self, decoded: Decoded, visits: list[Visit]) -> Proof:
-        """For an access that is proved: whether two lanes ever give the same row. A load may, to broadcast it."""
+        """For an access that is proved: whether two lanes ever give the same row, which is how Triton broadcasts."""
         rows = [(visit, footprint) for visit in visits for footprint, _ in visit.footprints if footprint.rows]
-        answer = next((found for pair in rows if (found := self._same_row(*pair)) is not None), None)
+        answer = next((found for pair in rows if (found := self._same_row(decoded, *pair)) is not None), None)
         if answer is None:
             return Proof("", "proved", "its lanes also map one-to-one to rows" if rows else "")
-        story = answer.detail if isinstance(answer, Proof) else f"two lanes may give the same row: {answer.reason}"
-        if "read" in decoded.effects.modes:
-            return Proof("", "proved", notes=(f"{story}; that is legal, and loads the row twice",))
-        self._denying("no row is stored twice", answer)
-        return answer if isinstance(answer, Proof) else Proof("", "unknown", story)
+        if isinstance(answer, Proof):
+            self.also_refuted["no row is given two values"] = None
+            return answer
+        outcome = "loads the row twice" if "read" in decoded.effects.modes else "a race unless both store the same"
+        return Proof("", "proved", notes=(f"{answer.reason}; that is legal, and {outcome}",))
 
-    def _same_row(self, visit: Visit, footprint: Footprint) -> Answer:
-        """Two lanes of a warp, in the same iteration of the loops around them."""
+    def _same_row(self, decoded: Decoded, visit: Visit, footprint: Footprint) -> Answer:
+        """Two lanes of a warp, in the same iteration of the loops around them. It is refuted if their stores race."""
         lane, here = self.world.lane, all_of(visit.reached, footprint.when)
         peer = other(lane)
         address, there = self.executor.convergence.seen_by({lane: peer}, [footprint.address, here], visit.iterations)
         same = all_of(less(lane, peer), equal(unsigned(address - footprint.address, 32), 0))
         if not isinstance(point := self.search.counterexample(all_of(here, there), same), dict):
-            return point
+            return None if point is None else Undecided(f"two lanes may give the same row: {point.reason}")
         proof = self.search.refuted(visit, point, f"gives the same row as lane {evaluate(peer, point)}", None)
-        if not self.search.is_exact(point, same, here, there):
-            return Undecided(f"could not rule out that {proof.detail}")
-        return replace(proof, launch=self.search.witnesses.at(point).launch)
+        if "write" in decoded.effects.modes and (launch := self.search.witnesses.racing(point, decoded.instruction)):
+            return replace(proof, detail=f"{proof.detail}, and stores other data", launch=launch)
+        return Undecided(
+            "could not rule out that " * (not self.search.is_exact(point, same, here, there)) + proof.detail
+        )
 
     # Bounds
 

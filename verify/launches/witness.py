@@ -10,6 +10,7 @@ from lanewise.ptx.ir import Instruction
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.values import with_arrays
 from lanewise.sim.check.bounds import Bounds
+from lanewise.sim.check.checker import check
 from lanewise.sim.check.dependence import Dependence
 from lanewise.sim.check.provenance import Provenance
 from lanewise.sim.check.report import Log
@@ -92,6 +93,14 @@ class Witnesses:
         if key not in self._made:
             self._made[key] = self._run(point, key[:3])
         return self._made[key]
+
+    def racing(self, point: Point, instruction: Instruction) -> Launch | None:
+        """The launch, if the checker finds that the instruction races with itself there."""
+        launch = self.at(point).launch
+        cta = tuple(evaluate_all(self.world.cta, point))
+        findings = check(launch, self.arch, ctas=[cta]).findings if launch else ()
+        lines = ({place.ptx_line for place in finding.places} for finding in findings if finding.kind == Kind.RACE)
+        return launch if {instruction.line} in lines else None
 
     def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.evaluation import Point, evaluate, evaluate_all, smallest
 from lanewise.verify.terms.solver import Undecided, find_smallest
 from lanewise.verify.terms.terms import Term, Value, all_of, any_of, equal, less, negate, unknown
+
+MAX_COPIES = 1024  # that z3 is asked to compare
 
 
 def _holder(place: dict[str, Any]) -> tuple[Value, Value]:
@@ -175,27 +177,41 @@ class LayoutProver:
         claim = f"equal to {other}"
         if other.size != self.layout.size:
             return Proof(claim, "refuted", f"one lays out {self.layout.size} elements and the other {other.size}")
-        if max(other.copies, self.layout.copies) > 1024:
-            return Proof(claim, "unknown", "more than 1024 replicas are too many to compare")
-        index = unknown("index", 0, other.size - 1)
         pair = self.assumptions.layout(self.layout), self.assumptions.layout(other)
-        copy = unknown("copy", 0, max(layout.copies for layout in pair) - 1)
-        lacking = [
-            all_of(
-                *(negate(same(one.holder(index, copy % one.copies), two.holder(index, i))) for i in range(two.copies))
-            )
-            for one, two in (pair, pair[::-1])
-        ]
-        point = self._search(any_of(*lacking), [index, copy])
+        index, copies = unknown("index", 0, other.size - 1), max(layout.copies for layout in pair)
+        if copies <= MAX_COPIES:
+            copy = unknown("copy", 0, copies - 1)
+            lacking = [
+                all_of(
+                    *(
+                        negate(same(one.holder(index, copy % one.copies), two.holder(index, i)))
+                        for i in range(two.copies)
+                    )
+                )
+                for one, two in (pair, pair[::-1])
+            ]
+            point = self._search(any_of(*lacking), [index, copy])
+        elif self.assumptions.unknowns or other.size * copies > MAX_TABLE:
+            point = Undecided(f"more than {MAX_COPIES} replicas are compared only by listing them, and these cannot be")
+        else:
+            listed = ((set(zip(*row, strict=True)) for row in zip(*layout.holders(), strict=True)) for layout in pair)
+            point = next(({index: i} for i, (a, b) in enumerate(zip(*listed, strict=True)) if a != b), None)
         if not isinstance(point, dict):
             return self._settled(claim, point)
         element = self._coordinates(index, point)
         here, there = (
-            " and ".join(self._place(*evaluate_all(layout.holder(index, i), point)) for i in range(layout.copies))
+            dict.fromkeys(tuple(evaluate_all(layout.holder(index, i), point)) for i in range(layout.copies))
             for layout in pair
         )
-        detail = f"element {_show(element)} is at {here} in the first, and at {there} in the second"
+        first, second = self._listed(here, there), self._listed(there, here)
+        detail = f"element {_show(element)} is at {first} in the first, and at {second} in the second"
         return self._refuted(claim, point, detail, other=pair[1], element=element)
+
+    def _listed(self, holders: Collection[tuple[int, ...]], others: Collection[tuple[int, ...]]) -> str:
+        """Of many, only the first that the other layout lacks."""
+        if len(holders) <= 4:
+            return " and ".join(self._place(*holder) for holder in holders)
+        return f"{self._place(*min(holders, key=others.__contains__))} and {len(holders) - 1} more places"
 
 
 def _show(coordinates: tuple[int, ...]) -> str:

@@ -126,11 +126,13 @@ def test_a_pointer_stays_in_the_variable_that_it_came_from():
     assert "lane 31 touches 4 bytes at byte 128 of first" in str(lw.prove_launch(snippet(body.format(4))))
 
 
-def test_two_lanes_that_give_one_row_are_refuted():
+def test_two_lanes_that_store_different_data_to_one_row_are_refuted():
     body = """.shared .align 16 .b8 tile[256]; mov.u32 %r0, tile; and.b32 %r1, %t, {}; mad.lo.u32 %r0, %r1, 16, %r0;
-    stmatrix.sync.aligned.m8n8.x2.shared.b16 [%r0], {{%t, %t}};"""
-    assert lw.prove_launch(snippet(body.format(31)))
-    assert "lane 0 gives the same row as lane 8" in str(lw.prove_launch(snippet(body.format(7))))
+    stmatrix.sync.aligned.m8n8.x2.shared.b16 [%r0], {{%t, {}}};"""
+    apart, alike, racing = (lw.prove_launch(snippet(body.format(*case))) for case in ((31, 0), (7, "%t"), (7, 0)))
+    assert apart and "same row" not in str(apart)
+    assert alike and "lane 0 gives the same row as lane 8" in alike.parts[0].notes[0]
+    assert racing.verdict == "refuted" and lw.check(racing.launch).findings[0].kind == "race"
 
 
 def test_calls_are_followed():

@@ -89,3 +89,10 @@ def test_every_fragment_layout_is_one_to_one():
     for layout in layouts:
         proof = lw.prove_layout(layout, one_to_one=True, within=layout.span("m"))
         assert proof, proof
+
+
+def test_many_replicas_are_compared_and_named_briefly():
+    everywhere = "(2):(1) + R(1024,2):(1@tid,2)"
+    assert lw.prove_layout(everywhere, equals="(2):(1) + R(2,32,32):(2,1L,1@warpid)")
+    proof = lw.prove_layout(everywhere, equals="(2):(1) + R(1024,2):(1@tid,4)")
+    assert "thread 0, slot 2 and 2047 more places in the first" in str(proof)
