@@ -54,7 +54,7 @@ def prove_file(
             parts += [_launch(launch, launches[launch], arch, banks, timeout) for launch in different]
     except LanewiseError as error:
         parts = [_failed_copy(error)]
-    return conjunction(f"the kernels of {path.name}", parts)
+    return conjunction(f"the copies and addresses of the kernels of {path.name}", parts)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def prove_descriptor(
         _places(reading, element.size, int(address)), element.size, int(extent), bool(trans), bool(sparse)
     )
     proof = operand.prove(int(descriptor) % (1 << 64), None if origin is None else (int(origin[0]), int(origin[1])))
-    stated = f"the tile is at shared address {address}, give or take a multiple of 1024 in the descriptor too"
+    stated = f"the tile is at shared address {address}, or it and the descriptor's start are a multiple of 1024 further"
     return replace(proof, assumptions=(stated,), notes=(*proof.notes, *(() if reading.on_address else reading.notes)))
 
 

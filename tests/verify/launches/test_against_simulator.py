@@ -1,6 +1,6 @@
 """The prover against the simulator: on every form that declares an access, and on random control flow.
 
-Set LANEWISE_EXAMPLES=500 for the long run.
+Set LANEWISE_EXAMPLES=300 for the long run.
 """
 
 import os
