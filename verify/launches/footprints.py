@@ -14,6 +14,7 @@ from lanewise.sim.isa.decoded import Decoded
 from lanewise.sim.isa.effects import Access
 from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
+from lanewise.verify.layouts.reading import box_taken
 from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.lookup import lookup
 from lanewise.verify.terms.terms import Value, choose, equal, less, negate, signed, unknown, unsigned
@@ -112,6 +113,8 @@ def tensor_map_of(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Tensor
     offset = address if is_named else address - window_start("param")
     if not isinstance(offset, int) or offset not in world.tensor_maps:
         raise NotModelled("the box's size is known only for a tensor map among the parameters")
+    if world.tensor_maps[offset].interleave:
+        raise NotModelled("the box of an interleaved tensor map is not modelled")
     return world.tensor_maps[offset]
 
 
@@ -122,8 +125,8 @@ def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) 
         raise NotModelled("its tensor map may describe more than its buffer holds")
     if start.access.mode == "read" and not world.holds(tensor_map, CHUNK_BYTES):
         raise NotModelled(f"a store fills the last {CHUNK_BYTES} bytes of a row, and the buffer may end before they do")
-    *outer, width = tensor_map.box
-    rows = math.prod(-(-extent // step) for extent, step in zip(outer, tensor_map.element_strides, strict=False))
+    *outer, width = box_taken(tensor_map)
+    rows = math.prod(outer)
     width *= tensor_map.element.size
     if width >= tensor_map.swizzle:
         return replace(start, size=rows * width)

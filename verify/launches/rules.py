@@ -5,13 +5,13 @@ Each rule that the simulator enforces is either stated here, or named by `left_o
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lanewise.ptx.calls import Call
 from lanewise.ptx.ir import Address, Symbol
-from lanewise.ptx.launches.tensor_map import TensorMap
-from lanewise.sim.isa.decoded import Decoded, coordinates_of
+from lanewise.ptx.launches.tensor_map import CORNER_BITS, TensorMap
+from lanewise.sim.isa.decoded import Decoded, coordinates_of, items_of
 from lanewise.sim.isa.effects import Access, Control
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 from lanewise.specs.fragments import WARPGROUP_WARPS
@@ -46,7 +46,7 @@ def ruled_roles(decoded: Decoded) -> list[str]:
         return ["a", "threads"]
     if effects.control is Control.TABLE:
         return ["index"]
-    return [role for role in ("count", "ranks") if role in decoded.operands and "sync" in effects.modes]
+    return [role for role in ("count", "ranks", "offsets") if role in decoded.operands and "sync" in effects.modes]
 
 
 def forbidden(access: Access, place: MemoryObject) -> str:
@@ -121,6 +121,10 @@ def _tensor_copy(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterato
     corner, rank = [signed(read(item), 32) for item in coordinates_of(tensor)], len(tensor_map.shape)
     story = f"gives {len(corner)} coordinates to a .{decoded.op.dimensions} copy, with a tensor map of rank {rank}"
     yield Rule(int(len(corner) == rank == int(decoded.op.dimensions[0])), story)
+    yield Rule(int(decoded.op.is_im2col == bool(tensor_map.im2col)), "has a copy and a map of which only one is im2col")
+    yield Rule(int(max(tensor_map.shape) <= 1 << 31), "uses a tensor map with an extent of more than 2^31")
+    if tensor_map.im2col:
+        yield from _im2col(decoded, tensor_map.shape, *tensor_map.im2col, corner, read)
     for access in decoded.effects.accesses:
         if isinstance(operand := decoded.operands.get(access.role or ""), Address) and access.alignment:
             skew = address_of(operand, read) % access.alignment
@@ -138,12 +142,23 @@ def _tensor_copy(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterato
         )
 
 
-def _reduces(operation: str | None, tensor_map: TensorMap) -> bool:
-    from lanewise.sim.instructions.atomic import TYPES_OF
+def _im2col(
+    decoded: Decoded, shape: Sequence[int], lower: Sequence[int], upper: Sequence[int], corner: list[Value], read: Read
+) -> Iterator[Rule]:
+    for start, extent, low, high in zip(corner[-2:0:-1], shape[1:-1], lower, upper, strict=False):
+        inside = all_of(less(low - 1, start), less(start, extent + high))
+        yield Rule(inside, "starts at the coordinate {}, outside its map's bounding box", start)
+    if decoded.effects.issues == "bulk":
+        yield Rule(int(min(lower) >= 0 >= max(upper)), "stores through a bounding box that leaves the tensor")
+    offsets, limit = decoded.operands.get("offsets"), 1 << CORNER_BITS[len(shape)]
+    for offset in (unsigned(read(item), 16) for item in (items_of(offsets) if offsets else ())):
+        yield Rule(less(offset, limit), f"gives the im2col offset {{}}, and the most is {limit - 1}", offset)
 
-    element = tensor_map.element
-    name = f"b{element.bits}" if operation in ("and", "or", "xor") else element.name.replace("tf32", "f32")
-    return operation is None or name in TYPES_OF[operation].split()
+
+def _reduces(operation: str | None, tensor_map: TensorMap) -> bool:
+    from lanewise.sim.instructions.tensor_copy import REDUCED_TYPES
+
+    return operation is None or tensor_map.element.name.replace("tf32", "f32") in REDUCED_TYPES[operation].split()
 
 
 def left_out(code: Iterable[Decoded]) -> list[str]:
@@ -152,7 +167,9 @@ def left_out(code: Iterable[Decoded]) -> list[str]:
     for decoded in code:
         op = decoded.op
         if "sync" in decoded.effects.modes:
-            found.append("whether an mbarrier is initialized, and expects each arrival")
+            found.append(
+                "whether an mbarrier is initialized, expects each arrival, and can count the bytes outstanding"
+            )
         elif op.opcode in ("mma", "wgmma") and {"sp", "sp::ordered_metadata"}.intersection(op.modifiers):
             found.append("sparse metadata and its selector")
         elif op.opcode == "alloca":

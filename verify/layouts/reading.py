@@ -22,15 +22,21 @@ Described = Layout | TensorMap | str
 _DSL_SWIZZLE = re.compile(r"\s*(S<\d,4,3>) o 0 o ")
 
 
+def box_taken(tensor_map: TensorMap) -> Shape:
+    """The extents of what a copy moves. The innermost element stride is ignored, and im2col's box counts pixels."""
+    steps = (1, 1) if tensor_map.im2col else (*tensor_map.element_strides[:-1], 1)
+    return tuple(-(-extent // step) for extent, step in zip(tensor_map.box, steps, strict=True))
+
+
 def read_one(layout: Described, shape: Sequence[int] | None = None) -> Reading:
     """With the shape by which its elements are named: by default the text's own, or its top-level extents."""
     extents = None if shape is None else as_shape(shape)
     if isinstance(layout, Layout):
         reading = Reading(layout, tuple(triple.extent for triple in layout.shard))
     elif isinstance(layout, TensorMap):
-        steps = (*layout.element_strides[:-1], 1)  # the hardware ignores the last
-        taken = tuple(-(-extent // step) for extent, step in zip(layout.box, steps, strict=True))
-        reading = boxes(layout.element, taken, layout.swizzle, extents)
+        if layout.interleave:
+            raise InputError("the box of an interleaved tensor map is not read as a layout")
+        reading = boxes(layout.element, box_taken(layout), layout.swizzle, extents)
     else:
         reading = text.read(layout, extents)
     if extents is None:

@@ -29,8 +29,8 @@ def read(text: str, shape: Shape | None) -> Reading:
 def boxes(element: ElementType, box: Shape, span: int, shape: Shape | None) -> Reading:
     """A larger shape is filled with boxes, one after another: first along the outermost dimension."""
     shape, width = shape or box, box[-1] * element.size
-    if span not in _SPANS or not all(1 <= extent <= 256 for extent in box):
-        raise InputError("a box has extents from 1 to 256, and a swizzle of 0, 32, 64 or 128 bytes")
+    if span not in _SPANS or not all(box):
+        raise InputError("a box has extents from 1 on, and a swizzle of 0, 32, 64 or 128 bytes")
     if not width or width % CHUNK_BYTES or width > (span or width):
         raise InputError(
             f"a box's rows are a multiple of {CHUNK_BYTES} bytes and no wider than its swizzle, not {width}"

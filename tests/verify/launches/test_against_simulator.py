@@ -24,6 +24,7 @@ MODULE = f".const .align 256 .b8 table[{BYTES['const']}];"
 NOT_COVERED = {
     "mbarrier.init": "is initialized",
     "more arrivals": "each arrival",
+    "bytes outstanding": "bytes outstanding",
     "sparse": "sparse",
     "sparsity": "sparse",
 }
@@ -56,9 +57,7 @@ class Case:
         self.lines, self.used = [], Counter()
         roles = {role.name: role for role in (*form.results, *form.sources) if role.is_in(self.op) and role.mark != "%"}
         roles = [role for role in roles.values() if role.when != "" or rng.random() < 0.7 or role.name == "count"]
-        steering = [
-            role.name for role in roles if role not in form.results and not role.count and role.name != "policy"
-        ]
+        steering = [role.name for role in roles if role not in form.results and role.name not in ("policy", "b")]
         self.odd = rng.choice([None, *steering, *self.accesses])
         self.tensor_map = self._tensor_map()
         operands = ", ".join(self._operand(role) for role in roles)
@@ -91,6 +90,9 @@ class Case:
         swizzle = rng.choice((0, 32, 64, 128))
         width = rng.choice([n for n in (16, 32, 48, 64, 128) if n <= (swizzle or 128)]) // array.itemsize
         steps = [*(rng.choice((1, 1, 2)) for _ in range(rank - 1)), 1]
+        if rank > 2 and bool(self.op.is_im2col) != (self.odd == "tensor" and rng.random() < 0.2):
+            corners = [[self._pick("tensor", (0,), (0, 0, -1, 1)) * sign for _ in range(rank - 2)] for sign in (1, -1)]
+            return lw.TensorMap(array, (rng.randint(1, 9), width), swizzle, element_strides=steps, im2col=corners)
         return lw.TensorMap(
             array, (*(rng.randint(1, 3) for _ in range(rank - 1)), width), swizzle, element_strides=steps
         )
@@ -98,7 +100,10 @@ class Case:
     def _operand(self, role):
         name, op = role.name, self.op
         if name == "tensor":
-            corner = [self._pick(name, (0, 8), (0, 0, 8, 1, 2, -8, 64)) for _ in range(int(op.dimensions[0]))]
+            corner = [
+                self._pick(name, (0,) if op.is_im2col else (0, 8), (0, 0, 0, 8, 1, 2, -8, 64))
+                for _ in range(int(op.dimensions[0]))
+            ]
             return f"[%a1, {{{', '.join(self._register(32, coordinate) for coordinate in corner)}}}]"
         if name in self.accesses:
             return self._address(self.accesses[name]) if role.mark == "[" else self._descriptor(name)
