@@ -54,7 +54,7 @@ def prove_file(
             parts += [_launch(launch, launches[launch], arch, banks, timeout) for launch in different]
     except LanewiseError as error:
         parts = [_failed_copy(error)]
-    return conjunction(f"the kernels of {path.name}", parts)
+    return conjunction(f"the copies and addresses of the kernels of {path.name}", parts)
 
 
 @contextmanager
@@ -214,9 +214,7 @@ def _shared_accesses(
     world = SymbolicLaunch(launch, symbolic, _ANY_GRID, {}, None, assume, timeout, arch)
     proof = _brief(prove_world(world, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))
-    return replace(
-        proof, claim="every access to shared memory is aligned and in bounds", assumptions=assumptions, launch=None
-    )
+    return replace(proof, assumptions=assumptions, launch=None)
 
 
 def _brief(proof: Proof) -> Proof:

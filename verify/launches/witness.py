@@ -10,6 +10,7 @@ from lanewise.ptx.ir import Instruction
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.values import with_arrays
 from lanewise.sim.check.bounds import Bounds
+from lanewise.sim.check.checker import check
 from lanewise.sim.check.dependence import Dependence
 from lanewise.sim.check.provenance import Provenance
 from lanewise.sim.check.report import Log
@@ -29,6 +30,7 @@ class Witness:
     launch: Launch | None
     faulty_lines: frozenset[int] = frozenset()
     trouble: str = ""  # why the simulator could not say
+    stopped: bool = False  # by a fault, so whatever comes after that may never run
 
 
 def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
@@ -40,6 +42,8 @@ def launch_at(world: SymbolicLaunch, point: Point) -> Launch:
         data = np.zeros(nbytes, np.uint8)
         data[: old.nbytes] = np.frombuffer(old.tobytes(), np.uint8)[:nbytes]
         buffers[name] = data.view(old.dtype) if nbytes % old.itemsize == 0 else data
+    for name, array in buffers.items():
+        array.flags.writeable = world.launch.buffers[name].flags.writeable
     args: list[object] = [with_arrays(a, lambda array: buffers[original.name_of(array)]) for a in original.args]
     for index, name in world.symbolic.items():
         args[index] = evaluate(world.assumptions.values[name], point)
@@ -60,10 +64,15 @@ class _BadAccesses(Bounds):
         self.only = only
         self.faulted: set[int] = set()
 
-    def survives(self, fault: Fault, count: int) -> bool:
+    def note(self, fault: Fault) -> None:
         elsewhere = self.only and fault.space != self.only
-        if fault.kind is Kind.MISALIGNED or (fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere):
+        if fault.kind in (Kind.MISALIGNED, Kind.INVALID_OPERAND) or (
+            fault.kind is Kind.OUT_OF_BOUNDS and not elsewhere
+        ):
             self.faulted.add(fault.line)
+
+    def survives(self, fault: Fault, count: int) -> bool:
+        self.note(fault)
         return True
 
     @property
@@ -84,10 +93,18 @@ class Witnesses:
             self._made[key] = self._run(point, key[:3])
         return self._made[key]
 
+    def racing(self, point: Point, instruction: Instruction) -> Launch | None:
+        """The launch, if the checker finds that the instruction races with itself there."""
+        launch = self.at(point).launch
+        cta = tuple(evaluate_all(self.world.cta, point))
+        findings = check(launch, self.arch, ctas=[cta]).findings if launch else ()
+        lines = ({place.ptx_line for place in finding.places} for finding in findings if finding.kind == Kind.RACE)
+        return launch if {instruction.line} in lines else None
+
     def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
             return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
-        launch, watcher, trouble = None, None, ""
+        launch, watcher, trouble, stopped = None, None, "", False
         try:
             launch = launch_at(self.world, point)
             run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
@@ -95,4 +112,7 @@ class Witnesses:
             run.run(run.machine(watcher))
         except LanewiseError as error:
             trouble = f"the simulator could not finish the launch: {error}"
-        return Witness(launch, watcher.lines if watcher else frozenset(), trouble)
+            if watcher and isinstance(error, Fault):
+                watcher.note(error)
+                stopped = True
+        return Witness(launch, watcher.lines if watcher else frozenset(), trouble, stopped)

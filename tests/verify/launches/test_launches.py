@@ -126,11 +126,13 @@ def test_a_pointer_stays_in_the_variable_that_it_came_from():
     assert "lane 31 touches 4 bytes at byte 128 of first" in str(lw.prove_launch(snippet(body.format(4))))
 
 
-def test_two_lanes_that_give_one_row_are_refuted():
+def test_two_lanes_that_store_different_data_to_one_row_are_refuted():
     body = """.shared .align 16 .b8 tile[256]; mov.u32 %r0, tile; and.b32 %r1, %t, {}; mad.lo.u32 %r0, %r1, 16, %r0;
-    stmatrix.sync.aligned.m8n8.x2.shared.b16 [%r0], {{%t, %t}};"""
-    assert lw.prove_launch(snippet(body.format(31)))
-    assert "lane 0 gives the same row as lane 8" in str(lw.prove_launch(snippet(body.format(7))))
+    stmatrix.sync.aligned.m8n8.x2.shared.b16 [%r0], {{%t, {}}};"""
+    apart, alike, racing = (lw.prove_launch(snippet(body.format(*case))) for case in ((31, 0), (7, "%t"), (7, 0)))
+    assert apart and "same row" not in str(apart)
+    assert alike and "lane 0 gives the same row as lane 8" in alike.parts[0].notes[0]
+    assert racing.verdict == "refuted" and lw.check(racing.launch).findings[0].kind == "race"
 
 
 def test_calls_are_followed():
@@ -167,8 +169,8 @@ def test_an_operand_needs_exactly_its_bytes(body, needed):
 
 
 def test_a_tensor_copy_needs_its_box_in_shared_memory_and_its_map_inside_the_buffer():
-    body = """.shared .align 128 .b8 tile[{}]; .shared .align 8 .b64 full;
-    cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [tile], [%a0, {{%t}}], [full];"""
+    body = """.shared .align 128 .b8 tile[{}]; .shared .align 8 .b64 full; shl.b32 %r0, %t, 2;
+    cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [tile], [%a0, {{%r0}}], [full];"""
     tensor_map = lw.TensorMap(words(64), (32,))
     assert lw.prove_launch(snippet(body.format(128), tensor_map))
     assert not lw.prove_launch(snippet(body.format(112), tensor_map))
