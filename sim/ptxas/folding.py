@@ -7,7 +7,7 @@ It also keeps only 16 bits of the constant count of a 16-bit shift, where the IS
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -85,6 +85,13 @@ def flushing(instruction: Instruction) -> str:
 
 def literal(value: np.ndarray | np.floating | float) -> Immediate:
     return Immediate(np.asarray(value, np.float32).view(np.uint32).item(), 32)
+
+
+@dataclass(frozen=True, slots=True)
+class Reciprocal(Immediate):
+    """The factor that stands for a division by a constant."""
+
+    divisor: float = 1.0
 
 
 class Constants:
@@ -204,7 +211,8 @@ def fold(function: Function, arch: Architecture) -> Function:
                 scale, reciprocal = _factors(instruction, divisor)
             dividend = sources[0] if scale == 1 else values.fresh(32)
             changes[pc] = [] if scale == 1 else [instruction.derived(multiply, dividend, sources[0], literal(scale))]
-            changes[pc].append(instruction.derived(multiply, result, dividend, literal(reciprocal)))
+            factor = Reciprocal(literal(reciprocal).value, 32, divisor.item() * scale.item())
+            changes[pc].append(instruction.derived(multiply, result, dividend, factor))
         elif _takes_bare_reciprocal(instruction) and (inner := values.origin(pc, sources[-1])):
             first = values.code[inner.pc]
             if is_reciprocal(first) and flushing(first):

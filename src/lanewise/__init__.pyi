@@ -93,3 +93,4 @@ from .specs.layouts.layout import Layout as Layout, Swizzle as Swizzle
 from .verify.launches.prove import prove_launch as prove_launch
 from .verify.layouts.prove import prove_layout as prove_layout
 from .verify.proof import Proof as Proof
+from .verify.results.prove import prove_equivalent as prove_equivalent, prove_result as prove_result

@@ -1,0 +1,1 @@
+"""Proves what a kernel computes, for all inputs at one shape. docs/results.md has the argument."""

@@ -1,0 +1,128 @@
+"""From marked bytes to the nodes that they hold, and back."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.sim.numerics.formats import decode
+from lanewise.sim.origins.execution import Execution
+from lanewise.sim.origins.marks import (
+    FORMATS,
+    OPAQUE,
+    bytes_in,
+    code_of,
+    codes_in,
+    format_of,
+    heads,
+    is_opaque,
+    joined,
+    marks_of,
+    opaque,
+    size_of,
+    split,
+    values_in,
+)
+from lanewise.specs.types import TYPES, ElementType
+
+from .graph import Graph
+
+WAITED = "it depends on how long an mbarrier took"
+
+# An f32 that bit operations have rounded for a tensor core has the format tf32, and can be read as nothing else.
+_F32, _TF32 = TYPES["f32"], TYPES["tf32"]
+_UPPER_HALVES = {_F32: TYPES["bf16"], _TF32: TYPES["bf16"], TYPES["f16"]: TYPES["e5m2"]}
+_IS_INTEGER = np.zeros(OPAQUE + 1, bool)
+_IS_INTEGER[[code_of(element) for element in FORMATS if element.kind in ("bits", "signed", "unsigned")]] = True
+
+
+def is_integer(marks: Array) -> Array:
+    return (marks > 0) & _IS_INTEGER[codes_in(marks)]
+
+
+def limits(element: ElementType) -> tuple[int, int]:
+    half = 1 << element.bits - 1
+    return (-half, half - 1) if element.kind == "signed" else (0, 2 * half - 1)
+
+
+def written(nodes: Array, element: ElementType) -> Array:
+    """The bytes of the elements along the last axis."""
+    marks = marks_of(nodes, element)
+    return joined(np.where(nodes[..., None] < 0, opaque(-nodes)[..., None], marks) if nodes.min() < 0 else marks)
+
+
+def source(graph: Graph, now: Execution, role: str, element: ElementType | None = None, wraps: bool = False) -> Array:
+    """An operand's elements, along a last axis."""
+    return read(graph, now.marks(role), now.bits(role), element or now.role(role).type_in(now.op).element, wraps)
+
+
+def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool = False) -> Array:
+    """The elements in the bytes along the last axis. With `wraps`, an integer need only be right modulo its width."""
+    if element.bits < 8 and element.kind != "pred":
+        return graph.assembled(split(bit_nodes(graph, marks, bits), element.bits), element.kind == "signed")
+    marks, bits = split(marks, size_of(element)), split(bits, size_of(element))
+    first = heads(marks)
+    found, codes = values_in(first).astype(np.int32), codes_in(first)
+    is_read = (first > 0) & ((codes == code_of(element)) | ((codes == code_of(_F32)) & (element is _TF32)))
+    if element.kind not in ("float", "pred") and not is_read.all():
+        is_read |= is_integer(first) & (wraps or graph.within(found * (first > 0), *limits(element)))
+    if is_read.all():
+        return found
+
+    shape = np.broadcast_shapes(first.shape, bits.shape[:-1])
+    found, is_read, first = (np.broadcast_to(x, shape) for x in (found, is_read, first))
+    marks, bits = (np.broadcast_to(x, (*shape, x.shape[-1])) for x in (marks, bits))
+    found, is_constant = found.copy(), first == 0
+    found[is_constant] = _constants(graph, marks[is_constant], bits[is_constant], element, wraps)
+    if (rest := ~is_read & ~is_constant).any():
+        found[rest] = _in_pieces(graph, marks[rest], bits[rest], element)
+    return found
+
+
+def _constants(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool) -> Array:
+    words = np.ascontiguousarray(bits).view(f"u{size_of(element)}")[:, 0]
+    if element.kind != "float":
+        is_signed = element.kind == "signed" or (wraps and element.kind != "pred")
+        return graph.integer(words.view(f"i{words.itemsize}") if is_signed else words)
+    found = graph.constant(decode(words, _F32 if element is _TF32 else element))
+    worked_out = heads(-marks)
+    return np.where((worked_out > 0) & (codes_in(worked_out) == code_of(element)), values_in(worked_out), found)
+
+
+def _in_pieces(graph: Graph, marks: Array, bits: Array, element: ElementType) -> Array:
+    """Elements that are not simply one value of this type."""
+    if element.kind not in ("float", "pred"):
+        return graph.assembled(bit_nodes(graph, marks, bits), element.kind == "signed")
+    found = _failures(graph, marks, f"reads it as {element}").min(-1)
+    if narrow := _UPPER_HALVES.get(element):
+        low, upper = slice(narrow.size), heads(marks[:, narrow.size :])
+        is_widened = (
+            (upper > 0) & (codes_in(upper) == code_of(narrow)) & ((marks[:, low] <= 0) & (bits[:, low] == 0)).all(-1)
+        )
+        found = np.where(is_widened, values_in(upper), found)
+    return found
+
+
+def _failures(graph: Graph, marks: Array, use: str) -> Array:
+    """For each byte of data, why it cannot be used so; 0 for the others."""
+    found = np.where(is_opaque(marks), -values_in(marks), 0)
+    found[found == -graph.reasons.number(WAITED)] = graph.unfollowed(WAITED)
+    codes = np.where(marks > 0, codes_in(marks), OPAQUE)
+    is_first = ~is_opaque(marks).any(-1, keepdims=True)  # name the cause, and not what it led to
+    for code in np.unique(codes[codes != OPAQUE]).tolist():
+        failure = graph.unfollowed(f"it takes part or all of a value of type {format_of(code)}, and {use}")
+        found[(codes == code) & is_first] = failure
+    return found
+
+
+def bit_nodes(graph: Graph, marks: Array, bits: Array) -> Array:
+    """Each bit of the bytes along the last axis."""
+    marks, bits = np.broadcast_arrays(marks, bits)
+    found = np.unpackbits(bits[..., None], -1, bitorder="little").astype(np.int32)
+    integers = is_integer(marks)
+    if integers.any():
+        positions = 8 * bytes_in(marks[integers])[:, None] + np.arange(8)
+        found[integers] = graph.bits(values_in(marks[integers])[:, None], positions)
+    if (others := (marks > 0) & ~integers).any():
+        found[others] = _failures(graph, marks[others][:, None], "works on its bits")
+    return joined(found)

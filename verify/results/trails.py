@@ -1,0 +1,156 @@
+"""Runs a launch once more to see how a few values travel: by which instructions, lanes, registers and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.ptx import ir
+from lanewise.sim.engine.faults import Thread
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.memory import ABSENT, Span
+from lanewise.sim.isa.decoded import items_of
+from lanewise.sim.origins.execution import Execution
+from lanewise.sim.origins.inputs import Inputs
+from lanewise.sim.origins.marks import TAG_SHIFT, bytes_in, is_opaque, split, untagged, values_in
+from lanewise.sim.origins.matrices import first_holders, operand_bytes, operand_fragment, operand_type, to_matrix
+
+from .builder import GraphBuilder
+from .graph import Graph
+from .nodes import ZERO
+from .terms import Multiplication
+
+_MOST_HOPS = (1 << 63 - TAG_SHIFT) - 1
+
+
+@dataclass(frozen=True)
+class Hop:
+    """An instruction put a value somewhere."""
+
+    instruction: ir.Instruction
+    thread: Thread
+    place: str
+    earlier: Hop | None
+
+    def trail(self) -> list[Hop]:
+        hops = [self]
+        while hops[-1].earlier:
+            hops.append(hops[-1].earlier)
+        return hops[::-1]
+
+
+@dataclass(frozen=True)
+class Use:
+    """An instruction read a factor of a multiplication."""
+
+    instruction: ir.Instruction
+    thread: Thread
+    operand: str
+    hop: Hop | None  # that brought it there
+
+
+def _holds(marks: Array, values: Collection[int]) -> Array:
+    return (marks > 0) & ~is_opaque(marks) & np.isin(values_in(marks), list(values))
+
+
+def _thread(lanes: Lanes, cta: int, warp: int, place: int) -> Thread:
+    """The lane at that place, or else one that acts for it, as in a bulk copy or where a value is uniform."""
+    own = lanes.active[cta, warp]
+    index = (cta, warp, place if place < len(own) and own[place] else int(own.argmax())) if own.any() else lanes.first()
+    assert index is not None
+    return lanes.thread(index)
+
+
+class TrailFinder(GraphBuilder):
+    """The graph is that of an earlier run, so this one comes upon the same nodes. A watched value's tag is its hop."""
+
+    def __init__(self, graph: Graph, inputs: Inputs, watched: Collection[int], site: Multiplication | None) -> None:
+        super().__init__(graph, inputs)
+        self.watched, self.site = [value for value in watched if np.isnan(graph.value(value))], site
+        self.hops: list[Hop | None] = [None]
+        self.uses: dict[int, Use] = {}  # by factor of the site
+
+    def hop_of(self, marks: Array) -> Hop | None:
+        return self.hops[max(int(marks.max()), 0) >> TAG_SHIFT]
+
+    def tagged(self, lanes: Lanes, marks: Array, place: ir.Register | Span) -> Array:
+        is_watched = _holds(marks, self.watched)
+        is_watched &= (place.offsets != ABSENT)[..., None] if isinstance(place, Span) else True
+        if not (lanes.step.effects.accesses or lanes.step.form.sync):  # from register to register is no news
+            is_watched &= marks >> TAG_SHIFT == 0
+        if not is_watched.any():
+            return marks
+        marks = marks.copy()
+        for cta, warp, item, byte in np.argwhere(is_watched & (bytes_in(marks) == 0)).tolist():
+            if len(self.hops) > _MOST_HOPS:
+                break
+            own = marks[cta, warp, item]
+            name = place.name if isinstance(place, ir.Register) else _name(lanes, place, (cta, warp, item), byte)
+            earlier = self.hop_of(own[byte])
+            self.hops.append(Hop(lanes.step.instruction, _thread(lanes, cta, warp, item), name, earlier))
+            same = is_watched[cta, warp, item] & (untagged(own) - np.arange(len(own)) == untagged(own[byte]) - byte)
+            own[same] = untagged(own[same]) | len(self.hops) - 1 << TAG_SHIFT
+        return marks
+
+    def compute(self, now: Execution) -> list[Array]:
+        results = super().compute(now)
+        if results and not now.step.form.is_effect and not now.step.form.sync:
+            for given in now.marked.values():  # a conversion makes new marks for the same value
+                for value in self.watched:
+                    tags = np.where(_holds(given, [value]), given >> TAG_SHIFT, 0).max(-1, keepdims=True)
+                    is_bare = _holds(results[0], [value]) & (results[0] >> TAG_SHIFT == 0)
+                    results[0] = (
+                        np.where(is_bare, results[0] | tags << TAG_SHIFT, results[0]) if tags.any() else results[0]
+                    )
+        if self.site and not self.uses and results and (made := _holds(results[0], [self.site.node])).any():
+            if (index := now.lanes.first(made.any(-1))) is not None:
+                self.uses = dict(self._uses(now, self.site, results[0], index))
+        return results
+
+    def _uses(
+        self, now: Execution, site: Multiplication, made: Array, index: tuple[int, int, int]
+    ) -> Iterator[tuple[int, Use]]:
+        def own(marks: Array) -> Array:
+            return np.broadcast_to(marks, (*now.lanes.shape, marks.shape[-1]))[index[0], index[1]]
+
+        def use(role: str, lane: int, byte: int, marks: Array) -> Use:
+            operand, items = f"operand {role.upper()}", items_of(now.step.operands[role] or ir.Sink())
+            register = items[byte * len(items) // now.marks(role).shape[-1]] if byte >= 0 else None
+            operand = register.name if isinstance(register, ir.Register) else operand
+            return Use(now.step.instruction, now.lanes.thread((*index[:2], lane)), operand, self.hop_of(marks))
+
+        if not now.step.effects.multiplies or site.k < 0:
+            for role, marks in now.marked.items():
+                for factor in site.factors:
+                    for byte in np.flatnonzero(_holds(own(marks)[index[2]], [factor]))[:1].tolist():
+                        yield factor, use(role, index[2], byte, own(marks)[index[2], byte])
+            return
+        sums = split(own(made), operand_type(now.op, "d").size)[None, None, ..., 0]
+        *stack, row, column = np.argwhere(_holds(to_matrix(sums, operand_fragment(now.step, "d"))[0, 0], [site.node]))[
+            0
+        ]
+        for role, factor, at in zip("ab", site.factors, ((row, site.k), (site.k, column)), strict=True):
+            fragment, size = operand_fragment(now.step, role), operand_type(now.op, role).size
+            if size and not (role == "a" and now.op.sp):
+                holder = first_holders(fragment).reshape(fragment.shape)[(*stack, *at)]
+                lane, slot = divmod(int(holder), fragment.slots)
+                mark = own(operand_bytes(now, role)[0])[lane, slot * size]
+                in_registers = now.role(role).count is not None
+                yield (
+                    factor,
+                    use(
+                        role,
+                        lane if in_registers else index[2],
+                        slot * size if in_registers else -1,
+                        mark * (factor != ZERO),
+                    ),
+                )
+
+
+def _name(lanes: Lanes, span: Span, index: tuple[int, int, int], byte: int) -> str:
+    region, offset = span.region, int(span.offsets[index]) + byte
+    stride = {"shared": lanes.batch.shared_stride, "local": region.size}.get(region.space)
+    return lanes.batch.name_place(region, offset % stride if stride else offset, lanes.group.frame)

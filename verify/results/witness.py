@@ -1,0 +1,185 @@
+"""Looks for inputs on which the simulator shows that two sides differ, and by more than rounding could."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.origins.inputs import element_of
+from lanewise.sim.plan import Plan
+from lanewise.sim.simulate import run_quietly
+from lanewise.specs.errors import RunError
+from lanewise.specs.types import TYPES
+
+from .doubles import DOUBLE, Valuation
+from .graph import Graph
+from .reading import limits
+from .sides import Side
+
+_SIZES = np.array([0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5, 1.75])  # which every format holds exactly
+_STYLES = ((1, True), (1, False), (0.125, True), (8, True), (1024, True), (2.0**17, True))  # a scale; whether signed
+_MARGIN = 8  # times the estimate of what rounding does
+_MOST_TRIALS = 400  # of smaller supports
+_COARSEST_SUM = TYPES["f16"].fraction_bits  # tf32, the approximate instructions and fp8's sums are as fine or finer
+
+
+@dataclass(frozen=True)
+class Witness:
+    place: int  # among the sides' nodes
+    values: Array  # of the inputs, by node
+    results: tuple[float, float]  # from the simulator, or the claim
+
+
+class WitnessSearch:
+    def __init__(self, graph: Graph, sides: Sequence[Side], arch: str) -> None:
+        self.graph, self.sides, self.arch = graph, sides, arch
+        self.nodes = np.stack([side.nodes for side in sides])
+        self.inputs = [side.inputs for side in sides if side.inputs]
+        arrays = [[inputs.launch.buffers[name] for inputs in self.inputs] for name in sides[0].buffers]
+        counts, elements = (
+            [group[0].size for group in arrays],
+            [[element_of(x.dtype) for x in group] for group in arrays],
+        )
+        # For each element: the spacing of its type, relative to 1 for floats; and the range of an integer.
+        self.spacing = np.repeat(
+            [max(2.0**-t.fraction_bits * (t.kind == "float") for t in group) for group in elements], counts
+        )
+        ranges = [(-np.inf, np.inf) if group[0].kind == "float" else limits(group[0]) for group in elements]
+        self.low, self.high = np.repeat(np.array(ranges, float), counts, 0).T
+
+    def samples(self, styles: Sequence[tuple[float, bool]] = _STYLES, keeps_integers: bool = False) -> Iterator[Array]:
+        random = np.random.default_rng(0)  # what is found is checked, so nothing rests on these
+        for scale, is_signed in styles:
+            count = max(inputs.end for inputs in self.inputs)
+            signs = random.choice((-1, 1), count) if is_signed else 1
+            reals, shares = random.choice(_SIZES, count) * signs * scale, random.random(count)
+            values = np.zeros(count)
+            for inputs in self.inputs:
+                for cells, numbers in inputs.numbered():
+                    if cells.element.kind == "float":
+                        most = float(ml_dtypes.finfo(cells.dtype).max)
+                        values[numbers] = reals[numbers] = reals[numbers].clip(-most, most).astype(cells.dtype)
+                    elif keeps_integers:
+                        values[numbers] = (
+                            inputs.allocations[cells.allocation].data[cells.start : cells.end].view(cells.dtype)
+                        )
+                    else:
+                        low, high = (0, 1) if cells.dtype.kind == "b" else limits(cells.element)
+                        reach = 2.0**31 if scale > 1 else 128 * scale + 128 * (low == 0)
+                        low, high = max(low, -reach * is_signed), min(high, reach - 1)
+                        values[numbers] = np.floor(low + shares[numbers] * (high - low + 1))
+            yield values
+
+    def _valued(
+        self, valuation: Valuation, places: Array, values: Array, rounding: float = DOUBLE
+    ) -> tuple[Array, Array]:
+        """Both sides at some places, and their errors. A kernel's integers wrap; a claim's must fit."""
+        valuation.values[valuation.inputs] = values[valuation.inputs]
+        valuation.run(rounding)
+        (found, errors), low, high = valuation.at(self.nodes[:, places]), self.low[places], self.high[places]
+        for side, row in zip(self.sides, found, strict=True):
+            with np.errstate(invalid="ignore"):
+                outside = (row < low) | (row > high)
+                row[outside] = ((row - low) % (high - low + 1) + low)[outside] if side.inputs else np.nan
+        return found, errors
+
+    def _gaps(self, valuation: Valuation, places: Array, values: Array) -> Array:
+        """How far apart the two sides are, from 0 to 1; 0 unless their type could show it."""
+        (x, y), errors = self._valued(valuation, places, values)
+        with np.errstate(invalid="ignore"):
+            gap, size = np.abs(x - y), np.abs(x) + np.abs(y)
+            is_clear = gap > _MARGIN * errors.sum(0) + self.spacing[places] * size
+            return np.where(np.isinf(gap), 1.0, np.where(is_clear, gap / size, 0))
+
+    def differences(self, places: Array) -> Iterator[tuple[int, Array]]:
+        """Of these places, where both sides are followed: one at which they differ over the reals, with the inputs."""
+        valuation = Valuation(self.graph, self.nodes[:, places])
+        for values in self.samples():
+            if (gaps := self._gaps(valuation, places, values)).any():
+                for choice in dict.fromkeys((int((gaps > 0).argmax()), int(gaps.argmax()))):
+                    yield int(places[choice]), values
+
+    def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
+        """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
+        places = np.array([place])
+        valuation = Valuation(self.graph, self.nodes[:, places])
+
+        def candidates() -> Iterator[Array]:
+            for ones in suggested:
+                yield 1.0 * np.isin(np.arange(len(values)), ones)
+            yield self._shrunk(valuation, places, values)
+            yield values
+
+        for candidate in candidates():
+            if self._gaps(valuation, places, candidate)[0]:
+                expected = self._valued(valuation, places, candidate)[0][:, 0]
+                found = self._simulated(candidate, expected, places)[:, 0]
+                with np.errstate(invalid="ignore"):
+                    if ((found == expected) | (4 * np.abs(found - expected) < abs(expected[0] - expected[1]))).all():
+                        return Witness(place, candidate, (found[0].item(), found[1].item()))
+        return None
+
+    def _shrunk(self, valuation: Valuation, places: Array, values: Array) -> Array:
+        support = valuation.inputs[values[valuation.inputs] != 0]
+        enough, trials, count = min(self._gaps(valuation, places, values)[0], 0.1), 0, len(support)
+        kept = np.zeros(len(values))
+        kept[support] = values[support]
+        while count > 1 or not trials:
+            count = -(-count // 2) or 1
+            for start in range(0, len(support), count):
+                part, trials = support[start : start + count], trials + 1
+                kept[part] = 0
+                if trials > _MOST_TRIALS or self._gaps(valuation, places, kept)[0] < enough:
+                    kept[part] = values[part]
+            support, trials = support[kept[support] != 0], trials + 1
+        ones = 1.0 * (kept != 0)
+        return ones if self._gaps(valuation, places, ones)[0] >= enough else kept
+
+    def _simulated(self, values: Array, claimed: Array, places: Array) -> Array:
+        found = np.empty((2, len(places)))
+        for row, side, given in zip(found, self.sides, claimed, strict=True):
+            if side.inputs is None:
+                row[:] = given
+                continue
+            launch = side.inputs.filled(values)
+            run_quietly(launch, self.arch, workers=1)
+            row[:] = np.concatenate([launch.buffers[name].astype(np.float64).ravel() for name in side.buffers])[places]
+        return found
+
+    def by_trial(self, places: Array) -> Witness | None:
+        """Where only one side is followed. That side says how much rounding may do, on inputs near 1."""
+        places = places[self.nodes[:, places].max(0) >= 0]
+        valuation, rounding = Valuation(self.graph, self.nodes[:, places]), self._rounding()
+        known = (self.nodes[1, places] >= 0).astype(int), np.arange(len(places))
+        is_whole = all(side.followed for side in self.sides if side.inputs)  # or else integers may be addresses
+        styles = _STYLES[:2] if rounding > DOUBLE else _STYLES[:4]
+        for values in self.samples(styles, keeps_integers=not is_whole) if len(places) else ():
+            expected, errors = self._valued(valuation, places, values, rounding)
+            with contextlib.suppress(RunError), np.errstate(invalid="ignore"):
+                found, sizes = self._simulated(values, expected, places), np.abs(expected[known])
+                typical = np.mean(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else 1.0
+                allowed = _MARGIN * (errors[known] + rounding * (sizes + (typical or 1.0)))
+                is_wrong = np.isfinite(allowed) & np.isfinite(found[known]) & ~(np.abs(found[0] - found[1]) <= allowed)
+                if (is_wrong := is_wrong & ~np.isinf(found).any(0)).any():  # an overflow is a matter of rounding
+                    choice = int(is_wrong.argmax())
+                    return Witness(int(places[choice]), values, (found[0, choice].item(), found[1, choice].item()))
+        return None
+
+    def _rounding(self) -> float:
+        """Of the coarsest floats that any instruction gives."""
+        types = [
+            element
+            for inputs in self.inputs
+            for step in Plan.of(inputs.launch, self.arch).program().steps
+            if (element := step.op.dtype or step.op.type) and element.kind == "float"
+        ]
+        return max([2.0 ** -min(element.fraction_bits, _COARSEST_SUM) for element in types], default=DOUBLE)
+
+    def launches(self, witness: Witness) -> list[Launch]:
+        return [inputs.filled(witness.values) for inputs in self.inputs]
