@@ -65,6 +65,10 @@ class Execution:
         items = [value] if self.role(name).count_in(self.op) is None else value
         return side_by_side([bytes_of(item) for item in items])
 
+    def result(self) -> Array:
+        """The bytes of the first register that it has written."""
+        return bytes_of(self.lanes.group.registers[self.step.writes[0]])
+
     def is_negated(self, name: str) -> bool:
         """Whether a predicate is written with a `!`, which its bits show and its marks do not."""
         return isinstance(self.step.operands[name], ir.Not)

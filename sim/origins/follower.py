@@ -177,7 +177,7 @@ class Follower(Observer):
         if marks is CONSTANT or not marks.any():
             group.registers[at] = _blank(size)
         else:
-            group.registers[at] = _packed(np.broadcast_to(marks, (*marks.shape[:3], size)))
+            group.registers[at] = _packed(marks if marks.shape[-1] == size else marks.repeat(size, -1))
 
     def is_marked(self, group: Group, slot: int) -> bool:
         shadow = group.registers[len(group.frame.routine.registers) + slot]

@@ -10,14 +10,16 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.numerics.compiled import compiled
 from lanewise.specs.types import TYPES, ElementType
 
 _FORMAT_SHIFT, _VALUE_SHIFT, TAG_SHIFT = 4, 9, 45  # a tag rides along, and has no bearing on what is held
-_UNTAGGED = (1 << TAG_SHIFT) - 1
+_UNTAGGED, _BYTE = (1 << TAG_SHIFT) - 1, (1 << _FORMAT_SHIFT) - 1
 
 # A byte of an integer is that of its two's complement. Under sN and uN the value is known to lie in that type.
 FORMATS: tuple[ElementType, ...] = tuple(t for t in TYPES.values() if t.count == 1 and 8 <= t.bits <= 64)
 FORMATS += (TYPES["pred"],)
+_CODES = {element: code for code, element in enumerate(FORMATS, 1)}
 OPAQUE = 31  # not a format: the value is the number of a reason why nothing more is known
 
 CONSTANT = np.zeros((1, 1, 1, 1), np.int64)
@@ -29,7 +31,7 @@ def size_of(element: ElementType) -> int:
 
 
 def code_of(element: ElementType) -> int:
-    return FORMATS.index(element) + 1
+    return _CODES[element]
 
 
 def format_of(code: int) -> ElementType | None:
@@ -62,7 +64,7 @@ def codes_in(marks: Array) -> Array:
 
 
 def bytes_in(marks: Array) -> Array:
-    return marks & (1 << _FORMAT_SHIFT) - 1
+    return marks & _BYTE
 
 
 def is_opaque(marks: Array) -> Array:
@@ -81,14 +83,20 @@ def joined(marks: Array) -> Array:
 
 def heads(marks: Array) -> Array:
     """The first mark of each element that has one value's low bytes in order; 0 if it has no data; else `MIXED`."""
-    first = marks[..., 0] & _UNTAGGED
-    has_data = marks[..., 0] > 0
-    is_whole = has_data & (bytes_in(first) == 0) & (codes_in(first) != OPAQUE)
-    for byte in range(1, marks.shape[-1]):
-        mark = marks[..., byte]
-        is_whole = is_whole & (mark > 0) & (mark & _UNTAGGED == first + byte)
-        has_data = has_data | (mark > 0)
-    return np.where(is_whole, first, np.where(has_data, MIXED, 0))
+    found = np.empty(marks.shape[:-1], np.int64)
+    _find_heads(np.require(marks, np.int64, "CW").reshape(-1, marks.shape[-1]), found.reshape(-1))
+    return found
+
+
+@compiled(_nrt=False)
+def _find_heads(marks: Array, found: Array) -> None:
+    for i in range(len(marks)):
+        first = marks[i, 0] & _UNTAGGED
+        is_whole, has_data = first & _BYTE == 0 and first >> _FORMAT_SHIFT & OPAQUE != OPAQUE, False
+        for byte in range(marks.shape[1]):
+            is_whole &= marks[i, byte] > 0 and marks[i, byte] & _UNTAGGED == first + byte
+            has_data |= marks[i, byte] > 0
+        found[i] = first if is_whole else MIXED if has_data else 0
 
 
 def side_by_side(parts: list[Array]) -> Array:

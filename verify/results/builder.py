@@ -24,7 +24,7 @@ from lanewise.sim.origins import routes
 from lanewise.sim.origins.execution import Execution, Fetched
 from lanewise.sim.origins.follower import Follower, bytes_at
 from lanewise.sim.origins.inputs import Inputs
-from lanewise.sim.origins.marks import CONSTANT, bytes_of, heads, is_opaque, marks_of, opaque, size_of, split, values_in
+from lanewise.sim.origins.marks import CONSTANT, heads, is_opaque, marks_of, opaque, size_of, split, values_in
 from lanewise.sim.origins.pages import MarkedPages
 from lanewise.sim.program.steps import Step
 from lanewise.sim.ptxas.folding import Reciprocal
@@ -178,7 +178,8 @@ class GraphBuilder(Follower):
         if step.form.sync:
             return super().compute(now)
         if not has_data.any():
-            return [self._constant(now, rules.arithmetic(graph, now))] if step.form.meaning in _ROUNDED else []
+            is_inexact = step.form.meaning in _ROUNDED and step.writes and now.result().any()
+            return [self._constant(now, rules.arithmetic(graph, now))] if is_inexact else []
         waited, other = self._timing(now)
         if waited.any():
             return [np.where(other, self.opaque_mark(now, WAITED), waited * self._waited)] * 2
@@ -242,11 +243,13 @@ class GraphBuilder(Follower):
         element, graph = now.op.type.element, self.graph
         if not results or now.op.sat or now.op.relu or now.op.opcode == "sqrt" or not now.step.writes:
             return CONSTANT
-        data = bytes_of(now.lanes.group.registers[now.step.writes[0]])
+        data = now.result() * ~now.has_data()[..., None]
+        if not data.any():
+            return CONSTANT
         rounded = read(graph, np.zeros((1, 1, 1, data.shape[-1]), np.int64), data, element)
         first = heads(split(results[0], element.size))
         exact, number = np.where(first > 0, values_in(first), -1), graph.value(rounded)
-        is_kept = (exact >= 0) & ~is_infinite(exact) & np.isfinite(number) & (number != 0) & ~now.has_data()[..., None]
+        is_kept = (exact >= 0) & ~is_infinite(exact) & np.isfinite(number) & (number != 0)
         both = graph.either(np.where(is_kept, exact, rounded), rounded)
         return np.where((both != rounded).repeat(element.size, -1), -written(both, element), 0)
 
@@ -254,7 +257,7 @@ class GraphBuilder(Follower):
         return rules.single_bits(self.graph, now, lambda: self.bit_routes(now))
 
     def converted(self, now: Execution, marks: Array, source: ElementType, target: ElementType) -> Array:
-        self.graph.leave_out(f"the rounding to {target}")
+        self.graph.leave_out(rules.conversion_to(target))
         return super().converted(now, marks, source, target)
 
     def sign_extended(self, now: Execution, marks: Array, bits: Array, source: ElementType) -> Array:

@@ -51,6 +51,7 @@ class Graph:
         self.reasons = Reasons()
         self.lanes: Lanes | None = None  # that are making nodes now, if a kernel is
         self.left_out: dict[str, int] = {}  # with the first PTX line of each
+        self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
         kinds, flags = np.zeros((2, 64), np.uint8)
         words = (_table_for(0), np.zeros(64, np.int32), _table_for(0), np.zeros(3, np.int64))
@@ -75,7 +76,7 @@ class Graph:
         return -self.reasons.number(why, self.lanes)
 
     def leave_out(self, what: str) -> None:
-        """Notes a way in which the graph is not the instruction that is making it."""
+        """Notes a way in which the graph is not the instruction that is making it. The text has a gap for the line."""
         if self.lanes:
             self.left_out.setdefault(what, self.lanes.step.instruction.line)
 
@@ -192,19 +193,14 @@ class Graph:
     # Sums and products
 
     def fma(self, a: Nodes, b: Nodes, c: Nodes) -> Array:
-        a, b = np.minimum(a, b), np.maximum(a, b)
-        lowest, infinite = np.minimum(a, c), is_infinite(a) | is_infinite(b) | is_infinite(c)
-        is_sum = (a == ONE) & (c != ZERO)  # its two terms commute as well
-        b, c = np.where(is_sum, np.minimum(b, c), b), np.where(is_sum, np.maximum(b, c), c)
-        is_b, is_c = (a == ONE) & (c == ZERO), (a == ZERO) & (b <= MINUS_ONE)
-        found = np.where(is_b, b, np.where(is_c, c, self._make(n.FMA, a, b, c, is_b | is_c | infinite)))
-        if infinite.any():
+        found = self._make(n.FMA, a, b, c)
+        if (infinite := found == INFINITY).any():
             found = np.where(infinite, self._infinite_fma(a, b, c), found)
             self._drop(infinite, a, b, c)
-        return np.where(lowest < 0, lowest, found)
+        return found
 
-    def _infinite_fma(self, a: Array, b: Array, c: Array) -> Array:
-        def sign(x: Array) -> Array:
+    def _infinite_fma(self, a: Nodes, b: Nodes, c: Nodes) -> Array:
+        def sign(x: Nodes) -> Array:
             return self.has(x, n.NONZERO) * (1 * (self.bounds(x)[0] >= 0) - (self.bounds(x)[1] <= 0))
 
         product = np.where(is_infinite(a) | is_infinite(b), sign(a) * sign(b), sign(c))

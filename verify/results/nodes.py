@@ -175,12 +175,25 @@ def _flag_operands(nodes: NodeArrays, flags: Array, flag: int, kind: int, a: int
 
 @compiled(_nrt=False)
 def add_nodes(nodes: NodeArrays, kind: int, operands: Array, found: Array) -> None:
-    """A negative operand is not a node, and is the result. A node that its bounds fix is that constant."""
+    """A negative operand is not a node, and is the result. A node that its bounds fix is that constant.
+
+    An FMA with an infinity in it gives `INFINITY`, for the caller to work out.
+    """
     for i in range(len(found)):
         a, b, c = np.int64(operands[0, i]), np.int64(operands[1, i]), np.int64(operands[2, i])
         if min(a, b, c) < 0:
             found[i] = min(a, b, c)
             continue
+        if kind == FMA:
+            a, b = min(a, b), max(a, b)
+            if a >> 1 == 1 or b >> 1 == 1 or c >> 1 == 1:
+                found[i] = INFINITY
+                continue
+            if (a == ONE and c == ZERO) or (a == ZERO and b <= MINUS_ONE):
+                found[i] = b if a == ONE else c
+                continue
+            if a == ONE:  # a sum, whose terms commute too
+                b, c = min(b, c), max(b, c)
         slot = _slot(nodes, kind, a, b, c)
         if nodes.table[slot]:
             found[i] = nodes.table[slot] - 1

@@ -170,19 +170,18 @@ class Comparison:
         count, names = sum(nodes.size for nodes in first.buffers.values()), ", ".join(first.buffers)
         detail = f"for all inputs, over the reals, in all {count:,} elements of {names}"
         detail += f"; the chance that this is wrong is below 2^-{ERROR_BITS}"
-        assumptions = ["finite inputs, and no rounding, overflow or underflow; an approximate instruction is exact"]
-        assumptions += [f"nothing comes of {what} (PTX line {line})" for what, line in self.graph.left_out.items()]
-        assumptions += [
-            "these shapes, strides, scalars and grid" + "".join(f", and this {name}" for name in self.fixed)
-        ]
+        assumptions = ["finite inputs, and that nothing is rounded or approximated, overflows or underflows"]
+        assumptions += [text.format(line) for text, line in self.graph.left_out.items()]
+        assumptions += ["these shapes, strides, scalars and grid" + "".join(f", and this {x}" for x in self.fixed)]
+        assumptions += ["that the check, which is clean, would be so under any schedule"]
         if is_rounded:
-            assumptions.append("what is computed from constants alone is rounded as in the simulator")
+            assumptions.append("that what is computed from constants alone is rounded as in the simulator")
         if len(self.granted[0].nodes):
-            assumptions.append(f"no divisor in {second.title} is 0, and its roots and logarithms are defined")
+            assumptions.append(f"that no divisor in {second.title} is 0, and that its roots and logarithms are defined")
         for name, nodes in second.buffers.items() if second.inputs is None else ():
             dtype = kernel.launch.buffers[name].dtype
             if dtype.kind in "iu" and not self._fits(nodes, dtype):
-                assumptions.append(f"what the claim gives {name} fits {dtype}; if not, {name} has its low bits")
+                assumptions.append(f"that what the claim gives {name} fits {dtype}; if not, {name} has its low bits")
         return Proof(self.title, "proved", detail, assumptions=tuple(assumptions), notes=tuple(self.notes))
 
     def _fits(self, nodes: Array, dtype: np.dtype) -> bool:
@@ -237,7 +236,7 @@ class Comparison:
     def _hints(self, place: int, values: Array) -> Iterator[str]:
         graph, (ours, theirs) = self.graph, (self.graph.cone(side.nodes[place]) for side in self.sides)
         refutation = Refutation(graph, self.sides, place, None, self.arch)
-        if refutation.foreign is not None and refutation.foreign == refutation.missing:
+        if refutation.is_slight:
             yield f"{next(refutation.terms())}; a constant in a claim must be the kernel's own, such as np.float32(0.1)"
         known = {row.tobytes() for row in values[theirs]}
         for node in ours[np.isin(graph.kind(ours), list(_FUNCTIONS))].tolist():

@@ -53,40 +53,57 @@ def written(nodes: Array, element: ElementType) -> Array:
 
 def source(graph: Graph, now: Execution, role: str, element: ElementType | None = None, wraps: bool = False) -> Array:
     """An operand's elements, along a last axis."""
-    return read(graph, now.marks(role), now.bits(role), element or now.role(role).type_in(now.op).element, wraps)
+    element, bits = element or now.role(role).type_in(now.op).element, now.bits(role)
+    if role in now.marked or bits[..., 0].size > 1:
+        return read(graph, now.marks(role), bits, element, wraps)
+    key = bits.tobytes(), element, wraps
+    if key not in graph.literals:
+        found = read(graph, now.marks(role), bits, element, wraps)
+        if found.min() < 0:  # the reason names this instruction
+            return found
+        graph.literals[key] = found
+    return graph.literals[key]
 
 
 def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool = False) -> Array:
     """The elements in the bytes along the last axis. With `wraps`, an integer need only be right modulo its width."""
     if element.bits < 8 and element.kind != "pred":
         return graph.assembled(split(bit_nodes(graph, marks, bits), element.bits), element.kind == "signed")
+    if element.kind == "bits" and not wraps:
+        element = TYPES[f"u{element.bits}"]
     marks, bits = split(marks, size_of(element)), split(bits, size_of(element))
     first = heads(marks)
     found, codes = values_in(first).astype(np.int32), codes_in(first)
-    is_read = (first > 0) & ((codes == code_of(element)) | ((codes == code_of(_F32)) & (element is _TF32)))
-    if element.kind not in ("float", "pred") and not is_read.all():
-        is_read |= is_integer(first) & (wraps or graph.within(found * (first > 0), *limits(element)))
+    is_read = codes == code_of(element)
     if is_read.all():
         return found
-
-    shape = np.broadcast_shapes(first.shape, bits.shape[:-1])
-    found, is_read, first = (np.broadcast_to(x, shape) for x in (found, is_read, first))
-    marks, bits = (np.broadcast_to(x, (*shape, x.shape[-1])) for x in (marks, bits))
-    found, is_constant = found.copy(), first == 0
-    found[is_constant] = _constants(graph, marks[is_constant], bits[is_constant], element, wraps)
+    if element is _TF32:
+        is_read |= codes == code_of(_F32)
+    elif element.kind not in ("float", "pred"):
+        is_read |= is_integer(first) & (wraps or graph.within(found, *limits(element)))
+    is_constant = first == 0
+    if is_constant.any():
+        found = np.where(is_constant, _constants(graph, marks, bits, is_constant, element, wraps), found)
     if (rest := ~is_read & ~is_constant).any():
-        found[rest] = _in_pieces(graph, marks[rest], bits[rest], element)
+        shape = np.broadcast_shapes(first.shape, bits.shape[:-1])
+        found, rest = np.full(shape, found), np.broadcast_to(rest, shape)
+        marks, bits = (np.broadcast_to(x, (*shape, x.shape[-1]))[rest] for x in (marks, bits))
+        found[rest] = _in_pieces(graph, marks, bits, element)
     return found
 
 
-def _constants(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool) -> Array:
-    words = np.ascontiguousarray(bits).view(f"u{size_of(element)}")[:, 0]
+def _constants(graph: Graph, marks: Array, bits: Array, where: Array, element: ElementType, wraps: bool) -> Array:
+    words = np.ascontiguousarray(bits).view(f"u{size_of(element)}")[..., 0] * where
+    if not words.any():  # such as the padding of a tile
+        return words.astype(np.int32)
     if element.kind != "float":
         is_signed = element.kind == "signed" or (wraps and element.kind != "pred")
         return graph.integer(words.view(f"i{words.itemsize}") if is_signed else words)
     found = graph.constant(decode(words, _F32 if element is _TF32 else element))
+    if marks.min() >= 0:
+        return found
     worked_out = heads(-marks)
-    return np.where((worked_out > 0) & (codes_in(worked_out) == code_of(element)), values_in(worked_out), found)
+    return np.where(codes_in(worked_out) == code_of(element), values_in(worked_out), found).astype(np.int32)
 
 
 def _in_pieces(graph: Graph, marks: Array, bits: Array, element: ElementType) -> Array:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ from .witness import Witness
 
 _MOST_INPUTS = 6  # that are listed
 _MOST_HOPS = 8
+_MOST_TERMS = 64
+
+
+class Suspect(NamedTuple):
+    """A factor of a multiplication: its node, what it is, and what it should be if that is known."""
+
+    site: Multiplication
+    node: int
+    held: str
+    right: str
 
 
 class Refutation:
@@ -40,13 +51,18 @@ class Refutation:
         self.facts: dict[str, Any] = {}
 
     def _pair(self, found: Discrepancy) -> tuple[Monomial | None, Monomial | None]:
-        """A foreign term, with an element that has no business here if there is one, and the term that it displaced."""
+        """A foreign term, with a factor that has no business here if there is one, and the term that it displaced."""
         expected = self.expander.factors(found.wanted)
-        foreign = min(found.foreign, key=lambda term: (term in found.missing, expected.issuperset(term)), default=None)
-        missing = max(
-            found.missing, key=lambda term: (term == foreign, len(set(term) & set(foreign or ()))), default=None
-        )
-        return foreign, missing
+        foreign = min(found.foreign, key=expected.issuperset, default=None)
+        return foreign, max(found.missing, key=lambda term: len(set(term) & set(foreign or ())), default=None)
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the difference is in a weight's last digits."""
+        found, term = self.discrepancy, self.missing if self.foreign is None else self.foreign
+        if found is None or term is None:
+            return False
+        return math.isclose(found.got.terms.get(term, 0), found.wanted.terms.get(term, 0), rel_tol=1e-2)
 
     def supports(self) -> list[Monomial]:
         """Sets of inputs that may show the difference by themselves."""
@@ -61,94 +77,74 @@ class Refutation:
             yield f"{name} has what belongs in {self.sides[0].name(self.twin)}"
         if found is None:
             if self.is_expanded:
-                yield f"{name} has the right terms, but a maximum that is subtracted in an exponential does not cancel"
+                yield f"{name} has the right terms, but a maximum that an exponential subtracts does not cancel"
             return
-        subject = (
-            f"in {name}, {'the argument of ' * ('divisor' not in found.inside)}{found.inside}" if found.inside else name
-        )
-        if self.foreign is not None and self.foreign == self.missing:
-            x, y = found.got.terms[self.foreign], found.wanted.terms[self.foreign]
-            yield f"{subject} has {self.expander.text(self.foreign)} with the weight {x:.12g}, not {y:.12g}"
-        for verb, term, listed, owner in (
-            ("lacks the term", self.missing, found.missing, found.wanted),
-            ("has the foreign term", self.foreign, found.foreign, found.got),
+        subject = f"in {name}, {found.inside}" if found.inside else name
+        for key, verb, term, listed, owner in (
+            ("missing", "lacks the term", self.missing, found.missing, found.wanted),
+            ("foreign", "has the foreign term", self.foreign, found.foreign, found.got),
         ):
-            key, texts = "missing" if owner is found.wanted else "foreign", []
-            if term is not None:
-                texts = [self.expander.text(x, owner.terms[x]) for x in (term, *(x for x in listed[:64] if x != term))]
-                if self.foreign != self.missing:
-                    yield f"{subject} {verb} {texts[0]}" + f", and {len(listed) - 1:,} more" * (len(listed) > 1)
-            self.facts[key] = tuple(texts)
+            shown = [] if term is None else [term, *(other for other in listed[:_MOST_TERMS] if other != term)]
+            self.facts[key] = texts = tuple(self.expander.text(x, owner.terms[x]) for x in shown[:_MOST_TERMS])
+            if term is None or (key == "foreign" and term == self.missing):
+                continue
+            x, y = (side.terms.get(term) for side in (found.got, found.wanted))
+            said = f"has {self.expander.text(term)} with the weight {x:.12g}, not {y:.12g}" if x and y else ""
+            yield f"{subject} {said or f'{verb} {texts[0]}'}" + f", and {len(listed) - 1:,} more" * (len(listed) > 1)
 
     def _is_untouched(self) -> bool:
-        inputs, (name, index) = self.sides[0].inputs, self.sides[0].element(self.place)
-        is_input = self.got > 0 and self.graph.kind(self.got) == n.INPUT
-        return bool(inputs and is_input and inputs.locate(self.got) == (name, index))
+        inputs, is_input = self.sides[0].inputs, self.got > 0 and self.graph.kind(self.got) == n.INPUT
+        return bool(inputs and is_input and inputs.locate(self.got) == self.sides[0].element(self.place))
 
-    def _site(self) -> Multiplication | None:
-        found = self.discrepancy
-        if found and self.foreign is not None:
-            return found.got.sites.get(self.foreign)
-        return next((found.got.zeroed[x] for x in self.missing or () if x in found.got.zeroed), None) if found else None
+    def _suspects(self) -> list[Suspect]:
+        """The factors that the foreign term has in place of the missing one's, or else a 0 that took a term away."""
+        found, expander, missing = self.discrepancy, self.expander, self.missing or ()
+        if found is None:
+            return []
+        if self.foreign is None:
+            zeroed = [(found.got.zeroed[x], [y for y in missing if y != x]) for x in missing if x in found.got.zeroed]
+            return [Suspect(site, n.ZERO, "0", self._one_of(rest)) for site, rest in zeroed[:1]]
+        wrong = [x for x in self.foreign if x not in missing and x < expander.first]
+        right = self._one_of([x for x in missing if x not in self.foreign and x < expander.first]) * (len(wrong) == 1)
+        entries = ((x, expander.entry(found.got, self.foreign, x)) for x in wrong[:2])
+        return [Suspect(*entry, expander.text((x,)), right) for x, entry in entries if entry]
+
+    def _one_of(self, factors: list[int]) -> str:
+        return self.expander.text((factors[0],)) if len(factors) == 1 else ""
 
     def trails(self) -> Iterator[str]:
-        side, site = self.sides[0], self._site()
-        is_misplaced = self.twin is not None or self.graph.kind(self.got) == n.INPUT
-        if not (side.inputs and side.followed) or self.got < 0 or self._is_untouched() or not (site or is_misplaced):
+        side, suspects = self.sides[0], self._suspects()
+        is_misplaced = self.got > 0 and (self.twin is not None or self.graph.kind(self.got) == n.INPUT)
+        if not (side.inputs and side.followed and (suspects or is_misplaced)) or self._is_untouched():
             return
-        suspects = [x for x in site.factors if self._is_suspect(x)] if site else []
-        finder = TrailFinder(self.graph, side.inputs, [*suspects, *[self.got] * bool(is_misplaced)], site)
+        watched = [suspect.node for suspect in suspects] + [self.got] * bool(is_misplaced)
+        finder = TrailFinder(self.graph, side.inputs, watched, [suspect.site for suspect in suspects])
         plan, kernel = plan_of(side.followed, self.arch), side.followed.kernel
         plan.run(plan.machine(finder))
         self.graph.work_for(None)
-        for factor in (x for x in suspects if x in finder.uses):
-            use, held, right = finder.uses[factor], self._value(factor), self._displaced(factor)
-            yield f"{use.operand} has {held}" + f" where {right} should be" * bool(right)
-            yield f"  at {kernel.describe(use.instruction)}\n  in {use.thread}"
+        uses = [(x, finder.uses[x.site][x.node]) for x in suspects if x.node in finder.uses.get(x.site, ())]
+        name, index = side.element(self.place)
+        number, places = side.inputs.places(name)
+        stored = finder.hop_of(finder.allocations[number].read(places[index])) if is_misplaced else None
+        for suspect, use in uses:
             first = use.hop or use
             self._blame(first.instruction.line, first.thread)
-            yield from self._trail(kernel, held, use.hop)
-        if site and not finder.uses and (maker := self.graph.maker(site.node)):
-            yield f"that term is made at {kernel.describe(maker[1].instruction)}"
-        if is_misplaced:
-            name, index = side.element(self.place)
-            number, places = side.inputs.places(name)
-            if hop := finder.hop_of(finder.allocations[number].read(places[index])):
-                self._blame(hop.instruction.line, hop.thread)
-                yield from self._trail(kernel, self._value(self.got), hop)
-
-    def _is_suspect(self, factor: int) -> bool:
-        """Whether a factor of the multiplication is not one that the missing term has."""
-        if self.foreign is None:
-            return factor == n.ZERO
-        own = self.expander.factors(self.expander.expand(factor)) & set(self.foreign)
-        return not own <= set(self.missing or ())
-
-    def _value(self, node: int) -> str:
-        terms = self.expander.expand(node).terms if self.is_expanded else {}
-        if len(terms) == 1:
-            return self.expander.text(*next(iter(terms.items())))
-        return "0" if node == n.ZERO else "that value"
-
-    def _displaced(self, factor: int) -> str:
-        site, missing = self._site(), self.missing or ()
-        kept = {
-            x
-            for other in (site.factors if site else ())
-            if other != factor
-            for x in self.expander.factors(self.expander.expand(other))
-        }
-        right = tuple(x for x in missing if x not in kept and x not in (self.foreign or ()))
-        return self.expander.text(right) if len(right) == 1 else ""
+            said = f"{use.operand} has {suspect.held}" + f" where {suspect.right} should be" * bool(suspect.right)
+            yield "either " * bool(stored and use is uses[0][1]) + said
+            yield f"  at {kernel.describe(use.instruction)}\n  in {use.thread}"
+            yield from self._trail(kernel, f"{suspect.held} came by", use.hop)
+        if stored:
+            self._blame(stored.instruction.line, stored.thread)
+            yield from self._trail(kernel, "or the result goes astray, by" if uses else "it came by", stored)
 
     def _blame(self, line: int, thread: Thread) -> None:
         if "ptx_line" not in self.facts:
             self.facts |= {"ptx_line": line, "cta": thread.cta, "warp": thread.warp, "lane": thread.lane}
 
-    def _trail(self, kernel: Kernel, value: str, last: Hop | None) -> Iterator[str]:
+    def _trail(self, kernel: Kernel, opening: str, last: Hop | None) -> Iterator[str]:
         hops = last.trail() if last else []
         if hops:
-            yield f"{value} came by" + f" {len(hops)} steps, of which the last are" * (len(hops) > _MOST_HOPS)
+            yield opening + f" {len(hops)} steps, of which the last are" * (len(hops) > _MOST_HOPS)
         for hop in hops[-_MOST_HOPS:]:
             yield textwrap.indent(f"{kernel.describe(hop.instruction)}\n  to {hop.place}, in {hop.thread}", "  ")
 

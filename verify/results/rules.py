@@ -28,6 +28,8 @@ Results = list[Array] | None
 Rule = Callable[[Graph, Execution], Results]
 RULES: dict[Callable[..., Any], Rule] = {}
 
+NO_RULE = "the prover has no rule for this instruction"
+
 _F32, _TF32, _PRED = TYPES["f32"], TYPES["tf32"], TYPES["pred"]
 _FUNCTIONS = {"rcp": n.RECIPROCAL, "lg2": n.LOG2, "sqrt": n.SQRT, "tanh": n.TANH, "sin": n.SIN, "cos": n.COS}
 _RELATIONS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
@@ -85,13 +87,15 @@ def arithmetic(graph: Graph, now: Execution) -> Results:
 def _sum(graph: Graph, now: Execution, a: Array, b: Any, c: Array) -> Array:
     """a * b + c, unless the kernel counts on its rounding."""
     d, element = graph.fma(a, b, c), now.op.type
-    if element.name not in ("f32", "f64"):
+    if element.name not in ("f32", "f64") or not any(
+        (graph.kind(x) == n.CONSTANT).any() for x in (a, b, c) if x is not ONE
+    ):
         return d
     if (is_rest := graph.value(b) == _REST_OF_LOG2_E).any():
         x, y, _ = graph.operands(c)
         is_rest = is_rest & (graph.kind(c) == n.FMA) & (np.minimum(a, log2_e := graph.constant(LOG2_E)) == x)
         if (is_rest := is_rest & (np.maximum(a, log2_e) == y)).any():
-            graph.leave_out("the part of log2 e that float32 lacks, which expf adds")
+            graph.leave_out("that log2 e is its float32, although expf adds the rest at PTX line {}")
             d = np.where(is_rest, c, d)
 
     def rounds_to_whole(x: Array) -> Array:
@@ -137,9 +141,6 @@ def extreme(graph: Graph, now: Execution) -> Results:
     return _floats(graph, now, np.where(graph.is_positive(b), clamped, graph.unfollowed(NO_RULE)))
 
 
-NO_RULE = "the prover has no rule for this instruction"
-
-
 @rule(
     convert.float_from_float,
     convert.float_from_integer,
@@ -154,10 +155,13 @@ def conversion(graph: Graph, now: Execution) -> Results:
     if (now.op.rnd or "").endswith("i"):
         return None
     target, origin = _result_type(now), now.role("a").type_in(now.op).element
-    is_float = origin.kind == "float"
-    if target.fraction_bits < (origin.fraction_bits if is_float else origin.bits - 1) and now.has_data().any():
-        graph.leave_out(f"the rounding to {target}")
+    if target.fraction_bits < origin.fraction_bits:
+        graph.leave_out(conversion_to(target))
     return _floats(graph, now, np.concatenate(np.broadcast_arrays(*_sources(graph, now)[::-1]), -1))
+
+
+def conversion_to(element: ElementType) -> str:
+    return f"that conversions to {element}, as at PTX line {{}}, are exact"
 
 
 def _holds(graph: Graph, now: Execution) -> Array:

@@ -24,6 +24,7 @@ from lanewise.sim.origins.inputs import Inputs, element_of
 from lanewise.sim.origins.marks import bytes_of, joined
 from lanewise.sim.plan import BATCH_BYTES, Plan
 from lanewise.sim.progress import Progress
+from lanewise.specs.errors import RunError
 from lanewise.verify.errors import Unfollowable
 
 from .builder import GraphBuilder
@@ -114,7 +115,7 @@ def follow(graph: Graph, inputs: Inputs, launch: Launch, arch: str) -> Followed:
                 plan.run(machine, progress)
         except StartAgain:
             continue
-        except Incomplete as error:
+        except (Incomplete, RunError) as error:
             raise Unfollowable(str(error)) from None
         finally:
             graph.work_for(None)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
 from . import nodes as n
 from .graph import Graph
@@ -32,7 +33,7 @@ class Multiplication(NamedTuple):
 @dataclass
 class Polynomial:
     terms: dict[Monomial, float] = field(default_factory=dict)
-    sites: dict[Monomial, Multiplication] = field(default_factory=dict)  # the innermost that makes each term
+    sites: dict[Monomial, tuple[Multiplication, Monomial, Monomial]] = field(default_factory=dict)  # and its halves
     zeroed: dict[int, Multiplication] = field(default_factory=dict)  # by the factor that was multiplied by 0
 
 
@@ -44,9 +45,9 @@ class Application(NamedTuple):
 
 @dataclass(frozen=True)
 class Discrepancy:
-    """What `got` has and `wanted` has not, and the reverse. A term whose weight differs is in both."""
+    """What `got` has and `wanted` has not, and the reverse. A term whose weight differs counts where it is larger."""
 
-    inside: str  # the function whose arguments these are, if any
+    inside: str  # such as "a divisor", unless these are the two nodes themselves
     got: Polynomial
     wanted: Polynomial
     foreign: list[Monomial]
@@ -113,7 +114,8 @@ class Expander:
             self._spend(1)
             if self.graph.arrays.kinds[top] == n.MAX:
                 fresh = set(self.graph.arrays.operands[top, :2].tolist()) - seen
-                reached, seen = reached.__iadd__(fresh), seen.__ior__(fresh)
+                reached += fresh
+                seen |= fresh
             elif len((operand := self.expand(top)).terms) == 1:
                 found.terms |= operand.terms
             else:
@@ -155,7 +157,7 @@ class Expander:
             for y, second in right.terms.items():
                 term = tuple(sorted(x + y))
                 total.terms[term] += weight * first * second
-                total.sites[term] = left.sites.get(x) or right.sites.get(y) or site
+                total.sites[term] = site, x, y
 
     def compare(self, got: int, wanted: int) -> Discrepancy | None:
         """The innermost difference: in a function's argument if both have that function, of nearly the same terms."""
@@ -169,8 +171,18 @@ class Expander:
             self._spend(len(alike))
             nearest = max(alike, key=lambda other: len(other.terms.keys() & own.argument.terms.keys()), default=None)
             if nearest and nearest.terms.keys() & own.argument.terms.keys():
-                return _discrepancy(_NAMES.get(own.kind, "max").replace("1/", "a divisor"), own.argument, nearest)
+                inside = "a divisor" if own.kind == n.RECIPROCAL else f"an argument of {_NAMES.get(own.kind, 'max')}"
+                return _discrepancy(inside, own.argument, nearest)
         return _discrepancy("", ours, theirs)
+
+    def entry(self, polynomial: Polynomial, term: Monomial, factor: int) -> tuple[Multiplication, int] | None:
+        """The first multiplication or sum that one factor of a term goes into, and the node that it is there."""
+        found = None
+        while term in polynomial.sites:
+            site, *halves = polynomial.sites[term]
+            side = int(factor not in halves[0])
+            found, polynomial, term = (site, site.factors[side]), self.expand(site.factors[side]), halves[side]
+        return found
 
     def factors(self, polynomial: Polynomial) -> set[int]:
         """Those inside functions too."""
@@ -202,8 +214,10 @@ def _without_zeros(found: Polynomial) -> Polynomial:
 
 
 def _discrepancy(inside: str, got: Polynomial, wanted: Polynomial) -> Discrepancy | None:
-    foreign, missing = (
-        sorted(term for term, x in one.terms.items() if not math.isclose(x, other.terms.get(term, 0), rel_tol=1e-11))
-        for one, other in ((got, wanted), (wanted, got))
-    )
+    def surplus(one: Polynomial, other: Polynomial) -> list[Monomial]:
+        pairs = ((term, x, other.terms.get(term, 0)) for term, x in one.terms.items())
+        found = [term for term, x, y in pairs if abs(x) >= abs(y) and not math.isclose(x, y, rel_tol=1e-11)]
+        return sorted(found, key=lambda term: (term in other.terms, term))
+
+    foreign, missing = surplus(got, wanted), surplus(wanted, got)
     return Discrepancy(inside, got, wanted, foreign, missing) if foreign or missing else None

@@ -18,6 +18,7 @@ from lanewise.sim.origins.inputs import Inputs
 from lanewise.sim.origins.marks import TAG_SHIFT, bytes_in, is_opaque, split, untagged, values_in
 from lanewise.sim.origins.matrices import first_holders, operand_bytes, operand_fragment, operand_type, to_matrix
 
+from . import rules
 from .builder import GraphBuilder
 from .graph import Graph
 from .nodes import ZERO
@@ -53,7 +54,7 @@ class Use:
 
 
 def _holds(marks: Array, values: Collection[int]) -> Array:
-    return (marks > 0) & ~is_opaque(marks) & np.isin(values_in(marks), list(values))
+    return (marks > 0) & ~is_opaque(marks) & np.logical_or.reduce([values_in(marks) == value for value in values])
 
 
 def _thread(lanes: Lanes, cta: int, warp: int, place: int) -> Thread:
@@ -67,16 +68,20 @@ def _thread(lanes: Lanes, cta: int, warp: int, place: int) -> Thread:
 class TrailFinder(GraphBuilder):
     """The graph is that of an earlier run, so this one comes upon the same nodes. A watched value's tag is its hop."""
 
-    def __init__(self, graph: Graph, inputs: Inputs, watched: Collection[int], site: Multiplication | None) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Inputs, watched: Collection[int], sites: Collection[Multiplication]
+    ) -> None:
         super().__init__(graph, inputs)
-        self.watched, self.site = [value for value in watched if np.isnan(graph.value(value))], site
+        self.watched, self.sites = [value for value in watched if np.isnan(graph.value(value))], set(sites)
         self.hops: list[Hop | None] = [None]
-        self.uses: dict[int, Use] = {}  # by factor of the site
+        self.uses: dict[Multiplication, dict[int, Use]] = {}  # by factor
 
     def hop_of(self, marks: Array) -> Hop | None:
         return self.hops[max(int(marks.max()), 0) >> TAG_SHIFT]
 
     def tagged(self, lanes: Lanes, marks: Array, place: ir.Register | Span) -> Array:
+        if not self.watched:
+            return marks
         is_watched = _holds(marks, self.watched)
         is_watched &= (place.offsets != ABSENT)[..., None] if isinstance(place, Span) else True
         if not (lanes.step.effects.accesses or lanes.step.form.sync):  # from register to register is no news
@@ -97,7 +102,7 @@ class TrailFinder(GraphBuilder):
 
     def compute(self, now: Execution) -> list[Array]:
         results = super().compute(now)
-        if results and not now.step.form.is_effect and not now.step.form.sync:
+        if results and rules.RULES.get(now.step.form.meaning) is rules.conversion:
             for given in now.marked.values():  # a conversion makes new marks for the same value
                 for value in self.watched:
                     tags = np.where(_holds(given, [value]), given >> TAG_SHIFT, 0).max(-1, keepdims=True)
@@ -105,9 +110,9 @@ class TrailFinder(GraphBuilder):
                     results[0] = (
                         np.where(is_bare, results[0] | tags << TAG_SHIFT, results[0]) if tags.any() else results[0]
                     )
-        if self.site and not self.uses and results and (made := _holds(results[0], [self.site.node])).any():
-            if (index := now.lanes.first(made.any(-1))) is not None:
-                self.uses = dict(self._uses(now, self.site, results[0], index))
+        for site in self.sites - self.uses.keys() if results else ():
+            if (index := now.lanes.first(_holds(results[0], [site.node]).any(-1))) is not None:
+                self.uses[site] = dict(self._uses(now, site, results[0], index))
         return results
 
     def _uses(
