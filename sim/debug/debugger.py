@@ -22,6 +22,7 @@ from lanewise.specs.layouts.layout import Layout
 from . import operands
 from .explanation import SumExplanation
 from .memory import global_buffers, shared_array
+from .origins import Origins
 from .places import Breakpoint, find_breakpoint, no_source_lines
 from .session import Arrival, Session, Until
 from .state import ClusterState, RegisterFile
@@ -252,11 +253,8 @@ class Debugger:
 
     def register(self, name: str, type: Any = None) -> np.ndarray:
         """The latest value that each lane wrote. A `type` narrower than the register gives a row for each lane."""
-        file, at = self._file(), (self._session.rank, self._session.warp)
-        slot = _slot(file, name)
+        file, slot, at = self._written(name)
         register = file.routine.registers[slot]
-        if slot not in file.slots or not file.slots[slot][1][at].any():
-            raise InputError(f"no lane of warp {at[1]} has written {register.name} yet")
         values, written = (array[at] for array in file.slots[slot])
         dtype = dtype_of(written_types(file.writers[slot])[slot]) if type is None else named_dtype(type)
         if dtype.itemsize > values.itemsize or (dtype.kind == "b") != (register.type.kind == "pred"):
@@ -265,6 +263,19 @@ class Debugger:
 
     __getitem__ = register
     __iter__ = None
+
+    def _written(self, name: str) -> tuple[RegisterFile, int, tuple[int, int]]:
+        """A register's file and slot, and the warp's place there."""
+        file, at = self._file(), (self._session.rank, self._session.warp)
+        slot = _slot(file, name)
+        if slot not in file.slots or not file.slots[slot][1][at].any():
+            raise InputError(f"no lane of warp {at[1]} has written {file.routine.registers[slot].name} yet")
+        return file, slot, at
+
+    @property
+    def origins(self) -> Origins:
+        """`register`, `shared` and `matrix` again, but naming the input elements that they hold."""
+        return Origins(self)
 
     def shared(
         self,

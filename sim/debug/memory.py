@@ -39,6 +39,20 @@ def shared_array(
     layout: Layout | str | None,
     offset: int,
 ) -> np.ndarray:
+    dtype, offsets = shared_places(state, name, type, shape, layout, offset)
+    data, written = (array[offsets[..., None] + np.arange(dtype.itemsize)] for array in state.shared(rank))
+    return masked(data.view(dtype)[..., 0], written.all(-1))
+
+
+def shared_places(
+    state: ClusterState,
+    name: str | None,
+    type: Any,
+    shape: int | Sequence[int] | None,
+    layout: Layout | str | None,
+    offset: int,
+) -> tuple[np.dtype, np.ndarray]:
+    """The elements' type, and the byte at which each starts in a CTA's shared memory."""
     machine = state.batch.machine
     placed = _variable(machine.program.addresses.shared, name)
     name = plain_name(placed.variable.name)
@@ -47,10 +61,8 @@ def shared_array(
         raise InputError(f"the offset counts bytes of {name}, from 0 to {size}, and cannot be {offset!r}")
     dtype = dtype_of(placed.variable.type) if type is None else named_dtype(type)
     count = (size - offset) // dtype.itemsize
-    start = placed.address - state.batch.shared.start + offset
-    data, written = (array[start : start + count * dtype.itemsize] for array in state.shared(rank))
     places = _places(count, shape, layout, f"{name} has {count} elements of {dtype} from byte {offset}")
-    return masked(data.view(dtype)[places], np.take(written.reshape(count, dtype.itemsize).all(1), places))
+    return dtype, placed.address - state.batch.shared.start + offset + places * dtype.itemsize
 
 
 def _variable(variables: list[Placed], name: str | None) -> Placed:

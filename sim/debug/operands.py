@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.ptx import ir
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Region, Span
 from lanewise.sim.instructions.tensor.descriptors import row_addresses
 from lanewise.sim.instructions.tensor.matrices import Registers, kept_columns, read_atoms, unpack
+from lanewise.sim.isa.decoded import items_of
 from lanewise.sim.numerics.tensor.products import with_zeros
+from lanewise.sim.origins.follower import UNDEFINED, Follower
+from lanewise.sim.origins.marks import CONSTANT, opaque, side_by_side, split
+from lanewise.sim.origins.matrices import first_holders, from_rows, is_wgmma, operand_fragment, operand_type, to_matrix
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, UnsupportedError
-from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment, m8n8k4_fragment, wgmma_accumulator, wgmma_b
+from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
-from lanewise.specs.types import TYPES, ElementType
+from lanewise.specs.types import ElementType
 
 from .session import Arrival
 from .state import ClusterState
@@ -36,27 +41,16 @@ class Product:
         if not self.step.effects.multiplies:
             raise InputError(f"matrices are operands of mma, wmma.mma and wgmma.mma_async, not of {self.lanes.place}")
         self.is_here = bool(arrival.active[rank, warp].all())
-        self.is_wgmma = self.step.effects.issues == "wgmma"
+        self.is_wgmma = is_wgmma(self.step)
         self.file = state.files[state.file_number(self.lanes.group.frame)]
         self.given = self.lanes.sources()
         self.operands = {role.name: value for role, value in zip(self.step.form.sources, self.given, strict=True)}
 
     def element(self, operand: str) -> ElementType:
-        op = self.op
-        return {"a": op.atype, "b": op.btype, "c": op.ctype or op.dtype, "d": op.dtype}[operand] or TYPES["f16"]
+        return operand_type(self.op, operand)
 
     def fragment(self, operand: str) -> Fragment:
-        op, is_sum = self.op, operand in "cd"
-        if op.fragments:
-            return op.fragments["abcd".index(operand)]
-        if op.form is None:
-            return m8n8k4_fragment(*(("c", self.element(operand).name) if is_sum else (operand, self._order(operand))))
-        if is_sum:
-            return wgmma_accumulator(op.n, op.dtype) if self.is_wgmma else op.form.c(op.ctype)
-        return op.form.a if operand == "a" else wgmma_b(op.form, op.n) if self.is_wgmma else op.form.b
-
-    def _order(self, operand: str) -> str:
-        return self.op.aorder if operand == "a" else self.op.border
+        return operand_fragment(self.step, operand)
 
     def _own(self, values: np.ndarray) -> np.ndarray:
         """This warp's part of a value of all the lanes."""
@@ -80,7 +74,8 @@ class Product:
         marks = [np.where(mask, ~words[0].dtype.type(0), 0).astype(words[0].dtype) for mask in known]
         return unpack(words, fragment, _ONE_WARP)[0], unpack(marks, fragment, _ONE_WARP)[0] != 0
 
-    def _in_shared(self, operand: str) -> Bits:
+    def _rows(self, operand: str) -> tuple[Span, bool]:
+        """Where an operand in shared memory has its rows of 16 bytes, and whether they are transposed."""
         descriptor, transposed = self._own(self.operands[operand]).item(0), bool(self.operands[f"trans_{operand}"])
         if operand == "a":
             own = 2 * (self.warp % WARPGROUP_WARPS)
@@ -88,10 +83,14 @@ class Product:
         else:
             addresses = row_addresses(descriptor, self.op.form.b.registers, self.op.n // 8, transposed)
         (span,) = self._alone().reach(addresses.reshape(1, 1, -1), CHUNK_BYTES, per_warp=True)
+        return span, transposed
+
+    def _in_shared(self, operand: str) -> Bits:
+        span, transposed = self._rows(operand)
         marks = Region("", "shared", self.state.shared_written.view(np.uint8), 0)
         marked = Span(marks, span.offsets - self.state.first_row * self.state.batch.shared_stride)
         bits, known = (
-            unpack(read_atoms([place], addresses.size // 8, transposed), self.fragment(operand), _ONE_WARP)[0]
+            unpack(read_atoms([place], span.offsets.size // 8, transposed), self.fragment(operand), _ONE_WARP)[0]
             for place in (span, marked)
         )
         if self.element(operand).bits == 1:  # a byte's mark is in its lowest bit
@@ -108,6 +107,41 @@ class Product:
         if role != operand and not self._own(self.operands["keep"]).all():
             return np.zeros_like(bits), np.ones_like(known)
         return bits, known
+
+    def marks(self, follower: Follower, operand: str) -> np.ndarray:
+        """By element and byte. Elements narrower than a byte have that byte's mark, and a sparse A has its zeros."""
+        role, fragment = "d" if self.is_wgmma and operand == "c" else operand, self.fragment(operand)
+        if isinstance(self.operands[role], np.ndarray):
+            span, transposed = self._rows(operand)
+            marks = from_rows(follower.read(self.state.batch, span, CHUNK_BYTES), fragment.registers, transposed)
+        else:
+            items, constant = (
+                items_of(self.step.operands[role] or ir.Sink()),
+                CONSTANT.repeat(fragment.register_bits // 8, 3),
+            )
+            slots = (self.step.routine.slot(item) if isinstance(item, ir.Register) else None for item in items)
+            own = (slice(self.rank, self.rank + 1), slice(self.warp, self.warp + 1))
+            marks = side_by_side([constant if slot is None else self.file.marks_of(slot)[own] for slot in slots])
+            marks = marks * (role == operand or self._own(self.operands["keep"]).all())
+        elements = split(marks.repeat(max(8 // fragment.bits, 1), 3), max(fragment.bits // 8, 1))
+        return (
+            self._dense(to_matrix(elements, fragment)[0, 0], 0)
+            if operand == "a"
+            else to_matrix(elements, fragment)[0, 0]
+        )
+
+    def holders(self, operand: str) -> np.ndarray:
+        fragment = self.fragment(operand)
+        lanes = first_holders(fragment).reshape(fragment.shape) // fragment.slots
+        lanes = np.full_like(lanes, -1) if isinstance(self.operands.get(operand), np.ndarray) else lanes
+        return self._dense(lanes, -1) if operand == "a" else lanes
+
+    def _dense(self, stored: np.ndarray, fill: int) -> np.ndarray:
+        if not self.op.sp:
+            return stored
+        full = np.full((len(stored), 2 * stored.shape[1], *stored.shape[2:]), fill)
+        full[np.arange(len(stored))[:, None], self.kept()] = stored
+        return full
 
     def metadata(self) -> Bits:
         if not self.op.sp:
@@ -176,3 +210,23 @@ def matrix(parts: list[Product], operand: Any) -> np.ndarray:
         absent = np.zeros_like(bits), np.zeros_like(known)
         bits, known = map(np.concatenate, zip(*(pieces.get(part, absent) for part in parts), strict=True))
     return masked(bits.view(dtype_of(here[0].element(role))) if role else bits, known)
+
+
+def _stacked(parts: list[Product], operand: Any, read: Callable[[Product, str], np.ndarray], absent: Any) -> np.ndarray:
+    if not isinstance(operand, str) or operand.lower() not in ("a", "b", "c"):
+        raise InputError(f"an operand is one of a, b, c, not {operand!r}")
+    here = [part for part in parts if part.is_here]
+    first = read(here[0], operand.lower())
+    if operand.lower() == "b":
+        return first
+    return np.concatenate(
+        [read(part, operand.lower()) if part.is_here else np.full_like(first, absent) for part in parts]
+    )
+
+
+def marks(parts: list[Product], follower: Follower, operand: Any) -> np.ndarray:
+    return _stacked(parts, operand, lambda part, role: part.marks(follower, role), opaque(UNDEFINED))
+
+
+def holders(parts: list[Product], operand: Any) -> np.ndarray:
+    return _stacked(parts, operand, Product.holders, -1)

@@ -15,6 +15,8 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import Access, Control
+from lanewise.sim.origins.follower import Follower
+from lanewise.sim.origins.inputs import Inputs
 from lanewise.sim.plan import Plan
 from lanewise.sim.program.steps import Step
 
@@ -42,8 +44,11 @@ class _Closed(BaseException):
 class Session(Observer):
     """Only one of the engine's thread and the caller's runs at any time."""
 
+    shadows = True
+
     def __init__(self, plan: Plan, cluster: int, rank: int, warp: int) -> None:
         self.plan, self.cluster, self.rank, self.warp = plan, cluster, rank, warp
+        self.follower = Follower(Inputs(plan.launch))
         self.machine = plan.machine(self)
         self.state: ClusterState | None = None
         self.arrival: Arrival | None = None  # the latest, until its instruction is done
@@ -119,7 +124,12 @@ class Session(Observer):
         for index in np.flatnonzero(batch.clusters == self.cluster):
             self.state = ClusterState(batch, int(index) * batch.cluster_size)
 
+    def finish(self, batch: Batch) -> None:
+        if not self.state or batch is not self.state.batch:
+            self.follower.finish(batch)
+
     def enter(self, group: Group) -> None:
+        self.follower.enter(group)
         if self.state:
             self.state.enter(Lanes(group))
 
@@ -139,6 +149,7 @@ class Session(Observer):
             self._arrive(Arrival(lanes, lanes.step, active, active))
         elif self._interrupted:
             self._pause()
+        self.follower.before(lanes)
 
     def _arrive(self, arrival: Arrival) -> None:
         assert self.state is not None
@@ -154,12 +165,20 @@ class Session(Observer):
             self._pause()
 
     def after(self, lanes: Lanes) -> None:
+        self.follower.after(lanes)
         if self.state:
-            self.state.note_registers(lanes)
+            self.state.note_registers(lanes, self.follower.written)
         if lanes.step.control is Control.NONE:  # a call or a branch takes effect later, and may yet fail
             self.arrival = None
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        self.follower.access(lanes, spans, size, access, per_warp)
         if self.state and access.mode != "read":
             for span in spans:
                 self.state.note_shared(span, size)
+
+    def storing(self, lanes: Lanes, span: Span, words: np.ndarray, access: Access, per_warp: bool) -> None:
+        self.follower.storing(lanes, span, words, access, per_warp)
+
+    def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:
+        self.follower.exchange(lanes, members, source)

@@ -15,6 +15,8 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.group import Frame
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
+from lanewise.sim.origins.follower import UNDEFINED
+from lanewise.sim.origins.marks import CONSTANT, opaque, size_of
 from lanewise.sim.program.steps import Routine, Step
 
 
@@ -25,6 +27,14 @@ class RegisterFile:
     routine: Routine
     slots: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     writers: dict[int, Step] = field(default_factory=dict)  # the latest
+    marks: dict[int, np.ndarray] = field(default_factory=dict)  # of the slots that have held data
+    shape: tuple[int, ...] = ()
+
+    def marks_of(self, slot: int) -> np.ndarray:
+        """By (rank, warp, lane, byte)."""
+        written = self.slots[slot][1] if slot in self.slots else np.zeros(self.shape, bool)
+        constant = np.zeros(size_of(self.routine.registers[slot].type), np.int64)
+        return np.where(written[..., None], self.marks.get(slot, constant), opaque(UNDEFINED))
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class ClusterState:
     def file_number(self, frame: Frame) -> int:
         number = self._numbers.setdefault((frame.routine, frame.path), len(self.files))
         if number == len(self.files):
-            self.files.append(RegisterFile(frame.routine))
+            self.files.append(RegisterFile(frame.routine, shape=self.shape))
         return number
 
     def enter(self, lanes: Lanes) -> None:
@@ -86,7 +96,7 @@ class ClusterState:
         lines = self.line_of[rank, warp]
         return (lines == lines[lane]) & self.batch.live[self.first_row + rank, warp]
 
-    def note_registers(self, lanes: Lanes) -> None:
+    def note_registers(self, lanes: Lanes, marks: dict[int, np.ndarray]) -> None:
         share = self.share(lanes) if lanes.step.writes else None
         if share is None:
             return
@@ -103,6 +113,11 @@ class ClusterState:
             else:
                 values[share.index] = np.where(mask, new, values[share.index])
                 written[share.index] |= mask
+            if slot in marks and slot not in file.marks:
+                file.marks[slot] = np.zeros((*self.shape, new.itemsize), np.int64)
+            if (held := file.marks.get(slot)) is not None:
+                given = share.of(marks.get(slot, CONSTANT))
+                held[share.index] = given if mask is None else np.where(mask[..., None], given, held[share.index])
 
     def note_shared(self, span: Span, size: int) -> None:
         if span.region is self.batch.shared:

@@ -14,11 +14,15 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.text.locations import base_name
 from lanewise.ptx.text.printer import print_instruction
 from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.broadcast import Broadcast
 from lanewise.sim.engine.execute import guard_of
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import Access
+from lanewise.sim.origins.follower import Follower
+from lanewise.sim.origins.inputs import Inputs
+from lanewise.sim.origins.labels import labels
 from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
@@ -53,9 +57,13 @@ def trace(
     lines: Sequence[int | str] = (),
     ptx_lines: Sequence[int] = (),
     opcodes: Sequence[str] = (),
+    origins: bool = False,
     max_instructions: int = MAX_INSTRUCTIONS,
 ) -> None:
-    """Runs a launch, leaves its arrays alone, and gives `emit` each line that passes every filter as it happens."""
+    """Runs a launch, leaves its arrays alone, and gives `emit` each line that passes every filter as it happens.
+
+    With `origins`, data is shown as the input elements that it is, and not as their values.
+    """
     plan = plan_for(launch, arch, ctas, max_instructions)
     program = plan.program()
     steps = {step.pc for step in program.steps if step.written}
@@ -69,21 +77,33 @@ def trace(
     size = int(np.prod(launch.cluster))
     numbers = [cluster * size + rank for cluster, rank in (locate_cta(launch, cta) for cta in ctas or ())]
     chosen_warps = [checked_warp(launch, warp) for warp in warps or ()]
-    tracer = _Tracer(emit, steps, numbers, chosen_warps, [checked_lane(lane) for lane in lanes or ()])
-    machine = plan.machine(tracer)
+    follower = Follower(Inputs(launch)) if origins else None
+    tracer = _Tracer(emit, steps, numbers, chosen_warps, [checked_lane(lane) for lane in lanes or ()], follower)
+    machine = plan.machine(_WithOrigins([follower, tracer]) if follower else tracer)
     try:
         plan.run(machine)
     finally:
         tracer.pass_on(machine.printed)
 
 
+class _WithOrigins(Broadcast):
+    shadows = True
+
+
 class _Tracer(Observer):
     """An empty list of CTAs, warps or lanes means all."""
 
     def __init__(
-        self, emit: Callable[[str], None], steps: set[int], ctas: list[int], warps: list[int], lanes: list[int]
+        self,
+        emit: Callable[[str], None],
+        steps: set[int],
+        ctas: list[int],
+        warps: list[int],
+        lanes: list[int],
+        follower: Follower | None,
     ) -> None:
         self.emit, self.steps, self.ctas, self.warps, self.lanes = emit, steps, ctas, warps, lanes
+        self.follower = follower
         self.chosen: dict[Batch, np.ndarray] = {}
         self.writes: list[_Write] = []
         self.heading = cache(_heading)
@@ -132,9 +152,9 @@ class _Tracer(Observer):
             shown = self._shown(lanes)
             for row, column in np.argwhere(shown.any(2)).tolist():
                 mask = shown[row, column]
-                parts = [*_registers(lanes, row, column, mask)]
+                parts = [*_registers(lanes, row, column, mask, self.follower)]
                 for write in self.writes:
-                    parts += _memory(write, lanes.ctas[row], lanes.warps[column], mask)
+                    parts += _memory(write, lanes.ctas[row], lanes.warps[column], mask, self.follower)
                 start = self._start(lanes, row, column, ranges(np.flatnonzero(mask).tolist()))
                 self.emit(f"{start} -> {' '.join(dict.fromkeys(parts))}" if parts else start)
         self.writes.clear()
@@ -151,17 +171,27 @@ def _heading(kernel: Kernel, step: Step) -> str:
     return f"ptx={step.instruction.line}{place} {print_instruction(step.instruction)}"
 
 
-def _registers(lanes: Lanes, row: int, column: int, mask: np.ndarray) -> Iterator[str]:
+def _registers(lanes: Lanes, row: int, column: int, mask: np.ndarray, follower: Follower | None) -> Iterator[str]:
     for slot, element in written_types(lanes.step).items():
         words = np.broadcast_to(lanes.group.registers[slot], lanes.shape)[row, column, mask]
-        yield f"{lanes.step.routine.registers[slot].name}={_listing(words, element)}"
+        origins = None
+        if follower and slot in follower.written:
+            marks = np.broadcast_to(follower.written[slot], (*lanes.shape, words.itemsize))
+            origins = _origins(follower, marks[row, column, mask])
+        yield f"{lanes.step.routine.registers[slot].name}={origins or _listing(words, element)}"
+
+
+def _origins(follower: Follower, marks: np.ndarray) -> str | None:
+    """One item if all are alike, and otherwise each. None if they are all constants."""
+    texts = labels(follower.inputs, marks).tolist()
+    return ",".join(texts if len(set(texts)) > 1 else texts[:1]) if (marks > 0).any() else None
 
 
 def _bytes(region: Region, offsets: np.ndarray, size: int) -> np.ndarray:
     return region.bytes.take(offsets[..., None] + np.arange(size), mode="clip")
 
 
-def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray) -> Iterator[str]:
+def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray, follower: Follower | None) -> Iterator[str]:
     """One entry for each run of adjacent bytes."""
     lanes, region, size = write.lanes, write.span.region, write.size
     if cta not in lanes.ctas or warp not in lanes.warps:
@@ -185,7 +215,12 @@ def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray) -> Iterator[st
             element = stored_type(lanes.step)
             if element is None or element.bits < 8 or data.size % element.size:
                 element = TYPES["b8" if data.size % 4 else "b32"]
-            yield f"[{place}:{data.size}]={_listing(data.view(element.raw), element)}"
+            origins = None
+            if follower:
+                marks = follower.read(lanes.batch, Span(region, start + np.arange(data.size)), 1)
+                origins = _origins(follower, marks.reshape(1, -1))
+            listing = origins.replace("|", ",") if origins else _listing(data.view(element.raw), element)
+            yield f"[{place}:{data.size}]={listing}"
             left -= data.size
     if write.old is None and write.per_warp and offsets.size * size > MAX_LISTED_BYTES:
         yield f"({offsets.size * size} bytes in all)"

@@ -127,6 +127,8 @@ class Follower(Observer):
             return [self.converted(now, side_by_side(parts), source, target)]
         if routes.routed_roles(now) or routes.bitwise_roles(now):
             return [self.rearranged(now)]
+        if packing := routes.packed(now):
+            return [np.where(packing[1], packing[0], self.opaque_results(now, "computed")[0])]
         return self.opaque_results(now, "computed")
 
     def rearranged(self, now: Execution) -> Array:
@@ -147,8 +149,9 @@ class Follower(Observer):
         )
 
     def sign_extended(self, now: Execution, marks: Array, bits: Array, source: ElementType) -> Array:
-        """`bits` are those of the whole register."""
-        return self.converted(now, marks, source, TYPES[f"s{8 * bits.shape[-1]}"])
+        """`bits` are those of the whole register. Bytes that are not one integer stay as they are."""
+        wide, first = self.converted(now, marks, source, TYPES[f"s{8 * bits.shape[-1]}"]), heads(marks)[..., None]
+        return np.where(codes_in(first) == code_of(source), wide, side_by_side([marks, wide[..., source.size :]]))
 
     def update(self, now: Execution, lanes: Lanes, span: Span, operands: Fetched) -> None:
         """An atomic or a bulk reduction is about to combine `operands` with memory."""
@@ -256,9 +259,9 @@ class Follower(Observer):
         """In the lanes whose results depend on data."""
         has_data = now.has_data()
         if now.step.form.sync or now.step.form.is_effect:
-            for seen in (*now.fetched, *filter(None, [now.exchanged])):
-                has_data = has_data | (seen.marks > 0).any((2, 3))[..., None]
-            has_data = has_data.any(2, keepdims=True)
+            for marks in [part.marks for part in now.fetched] + ([now.exchanged.marks] if now.exchanged else []):
+                has_data = has_data | (marks.max((2, 3)) > 0)[..., None]
+            has_data = np.asarray(has_data.any(2, keepdims=True))
         return [has_data[..., None] * self.opaque_mark(now, why)] * 2
 
     def bit_routes(self, now: Execution) -> Array:
@@ -382,9 +385,9 @@ class Follower(Observer):
             return Fetched(np.zeros((1, 1, 1, size), np.int64))
         if now.step.effects.accesses[0].is_row:
             return Fetched(matrices.to_rows(now.marks(now.payload), now.op.count, now.op.trans))
-        part = slice((now.stores - 1) * size, now.stores * size)
-        bits = now.bits(now.payload)[..., part] if "update" in now.step.effects.modes else None
-        return Fetched(now.marks(now.payload)[..., part], bits)
+        own = slice((now.stores - 1) * size, now.stores * size)
+        bits = now.bits(now.payload)[..., own] if "update" in now.step.effects.modes else None
+        return Fetched(now.marks(now.payload)[..., own], bits)
 
     def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
         self.write(lanes, span, self.stored(lanes, span, len(words) * words.itemsize))

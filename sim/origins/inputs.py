@@ -89,8 +89,8 @@ class Inputs:
         array = self.launch.buffers[name]
         number = next(i for i, known in enumerate(self.allocations) if any(v.name == name for v in known.views))
         offsets = np.asarray(self.allocations[number].place(array))
-        for index, stride in zip(np.indices(array.shape, sparse=True), array.strides, strict=True):
-            offsets = offsets + index * stride
+        for extent, stride in zip(array.shape, array.strides, strict=True):
+            offsets = np.add.outer(offsets, np.arange(extent) * stride)
         return number, np.asarray(offsets)[..., None] + np.arange(array.itemsize)
 
     def locate(self, value: int) -> tuple[str, tuple[int, ...]] | None:

@@ -84,7 +84,7 @@ def joined(marks: Array) -> Array:
 def heads(marks: Array) -> Array:
     """The first mark of each element that has one value's low bytes in order; 0 if it has no data; else `MIXED`."""
     found = np.empty(marks.shape[:-1], np.int64)
-    _find_heads(np.require(marks, np.int64, "CW").reshape(-1, marks.shape[-1]), found.reshape(-1))
+    _find_heads(np.require(marks, np.int64, ["C", "W"]).reshape(-1, marks.shape[-1]), found.reshape(-1))
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.instructions import bits, compare, convert, move
+from lanewise.sim.instructions import bits, compare, convert, integer, move
 
 from .execution import Execution
 from .marks import MIXED, bytes_of, side_by_side, size_of, split
@@ -80,6 +80,25 @@ def routed(now: Execution, routes: Array) -> Array:
         return marks
     has_data = split(picked(sources > 0, routes >> 3), 8).any(-1)
     return np.where(has_data & ~is_whole, MIXED, marks)
+
+
+def packed(now: Execution) -> tuple[Array, Array] | None:
+    """For an integer sum or product that may only set bytes side by side: its marks, and the lanes where it does."""
+    op = now.op
+    if now.step.form.meaning not in (integer.add, integer.mul, integer.mad) or op.half == "hi":
+        return None
+    marks, data, size = now.marks("a").clip(0), now.bits("a"), op.type.size
+    if op.half:
+        factor = now.values["b"]
+        if "b" in now.marked or factor.size > 1 or factor.item() not in [256**count for count in range(size)]:
+            return None
+        places = np.arange(size).reshape(1, 1, 1, -1) - factor.item().bit_length() // 8
+        marks, data = (picked(x, places.clip(-1)) for x in (marks, data))
+    if op.opcode == "mul":
+        return marks, np.ones((1, 1, 1, 1), bool)
+    others, more = now.marks("c" if op.half else "b").clip(0), now.bits("c" if op.half else "b")
+    is_apart = ((marks == 0) & (data == 0)) | ((others == 0) & (more == 0))
+    return marks | others, np.asarray(is_apart.all(-1, keepdims=True))
 
 
 def extremes(now: Execution) -> tuple[Array, Array]:

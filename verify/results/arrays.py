@@ -310,7 +310,7 @@ def _mean(x: ClaimArray, axis: Any = None, dtype: Any = None, *, keepdims: bool 
 
 
 def _var(x: ClaimArray, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return _mean(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims, ddof=ddof)  # type: ignore[arg-type]
+    return _mean(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims, ddof=ddof)
 
 
 def _scan(ufunc: Any, x: ClaimArray, axis: int | None = None, dtype: Any = None) -> ClaimArray:

@@ -32,10 +32,10 @@ from lanewise.specs.types import TYPES, ElementType
 from lanewise.verify.errors import Unfollowable
 
 from . import rules
-from .detours import Detour, detour_of, is_private, tests_mbarrier
+from .detours import BRANCHES, Detour, detour_of, is_private, tests_mbarrier
 from .graph import Graph, is_infinite
 from .products import product
-from .reading import WAITED, read, written
+from .reading import WAITED, note_cuts, read, written
 
 _BY_SCHEDULE = "it depends on the order in which threads run"
 _ROUNDED = (floating.arithmetic, approximate.divide)  # of constants, these are kept both exact and as rounded
@@ -80,7 +80,7 @@ class GraphBuilder(Follower):
         if not is_opaque(own).any():
             raise Unfollowable(f"{what} depends on the inputs{lanes.whereabouts(index)}")
         why = self.reasons.explain(int(values_in(own[is_opaque(own)][0])))
-        raise Unfollowable(f"{what} depends on a value{lanes.whereabouts(index)}\nthat is not followed: {why}")
+        raise Unfollowable(f"{what} depends on a value that is not followed{lanes.whereabouts(index)}\nbecause {why}")
 
     # Guards and branches
 
@@ -92,12 +92,12 @@ class GraphBuilder(Follower):
         if not self.is_marked(group, step.guard) or not (decided := (marks[..., 0] > 0) & lanes.active).any():
             return
         only_waited = (marks[..., 0] == self._waited) | ~decided
-        reason = self.reasons.number(WAITED if only_waited.all() else "data decides whether it runs", lanes)
+        reason = self.reasons.number(WAITED if only_waited.all() else "data decides which instructions give it", lanes)
         if is_private(step):
             for slot in step.writes:
                 self.set_register(group, slot, CONSTANT + opaque(reason), decided)
             return
-        detour = detour_of(lanes.machine.program, step) if step.control is Control.JUMP else None
+        detour = detour_of(lanes.machine.program, step) if step.control in BRANCHES else None
         if detour is None or (detour.waits and not only_waited.all()):
             self._stop(lanes, marks, "a guard" if step.control is Control.NONE else "a branch")
         elif detour.changed:
@@ -140,13 +140,13 @@ class GraphBuilder(Follower):
     def begin(self, now: Execution) -> None:
         step, graph = now.step, self.graph
         graph.work_for(now.lanes)
-        for role, operand in _odd_operands(step).items():
+        for name, operand in _odd_operands(step).items():
             if isinstance(operand, Reciprocal):
                 exact = graph.reciprocal(graph.constant(np.full((1, 1, 1, 1), operand.divisor)))
                 is_plain = np.isfinite(operand.divisor) and operand.divisor != 0
-                now.marked[role] = -written(exact, TYPES["f32"]) if is_plain else now.marks(role)
+                now.marked[name] = -written(exact, TYPES["f32"]) if is_plain else now.marks(name)
             else:
-                now.marked[role] = now.marks(role) * 0 + self.opaque_mark(now, "it differs from run to run")
+                now.marked[name] = now.marks(name) * 0 + self.opaque_mark(now, "it differs from run to run")
         if step.effects.update == "compare" or (step.effects.accesses and not step.form.is_effect):
             raise Unfollowable(f"{rules.NO_RULE}{now.lanes.whereabouts()}")
         for name, marks in now.marked.items() if step.form.is_effect else ():
@@ -225,6 +225,7 @@ class GraphBuilder(Follower):
             marks = rules.float_masks(self.graph, now, marks)
         elif now.step.form.meaning is bits.shl:
             marks = rules.shifted_left(self.graph, now, marks)
+        note_cuts(self.graph, marks)
         if controls := [name for name in now.marked if name not in moved]:
             why = self.opaque_mark(now, "data decides which bits it takes")
             marks = np.where(now.has_data(*controls)[..., None], why, marks)
@@ -294,7 +295,7 @@ class GraphBuilder(Follower):
         combine = {"add": graph.add, "min": graph.minimum, "max": graph.maximum}[operation]
         given = graph.by_group(combine, read(graph, marks, data, element, wraps)[:, 0], place_of)
         total = combine(read(graph, old, bytes_at(target, element.size), element, wraps), given[:, None])
-        has_data = (old > 0).any(-1)[0, 0] | (np.bincount(place_of, (marks > 0).any(-1)) > 0)
+        has_data = (old.max(-1)[0, 0] > 0) | (np.bincount(place_of, (marks > 0).any(-1)) > 0)
         result = written(total, TYPES[f"b{element.bits}"] if wraps and element.kind != "float" else element)
         result = np.where(has_data[:, None], result, 0)
         is_mixed = self._mixed_updates(lanes, target, operation, element)
@@ -306,4 +307,4 @@ class GraphBuilder(Follower):
         kinds = self._updates[pages]
         kinds.setdefault((operation, element), []).append(places.reshape(-1))
         others = [part for kind, parts in kinds.items() if kind != (operation, element) for part in parts]
-        return np.isin(places, np.concatenate(others)).any(-1) if others else np.zeros(len(places), bool)
+        return np.isin(places, np.concatenate(others) if others else []).sum(-1) > 0

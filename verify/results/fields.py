@@ -1,6 +1,6 @@
 """Tells whether two nodes are the same function, by valuing a graph at random points of random prime fields.
 
-docs/results.md derives the chance of error. All the randomness is the operating system's, drawn after the graph is made.
+docs/results.md derives the chance of error. The randomness is the operating system's, drawn once the graph is made.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class FunctionTable(NamedTuple):
     kinds: Array
     arguments: Array
     values: Array
-    count: Array
+    used: Array
 
 
 class SetWalk(NamedTuple):
@@ -263,7 +263,7 @@ def _entry(table: FunctionTable, kind: int, argument: Array, adds: bool) -> int:
     last = len(table.slots) - 1
     slot = mixed(mixed(0, kind), argument[0]) & last
     while table.slots[slot]:
-        entry = np.int64(table.slots[slot] - 1)
+        entry = int(table.slots[slot]) - 1
         is_same = table.kinds[entry] == kind
         for field in range(len(argument)):
             is_same &= table.arguments[entry, field] == argument[field]
@@ -272,8 +272,8 @@ def _entry(table: FunctionTable, kind: int, argument: Array, adds: bool) -> int:
         slot = slot + 1 & last
     if not adds:
         return -1
-    entry = table.count[0]
-    table.slots[slot], table.kinds[entry], table.count[0] = entry + 1, kind, entry + 1
+    entry = table.used[0]
+    table.slots[slot], table.kinds[entry], table.used[0] = entry + 1, kind, entry + 1
     for field in range(len(argument)):
         table.arguments[entry, field] = argument[field]
     return entry
@@ -304,7 +304,7 @@ def _arithmetic(nodes: NodeArrays, node: int, fields: PrimeFields, field: int, v
 def _function(nodes: NodeArrays, node: int, fields: PrimeFields, table: FunctionTable, values: Array) -> None:
     """Any function at all, except that 2^0 is 1 and 2^-x is the reciprocal of 2^x."""
     kind, a, own = np.int64(nodes.kinds[node]), nodes.operands[node, 0], values[node]
-    is_zero, opposite = kind == EXP2, np.int64(-1)
+    is_zero, opposite = kind == EXP2, -1
     for field in range(len(own)):
         own[field] = _minus(np.uint64(0), values[a, field], fields.primes[field])
         is_zero = is_zero and own[field] == 0
@@ -324,7 +324,7 @@ def _function(nodes: NodeArrays, node: int, fields: PrimeFields, table: Function
 def _maximum(
     nodes: NodeArrays, node: int, fields: PrimeFields, table: FunctionTable, walk: SetWalk, values: Array
 ) -> None:
-    """A function of the set of its operands' values, whatever their order and repeats: of a sum with a term for each."""
+    """A function of the set of its operands' values, in any order: of a sum with a variable for each."""
     own, left, distinct, last = values[node], 1, 0, node
     walk.waiting[0] = node
     while left and walk.visits[0] < _MAX_VISITS:
@@ -341,7 +341,7 @@ def _maximum(
             for field in range(len(own)):
                 own[field] = _plus(own[field], table.values[entry, field], fields.primes[field])
     if left:
-        entry, table.count[0] = table.count[0], table.count[0] + 1
+        entry, table.used[0] = table.used[0], table.used[0] + 1
     else:
         entry = _entry(table, np.int64(MAX), own, left == 0)
     for field in range(len(own)):

@@ -51,6 +51,7 @@ class Graph:
         self.reasons = Reasons()
         self.lanes: Lanes | None = None  # that are making nodes now, if a kernel is
         self.left_out: dict[str, int] = {}  # with the first PTX line of each
+        self.cuts: list[tuple[Array, int]] = []  # floats whose bytes were parted, and a reason that says where
         self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
         kinds, flags = np.zeros((2, 64), np.uint8)
@@ -89,7 +90,7 @@ class Graph:
     def has(self, x: Nodes, flag: int) -> Array:
         return np.greater_equal(x, 0) & (self.arrays.flags.take(x, mode="clip") & flag != 0)
 
-    def operands(self, x: Nodes) -> Array:
+    def operands(self, x: Nodes) -> Any:
         """Along a new first axis."""
         return np.moveaxis(self.arrays.operands.take(x, 0, mode="clip"), -1, 0)
 
@@ -266,10 +267,11 @@ class Graph:
 
     def maximum(self, a: Nodes, b: Nodes) -> Array:
         a, b = np.minimum(a, b), np.maximum(a, b)
-        is_b = (a == b) | (a == MINUS_INFINITY) | (b == INFINITY)
-        is_a = (a < 0) | (b == MINUS_INFINITY) | (a == INFINITY) | (self.value(a) > self.value(b))
-        is_b |= self.value(a) < self.value(b)
-        self._drop(np.asarray(a == INFINITY), b)
+        (x, y), (low, high), (least, most) = (self.value(a), self.value(b)), self.bounds(a), self.bounds(b)
+        is_a = (a < 0) | (a == b) | (x > y) | (most <= low) | (a == INFINITY) | (b == MINUS_INFINITY)
+        is_b = ~is_a & ((x < y) | (high <= least) | (b == INFINITY) | (a == MINUS_INFINITY))
+        self._drop(is_a & (a != b) & (a >= 0), b)
+        self._drop(is_b, a)
         return np.where(is_a, a, np.where(is_b, b, self._make(n.MAX, a, b, unless=is_a | is_b)))
 
     def minimum(self, a: Nodes, b: Nodes) -> Array:
@@ -328,7 +330,7 @@ class Graph:
         is_open = ~(is_a | is_b)
         found = np.where(is_a, a, b)
         if not is_open.any():
-            return found
+            return np.asarray(found)
         infinite = is_infinite(a) | is_infinite(b)
         made = self._make(n.SELECT, b, a, truth, ~is_open | infinite)
         made = np.where(infinite, self.unfollowed("data decides whether it gives an infinity"), made)

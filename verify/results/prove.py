@@ -25,8 +25,10 @@ from .graph import Graph, is_infinite
 from .refutation import Refutation
 from .running import NotClean, checked, follow
 from .sides import GraphInputs, Side
+from .trails import last_store
 from .witness import Witness, WitnessSearch
 
+_LONGEST_NAME = 64
 _MOST_ATTEMPTS = 4  # at showing a difference in the simulator
 _FUNCTIONS = {n.MAX: "maximum or minimum", n.EXP2: "exponential", n.LOG2: "logarithm", n.SQRT: "root"}
 _FUNCTIONS |= {n.TANH: "tanh", n.SIN: "sine", n.COS: "cosine", n.POSITIVE: "comparison"}
@@ -37,10 +39,10 @@ def prove_result(launch: Launch, claim: Claim, *, fixed: str | Iterable[str] = (
     """Whether the launch computes what the claim says, for all inputs at its shape, over the reals.
 
     The claim is Python over `np` and the buffers' names, such as "c = a @ b.T"; or a function of buffers, which returns
-    a dict of what they must hold. Buffers named in `fixed` are taken with the values that they have, as indices must be.
+    a dict of what they must hold. Buffers named in `fixed`, such as indices, are taken with the values that they have.
     """
     Plan.of(launch, arch)
-    title, names, graph = f"{launch.kernel.name} computes {title_of(claim)}", _names(fixed, launch), Graph()
+    title, names, graph = f"{_name_of(launch)} computes {title_of(claim)}", _names(fixed, launch), Graph()
     try:
         inputs = GraphInputs(graph, launch, names)
         wanted = Side("the claim", None, claimed(graph, inputs, claim, names))
@@ -57,7 +59,7 @@ def prove_equivalent(launch: Launch, other: Launch, *, fixed: str | Iterable[str
     That is for all inputs at the launches' shapes, over the reals, as in `prove_result`.
     """
     Plan.of(launch, arch), Plan.of(other, arch)
-    title, graph = f"{launch.kernel.name} is equivalent to {other.kernel.name}", Graph()
+    title, graph = f"{_name_of(launch)} is equivalent to {_name_of(other)}", Graph()
     names, common = _names(fixed, launch, other), [name for name in launch.buffers if name in other.buffers]
     if not common:
         listed = (", ".join(each.buffers) or "none" for each in (launch, other))
@@ -70,6 +72,10 @@ def prove_equivalent(launch: Launch, other: Launch, *, fixed: str | Iterable[str
         return Comparison(title, graph, sides, names, arch).decide(common)
     except Unfollowable as error:
         return Proof(title, "unknown", str(error))
+
+
+def _name_of(launch: Launch) -> str:
+    return launch.kernel.name[:_LONGEST_NAME] + "..." * (len(launch.kernel.name) > _LONGEST_NAME)
 
 
 def _names(fixed: str | Iterable[str], *launches: Launch) -> list[str]:
@@ -213,7 +219,7 @@ class Comparison:
         name, index = self.sides[0].element(witness.place)
         first, *others = search.launches(witness)
         facts = {"buffer": name, "index": index, "got": witness.results[0], "wanted": witness.results[1]}
-        facts |= refutation.facts | {"other": launch for launch in others}
+        facts |= refutation.facts | ({"other": others[0]} if others else {})
         detail = "\n".join([*lines, refutation.inputs(witness), *filter(None, [extent])])
         return replace(self._unknown(detail), verdict="refuted", counterexample=facts, launch=first)
 
@@ -222,15 +228,16 @@ class Comparison:
             return self.stopped
         side = min(self.sides, key=lambda side: side.nodes[place] >= 0)
         why = self.graph.reasons.explain(-int(side.nodes[place]))
+        if "\n" not in why and side.inputs and side.followed:  # no one instruction is the cause
+            store = last_store(side.inputs, side.followed, *side.element(place), self.arch)
+            why += f"\n  it is stored at {side.followed.kernel.describe(store)}" if store else ""
         return f"in {side.title}, {side.name(place)} depends on a value that is not followed: {why}"
 
     def _obstacle(self, differs: Array, is_lost: Array, values: Array) -> str:
         if is_lost.any():
             return self._loss(int(is_lost.argmax()))
         place = int(differs.argmax())
-        lines = [
-            f"{self.sides[0].name(place)} is not the same expression on both sides, but no inputs were found that show it"
-        ]
+        lines = [f"{self.sides[0].name(place)} differs in form between the two, but no inputs were found that show it"]
         return "\n".join([*lines, *itertools.islice(self._hints(place, values), 1)])
 
     def _hints(self, place: int, values: Array) -> Iterator[str]:
@@ -238,6 +245,8 @@ class Comparison:
         refutation = Refutation(graph, self.sides, place, None, self.arch)
         if refutation.is_slight:
             yield f"{next(refutation.terms())}; a constant in a claim must be the kernel's own, such as np.float32(0.1)"
+        if refutation.discrepancy and refutation.discrepancy.inside:
+            yield from refutation.terms()
         known = {row.tobytes() for row in values[theirs]}
         for node in ours[np.isin(graph.kind(ours), list(_FUNCTIONS))].tolist():
             kind = int(graph.kind(node))

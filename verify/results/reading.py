@@ -9,6 +9,7 @@ from lanewise.sim.numerics.formats import decode
 from lanewise.sim.origins.execution import Execution
 from lanewise.sim.origins.marks import (
     FORMATS,
+    MIXED,
     OPAQUE,
     bytes_in,
     code_of,
@@ -28,6 +29,7 @@ from lanewise.specs.types import TYPES, ElementType
 from .graph import Graph
 
 WAITED = "it depends on how long an mbarrier took"
+_MOST_CUTS = 64
 
 # An f32 that bit operations have rounded for a tensor core has the format tf32, and can be read as nothing else.
 _F32, _TF32 = TYPES["f32"], TYPES["tf32"]
@@ -110,7 +112,7 @@ def _in_pieces(graph: Graph, marks: Array, bits: Array, element: ElementType) ->
     """Elements that are not simply one value of this type."""
     if element.kind not in ("float", "pred"):
         return graph.assembled(bit_nodes(graph, marks, bits), element.kind == "signed")
-    found = _failures(graph, marks, f"reads it as {element}").min(-1)
+    found = _failures(graph, marks, f"reads them as {element}").min(-1)
     if narrow := _UPPER_HALVES.get(element):
         low, upper = slice(narrow.size), heads(marks[:, narrow.size :])
         is_widened = (
@@ -120,6 +122,17 @@ def _in_pieces(graph: Graph, marks: Array, bits: Array, element: ElementType) ->
     return found
 
 
+def note_cuts(graph: Graph, marks: Array) -> None:
+    """Remembers the floats of which a result has only some bytes, in case they are never put together again."""
+    for element in filter(None, map(format_of, np.unique(codes_in(marks.clip(0))).tolist())):
+        if element.kind == "float" and 1 < element.size <= marks.shape[-1]:
+            parts = split(marks, element.size)
+            is_cut = (heads(parts) == MIXED)[..., None] & (codes_in(parts) == code_of(element)) & (parts > 0)
+            if is_cut.any() and len(graph.cuts) < _MOST_CUTS:
+                why = f"it cuts up the bits of a value of type {element}"
+                graph.cuts.append((np.unique(values_in(parts[is_cut])), graph.unfollowed(why)))
+
+
 def _failures(graph: Graph, marks: Array, use: str) -> Array:
     """For each byte of data, why it cannot be used so; 0 for the others."""
     found = np.where(is_opaque(marks), -values_in(marks), 0)
@@ -127,8 +140,10 @@ def _failures(graph: Graph, marks: Array, use: str) -> Array:
     codes = np.where(marks > 0, codes_in(marks), OPAQUE)
     is_first = ~is_opaque(marks).any(-1, keepdims=True)  # name the cause, and not what it led to
     for code in np.unique(codes[codes != OPAQUE]).tolist():
-        failure = graph.unfollowed(f"it takes part or all of a value of type {format_of(code)}, and {use}")
+        failure = graph.unfollowed(f"it takes bytes of a value of type {format_of(code)}, and {use}")
         found[(codes == code) & is_first] = failure
+    for values, failure in graph.cuts:
+        found[(codes != OPAQUE) & is_first & np.isin(values_in(marks), values)] = failure
     return found
 
 
@@ -141,5 +156,5 @@ def bit_nodes(graph: Graph, marks: Array, bits: Array) -> Array:
         positions = 8 * bytes_in(marks[integers])[:, None] + np.arange(8)
         found[integers] = graph.bits(values_in(marks[integers])[:, None], positions)
     if (others := (marks > 0) & ~integers).any():
-        found[others] = _failures(graph, marks[others][:, None], "works on its bits")
+        found[others] = _failures(graph, marks[others][:, None], "works on their bits")
     return joined(found)

@@ -5,6 +5,7 @@ A rule is given an execution and returns the marks of its results, or None for a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from lanewise.sim.instructions import approximate, bits, compare, convert, float
 from lanewise.sim.numerics.formats import decode, patterns
 from lanewise.sim.origins import routes
 from lanewise.sim.origins.execution import Execution
-from lanewise.sim.origins.marks import code_of, codes_in, format_of, heads, is_opaque, joined, split, values_in
+from lanewise.sim.origins.marks import code_of, codes_in, format_of, heads, joined, side_by_side, split, values_in
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import TYPES, ElementType
 
@@ -56,13 +57,16 @@ def _result_type(now: Execution) -> ElementType:
     return now.step.form.results[0].type_in(now.op).element
 
 
+def _largest(element: ElementType) -> float:
+    return decode(np.array([patterns(element).largest], element.raw), element).item()
+
+
 def _floats(graph: Graph, now: Execution, d: Array) -> Results:
     op, element = now.op, _result_type(now)
     if op.sat:
         d = graph.clamp(d, 0, 1)
     if "satfinite" in op.modifiers:
-        largest = decode(np.array(patterns(element).largest), element).item()
-        d = graph.clamp(d, -largest, largest)
+        d = graph.clamp(d, -_largest(element), _largest(element))
     return [written(graph.maximum(d, ZERO) if op.relu else d, _F32 if element is _TF32 else element)]
 
 
@@ -134,6 +138,9 @@ def change_sign(graph: Graph, now: Execution) -> Results:
 def extreme(graph: Graph, now: Execution) -> Results:
     a, b = _sources(graph, now)
     if not now.op.xorsign:
+        if (element := _result_type(now)).kind == "float":  # short of an overflow, no value lies beyond the largest
+            last = graph.constant(_largest(element) * (1 if now.op.opcode == "min" else -1))
+            a, b = (np.where((x == last) & (graph.kind(y) != n.CONSTANT), y, x) for x, y in ((a, b), (b, a)))
         return _floats(graph, now, graph.minimum(a, b) if now.op.opcode == "min" else graph.maximum(a, b))
     if now.op.opcode == "max":
         return None
@@ -227,6 +234,7 @@ def float_masks(graph: Graph, now: Execution, marks: Array) -> Array:
         zeros, ones = (np.ascontiguousarray(x).view(element.raw) for x in (low, high))
         is_float = (first > 0) & (codes_in(first) == code_of(element))
         x = np.where(is_float, values_in(first), ZERO)
+        cases: list[tuple[Array, Callable[[Array], Array], ElementType]]
         cases = [(is_float & (zeros == sign) & (ones == sign - 1), graph.neg, element)]
         cases += [(is_float & (zeros == 0) & (ones == sign - 1), graph.absolute, element)]
         cases += [(is_float & (zeros == 0) & (ones == 0xFFFFE000), np.asarray, _TF32)] if element.bits == 32 else []
@@ -275,6 +283,9 @@ def ring(graph: Graph, now: Execution) -> Results:
     if opcode == "add" and _result_type(now).bits == 32:  # half of a tf32's last place, before the rest is ignored
         x, half = heads(now.marks("a"))[..., None], operands[1] == graph.constant(0x1000)
         d = np.where((x > 0) & (codes_in(x) == code_of(_F32)) & half, written(values_in(x), _TF32), d)
+    if packing := routes.packed(now):
+        is_number = [(x == 0) | is_integer(x) for x in (heads(now.marks(name))[..., None] for name in now.values)]
+        d = np.where(packing[1] & ~functools.reduce(np.logical_and, is_number), packing[0], d)
     return [d]
 
 
@@ -311,14 +322,9 @@ def shifted_left(graph: Graph, now: Execution, marks: Array) -> Array:
 
 
 def extended(graph: Graph, marks: Array, data: Array, origin: ElementType, target: ElementType) -> Array:
-    """An integer in a wider type."""
-    value = read(graph, marks, data, origin)
-    is_exact = limits(target)[0] <= limits(origin)[0]
-    return np.where(
-        is_opaque(marks).any(-1, keepdims=True),
-        marks.max(-1, keepdims=True),
-        written(value, target if is_exact else _wrapped(target)),
-    )
+    """A signed integer in a wider type. Bytes that are not one integer may be packed values, and stay as they are."""
+    wide = written(read(graph, marks, data, origin), target if target.kind == "signed" else _wrapped(target))
+    return np.where(is_integer(heads(marks))[..., None], wide, side_by_side([marks, wide[..., origin.size :]]))
 
 
 @rule(convert.integer_from_integer)

@@ -9,14 +9,18 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.ptx import ir
+from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.engine.faults import Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
+from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.decoded import items_of
+from lanewise.sim.isa.effects import Access
 from lanewise.sim.origins.execution import Execution
 from lanewise.sim.origins.inputs import Inputs
 from lanewise.sim.origins.marks import TAG_SHIFT, bytes_in, is_opaque, split, untagged, values_in
 from lanewise.sim.origins.matrices import first_holders, operand_bytes, operand_fragment, operand_type, to_matrix
+from lanewise.sim.simulate import observe
 
 from . import rules
 from .builder import GraphBuilder
@@ -153,6 +157,25 @@ class TrailFinder(GraphBuilder):
                         mark * (factor != ZERO),
                     ),
                 )
+
+
+class _LastStore(Observer):
+    def __init__(self, allocation: int, offset: int) -> None:
+        self.allocation, self.offset = allocation, offset
+        self.found: ir.Instruction | None = None
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        for span in spans if access.mode != "read" else ():
+            is_here = (span.offsets != ABSENT) & (span.offsets <= self.offset) & (self.offset < span.offsets + size)
+            if span.region is lanes.machine.grid.staged[self.allocation] and is_here.any():
+                self.found = lanes.step.instruction
+
+
+def last_store(inputs: Inputs, launch: Launch, name: str, index: tuple[int, ...], arch: str) -> ir.Instruction | None:
+    """The instruction that last writes an element of a buffer."""
+    allocation, places = inputs.places(name)
+    observe(launch, arch, watcher := _LastStore(allocation, int(places[index][0])))
+    return watcher.found
 
 
 def _name(lanes: Lanes, span: Span, index: tuple[int, int, int], byte: int) -> str:

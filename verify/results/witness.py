@@ -23,7 +23,15 @@ from .reading import limits
 from .sides import Side
 
 _SIZES = np.array([0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5, 1.75])  # which every format holds exactly
-_STYLES = ((1, True), (1, False), (0.125, True), (8, True), (1024, True), (2.0**17, True))  # a scale; whether signed
+_STYLES = (
+    (1, True),
+    (1, False),
+    (0.125, True),
+    (8, True),
+    (2.0**-8, True),
+    (1024, True),
+    (2.0**17, True),
+)  # a scale; whether signed
 _MARGIN = 8  # times the estimate of what rounding does
 _MOST_TRIALS = 400  # of smaller supports
 _COARSEST_SUM = TYPES["f16"].fraction_bits  # tf32, the approximate instructions and fp8's sums are as fine or finer
@@ -71,9 +79,9 @@ class WitnessSearch:
                         )
                     else:
                         low, high = (0, 1) if cells.dtype.kind == "b" else limits(cells.element)
-                        reach = 2.0**31 if scale > 1 else 128 * scale + 128 * (low == 0)
-                        low, high = max(low, -reach * is_signed), min(high, reach - 1)
-                        values[numbers] = np.floor(low + shares[numbers] * (high - low + 1))
+                        reach = 2.0**31 if scale > 1 else max(128 * scale, 2) + 128 * (low == 0)
+                        least, most = max(low, -reach * is_signed), min(high, reach - 1)
+                        values[numbers] = np.floor(least + shares[numbers] * (most - least + 1))
             yield values
 
     def _valued(
@@ -154,7 +162,7 @@ class WitnessSearch:
 
     def by_trial(self, places: Array) -> Witness | None:
         """Where only one side is followed. That side says how much rounding may do, on inputs near 1."""
-        places = places[self.nodes[:, places].max(0) >= 0]
+        places = places[self.nodes[slice(None) if self.sides[1].inputs else slice(1, 2), places].max(0) >= 0]
         valuation, rounding = Valuation(self.graph, self.nodes[:, places]), self._rounding()
         known = (self.nodes[1, places] >= 0).astype(int), np.arange(len(places))
         is_whole = all(side.followed for side in self.sides if side.inputs)  # or else integers may be addresses
@@ -172,14 +180,14 @@ class WitnessSearch:
         return None
 
     def _rounding(self) -> float:
-        """Of the coarsest floats that any instruction gives."""
+        """Of the coarsest floats that any instruction gives, or that are compared."""
         types = [
             element
             for inputs in self.inputs
             for step in Plan.of(inputs.launch, self.arch).program().steps
             if (element := step.op.dtype or step.op.type) and element.kind == "float"
         ]
-        return max([2.0 ** -min(element.fraction_bits, _COARSEST_SUM) for element in types], default=DOUBLE)
+        return max([DOUBLE, self.spacing.max(), *(2.0 ** -min(t.fraction_bits, _COARSEST_SUM) for t in types)])
 
     def launches(self, witness: Witness) -> list[Launch]:
         return [inputs.filled(witness.values) for inputs in self.inputs]

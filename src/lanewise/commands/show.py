@@ -25,18 +25,32 @@ def show(
     store: Annotated[str | None, option("Draw a copy from these registers to the layout.", "LAYOUT")] = None,
     rows: Annotated[str | None, option("Your own ldmatrix or stmatrix offsets, in terms of `lane`.", "TEXT")] = None,
     trans: Annotated[bool, typer.Option("--trans", help="The copy's matrix instruction has .trans.")] = False,
-    warp: Annotated[int | None, option("Which warp of a copy to draw.", "N")] = None,
+    warp: Annotated[int | None, option("Which warp of a copy, or of a launch's operands, to draw.", "N")] = None,
+    operands: Annotated[bool, typer.Option("--operands", help="Draw the input elements in a launch's mma.")] = False,
+    cta: Annotated[str | None, option("The CTA of those operands.", "X[,Y[,Z]]")] = None,
+    ptx_line: Annotated[int | None, option("Their instruction. By default, the first that is wrong.", "N")] = None,
     against: Annotated[str | None, option("Compare a launch with this, not its recording.", "gpu|ARCH")] = None,
     arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "ARCH")] = None,
 ) -> None:
-    """Draw fragments, a layout, a swizzle's banks, a copy, or where a launch differs from its recording."""
+    """Draw fragments, a layout, banks, a copy, a launch's operands, or how it differs from its recording."""
     from rich.console import Console
 
     from lanewise import pictures
 
     options: dict[str, Any] = {"vector": vector, "warp": warp, "against": against}
     extents = None if shape is None else integers("--shape", shape)
-    if load is None and store is None:
+    if operands:
+        from lanewise.pictures.operands import first_misplaced
+        from lanewise.ptx.launches.launch import Launch
+
+        if banks or trans or any(x is not None for x in (shape, dtype, vector, load, store, rows, against)):
+            raise InputError("--operands goes only with --cta, --warp, --ptx-line, --arch and --out")
+        picture = first_misplaced(
+            Launch.load(thing), arch or "sm_90", integers("--cta", cta or "0"), warp or 0, ptx_line
+        )
+    elif cta is not None or ptx_line is not None:
+        raise InputError("--cta and --ptx-line choose an instruction for --operands")
+    elif load is None and store is None:
         if rows is not None or trans:
             raise InputError("--rows and --trans describe a copy; give --load or --store")
         picture = pictures.show(thing, shape=extents, banks=banks, dtype=dtype, arch=arch, **options)

@@ -31,6 +31,7 @@ def trace(
     line: Annotated[list[str] | None, _filter("[FILE:]N", "Only this source line.")] = None,
     ptx_line: Annotated[list[str] | None, _filter("N[,N...]", "Only these PTX lines.")] = None,
     opcode: Annotated[list[str] | None, _filter("NAME", "Only instructions such as mma or st.shared.")] = None,
+    origins: Annotated[bool, typer.Option("--origins", help="Name input elements in place of their values.")] = False,
     max_instructions: Limit = None,
 ) -> None:
     """Print a line for each instruction that a warp executes, with the registers and memory that it wrote."""
@@ -49,6 +50,7 @@ def trace(
             lines=line or (),
             ptx_lines=_numbers("--ptx-line", ptx_line),
             opcodes=opcode or (),
+            origins=origins,
             max_instructions=max_instructions or MAX_INSTRUCTIONS,
         )
     except BrokenPipeError:

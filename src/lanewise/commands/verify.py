@@ -1,6 +1,6 @@
-"""The command that proves: a layout, a copy, the kernels of a Python file, or a launch.
+"""The command that proves: a layout, a copy, the kernels of a Python file, a launch's addresses, or its results.
 
-Each of the four has a group of options and a function. The provers load only when one is called.
+Each of the five has a group of options and a function. The provers load only when one is called.
 """
 
 from __future__ import annotations
@@ -71,6 +71,15 @@ class LaunchOptions:
 
 
 @dataclass(frozen=True)
+class ResultOptions:
+    claim: Annotated[str | None, option("Prove that the launch computes this, such as 'c = a @ b.T'.", "PYTHON")] = None
+    equivalent: Annotated[Path | None, option("Prove that it computes what this launch does.", "OTHER.zip")] = None
+    fixed: Annotated[list[str] | None, option("Take these buffers' values as given. Repeatable.", "NAME[,NAME...]")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
 class CommonOptions:
     assume: Annotated[list[str] | None, option("A fact about the unknowns, such as 'n % 16 == 0'. Repeatable.")] = None
     arch: Arch = "sm_90"
@@ -85,16 +94,17 @@ def verify(
     copy: CopyOptions,
     python: PythonOptions,
     launch: LaunchOptions,
+    result: ResultOptions,
     common: CommonOptions,
 ) -> None:
-    """Prove a layout, a copy, the kernels of a Python file, or a launch's addresses.
+    """Prove a layout, a copy, the kernels of a Python file, or a launch's addresses or results.
 
     Exit code 0 is proved, 1 refuted, 2 bad input, 3 unknown.
     """
     if (file is None) == (memory.layout is None):
         raise InputError("give either a file or --layout")
     shape = None if memory.shape is None else integers("--shape", memory.shape)
-    options = asdict(memory) | asdict(copy) | asdict(python) | asdict(launch)
+    options = asdict(memory) | asdict(copy) | asdict(python) | asdict(launch) | asdict(result)
 
     def only(subject: str, allowed: Container[str]) -> None:
         """An option that is silently ignored would make a proof seem to say more than it does."""
@@ -112,6 +122,11 @@ def verify(
     elif file is not None and file.suffix == ".py":
         only("a Python file", {*asdict(python), "banks", "save"})
         proof = _prove_python(file, python, copy.banks, common)
+    elif file is not None and (result.claim is not None or result.equivalent is not None):
+        question = "claim" if result.claim is not None else "equivalent"
+        options["assume"] = common.assume
+        only(f"--{question}", {question, "fixed", *asdict(launch)} - {"symbolic", "size"})
+        proof = _prove_result(file, launch, result, common)
     elif file is not None:
         only("a launch", asdict(launch))
         proof = _prove_launch(file, launch, common)
@@ -176,6 +191,15 @@ def _prove_launch(path: Path, options: LaunchOptions, common: CommonOptions) -> 
     )
 
 
+def _prove_result(path: Path, options: LaunchOptions, result: ResultOptions, common: CommonOptions) -> Proof:
+    shared_bytes = integers("--shared-bytes", options.shared_bytes or "0")[0]
+    given = Given(options.grid, options.block, options.arg or None, options.entry, shared_bytes, options.cluster)
+    launch, fixed = given.launch(path, common.arch), [x.strip() for text in result.fixed or () for x in text.split(",")]
+    if result.equivalent is not None:
+        return lw.prove_equivalent(launch, lw.Launch.load(result.equivalent), fixed=fixed, arch=common.arch)
+    return lw.prove_result(launch, result.claim or "", fixed=fixed, arch=common.arch)
+
+
 def _pair(flag: str, text: str) -> tuple[str, str]:
     name, sign, value = text.partition("=")
     if not sign:
@@ -190,7 +214,8 @@ def _report(proof: Proof, save: Path | None) -> None:
         print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in EXIT_CODES))
     if proof.launch is not None and save is not None:
         proof.launch.save(save)
-        print(f"saved a launch that shows the first fault: lanewise check {save}")
+        command = "run" if "wanted" in proof.counterexample else "check"
+        print(f"saved a launch that shows the first fault: lanewise {command} {save}")
     elif proof.launch is not None:
         print("--save FAULT.zip writes a launch that shows the first fault")
     raise typer.Exit(EXIT_CODES[proof.verdict])

@@ -22,12 +22,13 @@ def show(
     against: Any = None,
     arch: str | None = None,
 ) -> Picture:
-    """A picture of an instruction's spelling, a layout, a swizzle, a proof, a diff, a launch or an array.
+    """A picture of an instruction's spelling, a layout, a swizzle, a proof, a diff, a launch, an array or a debugger.
 
     A layout is drawn as `shape`. With `banks` or `dtype` (by default f16), a layout of memory is drawn with its bank
     conflicts when each lane reads `vector` bytes of its own row; a swizzle always is. Of a copy's proof, one `warp` is
     drawn. A launch, simulated as `arch`, is compared with its recording or with `against`, as in `diff`; with `banks`
-    its conflicts are drawn instead. An array is compared with the array `against`.
+    its conflicts are drawn instead. An array is compared with the array `against`. Of a debugger, the input
+    elements in the operands of the product at its stop are drawn.
     """
     from .subjects import draw
 

@@ -96,6 +96,7 @@ def _result(thing: Any, options: Options) -> Picture:
     from lanewise.lang.dispatch import Attempt, Explanation
     from lanewise.lang.dispatch.prove import proofs_of
     from lanewise.ptx.launches.launch import Launch
+    from lanewise.sim.debug import Debugger
     from lanewise.verify.proof import Proof
 
     from .diffs import diff_picture
@@ -108,13 +109,18 @@ def _result(thing: Any, options: Options) -> Picture:
         _only(options, "a proof", "warp")
         thing = proofs_of(thing)[0] if isinstance(thing, Explanation) else thing
         return proof_picture(thing.proof if isinstance(thing, Attempt) else thing, options.get("warp"))
+    if isinstance(thing, Debugger):
+        from .operands import operands_picture
+
+        _only(options, "a debugger", "")
+        return operands_picture(thing)
     if isinstance(thing, Difference):
         _only(options, "a diff", "")
         return diff_picture(thing)
     if "against" not in options:
         raise InputTypeError(
-            "show takes an instruction, a layout, a swizzle, a proof, a diff, a launch, or an array with against=, "
-            f"not a {type(thing).__name__}"
+            "show takes an instruction, a layout, a swizzle, a proof, a diff, a launch, a debugger, or an array with "
+            f"against=, not a {type(thing).__name__}"
         )
     _only(options, "an array", "against")
     actual, expected = (side if isinstance(side, Mapping) else {"array": side} for side in (thing, options["against"]))

@@ -1,0 +1,50 @@
+"""Holds the graph that the result prover makes of a kernel to what the simulator computes."""
+
+import numpy as np
+
+import lanewise as lw
+from lanewise.verify.results.doubles import Valuation
+from lanewise.verify.results.graph import Graph
+from lanewise.verify.results.running import follow
+from lanewise.verify.results.sides import GraphInputs
+from support.snippets import snippet
+
+
+def named(body, *, grid=1, block=32, module="", cluster=None, **buffers):
+    """A snippet whose arrays have names."""
+    return snippet(body, *buffers.values(), grid=grid, block=block, module=module, cluster=cluster, buffers=buffers)
+
+
+def edited(launch, line, text):
+    lines = launch.kernel.ptx.split("\n")
+    lines[line - 1] = text
+    twin = launch.copy()
+    twin.kernel = lw.load_ptx("\n".join(lines))
+    return twin
+
+
+def modelled(launch, names, fixed=(), rounding=2.0**-52):
+    """For each buffer: what the simulator leaves there, the graph's value (NaN if not followed), and its error."""
+    graph = Graph()
+    inputs = GraphInputs(graph, launch, fixed)
+    run = follow(graph, inputs, launch, "sm_90")
+    nodes = {name: run.nodes(name) for name in names}
+    valuation = Valuation(graph, *nodes.values())
+    for cells, numbers in inputs.numbered():
+        valuation.values[numbers] = inputs.allocations[cells.allocation].data[cells.start : cells.end].view(cells.dtype)
+    valuation.run(rounding)
+    return {name: (run.after.buffers[name], *valuation.at(nodes[name])) for name in names}
+
+
+def assert_shown(proof, claim):
+    """The refutation's launch gives what the proof says, and that is not what the claim gives in numpy."""
+    assert proof.verdict == "refuted", proof
+    facts = proof.counterexample
+    names = {name: array.astype(np.float64) for name, array in proof.launch.buffers.items()}
+    with np.errstate(all="ignore"):
+        exec(claim, {"np": np}, names)
+    lw.simulate(shown := proof.launch.copy())
+    wanted = np.broadcast_to(names[facts["buffer"]], shown.buffers[facts["buffer"]].shape)[facts["index"]]
+    got = float(shown.buffers[facts["buffer"]][facts["index"]])
+    np.testing.assert_allclose([got, wanted], [facts["got"], facts["wanted"]], rtol=1e-5, atol=1e-12)
+    assert got != wanted
