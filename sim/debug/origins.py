@@ -88,4 +88,4 @@ class Origins:
             return None
         indices = np.zeros((*first.shape, len(places[0][1])), np.int64)
         indices[is_known] = [place[1] for place in places if place]
-        return Tile(places[0][0], indices, is_known)
+        return Tile(places[0][0], inputs.launch.buffers[places[0][0]].shape, indices, is_known)

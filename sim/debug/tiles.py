@@ -21,6 +21,7 @@ class Tile:
     """A, or the transpose of B."""
 
     buffer: str
+    shape: tuple[int, ...]  # the buffer's
     indices: Array  # by (row, k, axis of the buffer)
     is_known: Array  # by (row, k); false for padding
 
@@ -45,10 +46,12 @@ def _ks(tile: Tile, axis: int) -> Array:
 
 
 def _with_ks(tile: Tile, axis: int, ks: Array) -> Tile:
-    others = np.delete(tile.indices, axis, 2)
-    if (rows := _commonest(others, tile.is_known)) is None:
-        known = others[tile.is_known]
-        rows = known.min(0) + np.outer(np.arange(len(others)), np.arange(known.shape[1]) == np.ptp(known, 0).argmax())
+    others, has_data = np.delete(tile.indices, axis, 2), tile.is_known.any(1)
+    known, rows = others[tile.is_known], _commonest(others, tile.is_known)
+    plain = known.min(0) + np.outer(np.arange(len(others)), np.arange(known.shape[1]) == np.ptp(known, 0).argmax())
+    fits = (plain[-1] < np.delete(tile.shape, axis)).all()  # if not, a kernel may repeat rows to fill its tile
+    if rows is None or (fits and len(np.unique(rows[has_data], axis=0)) < has_data.sum()):
+        rows = plain
     spread = np.broadcast_to(rows[:, None], others.shape)
     return replace(tile, indices=np.insert(spread, axis, np.where(ks < 0, _ks(tile, axis), ks), 2))
 

@@ -26,6 +26,10 @@ _TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
 _KEPT = {"wgmma", "alloca"}
 
 
+class Scaling(Immediate):
+    """A factor of both the dividend and the divisor, which keeps the divisor's reciprocal in range."""
+
+
 class Consumer(NamedTuple):
     """An addition that reads a product."""
 
@@ -241,9 +245,9 @@ def _quotient_factors(values: ReachingDefinitions, division: Instruction) -> tup
     size = emit("abs.f32", divisor)
     scale: Operand = literal(1)
     if not ftz:
-        scale = emit("selp.f32", literal(2**24), scale, emit("setp.lt.f32", size, literal(TINY)))
+        scale = emit("selp.f32", Scaling(literal(2**24).value, 32), scale, emit("setp.lt.f32", size, literal(TINY)))
     if division.opcode == "rcp" or "full" in division.modifiers:
-        scale = emit("selp.f32", literal(0.25), scale, emit("setp.gt.f32", size, literal(HUGE)))
+        scale = emit("selp.f32", Scaling(literal(0.25).value, 32), scale, emit("setp.gt.f32", size, literal(HUGE)))
     reciprocal = emit("rcp.approx.ftz.f32", emit(f"mul.rn{ftz}.f32", divisor, scale))
     return code, [emit(f"mul.rn{ftz}.f32", dividend, scale), reciprocal]
 

@@ -1,5 +1,7 @@
 """Holds the graph that the result prover makes of a kernel to what the simulator computes."""
 
+import runpy
+
 import numpy as np
 
 import lanewise as lw
@@ -7,7 +9,8 @@ from lanewise.verify.results.doubles import Valuation
 from lanewise.verify.results.graph import Graph
 from lanewise.verify.results.running import follow
 from lanewise.verify.results.sides import GraphInputs
-from support.snippets import snippet
+from support.paths import ROOT
+from support.snippets import line_of, snippet
 
 
 def named(body, *, grid=1, block=32, module="", cluster=None, **buffers):
@@ -48,3 +51,14 @@ def assert_shown(proof, claim):
     got = float(shown.buffers[facts["buffer"]][facts["index"]])
     np.testing.assert_allclose([got, wanted], [facts["got"], facts["wanted"]], rtol=1e-5, atol=1e-12)
     assert got != wanted
+
+
+def small_matmul():
+    kernel = runpy.run_path(str(ROOT / "examples" / "tile_matmul.py"))["matmul"]
+    return kernel.launch(1, *(np.zeros(shape, np.float16) for shape in ((30, 64), (64, 32), (30, 32))), 32, 32, 32)
+
+
+def with_trans(launch):
+    """With a stray .trans on its first ldmatrix of A."""
+    line = line_of(launch, "x4.shared")
+    return edited(launch, line, launch.kernel.ptx.split("\n")[line - 1].replace("x4.", "x4.trans."))

@@ -27,6 +27,7 @@ from lanewise.sim.origins.inputs import Inputs
 from lanewise.sim.origins.marks import CONSTANT, heads, is_opaque, marks_of, opaque, size_of, split, values_in
 from lanewise.sim.origins.pages import MarkedPages
 from lanewise.sim.program.steps import Step
+from lanewise.sim.ptxas.contraction import Scaling
 from lanewise.sim.ptxas.folding import Reciprocal
 from lanewise.specs.types import TYPES, ElementType
 from lanewise.verify.errors import Unfollowable
@@ -34,11 +35,11 @@ from lanewise.verify.errors import Unfollowable
 from . import rules
 from .detours import BRANCHES, Detour, detour_of, is_private, tests_mbarrier
 from .graph import Graph, is_infinite
+from .nodes import ONE
 from .products import product
 from .reading import WAITED, note_cuts, read, written
 
 _BY_SCHEDULE = "it depends on the order in which threads run"
-_ROUNDED = (floating.arithmetic, approximate.divide)  # of constants, these are kept both exact and as rounded
 
 
 @lru_cache(maxsize=1 << 14)
@@ -51,6 +52,12 @@ def _odd_operands(step: Step) -> dict[str, ir.Operand]:
         if isinstance(leaf, Reciprocal)
         or (isinstance(leaf, ir.Special) and leaf.name in UNREPEATABLE and "reserved_smem" not in leaf.name)
     }
+
+
+def _is_rational(step: Step) -> bool:
+    """What such a step makes of constants is kept both exact and as it is rounded."""
+    is_arithmetic = step.form.meaning in (floating.arithmetic, approximate.divide) and step.op.opcode != "sqrt"
+    return (is_arithmetic or step.op.opcode == "rcp") and bool(step.writes) and not (step.op.sat or step.op.relu)
 
 
 def _varies(step: Step) -> bool:
@@ -69,7 +76,7 @@ class GraphBuilder(Follower):
         self._updates: dict[MarkedPages, dict[tuple[str, ElementType], list[Array]]] = defaultdict(dict)
 
     def follows(self, step: Step) -> bool:
-        is_special = step.form.meaning in _ROUNDED or _varies(step) or _odd_operands(step)
+        is_special = _is_rational(step) or _varies(step) or _odd_operands(step)
         return bool(is_special) or super().follows(step)
 
     def _stop(self, lanes: Lanes, marks: Array, what: str) -> None:
@@ -178,20 +185,21 @@ class GraphBuilder(Follower):
         if step.form.sync:
             return super().compute(now)
         if not has_data.any():
-            is_inexact = step.form.meaning in _ROUNDED and step.writes and now.result().any()
+            is_inexact = _is_rational(step) and now.result().any()
             return [self._constant(now, rules.arithmetic(graph, now))] if is_inexact else []
         waited, other = self._timing(now)
         if waited.any():
             return [np.where(other, self.opaque_mark(now, WAITED), waited * self._waited)] * 2
         if step.effects.selects:
-            chosen = rules.selection(graph, now) or []
+            is_scale = isinstance(step.operands["a"], Scaling)  # which cancels, whichever it is
+            chosen = [written(CONSTANT + ONE, TYPES["f32"])] if is_scale else rules.selection(graph, now) or []
             return [np.where(now.has_data(step.effects.selects)[..., None], chosen[0], super().compute(now)[0])]
         results = self._by_rule(now)
         if now.step.form.results[0].type_in(now.op).kind == "pred":
             results = self._settled(now, results)
         if has_data.all():
             return results
-        constant = self._constant(now, results) if step.form.meaning in _ROUNDED else CONSTANT
+        constant = self._constant(now, results) if _is_rational(step) else CONSTANT
         return [np.where(has_data, marks, constant) for marks in results]
 
     def _settled(self, now: Execution, results: list[Array]) -> list[Array]:
@@ -242,7 +250,7 @@ class GraphBuilder(Follower):
     def _constant(self, now: Execution, results: list[Array] | None) -> Array:
         """The marks of what was worked out from constants alone. They say what it would be without rounding."""
         element, graph = now.op.type.element, self.graph
-        if not results or now.op.sat or now.op.relu or now.op.opcode == "sqrt" or not now.step.writes:
+        if not results:
             return CONSTANT
         data = now.result() * ~now.has_data()[..., None]
         if not data.any():

@@ -134,14 +134,21 @@ def change_sign(graph: Graph, now: Execution) -> Results:
     return _floats(graph, now, graph.absolute(a) if now.op.opcode == "abs" else graph.neg(a))
 
 
+def _without_limit(graph: Graph, d: Array, a: Array, b: Array, element: ElementType) -> Array:
+    """Short of an overflow, a maximum with a type's lowest float, or a minimum with its highest, is the other value."""
+    for sign, choose in ((-1, graph.maximum), (1, graph.minimum)) if element.kind == "float" else ():
+        for x, y in ((a, b), (b, a)):
+            if (is_limit := (graph.value(x) == sign * _largest(element)) & (graph.kind(y) != n.CONSTANT)).any():
+                d = np.where(is_limit & (d == choose(a, b)), y, d)
+    return d
+
+
 @rule(floating.extreme, integer.extreme)
 def extreme(graph: Graph, now: Execution) -> Results:
     a, b = _sources(graph, now)
     if not now.op.xorsign:
-        if (element := _result_type(now)).kind == "float":  # short of an overflow, no value lies beyond the largest
-            last = graph.constant(_largest(element) * (1 if now.op.opcode == "min" else -1))
-            a, b = (np.where((x == last) & (graph.kind(y) != n.CONSTANT), y, x) for x, y in ((a, b), (b, a)))
-        return _floats(graph, now, graph.minimum(a, b) if now.op.opcode == "min" else graph.maximum(a, b))
+        d = graph.minimum(a, b) if now.op.opcode == "min" else graph.maximum(a, b)
+        return _floats(graph, now, _without_limit(graph, d, a, b, _result_type(now)))
     if now.op.opcode == "max":
         return None
     clamped = graph.minimum(graph.maximum(a, graph.neg(b)), b)  # which is how Triton writes a clamp to [-b, b]
@@ -210,9 +217,8 @@ def selection(graph: Graph, now: Execution) -> Results:
     element = now.op.type if now.op.type.kind == "float" else TYPES[f"s{now.op.type.bits}"]
     element = next((known for known in formats if known.bits <= element.bits), element)
     a, b = (source(graph, now, name, element, wraps=True) for name in "ab")
-    return [
-        written(graph.select(truth(graph, now, "c"), a, b), element if element.kind == "float" else _wrapped(element))
-    ]
+    d = _without_limit(graph, graph.select(truth(graph, now, "c"), a, b), a, b, element)
+    return [written(d, element if element.kind == "float" else _wrapped(element))]
 
 
 @rule(bits.logic, bits.invert, bits.lop3)

@@ -116,7 +116,7 @@ class Expander:
                 fresh = set(self.graph.arrays.operands[top, :2].tolist()) - seen
                 reached += fresh
                 seen |= fresh
-            elif len((operand := self.expand(top)).terms) == 1:
+            elif list((operand := self.expand(top)).terms.values()) == [1] or operand.terms.keys() == {()}:
                 found.terms |= operand.terms
             else:
                 found.terms[(self._apply(n.FMA, 0, operand),)] = 1.0
@@ -164,7 +164,9 @@ class Expander:
         theirs = self.expand(wanted)
         known = len(self.applications)
         ours = self.expand(got)
-        used = self.factors(ours)
+        whole, used = _discrepancy("", ours, theirs), self.factors(ours)
+        if whole is None or any(max(term, default=0) < self.first for term in (*whole.foreign, *whole.missing)):
+            return whole
         unused = [self.applications[i] for i in range(known) if self.first + i not in used]
         for own in (self.applications[i] for i in range(known, len(self.applications)) if self.first + i in used):
             alike = [other.argument for other in unused if other[:2] == own[:2]]
@@ -173,7 +175,7 @@ class Expander:
             if nearest and nearest.terms.keys() & own.argument.terms.keys():
                 inside = "a divisor" if own.kind == n.RECIPROCAL else f"an argument of {_NAMES.get(own.kind, 'max')}"
                 return _discrepancy(inside, own.argument, nearest)
-        return _discrepancy("", ours, theirs)
+        return whole
 
     def entry(self, polynomial: Polynomial, term: Monomial, factor: int) -> tuple[Multiplication, int] | None:
         """The first multiplication or sum that one factor of a term goes into, and the node that it is there."""

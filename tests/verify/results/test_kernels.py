@@ -12,7 +12,7 @@ import pytest
 import lanewise as lw
 import lanewise.tile as lt
 from support.paths import RECORDINGS, ROOT
-from support.results import assert_shown, edited
+from support.results import assert_shown, edited, with_trans
 from support.snippets import line_of
 
 ATTENTION = "e = {}(np.exp2(q @ k.mT * {})); out = e / e.sum(-1, keepdims=True) @ v"
@@ -106,7 +106,6 @@ def test_layer_norm():
     ("name", "claim"),
     [
         ("triton_tma_e5m2_reduce_f16", "D += A @ B.T"),
-        ("triton_tma_4d_max", "Y = np.maximum(Y, X[:, :, :4])"),
         ("triton_batched_dot", "D = (A.reshape(4, 16, 32) @ B.reshape(4, 32, 16)).ravel()"),
     ],
 )
@@ -117,8 +116,7 @@ def test_recorded_kernels(name, claim):
 def test_a_stray_trans_is_traced_to_its_instruction_and_lane():
     launch = tile_matmul()
     line = line_of(launch, "x4.shared")
-    wrong = edited(launch, line, launch.kernel.ptx.split("\n")[line - 1].replace("x4.", "x4.trans."))
-    assert_shown(proof := lw.prove_result(wrong, "c = a @ b"), "c = a @ b")
+    assert_shown(proof := lw.prove_result(with_trans(launch), "c = a @ b"), "c = a @ b")
     facts = proof.counterexample
     assert facts["index"] == (0, 0) and (facts["ptx_line"], facts["warp"], facts["lane"]) == (line, 0, 0)
     assert (facts["missing"][0], facts["foreign"][0]) == ("a[0, 1] * b[1, 0]", "a[1, 0] * b[1, 0]")

@@ -75,6 +75,7 @@ def test_what_is_not_followed_is_unknown_with_its_line(middle, why):
         "cvt.rn.satfinite.e4m3x2.f32 %h0, %r1, %r1; cvt.rn.f16x2.e4m3x2 %r1, %h0; cvt.f32.f16 %r1, %r1;",
         "cvt.rn.f16.f32 %h0, %r1; cvt.f32.bf16 %r1, %h0;",
         "max.f32 %r1, %r1, 0fC4000000;",
+        "min.f32 %r1, %r1, 0fFF7FFFFF;",
         f"mul.f32 %r2, %r1, {MINUS_INFINITY}; ex2.approx.f32 %r2, %r2; max.f32 %r1, %r1, %r2;",
         "mul.f32 %r1, %r1, 0f5E000000;",  # 2^61, which is 1 modulo a well-known prime
     ],
@@ -96,6 +97,7 @@ def test_what_changes_some_value_is_refuted_in_the_simulator(middle):
         ("setp.ge.f32 %p0, %r1, %r2; selp.b32 %r1, %r2, %r1, %p0;", "out = np.minimum(x, y)"),
         (f"setp.gt.f32 %p0, %r1, {ONE}; selp.f32 %r1, %r1, %r2, !%p0;", "out = np.where(x <= 1, x, y)"),
         ("max.f32 %r1, %r1, 0fFF7FFFFF;", "out = x"),
+        ("setp.lt.f32 %p0, %r1, 0f7F7FFFFF; selp.f32 %r1, %r1, 0f7F7FFFFF, %p0;", "out = x"),
         (f"add.f32 %r2, %r2, {MINUS_INFINITY}; ex2.approx.f32 %r2, %r2; add.f32 %r1, %r1, %r2;", "out = x"),
         (f"add.f32 %r1, %r1, {MINUS_INFINITY};", "out = -np.inf"),
         ("div.full.f32 %r1, %r1, 0f40400000;", "out = x / 3"),
@@ -110,6 +112,18 @@ def test_what_changes_some_value_is_refuted_in_the_simulator(middle):
 )
 def test_the_twins_are_proved(middle, claim):
     assert (proof := lw.prove_result(over(middle, template=PAIR), claim)), proof
+
+
+@pytest.mark.parametrize(("divisor", "claimed"), [("%r2", "y"), ("0f40400000", 3), ("%r3", 96)])
+def test_a_division_that_ptxas_fuses_is_still_a_division(divisor, claimed):
+    launch = over(
+        "mov.u32 %r3, %ntid.x; mul.lo.u32 %r3, %r3, 3; cvt.rn.f32.u32 %r3, %r3;\n"
+        f"div.full.f32 %r4, %r1, {divisor}; add.f32 %r1, %r4, %r1;",
+        template=PAIR,
+    )
+    launch.fmad = True
+    assert lw.simulate(launch.copy()).fused
+    assert (proof := lw.prove_result(launch, f"out = x + x / {claimed}")), proof
 
 
 def test_infinities_of_opposite_signs_and_zero_are_told_apart():
