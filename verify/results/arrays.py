@@ -65,7 +65,7 @@ class ClaimArray(NDArrayOperatorsMixin):
         value = lifted(self.graph, value)
         if value.sort == REAL and self.sort != REAL:
             raise InputTypeError("reals cannot be put into an array of integers")
-        self.nodes[_plain_index(index)] = value.nodes
+        self.nodes[_plain_index(index)] = _truth(value) if self.sort == BOOLEAN else value.nodes
 
     def __bool__(self) -> bool:
         raise InputTypeError(f"{_NO_VALUES} to branch on; use np.where, np.maximum or np.minimum")

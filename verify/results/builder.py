@@ -180,9 +180,8 @@ class GraphBuilder(Follower):
         if step.form.is_effect:
             return self._by_rule(now) if now.exchanged and (now.exchanged.marks > 0).any() else super().compute(now)
         has_data = now.has_data()[..., None]
-        if routes.is_identity(now) or (step.effects.selects and not now.has_data(step.effects.selects).any()):
-            return super().compute(now)
-        if step.form.sync:
+        is_chosen = step.effects.selects and not now.has_data(step.effects.selects).any()
+        if routes.is_identity(now) or is_chosen or step.form.sync:
             return super().compute(now)
         if not has_data.any():
             is_inexact = _is_rational(step) and now.result().any()

@@ -100,10 +100,13 @@ def random_elements(count: int, primes: list[int]) -> Array:
     return found
 
 
-def fields_needed(graph: Graph, order: Array) -> int:
-    """How many fields bring the chance that any two different values of `order` look alike below 2^-60."""
+def fields_needed(graph: Graph, order: Array, compared: int = 0) -> int:
+    """How many fields bring the chance that different values of `order` look alike below 2^-60.
+
+    That covers one pair of results, all pairs of functions' arguments, and all pairs of `compared` more values.
+    """
     size = _largest_size(graph.arrays, order, np.empty((len(graph), 3)))
-    comparisons = READINGS * (2 * _entries(graph, order) + 1) ** 2
+    comparisons = READINGS * (2 * (_entries(graph, order) + compared) + 1) ** 2
     gained = _CHANCE_BITS - math.log2(2 * size + 1)
     if not gained * MAX_FIELDS >= ERROR_BITS + math.log2(comparisons):
         raise Unfollowable("its arithmetic is of too high a degree for the chance of error to be bounded")
@@ -115,12 +118,12 @@ def _entries(graph: Graph, order: Array) -> int:
     return int((kinds >= RECIPROCAL).sum() + 3 * (kinds == MAX).sum())
 
 
-def fingerprints(graph: Graph, order: Array, roots: Array, is_exact: bool = True) -> Array:
+def fingerprints(graph: Graph, order: Array, roots: Array, compared: int, is_exact: bool) -> Array:
     """A row for each node of the graph, which is filled for the roots, and for the operands of all but maxima.
 
     `order` is the cone of the roots. `is_exact` says how to read the constants that a kernel works out.
     """
-    primes = [random_prime() for _ in range(fields_needed(graph, order))]
+    primes = [random_prime() for _ in range(fields_needed(graph, order, compared))]
     return evaluate(graph, order, roots, primes, is_exact)
 
 
@@ -258,7 +261,7 @@ def _number(fields: PrimeFields, field: int, value: float) -> int:
 
 
 @compiled(_nrt=False)
-def _entry(table: FunctionTable, kind: int, argument: Array, adds: bool) -> int:
+def _entry(table: FunctionTable, kind: int, argument: Array, adds: bool | np.bool_) -> int:
     """-1 if there is none, and none is to be added."""
     last = len(table.slots) - 1
     slot = mixed(mixed(0, kind), argument[0]) & last
@@ -309,7 +312,7 @@ def _function(nodes: NodeArrays, node: int, fields: PrimeFields, table: Function
         own[field] = _minus(np.uint64(0), values[a, field], fields.primes[field])
         is_zero = is_zero and own[field] == 0
     if kind == EXP2:
-        opposite = _entry(table, kind, own, kind != EXP2)
+        opposite = _entry(table, kind, own, np.bool_(False))
     entry = _entry(table, kind | nodes.operands[node, 1] << 8, values[a], opposite < 0)
     for field in range(len(own)):
         if is_zero:
@@ -335,7 +338,7 @@ def _maximum(
                 if walk.seen[operand] != node:
                     walk.seen[operand], walk.waiting[left], left = node, operand, left + 1
             continue
-        entry = _entry(table, np.int64(INPUT), values[top], left >= 0)
+        entry = _entry(table, np.int64(INPUT), values[top], np.bool_(True))
         if walk.counted[entry] != node:
             walk.counted[entry], distinct, last = node, distinct + 1, top
             for field in range(len(own)):
@@ -343,7 +346,7 @@ def _maximum(
     if left:
         entry, table.used[0] = table.used[0], table.used[0] + 1
     else:
-        entry = _entry(table, np.int64(MAX), own, left == 0)
+        entry = _entry(table, np.int64(MAX), own, np.bool_(True))
     for field in range(len(own)):
         own[field] = values[last, field] if distinct == 1 and not left else table.values[entry, field]
 

@@ -23,7 +23,7 @@ from lanewise.verify.errors import Unfollowable
 from . import nodes as n
 from .nodes import INFINITY, MINUS_INFINITY, MINUS_ONE, ONE, ZERO, NodeArrays
 
-MAX_NODES = 1 << 26
+MAX_NODES = 1 << 25
 MAX_POOL = 1 << 29
 LOG2_E, LN_2 = float(np.float32(math.log2(math.e))), float(np.float32(math.log(2)))
 _DEEPEST_SHIFT = 8  # sums and products between an exponential and the maximum in it

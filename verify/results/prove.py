@@ -122,7 +122,7 @@ class Comparison:
         outcomes = []
         for is_exact in (True, False) if (graph.arrays.kinds[order] == n.EITHER).any() else (True,):
             try:
-                values = fingerprints(graph, order, roots, is_exact)
+                values = fingerprints(graph, order, roots, sum(map(len, conditions)), is_exact)
             except DividesByZero as error:
                 return self._unknown(f"it divides by a value that is always 0{self._place(error.args[0])}")
             differs = (values[got.clip(0)] != values[wanted.clip(0)]).any(1) | is_infinite(got) | is_infinite(wanted)
