@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -106,14 +107,11 @@ class TrailFinder(GraphBuilder):
 
     def compute(self, now: Execution) -> list[Array]:
         results = super().compute(now)
-        if results and rules.RULES.get(now.step.form.meaning) is rules.conversion:
-            for given in now.marked.values():  # a conversion makes new marks for the same value
-                for value in self.watched:
-                    tags = np.where(_holds(given, [value]), given >> TAG_SHIFT, 0).max(-1, keepdims=True)
-                    is_bare = _holds(results[0], [value]) & (results[0] >> TAG_SHIFT == 0)
-                    results[0] = (
-                        np.where(is_bare, results[0] | tags << TAG_SHIFT, results[0]) if tags.any() else results[0]
-                    )
+        is_conversion = rules.RULES.get(now.step.form.meaning) is rules.conversion  # which makes new marks
+        for given, value in itertools.product(now.marked.values(), self.watched) if results and is_conversion else ():
+            tags = np.where(_holds(given, [value]), given >> TAG_SHIFT, 0).max(-1, keepdims=True)
+            is_bare = _holds(results[0], [value]) & (results[0] >> TAG_SHIFT == 0)
+            results[0] = results[0] | is_bare * tags << TAG_SHIFT
         for site in self.sites - self.uses.keys() if results else ():
             if (index := now.lanes.first(_holds(results[0], [site.node]).any(-1))) is not None:
                 self.uses[site] = dict(self._uses(now, site, results[0], index))
@@ -138,25 +136,16 @@ class TrailFinder(GraphBuilder):
                         yield factor, use(role, index[2], byte, own(marks)[index[2], byte])
             return
         sums = split(own(made), operand_type(now.op, "d").size)[None, None, ..., 0]
-        *stack, row, column = np.argwhere(_holds(to_matrix(sums, operand_fragment(now.step, "d"))[0, 0], [site.node]))[
-            0
-        ]
+        sums = to_matrix(sums, operand_fragment(now.step, "d"))[0, 0]
+        *stack, row, column = np.argwhere(_holds(sums, [site.node]))[0]
         for role, factor, at in zip("ab", site.factors, ((row, site.k), (site.k, column)), strict=True):
             fragment, size = operand_fragment(now.step, role), operand_type(now.op, role).size
             if size and not (role == "a" and now.op.sp):
                 holder = first_holders(fragment).reshape(fragment.shape)[(*stack, *at)]
                 lane, slot = divmod(int(holder), fragment.slots)
-                mark = own(operand_bytes(now, role)[0])[lane, slot * size]
+                mark = own(operand_bytes(now, role)[0])[lane, slot * size] * (factor != ZERO)
                 in_registers = now.role(role).count is not None
-                yield (
-                    factor,
-                    use(
-                        role,
-                        lane if in_registers else index[2],
-                        slot * size if in_registers else -1,
-                        mark * (factor != ZERO),
-                    ),
-                )
+                yield factor, use(role, lane, slot * size, mark) if in_registers else use(role, index[2], -1, mark)
 
 
 class _LastStore(Observer):

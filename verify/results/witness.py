@@ -23,15 +23,8 @@ from .reading import limits
 from .sides import Side
 
 _SIZES = np.array([0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5, 1.75])  # which every format holds exactly
-_STYLES = (
-    (1, True),
-    (1, False),
-    (0.125, True),
-    (8, True),
-    (2.0**-8, True),
-    (1024, True),
-    (2.0**17, True),
-)  # a scale; whether signed
+# Of random inputs: a scale, and whether they have signs.
+_STYLES = ((1, True), (1, False), (0.125, True), (0.125, False), *((2.0**power, True) for power in (3, -8, 10, 17)))
 _MARGIN = 8  # times the estimate of what rounding does
 _MOST_TRIALS = 400  # of smaller supports
 _COARSEST_SUM = TYPES["f16"].fraction_bits  # tf32, the approximate instructions and fp8's sums are as fine or finer
@@ -166,7 +159,7 @@ class WitnessSearch:
         valuation, rounding = Valuation(self.graph, self.nodes[:, places]), self._rounding()
         known = (self.nodes[1, places] >= 0).astype(int), np.arange(len(places))
         is_whole = all(side.followed for side in self.sides if side.inputs)  # or else integers may be addresses
-        styles = _STYLES[:2] if rounding > DOUBLE else _STYLES[:4]
+        styles = _STYLES[:4] if rounding > DOUBLE else _STYLES[:5]
         for values in self.samples(styles, keeps_integers=not is_whole) if len(places) else ():
             expected, errors = self._valued(valuation, places, values, rounding)
             with contextlib.suppress(RunError), np.errstate(invalid="ignore"):

@@ -145,3 +145,9 @@ def test_a_claim_that_is_no_number_is_unknown():
 def test_bytes_of_another_type_are_unknown_with_the_store():
     proof = lw.prove_equivalent(doubling(np.int32), doubling(np.int32))
     assert proof.verdict == "unknown" and "type f32" in proof.detail and "stored at PTX line" in proof.detail
+
+
+def test_empty_and_scalar_buffers():
+    launch = named("st.global.f32 [%a1], 0f40000000;", none=np.zeros(0), one=np.zeros((), np.float32))
+    assert lw.prove_result(launch, "one = 2 + none.sum(); none = none * 3")
+    assert "one[()] has" in lw.prove_result(launch, "one = 3").detail
