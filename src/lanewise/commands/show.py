@@ -30,7 +30,7 @@ def show(
     cta: Annotated[str | None, option("The CTA of those operands.", "X[,Y[,Z]]")] = None,
     ptx_line: Annotated[int | None, option("Their instruction. By default, the first that is wrong.", "N")] = None,
     against: Annotated[str | None, option("Compare a launch with this, not its recording.", "gpu|ARCH")] = None,
-    arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "ARCH")] = None,
+    arch: Annotated[str | None, option("The card to model, for a launch or a copy.", "CARD")] = None,
 ) -> None:
     """Draw fragments, a layout, banks, a copy, a launch's operands, or how it differs from its recording."""
     from rich.console import Console
