@@ -84,6 +84,6 @@ class Execution:
     @property
     def payload(self) -> str | None:
         """The operand that a store or an atomic takes to memory: its one vector."""
-        if self.step.effects.modes.isdisjoint(("write", "update")):
+        if self.step.effects.copies or self.step.effects.modes.isdisjoint(("write", "update")):
             return None
         return next((role.name for role in self.step.form.sources if role.count and not role.mark), None)

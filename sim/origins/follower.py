@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache, partial
 
 import numpy as np
@@ -306,10 +307,22 @@ class Follower(Observer):
         if key not in self._pages:
             if region in grid.staged:
                 self._pages[key] = self.allocations[grid.staged.index(region)]
+            elif region.space == "const":
+                self._pages[key] = MarkedPages(partial(self._constant_marks, grid.program.addresses.bank))
             else:
                 fill = 0 if key is region else opaque(UNDEFINED)
                 self._pages[key] = MarkedPages(lambda offsets: np.full(offsets.shape, fill, np.int64))
         return self._pages[key], places
+
+    def _constant_marks(self, bank: Mapping[str, int], offsets: Array) -> Array:
+        """Constant memory has a copy of each buffer that is one of the module's constants."""
+        marks = np.zeros(offsets.shape, np.int64)
+        for name in bank.keys() & set(self.inputs.launch.variables):
+            allocation, places = self.inputs.places(name)
+            own, places = offsets - bank[name], places.reshape(-1)
+            is_inside = (own >= 0) & (own < places.size)
+            marks[is_inside] = self.inputs.marks(allocation, places[own[is_inside]])
+        return marks
 
     def read(self, batch: Batch, span: Span, size: int) -> Array:
         """The marks of `size` bytes from each offset."""
@@ -364,8 +377,8 @@ class Follower(Observer):
     def read_map(self, now: Execution, lanes: Lanes, descriptors: Fetched) -> None:
         assert descriptors.bits is not None
         maps = np.full((len(lanes.ctas), DESCRIPTOR.itemsize), descriptors.bits.max((1, 2))).view(DESCRIPTOR)
-        for cta, code in zip(lanes.ctas.tolist(), maps["elemtype"][:, 0].tolist(), strict=True):
-            now.map_elements[cta] = ELEMENTS[code % len(ELEMENTS)]
+        for cta, fields in zip(lanes.ctas.tolist(), maps[:, 0], strict=True):
+            now.map_elements[cta] = "tf32" if fields["is_tf32"] else ELEMENTS[fields["elemtype"] % len(ELEMENTS)]
 
     def _loaded(self, now: Execution) -> Array:
         if now.step.effects.accesses[0].is_row:

@@ -163,6 +163,10 @@ class GraphBuilder(Follower):
             if not (name == now.payload or is_matrix or (is_exchanged and step.writes)):
                 self._stop(now.lanes, marks, "an address" if role.mark == "[" else f"the operand `{name}`")
 
+    def advise(self, lanes: Lanes, kind: str, text: str) -> None:
+        if kind == "miscompiled":  # so the instruction does not mean what it says
+            raise Unfollowable(f"{text}{lanes.whereabouts()}")
+
     def read_map(self, now: Execution, lanes: Lanes, descriptors: Fetched) -> None:
         self._stop(lanes, descriptors.marks.max((1, 2), keepdims=True), "a tensor map")
         super().read_map(now, lanes, descriptors)

@@ -87,6 +87,12 @@ def _names(fixed: str | Iterable[str], *launches: Launch) -> list[str]:
     return names
 
 
+def _has_other_variables(launch: Launch, arch: str) -> bool:
+    """Whether the kernel uses any that are not among the launch's buffers."""
+    addresses = Plan.of(launch, arch).program().addresses
+    return any(placed.name not in launch.variables for placed in (*addresses.globals, *addresses.constants))
+
+
 def _check_alike(name: str, one: Array, other: Array, is_fixed: bool) -> None:
     are_floats = all(element_of(array.dtype).kind == "float" for array in (one, other))
     if one.shape != other.shape or not (one.dtype == other.dtype or (are_floats and not is_fixed)):
@@ -180,6 +186,8 @@ class Comparison:
         assumptions += [text.format(line) for text, line in self.graph.left_out.items()]
         assumptions += ["these shapes, strides, scalars and grid" + "".join(f", and this {x}" for x in self.fixed)]
         assumptions += ["that the check, which is clean, would be so under any schedule"]
+        if any(side.inputs and _has_other_variables(side.inputs.launch, self.arch) for side in self.sides):
+            assumptions.append("that the module's variables start from their initialisers, or from 0")
         if is_rounded:
             assumptions.append("that what is computed from constants alone is rounded as in the simulator")
         if len(self.granted[0].nodes):

@@ -16,7 +16,7 @@ from . import nodes as n
 from .graph import Graph
 from .running import plan_of
 from .sides import Side, input_name
-from .terms import Discrepancy, Expander, Monomial, Multiplication, TooManyTerms
+from .terms import Discrepancy, Expander, Monomial, Multiplication, Polynomial, TooManyTerms
 from .trails import Hop, TrailFinder
 from .witness import Witness
 
@@ -66,8 +66,11 @@ class Refutation:
 
     def supports(self) -> list[Monomial]:
         """Sets of inputs that may show the difference by themselves."""
-        terms = [term for term in (self.missing, self.foreign) if term is not None]
-        return [term for term in terms if all(factor < self.expander.first for factor in term)]
+        inside = (
+            self.expander.factors(Polynomial({term: 1})) for term in (self.missing, self.foreign) if term is not None
+        )
+        found = (tuple(factor for factor in factors if factor < self.expander.first) for factors in inside)
+        return [support for support in found if len(support) <= _MOST_INPUTS]
 
     def terms(self) -> Iterator[str]:
         found, name = self.discrepancy, self.sides[0].name(self.place)

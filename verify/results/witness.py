@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from lanewise.specs.types import TYPES
 
 from .doubles import DOUBLE, Valuation
 from .graph import Graph
+from .nodes import INPUT
 from .reading import limits
 from .sides import Side
 
@@ -42,6 +44,7 @@ class WitnessSearch:
         self.graph, self.sides, self.arch = graph, sides, arch
         self.nodes = np.stack([side.nodes for side in sides])
         self.inputs = [side.inputs for side in sides if side.inputs]
+        self._is_input = graph.kind(np.arange(max(inputs.end for inputs in self.inputs))) == INPUT
         arrays = [[inputs.launch.buffers[name] for inputs in self.inputs] for name in sides[0].buffers]
         counts, elements = (
             [group[0].size for group in arrays],
@@ -57,7 +60,7 @@ class WitnessSearch:
     def samples(self, styles: Sequence[tuple[float, bool]] = _STYLES, keeps_integers: bool = False) -> Iterator[Array]:
         random = np.random.default_rng(0)  # what is found is checked, so nothing rests on these
         for scale, is_signed in styles:
-            count = max(inputs.end for inputs in self.inputs)
+            count = len(self._is_input)
             signs = random.choice((-1, 1), count) if is_signed else 1
             reals, shares = random.choice(_SIZES, count) * signs * scale, random.random(count)
             values = np.zeros(count)
@@ -76,6 +79,10 @@ class WitnessSearch:
                         least, most = max(low, -reach * is_signed), min(high, reach - 1)
                         values[numbers] = np.floor(least + shares[numbers] * (most - least + 1))
             yield values
+
+    def _held(self, values: Array) -> Array:
+        """The nearest that the inputs' types have."""
+        return np.clip(values, *self.graph.bounds(np.arange(len(values)))) * self._is_input + 0.0
 
     def _valued(
         self, valuation: Valuation, places: Array, values: Array, rounding: float = DOUBLE
@@ -99,12 +106,14 @@ class WitnessSearch:
             return np.where(np.isinf(gap), 1.0, np.where(is_clear, gap / size, 0))
 
     def differences(self, places: Array) -> Iterator[tuple[int, Array]]:
-        """Of these places, where both sides are followed: one at which they differ over the reals, with the inputs."""
+        """Of these places, where both sides are followed: some at which they may differ, with inputs to try."""
         valuation = Valuation(self.graph, self.nodes[:, places])
         for values in self.samples():
             if (gaps := self._gaps(valuation, places, values)).any():
                 for choice in dict.fromkeys((int((gaps > 0).argmax()), int(gaps.argmax()))):
                     yield int(places[choice]), values
+        # A maximum of many seldom shows its fault by chance, but its terms may say how to; or it may start from 0.
+        yield int(places[0]), self._held(-np.ones(len(self._is_input)))
 
     def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
         """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
@@ -112,10 +121,11 @@ class WitnessSearch:
         valuation = Valuation(self.graph, self.nodes[:, places])
 
         def candidates() -> Iterator[Array]:
-            for ones in suggested:
-                yield 1.0 * np.isin(np.arange(len(values)), ones)
-            yield self._shrunk(valuation, places, values)
-            yield values
+            for sign, ones in itertools.product((1, -1), suggested):
+                yield self._held(sign * np.isin(np.arange(len(values)), ones))
+            if self._gaps(valuation, places, values)[0]:
+                yield self._shrunk(valuation, places, values)
+                yield values
 
         for candidate in candidates():
             if self._gaps(valuation, places, candidate)[0]:

@@ -310,6 +310,22 @@ def test_a_maximum_is_of_a_set():
     )
 
 
+@pytest.mark.parametrize(
+    ("start", "step", "claim"),
+    [
+        ("0fFF800000", "max", "out = x[:, :-1].max(1)"),
+        ("0f7F800000", "min", "out = x[:, :-1].min(1)"),
+        ("0f00000000", "max", "out = x.max(1)"),
+    ],
+)
+def test_a_fault_in_a_long_maximum_is_shown_although_random_inputs_miss_it(start, step, claim):
+    body = f"mov.f32 %r1, {start};" + "".join(
+        f"ld.global.f32 %r2, [%a0+{4 * i}]; {step}.f32 %r1, %r1, %r2;" for i in range(200)
+    )
+    launch = named(body + "st.global.f32 [%a1], %r1;", x=np.zeros((1, 200), np.float32), out=np.zeros(1, np.float32))
+    assert_shown(lw.prove_result(launch, claim), claim)
+
+
 def test_a_softmax_whose_lanes_subtract_different_maxima_is_refuted():
     def softmax(steps):
         body = "mov.b32 %r3, %r1;" + "".join(
@@ -352,6 +368,25 @@ def test_data_passes_through_calls_local_memory_and_shuffles_that_meet():
     assert lw.prove_result(over(apart, template=PAIR), "out = np.concatenate([y[16:], x[:16]])")
     assert lw.prove_result(over("redux.sync.min.s32 %r1, %r1, -1;", np.int32), "out = x.min()")
     assert lw.prove_result(over("redux.sync.add.s32 %r1, %r1, -1;", np.int32), "out = x.sum()")
+
+
+@pytest.mark.parametrize("space", ["const", "global"])
+def test_a_variable_that_is_a_buffer_is_an_input(space):
+    middle = f"ld.{space}.f32 %r2, [taps+4]; mul.f32 %r1, %r1, %r2;"
+    plain = over(middle, module=f".{space} .u32 first; .{space} .f32 taps[2] = {{1.0, 2.0}};")
+    assert "start from their initialisers" in str(proof := lw.prove_result(plain, "out = 2 * x")) and proof
+    launch = lw.Launch(plain.kernel, 1, 32, plain.args, buffers=plain.buffers, variables={"taps": np.float32([1, 2])})
+    assert lw.prove_result(launch, "out = taps[1] * x")
+    assert_shown(lw.prove_result(launch, "out = 2 * x"), "out = 2 * x")
+
+
+def test_an_atomic_that_ptxas_gets_wrong_is_not_followed():
+    body = "mov.u32 %r2, cell; mapa.shared::cluster.u32 %r2, %r2, 0; st.shared.b32 [cell], 0;"
+    meet = "barrier.cluster.arrive; barrier.cluster.wait;"
+    body += f"{meet}\nred.shared::cluster.add.noftz.f16x2 [%r2], %r1;\n{meet} ld.shared.b32 %r1, [cell];"
+    launch = over(body, np.float16, count=128, grid=2, cluster=2, module=SHARED)
+    proof = lw.prove_result(launch, "out[:64] = np.tile(x.reshape(-1, 2).sum(0), 32); out[64:] = 0")
+    assert not proof and "as one integer" in proof.detail
 
 
 def test_the_launch_is_left_alone():
