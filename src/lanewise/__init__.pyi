@@ -96,3 +96,4 @@ from .verify.launches.prove import prove_launch as prove_launch
 from .verify.layouts.descriptors import prove_descriptor as prove_descriptor
 from .verify.layouts.prove import prove_layout as prove_layout
 from .verify.proof import Proof as Proof
+from .verify.results.prove import prove_equivalent as prove_equivalent, prove_result as prove_result
