@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 def install(installation: Installation) -> None:
+    from lanewise.backend.triton.compiled import key_cache_by_file
+
     class InstalledDriver(SimulatedDriver):
         def __init__(self) -> None:
             super().__init__(installation)
@@ -38,6 +40,7 @@ def install(installation: Installation) -> None:
     backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=InstalledDriver)
     triton.runtime.driver._default = triton.runtime.driver._active = None
     triton_timing.install(installation)
+    key_cache_by_file()
     load = CompiledKernel._init_handles
 
     @functools.wraps(load)

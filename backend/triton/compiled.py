@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import linecache
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -49,6 +50,20 @@ def source_of(src: Any) -> str | None:
     """The text of the file that a kernel was written in."""
     code = getattr(getattr(getattr(src, "fn", None), "fn", None), "__code__", None)
     return "".join(linecache.getlines(code.co_filename)) or None if code else None
+
+
+def key_cache_by_file() -> Callable[[], None]:
+    """Triton's cache knows a kernel by its text, so PTX from it can name the file of another checkout. This adds the
+    file to the key, and returns what undoes that."""
+    from triton.compiler import ASTSource
+
+    plain = ASTSource.hash
+
+    def with_file(src: Any) -> str:
+        return hashlib.sha256(f"{plain(src)} {src.fn.fn.__code__.co_filename!a}".encode()).hexdigest()
+
+    ASTSource.hash = with_file
+    return lambda: setattr(ASTSource, "hash", plain)
 
 
 def fuses(metadata: Any) -> bool:

@@ -21,7 +21,7 @@ from lanewise.specs.architectures import ARCHITECTURES, WARP_SIZE, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from lanewise.specs.host import in_default_mode
 
-from .compiled import launch_of, require_supported, source_of
+from .compiled import key_cache_by_file, launch_of, require_supported, source_of
 
 _SKIPPED_BY_AUTOTUNING = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 _lock = threading.Lock()
@@ -88,9 +88,11 @@ def _targeting(number: int) -> Iterator[None]:
             get_current_stream=lambda device: None,
         )
     )
+    restore_keys = key_cache_by_file()
     try:
         yield
     finally:
+        restore_keys()
         driver.set_active(earlier)
 
 
