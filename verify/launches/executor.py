@@ -111,7 +111,7 @@ class SymbolicExecutor:
             id(each.instruction): each for each in decoded if named_accesses(each) or ruled_roles(each)
         }
         order = nest([block.successors for block in found])
-        return _Body(function, found, order, relevant_registers(instructions, self.code))
+        return _Body(function, found, order, relevant_registers(function, instructions, self.code))
 
     def walk(self) -> None:
         self._function(self._bodies[self.world.kernel.name], State(self.world.condition))

@@ -116,10 +116,10 @@ def _as_moves(decoded: Decoded, sizes: Mapping[str, int]) -> list[Instruction]:
     return moves
 
 
-def relevant_registers(instructions: Sequence[Instruction], code: Code) -> set[Register]:
-    """Those that an address, a branch or a call may depend on. The rest, such as all the data, need no terms."""
+def relevant_registers(function: Function, instructions: Sequence[Instruction], code: Code) -> set[Register]:
+    """Those that an address, a branch, a call or a return may depend on. The rest, such as all data, need no terms."""
     sources: dict[Register, list[Register]] = {}
-    wanted: list[Register] = []
+    wanted = [result for result in function.results if isinstance(result, Register)]
     for instruction in instructions:
         decoded = code.get(id(instruction))
         in_memory = decoded is not None and bool(named_accesses(decoded))
@@ -130,6 +130,8 @@ def relevant_registers(instructions: Sequence[Instruction], code: Code) -> set[R
             roles = (*steering_roles(decoded), *ruled_roles(decoded))
             steering = (instruction.guard, *(decoded.operands[role] for role in roles))
             wanted += [leaf for operand in steering for leaf in leaves(operand) if isinstance(leaf, Register)]
+        elif instruction.opcode == "shfl":  # whose guard says which lanes stay together
+            wanted += [leaf for leaf in leaves(instruction.guard) if isinstance(leaf, Register)]
         elif ends_block(instruction) or (decoded and (decoded.effects.control is Control.CALL or stops(decoded))):
             wanted += reads(instruction)
     return set(reachable(wanted, lambda register: sources.get(register, ())))

@@ -142,3 +142,17 @@ def test_a_counter_that_is_not_summarised_keeps_its_alignment():
     ld.global.u32 %r2, [%d0]; mad.lo.u32 %r0, %r2, {}, %r0; setp.ne.u32 %p0, %r2, 0; @%p0 bra L;"""
     assert lw.prove_launch(snippet(body.format(12), words(33)))
     assert not lw.prove_launch(snippet(body.format(6), words(33)))
+
+
+def test_a_result_in_a_register_is_the_last_value_written_to_it():
+    module = """.func (.reg .b32 y) zero() { .reg .pred q; mov.u32 y, 0; setp.eq.u32 q, y, 1; @q exit; ret; }
+    .func (.reg .b32 y) seven() { call (y), zero, (); add.u32 y, y, 7; ret; }"""
+    launches = (snippet(f"call (%r0), seven, (); {STORE}", words(n), module=module) for n in (8, 7))
+    assert [lw.prove_launch(launch).verdict for launch in launches] == ["proved", "refuted"]
+
+
+def test_a_shuffles_guard_is_the_last_value_written_to_it():
+    module = ".func (.reg .pred q) yes() { mov.pred q, 1; @!q exit; ret; }"
+    body = f"""call (%p0), yes, (); setp.eq.u32 %p0, %t, 3; @%p0 shfl.sync.idx.b32 %r1, 1000, 3, 31, -1;
+    shr.u32 %r0, %t, 5; shfl.sync.idx.b32 %r0, %r0, 3, 31, -1; {STORE}"""
+    assert lw.prove_launch(snippet(body, words(1), module=module)).verdict == "unknown"
