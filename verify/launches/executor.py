@@ -11,7 +11,7 @@ from functools import partial
 from lanewise.ptx.calls import Call
 from lanewise.ptx.flow import BasicBlock, Loop, blocks, ends_block, leaves, nest, writes
 from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
-from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, window_start
+from lanewise.sim.address_map import RANK_SHIFT, WINDOWS
 from lanewise.sim.isa.decoded import Decoded, decode_function
 from lanewise.sim.isa.effects import Control
 from lanewise.specs.architectures import WARP_SIZE
@@ -309,6 +309,10 @@ class SymbolicExecutor:
             return {found[1]: 1}
         return state.provenance.get(operand, NOWHERE) if isinstance(operand, Register) else NOWHERE
 
+    def _space(self, named: str) -> str:
+        """A callee's parameters are in local memory."""
+        return "local" if named in ("param", "param::func") and not self._stack[-1].function.is_entry else named
+
     def _guard(self, instruction: Instruction, state: State) -> Value:
         return 1 if instruction.guard is None else self._read(instruction.guard, state)
 
@@ -394,9 +398,9 @@ class SymbolicExecutor:
         instruction = decoded.instruction
         items, operand = list(leaves(instruction.operands[0])), instruction.operands[1]
         assert isinstance(operand, Address)
-        type, space = decoded.op.type, decoded.op.space or ""
+        type, space = decoded.op.type, self._space(decoded.op.space or "")
         address = address_of(operand, lambda base: self._read(base, state))
-        start = address if space.startswith("param") else address - window_start("param") if not space else None
+        start = address if space.startswith("param") else address - self.world.generic("param") if not space else None
         values, provenance = {}, {}
         for i, register in enumerate(items):
             if isinstance(register, Register):
@@ -415,8 +419,8 @@ class SymbolicExecutor:
         if space not in WINDOWS:
             return value
         if decoded.op.to:
-            return value - window_start(space)
-        return window_start(space) + unsigned(value, decoded.op.type.bits)
+            return value - self.world.generic(space)
+        return self.world.generic(space) + unsigned(value, decoded.op.type.bits)
 
     def _broadcast(self, decoded: Decoded, state: State, kept: Provenance) -> tuple[Value, Provenance] | None:
         """shfl.sync.idx across the whole warp, from a lane that is sure to be at the same instruction."""
@@ -459,7 +463,7 @@ class SymbolicExecutor:
             provenance = self._provenance(footprint.pointer, state)
             if not footprint.space and isinstance(footprint.pointer, Symbol) and provenance:
                 footprint = replace(footprint, space=next(iter(provenance)).space)
-            touched.append((footprint, provenance))
+            touched.append((replace(footprint, space=self._space(footprint.space)), provenance))
         loops = tuple(iteration for iteration in self._loops if iteration is not None)
         functions = tuple(body.function.name for body in self._stack)
         self.visits[id(instruction)].append(Visit(reached, loops, functions, tuple(touched), tuple(demands)))

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from lanewise.ptx.ir import Address, Operand, Register, Symbol
+from lanewise.ptx.ir import Address, Operand, Register
 from lanewise.ptx.launches.tensor_map import SWIZZLES, TensorMap
-from lanewise.sim.address_map import window_start
 from lanewise.sim.instructions.tensor.descriptors import row_addresses
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.sim.isa.effects import Access
@@ -108,9 +107,7 @@ def _cp_async_source(decoded: Decoded, start: Footprint, read: Read) -> Footprin
 def tensor_map_of(decoded: Decoded, world: SymbolicLaunch, read: Read) -> TensorMap:
     tensor = decoded.operands["tensor"]
     assert isinstance(tensor, Address)
-    address = address_of(tensor, read)
-    is_named = isinstance(tensor.base, Symbol) and any(p.name == tensor.base.name for p in world.kernel.parameters)
-    offset = address if is_named else address - window_start("param")
+    offset = address_of(tensor, read) - world.generic("param")
     if not isinstance(offset, int) or offset not in world.tensor_maps:
         raise NotModelled("the box's size is known only for a tensor map among the parameters")
     if world.tensor_maps[offset].interleave:

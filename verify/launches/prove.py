@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lanewise.ptx.launches.launch import Launch
-from lanewise.sim.address_map import RANK_SHIFT, window_start
+from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
@@ -94,12 +94,9 @@ class _Target:
 
 class _Prover:
     def __init__(self, world: SymbolicLaunch, timeout: float, only: str) -> None:
-        # These load every instruction, which proofs of layouts and copies can do without.
-        from lanewise.sim.plan import Plan
-
+        # This loads every instruction, which proofs of layouts and copies can do without.
         from .search import Search
 
-        Plan.of(world.launch, world.arch.name, [0]).program().require_modelled()
         self.world, self.only = world, only
         self.executor = SymbolicExecutor(world)
         self.search = Search(self.executor, timeout, only)
@@ -225,7 +222,7 @@ class _Prover:
         if place.space == "global":
             offset = signed(address - place.start, 64)
         else:
-            address = unsigned(address, 32) if space else signed(address - window_start(place.space), 64)
+            address = unsigned(address, 32) if space else signed(address - self.world.generic(place.space), 64)
             if place.space == "shared" and self.world.cluster_size > 1:
                 if space not in ("shared", "shared::cta"):
                     exists = all_of(less(-1, address), less(address >> RANK_SHIFT, self.world.cluster_size))

@@ -7,24 +7,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lanewise.ptx.ir import Function, Symbol
 from lanewise.ptx.launches import arrays
 from lanewise.ptx.launches.launch import Launch
-from lanewise.ptx.launches.memory_image import allocations, pack_parameters
+from lanewise.ptx.launches.memory_image import Allocation, pack_parameters
 from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from lanewise.ptx.launches.values import Scratch, Struct
 from lanewise.ptx.limits import MAX_GRID
-from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, AddressMap, align_up, pack
+from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, align_up, generic_start
 from lanewise.specs.architectures import WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.expressions import Expression, names_in
 from lanewise.verify.layouts.prove import read_size
 from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.terms import Value, all_of, bounds, less, unknown, unsigned
+
+if TYPE_CHECKING:
+    from lanewise.sim.engine.grid import Grid
 
 Size = int | str
 
@@ -53,7 +57,13 @@ class SymbolicLaunch:
         timeout: float,
         arch: str,
     ) -> None:
+        # This loads every instruction, which proofs of layouts and copies can do without.
+        from lanewise.sim.plan import Plan
+
         self.launch, self.kernel, self.arch = launch, launch.kernel, architecture(arch)
+        simulated = Plan.of(launch, arch, [0]).machine().grid  # which refuses a launch that the card would
+        simulated.program.require_modelled()
+        self.map = simulated.program.addresses
         self.symbolic = {_parameter(launch, name, which): name for name, which in symbolic.items()}
         if len(self.symbolic) < len(symbolic):
             raise InputError("two symbolic names are given to one parameter")
@@ -71,11 +81,11 @@ class SymbolicLaunch:
         strided = [name for name, array in launch.buffers.items() if array.size and array.nbytes < _span(array)]
         self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
         self._ids()
-        self.map = AddressMap(self.kernel.module, self.kernel.function, self.arch)
         self.places: list[MemoryObject] = []
         self._variables: dict[tuple[str, str], MemoryObject] = {}
-        self._place_variables()
-        self._place_arguments()
+        self._buffers: dict[str, MemoryObject] = {}
+        self._place_arguments(simulated.allocations)
+        self._place_variables(simulated)
 
     def _ids(self) -> None:
         launch = self.launch
@@ -121,43 +131,48 @@ class SymbolicLaunch:
         self.places.append(place)
         return place
 
-    def _place_variables(self) -> None:
+    def _place_variables(self, simulated: Grid) -> None:
         end = LOCAL_START
-        for function in self.map.functions:
-            local = [variable for variable in function.variables if variable.space == "local"]
-            starts, end = pack(local, end)
-            for variable in local:
-                place = MemoryObject(variable.name, "local", starts[variable.name], variable.size, owner=function.name)
-                self._variables[function.name, variable.name] = self._add(place)
+        for routine in simulated.program.routines:  # a frame's place depends on the callers, but not its alignment
+            base, owner = align_up(end, routine.alignment), routine.function.name
+            end = base + routine.frame_bytes
+            for variable in (variable for variable in routine.locals if variable.space == "local"):
+                place = MemoryObject(variable.name, "local", base + routine.offsets[variable.name], variable.size)
+                self._variables[owner, variable.name] = self._add(replace(place, owner=owner))
+        self._placed: dict[tuple[str, int], MemoryObject] = {}
         for placed in (*self.map.globals, *self.map.constants, *self.map.shared):
             size = self.shared_bytes if placed.is_dynamic else placed.variable.size
             space = placed.variable.space
-            self._add(MemoryObject(placed.variable.name, space, placed.address, size, space != "const"))
+            self._placed[placed.name, placed.address] = (
+                self._buffers[placed.name]
+                if space == "global" and placed.name in self.launch.variables
+                else self._add(MemoryObject(placed.variable.name, space, placed.address, size, space != "const"))
+            )
         if not self.map.shared and bounds(self.shared_bytes)[1]:  # with no variable, a kernel counts from address 0
             self._add(MemoryObject("shared memory", "shared", 0, self.shared_bytes))
-        for parameter, offset in zip(self.kernel.parameters, self.kernel.parameter_offsets, strict=True):
+        for parameter, offset in zip(self.kernel.parameters, self.map.parameters, strict=True):
             place = MemoryObject(parameter.name, "param", offset, parameter.size, writable=False)
             self._variables[self.kernel.name, parameter.name] = self._add(place)
 
-    def _place_arguments(self) -> None:
-        launch = self.launch
-        found = allocations(launch)
+    def _place_arguments(self, found: list[Allocation]) -> None:
+        launch, buffers = self.launch, self._buffers
         starts = self.map.place(found)
         if strays := [name for name in self.sizes if name not in launch.buffers]:
             raise InputError(f"the launch has no buffer {strays[0]!r}; it has {', '.join(launch.buffers) or 'none'}")
-        buffers: dict[str, MemoryObject] = {}
-        self._buffers = buffers
+        if fixed := [name for name in self.sizes if name in launch.variables]:
+            raise InputError(f"{fixed[0]} is a variable of the module, so its size is fixed")
         for allocation, start in zip(found, starts, strict=True):
             for name, offset, nbytes in allocation.views:
                 if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
                     raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
                 size = self.sizes.get(name, nbytes)
                 buffers[name] = self._add(MemoryObject(name, "global", start + offset, size, allocation.writable))
-        self._packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
+        packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
+        self._packed = self.map.padded(self.kernel, packed)
         self._pointers: dict[int, MemoryObject] = {}
         self.tensor_maps: dict[int, TensorMap] = {}
         scratch = iter(buffers[allocation.name] for allocation in found if allocation.is_scratch)
-        for offset, argument in zip(self.kernel.parameter_offsets, launch.args, strict=True):
+        for offset, argument in zip(self.map.parameters, launch.args, strict=True):
             if isinstance(argument, np.ndarray):
                 self._pointers[offset] = buffers[launch.name_of(argument)]
             elif isinstance(argument, Scratch):
@@ -167,6 +182,10 @@ class SymbolicLaunch:
             elif isinstance(argument, Struct):
                 self._pointers |= {offset + at: buffers[launch.name_of(a)] for at, a in argument.pointers.items()}
                 self.tensor_maps |= {offset + at: found_map for at, found_map in argument.tensor_maps.items()}
+
+    def generic(self, space: str) -> int:
+        """The generic address of address 0 of a state space."""
+        return generic_start(space, self.arch)
 
     def buffer_of(self, tensor_map: TensorMap) -> MemoryObject:
         return self._buffers[self.launch.name_of(tensor_map.array)]
@@ -180,7 +199,7 @@ class SymbolicLaunch:
         """A variable's address in its own state space."""
         place = self._variables.get((function.name, symbol.name))
         if place is None and (placed := self.map.find(function.name, symbol.name)):
-            place = next(p for p in self.places if (p.name, p.start) == (symbol.name, placed.address))
+            place = self._placed[placed.name, placed.address]
         if place is None:
             return None
         rank = self.rank << RANK_SHIFT if place.space == "shared" else 0
@@ -194,7 +213,7 @@ class SymbolicLaunch:
         data = bytearray(self._packed[offset : offset + size])
         value: Value = 0
         for index, name in self.symbolic.items():
-            start, length = self.kernel.parameter_offsets[index] - offset, self.kernel.parameters[index].size
+            start, length = self.map.parameters[index] - offset, self.kernel.parameters[index].size
             if (start, length) == (0, size):
                 return self.assumptions.values[name], None
             if -length < start < size:

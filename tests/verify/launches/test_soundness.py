@@ -156,3 +156,55 @@ def test_a_shuffles_guard_is_the_last_value_written_to_it():
     body = f"""call (%p0), yes, (); setp.eq.u32 %p0, %t, 3; @%p0 shfl.sync.idx.b32 %r1, 1000, 3, 31, -1;
     shr.u32 %r0, %t, 5; shfl.sync.idx.b32 %r0, %r0, 3, 31, -1; {STORE}"""
     assert lw.prove_launch(snippet(body, words(1), module=module)).verdict == "unknown"
+
+
+def entry(parameters, body, *args, module="", **options):
+    text = f""".version 8.4\n.target sm_90a\n.address_size 64\n{module}
+    .entry k({parameters}) {{ .reg .b64 %d<2>; .reg .b32 %r; {body} }}"""
+    return lw.Launch(lw.load_ptx(text), 1, 1, args, **options)
+
+
+def agreed(launch):
+    """The verdict, which must be the checker's too."""
+    proof, kinds = lw.prove_launch(launch), {finding.kind for finding in lw.check(launch).findings}
+    assert proof.verdict == ("refuted" if kinds & {"out-of-bounds", "misaligned", "invalid-operand"} else "proved")
+    return proof.verdict
+
+
+@pytest.mark.parametrize(
+    ("before", "alignment", "verdict"), [(64, 8, "refuted"), (48, 8, "proved"), (8, 64, "proved"), (64, 64, "proved")]
+)
+def test_a_tensor_map_is_aligned_where_the_card_puts_the_parameters(before, alignment, verdict):
+    body = """.shared .align 128 .b8 tile[32]; mov.u64 %d0, map; cvta.param.u64 %d0, %d0;
+    cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%d0, {0}], [tile];"""
+    parameters = f".param .b8 first[{before}], .param .align {alignment} .b8 map[128]"
+    assert agreed(entry(parameters, body, bytes(before), lw.TensorMap(words(8), (8,)))) == verdict
+
+
+@pytest.mark.parametrize(("size", "verdict"), [(4, "refuted"), (16, "proved")])
+def test_a_local_variable_lies_where_the_simulator_puts_it(size, verdict):
+    body = f".param .align 4 .b8 x[{size}]; .local .align 4 .b32 own[4]; st.local.v4.u32 [own], {{0, 0, 0, 0}};"
+    assert agreed(entry("", body)) == verdict
+
+
+def test_a_callee_cannot_read_the_kernels_parameters_as_its_own():
+    module = ".func f(.reg .b64 at) { .reg .b32 v; ld.param.u32 v, [at]; ret; }"
+    assert agreed(entry(".param .u32 n", "mov.u64 %d0, n; call f, (%d0);", 1, module=module)) == "refuted"
+
+
+@pytest.mark.parametrize(("array", "verdict"), [(words(4), "proved"), (np.frombuffer(bytes(16), "u4"), "refuted")])
+def test_a_variable_is_the_array_that_is_given_for_it(array, verdict):
+    launch = entry("", "st.global.u32 [v+12], 0;", module=".global .b32 v[4];", variables={"v": array})
+    assert agreed(launch) == verdict
+    with pytest.raises(lw.LanewiseError, match="size is fixed"):
+        lw.prove_launch(launch, sizes={"v": 4})
+
+
+@pytest.mark.parametrize(
+    ("options", "says"), [({"shared_bytes": 200_000}, "bytes of shared memory"), ({"cluster": 2}, "cluster")]
+)
+def test_a_launch_that_the_card_refuses_gets_no_verdict(options, says):
+    launch = snippet("st.global.u32 [%w0], 0;", words(64), grid=2, target="sm_80", **options)
+    assert lw.prove_launch(launch)
+    with pytest.raises(lw.LanewiseError, match=says):
+        lw.prove_launch(launch, arch="sm_80")
