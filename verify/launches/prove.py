@@ -228,7 +228,7 @@ class _Prover:
                     exists = all_of(less(-1, address), less(address >> RANK_SHIFT, self.world.cluster_size))
                 address = unsigned(address, RANK_SHIFT)
             offset = address - place.start
-        return _Target(place, meant, offset, all_of(exists, _within(offset, footprint, place)))
+        return _Target(place, meant, offset, all_of(exists, place.holds(offset, footprint.size)))
 
     def _in_bounds(
         self, decoded: Decoded, visit: Visit, footprint: Footprint, provenance: Provenance, targets: list[_Target]
@@ -248,6 +248,8 @@ class _Prover:
             place, why = target.place, f"has {evaluate(target.place.size, point)} bytes"
             if hit:
                 why = forbidden(footprint.access, place) or f"is not a multiple of {footprint.alignment}"
+            elif place.steps and evaluate(place.spans(target.offset, footprint.size), point):
+                why = "reaches between its elements"
             where = f"byte {evaluate(target.offset, point)} of {place.name}, which {why}"
             unseen = self._unseen(footprint, place, point) if not hit and place in provenance else ""
         story = f"touches {evaluate(footprint.size, point)} bytes at {where}"
@@ -279,7 +281,7 @@ class _Prover:
                 continue
             offset = target.offset + scale * (cut.meant - cut.number)
             moved = all_of(less(cut.number, cut.meant), less(target.offset, offset))
-            wrong = all_of(target.meant, target.inside, moved, _within(offset, footprint, target.place))
+            wrong = all_of(target.meant, target.inside, moved, target.place.holds(offset, footprint.size))
             answer: Point | Answer = self.search.counterexample(visit.reached, wrong)
             if isinstance(point := answer, dict):
                 at, meant = (evaluate(value, point) for value in (target.offset, offset))
@@ -293,7 +295,3 @@ class _Prover:
             if answer is not None:
                 self.omitted[f"whether the index at PTX line {decoded.instruction.line} overflows"] = None
         return None
-
-
-def _within(offset: Value, footprint: Footprint, place: MemoryObject) -> Value:
-    return all_of(less(-1, offset), less(offset + footprint.size, place.size + 1))

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lanewise.ptx.ir import Function, Symbol
-from lanewise.ptx.launches import arrays
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import Allocation, pack_parameters
 from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES, TensorMap
-from lanewise.ptx.launches.values import Scratch, Struct
+from lanewise.ptx.launches.values import Scratch, Struct, arrays_in
 from lanewise.ptx.limits import MAX_GRID
 from lanewise.sim.address_map import LOCAL_START, RANK_SHIFT, align_up, generic_start
 from lanewise.specs.architectures import WARP_SIZE, architecture
@@ -43,6 +42,18 @@ class MemoryObject:
     size: Value
     writable: bool = True
     owner: str = ""  # the function that has to be running for it to exist
+    steps: tuple[tuple[int, int], ...] = ()  # of a strided view: each stride, and the bytes used from a multiple of it
+
+    def spans(self, offset: Value, size: Value) -> Value:
+        return all_of(less(-1, offset), less(offset + size, self.size + 1))
+
+    def holds(self, offset: Value, size: Value) -> Value:
+        """That these bytes are inside it, and not between its elements."""
+        inside = [self.spans(offset, size)]
+        for stride, used in self.steps:
+            offset %= stride
+            inside.append(less(offset + size, used + 1))
+        return all_of(*inside)
 
 
 class SymbolicLaunch:
@@ -78,8 +89,6 @@ class SymbolicLaunch:
         self.sizes = {name: self.assumptions.term(length) for name, length in lengths.items()}
         self.shared_bytes = self.assumptions.term(dynamic)
         self.statements = (*self.assumptions.statements, *_said(extents, lengths))
-        strided = [name for name, array in launch.buffers.items() if array.size and array.nbytes < _span(array)]
-        self.statements += tuple(f"the gaps between the elements of {name} count as inside it" for name in strided)
         self._ids()
         self.places: list[MemoryObject] = []
         self._variables: dict[tuple[str, str], MemoryObject] = {}
@@ -161,12 +170,19 @@ class SymbolicLaunch:
             raise InputError(f"the launch has no buffer {strays[0]!r}; it has {', '.join(launch.buffers) or 'none'}")
         if fixed := [name for name in self.sizes if name in launch.variables]:
             raise InputError(f"{fixed[0]} is a variable of the module, so its size is fixed")
+        passed = {launch.name_of(array) for argument in launch.args for _, array in arrays_in(argument)}
         for allocation, start in zip(found, starts, strict=True):
+            # As in the checker: the launch has all of it as a buffer, and its arguments only point into that.
+            is_owned = any(view.nbytes == allocation.data.size and view.name not in passed for view in allocation.views)
             for name, offset, nbytes in allocation.views:
                 if name in self.sizes and (len(allocation.views) > 1 or not launch.buffers[name].flags.c_contiguous):
                     raise InputError(f"{name} is strided or shares memory with another buffer, so its size is fixed")
-                size = self.sizes.get(name, nbytes)
-                buffers[name] = self._add(MemoryObject(name, "global", start + offset, size, allocation.writable))
+                place = MemoryObject(name, "global", start + offset, self.sizes.get(name, nbytes), allocation.writable)
+                if name in launch.buffers and launch.buffers[name].nbytes < nbytes:
+                    place = replace(place, steps=() if is_owned else _steps(launch.buffers[name]))
+                    if not place.steps:
+                        self.statements += (f"the gaps between the elements of {name} count as inside it",)
+                buffers[name] = self._add(place)
         packed = pack_parameters(launch, found, starts, lambda *_: bytes(TENSOR_MAP_BYTES))
         self._packed = self.map.padded(self.kernel, packed)
         self._pointers: dict[int, MemoryObject] = {}
@@ -223,9 +239,17 @@ class SymbolicLaunch:
         return value + int.from_bytes(data, "little"), self._pointers.get(offset) if size == 8 else None
 
 
-def _span(array: np.ndarray) -> int:
-    low, high = arrays.bounds(array)
-    return high - low
+def _steps(array: np.ndarray) -> tuple[tuple[int, int], ...]:
+    """From the widest stride in. There are none if its dimensions interleave, as those of no slice do."""
+    steps: list[tuple[int, int]] = []
+    used = array.itemsize
+    for stride, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if s and n > 1):
+        if stride < used:
+            return ()
+        if steps or stride > used:
+            steps.append((stride, used))
+        used += stride * (extent - 1)
+    return tuple(steps[::-1])
 
 
 def _extents(grid: Size | Sequence[Size]) -> list[Size]:

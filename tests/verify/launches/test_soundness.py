@@ -1,5 +1,7 @@
 """Kernels on which a proof of addresses could easily be wrong, each beside its twin."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -208,3 +210,20 @@ def test_a_launch_that_the_card_refuses_gets_no_verdict(options, says):
     assert lw.prove_launch(launch)
     with pytest.raises(lw.LanewiseError, match=says):
         lw.prove_launch(launch, arch="sm_80")
+
+
+def test_a_view_holds_only_its_own_elements():
+    rng, verdicts = random.Random(0), []
+    for _ in range(60):
+        cuts = tuple(slice(rng.randrange(2), rng.choice((3, 4)), rng.choice((1, 1, 2))) for _ in range(3))
+        view = np.flip(words(64).reshape(4, 4, 4)[cuts].transpose(rng.sample(range(3), 3)), rng.randrange(3))
+        element = sum(stride * rng.randrange(extent) for stride, extent in zip(view.strides, view.shape, strict=True))
+        body = f"st.global.u32 [%a0+{element + rng.choice((0, 4, -4, 16))}], 0;"
+        verdicts.append(agreed(snippet(body, view, block=1)))
+    assert min(map(verdicts.count, ("proved", "refuted"))) > 15
+    assert "between its elements" in str(lw.prove_launch(snippet("st.global.u32 [%w0], 0;", words(64)[::2])))
+
+
+def test_gaps_that_no_slice_makes_are_an_assumption():
+    view = np.lib.stride_tricks.as_strided(words(64), (3, 3), (16, 24))
+    assert "gaps between the elements of arg0" in str(lw.prove_launch(snippet("st.global.u32 [%a0], 0;", view)))
