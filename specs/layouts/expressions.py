@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -96,6 +96,15 @@ def names_in(value: Any) -> tuple[str, ...]:
     if not value.operands:
         return (value.operator,)
     return tuple(dict.fromkeys(name for operand in value.operands for name in names_in(operand)))
+
+
+def divisors_in(value: Any) -> Iterator[Expression]:
+    """Those that have unknowns."""
+    if isinstance(value, Expression):
+        for operand in value.operands:
+            yield from divisors_in(operand)
+        if value.operator in ("//", "%") and isinstance(value.operands[1], Expression):
+            yield value.operands[1]
 
 
 def evaluate(value: Any, values: Mapping[str, Any], meanings: Mapping[str, Callable[..., Any]] | None = None) -> Any:

@@ -111,7 +111,8 @@ class NarrowArithmetic:
             return f"{story}\nwiden this multiplication to 64 bits: {kernel.describe(culprit.instruction)}"
         story += f"\nwiden this sum to 64 bits: {kernel.describe(culprit.instruction)}"
         products = [r for r in steps if r.instruction.opcode in _MULTIPLY and isinstance(r.value, Term)]
-        if products:
+        # One that is a small part of the sum is not to blame.
+        if products := [r for r in products if 4 * abs(evaluate(r.value, point)) >= abs(meant)]:
             largest = max(products, key=lambda result: abs(evaluate(result.value, point)))
             story += f"\nand the multiplication that feeds it: {kernel.describe(largest.instruction)}"
         return story

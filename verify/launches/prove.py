@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.isa.decoded import Decoded
@@ -69,14 +71,23 @@ def prove_launch(
 def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:
-        raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
+        raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is out of range")
     prover = _Prover(world, timeout, only)
     parts = prover.parts()
     accesses = f"to {only} memory" if only else f"of {world.kernel.name}"
     claim = f"addresses only: every access {accesses} is aligned and in bounds"
     claim += "".join(f", and {clause}" for clause in prover.also_refuted)
     omitted = [*left_out(prover.executor.code.values()), *prover.omitted]
-    return replace(conjunction(claim, parts, world.statements), notes=(f"not covered: {'; '.join(omitted)}",))
+    proof = conjunction(claim, parts, world.statements)
+    return replace(proof, notes=(*_specialised(world, proof), f"not covered: {'; '.join(omitted)}"))
+
+
+def _specialised(world: SymbolicLaunch, proof: Proof) -> Iterator[str]:
+    """Triton's code for a multiple of 16 is never run with any other value. Only its launches note their parameters."""
+    for index, name in world.symbolic.items() if "parameters" in world.launch.notes else ():
+        given, value = world.launch.args[index], proof.counterexample.get(name)
+        if isinstance(given, np.integer) and isinstance(value, int) and not given % 16 and value % 16:
+            yield f"Triton compiles for any multiple of 16 when {name} is {given}: if it did, assume {name} % 16 == 0"
 
 
 Answer = Proof | Undecided | None  # a refutation, a doubt, or neither

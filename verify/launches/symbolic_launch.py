@@ -24,12 +24,15 @@ from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.expressions import Expression, names_in
 from lanewise.verify.layouts.prove import read_size
 from lanewise.verify.terms.assumptions import Assumptions
-from lanewise.verify.terms.terms import Value, all_of, bounds, less, unknown, unsigned
+from lanewise.verify.terms.solver import find
+from lanewise.verify.terms.terms import Value, all_of, bounds, less, negate, unknown, unsigned
 
 if TYPE_CHECKING:
     from lanewise.sim.engine.grid import Grid
 
 Size = int | str
+
+_SIDE_SECONDS = 0.1  # for a question that only decides whether an assumption is worth stating
 
 
 @dataclass(frozen=True)
@@ -81,22 +84,40 @@ class SymbolicLaunch:
         extents = [read_size(extent) for extent in _extents(launch.grid if grid is None else grid)]
         lengths = {name: read_size(size) for name, size in sizes.items()}
         dynamic = read_size(launch.shared_bytes if shared_bytes is None else shared_bytes)
-        names = [*symbolic, *(name for value in (*extents, *lengths.values(), dynamic) for name in names_in(value))]
+        used = (*extents, *lengths.values(), dynamic)
+        names = [*symbolic, *(name for value in used for name in names_in(value))]
         widths = {name: 8 * self.kernel.parameters[index].size for index, name in self.symbolic.items()}
         ranges = {name: (-(1 << bits - 1), (1 << bits) - 1) for name, bits in widths.items()}
-        self.assumptions = Assumptions(names, assume, timeout, ranges)
+        self.assumptions = Assumptions(names, assume, timeout, ranges, used=used)
         self.grid = [self.assumptions.term(extent) for extent in extents]
         self.sizes = {name: self.assumptions.term(length) for name, length in lengths.items()}
         self.shared_bytes = self.assumptions.term(dynamic)
         self.statements = (*self.assumptions.statements, *_said(extents, lengths))
-        self._ids()
+        self._ids(self._launchable())
         self.places: list[MemoryObject] = []
         self._variables: dict[tuple[str, str], MemoryObject] = {}
         self._buffers: dict[str, MemoryObject] = {}
         self._place_arguments(simulated.allocations)
         self._place_variables(simulated)
 
-    def _ids(self) -> None:
+    def _launchable(self) -> Value:
+        """That there is such a launch. Whatever values of the unknowns this leaves out are stated."""
+        room = self.arch.shared_start + self.arch.shared_bytes - self.map.dynamic_start
+        needs = {
+            f"the grid is at most {MAX_GRID}": all_of(*map(less, self.grid, (most + 1 for most in MAX_GRID))),
+            "the grid is whole clusters": all_of(
+                *(less(extent % side, 1) for extent, side in zip(self.grid, self.launch.cluster, strict=True))
+            ),
+            "no size is negative": all_of(*(less(-1, size) for size in (*self.sizes.values(), self.shared_bytes))),
+            f"at most {max(room, 0)} bytes of dynamic shared memory": less(self.shared_bytes, max(room, 0) + 1),
+        }
+        runs = all_of(self.assumptions.condition, *(less(0, extent) for extent in self.grid))
+        for said, holds in needs.items():
+            if find(all_of(runs, negate(holds)), _SIDE_SECONDS) is not None:
+                self.statements += (said,)
+        return all_of(self.assumptions.condition, *needs.values())
+
+    def _ids(self, launchable: Value) -> None:
         launch = self.launch
         threads = math.prod(launch.block)
         self.lane = unknown("lane", 0, min(threads, WARP_SIZE) - 1)
@@ -108,12 +129,9 @@ class SymbolicLaunch:
         linear = WARP_SIZE * self.warp + self.lane
         x, y, _ = launch.block
         self.condition = all_of(
-            self.assumptions.condition,
+            launchable,
             less(linear, threads),
             *(less(id, extent) for id, extent in zip(self.cta, self.grid, strict=True)),
-            *(less(extent, most + 1) for extent, most in zip(self.grid, MAX_GRID, strict=True)),
-            *(less(extent % side, 1) for extent, side in zip(self.grid, launch.cluster, strict=True)),
-            *(less(-1, size) for size in (*self.sizes.values(), self.shared_bytes)),
         )
         inside = [id % side for id, side in zip(self.cta, launch.cluster, strict=True)]
         self.cluster_size = math.prod(launch.cluster)
@@ -131,6 +149,11 @@ class SymbolicLaunch:
         self.specials: dict[str, Value] = {
             **{f"{name}.{axis}": values[i] for name, values in vectors.items() for i, axis in enumerate("xyz")},
             "%laneid": self.lane,
+            "%lanemask_eq": 1 << self.lane,
+            "%lanemask_lt": (1 << self.lane) - 1,
+            "%lanemask_le": (2 << self.lane) - 1,
+            "%lanemask_ge": (1 << WARP_SIZE) - (1 << self.lane),
+            "%lanemask_gt": (1 << WARP_SIZE) - (2 << self.lane),
             "%cluster_ctarank": self.rank,
             "%cluster_nctarank": self.cluster_size,
             "%dynamic_smem_size": self.shared_bytes,

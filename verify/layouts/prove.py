@@ -46,8 +46,8 @@ def prove_layout(
     first, other = readings[0], None if equals is None else readings[1].layout
     named = first.shape if other is None or other.size != first.layout.size else common_shape(*readings) or first.shape
     limit, extent = (None if size is None else read_size(size) for size in (within, covers))
-    names = [*first.layout.unknowns, *(other.unknowns if other else ()), *names_in(limit), *names_in(extent)]
-    assumptions = Assumptions(names, assume, timeout)
+    used = [*first.layout.amounts, *(other.amounts if other else ()), limit, extent]
+    assumptions = Assumptions([name for value in used for name in names_in(value)], assume, timeout, used=used)
     prover = LayoutProver(first.layout, named if shape is None else first.shape, assumptions, timeout)
     notes = [note for reading in readings for note in reading.notes]
     parts = []

@@ -45,7 +45,7 @@ class Assumptions:
     """A term for each name, and the condition that they satisfy.
 
     A name runs from 0 to 2**31 - 1 unless an assumption states another bound. `ranges` gives, for names that are
-    machine integers, the bounds that no assumption can widen.
+    machine integers, the bounds that no assumption can widen. No divisor is zero, in an assumption or among `used`.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Assumptions:
         timeout: float = DEFAULT_TIMEOUT,
         ranges: Mapping[str, tuple[int, int]] | None = None,
         known: Mapping[str, Value] | None = None,
+        used: Iterable[Any] = (),
     ) -> None:
         if not isinstance(assume, str | Sequence):
             raise InputTypeError("assumptions are text, such as 'pitch % 8 == 0'")
@@ -66,7 +67,7 @@ class Assumptions:
         for name in dict.fromkeys(names):
             low, high, step = _shape(name, facts, (ranges or {}).get(name))
             if -(-low // step) > high // step:
-                raise InputError(f"no value of {name} satisfies the assumptions")
+                raise InputError(f"no value of {name} satisfies the assumptions, which leave it from {low} to {high}")
             self.values[name] = terms.multiple(name, low, high, step)
             unsaid = [f"{name} >= 0"] * (low == DEFAULT_RANGE[0]) + [f"{name} < 2**31"] * (high == DEFAULT_RANGE[1])
             stated += [" and ".join(unsaid)] if unsaid else []
@@ -74,10 +75,14 @@ class Assumptions:
             if strays := [name for name in expressions.names_in(condition) if name not in self.values]:
                 raise InputError(f"the assumption {text!r} names {strays[0]}, which is not an unknown of the claim")
         self.condition = terms.all_of(*map(self.term, conditions))
+        for divisor in (found for value in (*conditions, *used) for found in expressions.divisors_in(value)):
+            if find(terms.all_of(self.condition, zero := terms.equal(self.term(divisor), 0)), timeout) is not None:
+                self.condition = terms.all_of(self.condition, terms.negate(zero))
+                stated.append(f"{divisor} != 0")
         self.statements = (*texts, *stated)
         # Anything follows from a contradiction, so it must not pass for a proof.
         if not isinstance(find(self.condition, timeout), dict):
-            raise InputError(f"no values were found that satisfy all the assumptions: {'; '.join(texts)}")
+            raise InputError(f"no values were found that satisfy all the assumptions: {'; '.join(self.statements)}")
 
     @property
     def unknowns(self) -> list[Term]:

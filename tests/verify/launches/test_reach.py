@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
-from support.snippets import line_of, snippet
+from support.snippets import line_of, snippet, words
 
 ROWS = {"symbolic": {"rows": 1}, "grid": "rows", "sizes": {"arg0": "4 * 4096 * rows"}}
 
@@ -47,6 +47,36 @@ def test_a_counter_that_overflows_late_in_its_loop_is_refuted():
     add.s32 %r0, %r0, 1024; setp.lt.s32 %p0, %r0, %n1; @%p0 bra L;"""
     proof = lw.prove_launch(snippet(body, np.zeros(1, np.uint32), 1), {"n": 1}, sizes={"arg0": "4 * n"})
     assert proof.counterexample["n"] == 2**31 - 1023 and "signed overflow" in str(proof)
+
+
+def test_a_product_that_is_small_is_not_blamed():
+    launch = row_kernel("mul.lo.s32 %r2, %r1, 32;\nadd.s32 %r0, %r2, %n1; add.s32 %r0, %r0, %t;", "s32")
+    said = str(lw.prove_launch(launch, {"n": 1}, grid=2, sizes={"arg0": "4 * n + 256"}))
+    assert "widen this sum" in said and "multiplication" not in said
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"grid": (1, "n")}, "the grid is at most"),
+        ({"sizes": {"arg0": "4 * (n - 9) + 4"}, "assume": "n != 8"}, "no size is negative"),
+        ({"shared_bytes": "n"}, "at most 232448 bytes"),
+        ({"grid": "ceil(99 / n)"}, "n != 0"),
+    ],
+)
+def test_values_for_which_there_is_no_launch_are_stated(options, says):
+    launch = snippet("st.global.u32 [%a0], 0;", np.zeros(1, np.uint32), 1)
+    proof = lw.prove_launch(launch, {"n": 1}, **options)
+    assert proof and says in str(proof)
+    assert says not in str(lw.prove_launch(launch, {"n": 1}, **options | {"assume": "9 <= n <= 99"}))
+
+
+@pytest.mark.parametrize("name", ["eq", "lt", "le", "gt", "ge"])
+def test_lane_masks_are_the_simulators(name):
+    masks = words(f"mov.u32 %r0, %lanemask_{name}; st.global.u32 [%w0], %r0;")
+    for lane in (0, 5, 31):
+        body = f"mov.u32 %r0, %lanemask_{name}; setp.eq.u32 %p0, %r0, {masks[lane]}; @%p0 st.global.u32 [%a0+4], 0;"
+        assert lw.prove_launch(snippet(body, np.zeros(1, np.uint32))).counterexample["lane"] == lane
 
 
 def test_a_hash_may_wrap_and_a_plain_overrun_is_no_overflow():
@@ -98,6 +128,11 @@ if importlib.util.find_spec("triton"):
         tl.store(c + i[:, None] * sc + j[None, :], total.to(tl.float16), (i[:, None] < M) & (j[None, :] < N))
 
     @triton.jit
+    def fill(x, n):
+        at = tl.program_id(0) * 512 + tl.arange(0, 512)
+        tl.store(x + at, 1.0, at < n)
+
+    @triton.jit
     def centre(out, x, rows, n, pitch, MASKED: tl.constexpr):
         start, total = tl.program_id(0) * pitch, tl.zeros([256], tl.float32)
         for first in range(0, n, 256):
@@ -133,3 +168,11 @@ def test_a_row_kernel_is_decided(masked, limit, says):
     sizes = dict.fromkeys(("out", "x"), "4 * ((rows - 1) * pitch + n)")
     proof = lw.prove_launch(launch, ["rows", "n", "pitch"], grid="rows", sizes=sizes, assume=["n <= pitch", limit])
     assert says in str(proof) and all(part.verdict != "unknown" for part in proof.parts), proof
+
+
+def test_a_refutation_recalls_what_triton_compiled_for():
+    pytest.importorskip("triton")
+    launch = lw.triton_launch(fill, 1, np.zeros(512, np.float32), 512)
+    options = {"grid": "ceil(n / 512)", "sizes": {"x": "4 * n"}}
+    assert "assume n % 16 == 0" in lw.prove_launch(launch, ["n"], **options).notes[0]
+    assert lw.prove_launch(launch, ["n"], assume="n % 16 == 0", **options)

@@ -96,3 +96,9 @@ def test_many_replicas_are_compared_and_named_briefly():
     assert lw.prove_layout(everywhere, equals="(2):(1) + R(2,32,32):(2,1L,1@warpid)")
     proof = lw.prove_layout(everywhere, equals="(2):(1) + R(1024,2):(1@tid,4)")
     assert "thread 0, slot 2 and 2047 more places in the first" in str(proof)
+
+
+def test_a_divisor_is_assumed_not_to_be_zero():
+    proof = lw.prove_layout("(4,2):(16 // p,1)", assume="p <= 8")
+    assert proof and "p != 0" in proof.assumptions
+    assert "p != 0" not in lw.prove_layout("(4,2):(16 // p,1)", assume="1 <= p <= 8").assumptions
