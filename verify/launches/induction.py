@@ -15,7 +15,7 @@ import numpy as np
 
 from lanewise.verify.terms.evaluation import evaluate, evaluate_all, substitute
 from lanewise.verify.terms.lookup import lookup
-from lanewise.verify.terms.solver import find
+from lanewise.verify.terms.solver import WRAP, find
 from lanewise.verify.terms.terms import (
     Term,
     Value,
@@ -40,7 +40,6 @@ MAX_ORBIT = 128
 MAX_STAGES = 16
 MAX_ALIGNMENT = 1024
 LEMMA_SECONDS = 0.5
-_WRAP = 1 << 16  # a remainder by at least this is a register wrapping, not the program's own arithmetic
 
 ClosedForm = Callable[[Value], Value]
 
@@ -206,7 +205,7 @@ def _slope(value: Value, iteration: Term) -> Value | None:
     operator, operands = value.operator, value.operands
     if operator == "unknown":
         return 1
-    if operator == "mod" and isinstance(operands[1], int) and operands[1] >= _WRAP:
+    if operator == "mod" and isinstance(operands[1], int) and operands[1] >= WRAP:
         return _slope(operands[0], iteration)
     if operator == "sum":
         slopes = [(coefficient, _slope(monomial, iteration)) for coefficient, monomial in operands[1]]

@@ -15,7 +15,7 @@ from lanewise.specs.types import is_power_of_two
 from .evaluation import Point, evaluate, smallest, substitute
 from .linear import Linearised
 from .smtlib import BitVectors, Integers, Script, width
-from .terms import Term, Value, all_of, children, less, unknowns, walk
+from .terms import Term, Value, all_of, any_of, children, conjuncts, less, unknowns, walk
 
 # z3 is limited by its own count of the work done, so that a verdict does not depend on the machine or its load.
 DEFAULT_TIMEOUT = 10.0  # nominal seconds for one question
@@ -24,6 +24,8 @@ _MAX_WORK = (1 << 32) - 1  # the most that z3 takes as a limit
 MAX_ENUMERATION = 1 << 16
 _NARROW_BITS = 10  # a division this narrow is cheap in bit vectors
 _SHRINKING = 0.1  # of a question's limit, for each step towards a smaller counterexample
+WRAP = 1 << 16  # a remainder by at least this is a register wrapping, not the program's own arithmetic
+_WRAP_SHARE, _PLAIN_SHARE = 0.05, 0.5  # beyond the limit: to rule out one wraparound, and for the question without it
 
 # The encodings to try, each with its share of the limit. Only bit vectors are exact, and they are poor at products.
 _BITWISE: tuple[tuple[type[Script], float], ...] = ((BitVectors, 1.0),)
@@ -67,7 +69,25 @@ def _decide(condition: Term, timeout: float) -> Point | None:
         if answer is None or (not isinstance(answer, Undecided) and evaluate(condition, answer)):
             return answer
         reason = answer.reason if isinstance(answer, Undecided) else reason
+        plain = _without_wraps(condition, timeout * _WRAP_SHARE) if encoding is Linearised else condition
+        if plain is not condition and find(plain, timeout * _PLAIN_SHARE) is None:
+            return None
     raise _GaveUp(reason)
+
+
+def _without_wraps(condition: Term, timeout: float) -> Value:
+    """The same condition, without the wraparounds that its other facts rule out.
+
+    Bounds alone do not show that `a - a // b * b` is small, and an index that may wrap hides its product with a pitch.
+    """
+    for term in walk(condition):
+        if term.operator == "mod" and isinstance(modulus := term.operands[1], int) and modulus >= WRAP:
+            plain = term.operands[0] - evaluate(term.operands[0], {}) // modulus * modulus
+            others = (fact for fact in conjuncts(condition) if term not in walk(fact))
+            wraps = all_of(*others, any_of(less(plain, 0), less(modulus - 1, plain)))
+            if isinstance(wraps, Term) and _ask(Linearised(wraps), timeout) is None:
+                return substitute([condition], {term: plain})[0]
+    return condition
 
 
 def _multiplies(term: Term) -> bool:

@@ -149,7 +149,7 @@ def test_a_strided_matmul_is_decided(masked, verdict):
     names, arrays = ["M", "N", "K", "sa", "sb", "sc"], [np.zeros((64, 64), np.float16) for _ in "abc"]
     launch = lw.triton_launch(matmul, 4, *arrays, *[64] * 6, MASKED=masked, arch="sm_80", num_stages=2)
     assume = [f"16 <= {name} <= 4096 and {name} % 16 == 0" for name in names] + ["sa >= K", "sb >= N", "sc >= N"]
-    sizes = {"a": "2 * M * sa", "b": "2 * K * sb", "c": "2 * M * sc"}
+    sizes = {"a": "2 * M * sa", "b": "2 * K * sb", "c": "2 * ((M - 1) * sc + N)"}
     proof = lw.prove_launch(launch, names, grid="cdiv(M, 32) * cdiv(N, 32)", sizes=sizes, assume=assume, arch="sm_80")
     assert proof.verdict == verdict, proof
 

@@ -10,7 +10,7 @@ from lanewise.verify.terms import terms
 from lanewise.verify.terms.evaluation import evaluate, substitute
 from lanewise.verify.terms.linear import Linearised
 from lanewise.verify.terms.smtlib import BitVectors, Integers
-from lanewise.verify.terms.solver import Undecided, _ask, enumerate_first, find, find_smallest
+from lanewise.verify.terms.solver import Undecided, _ask, _without_wraps, enumerate_first, find, find_smallest
 from lanewise.verify.terms.terms import all_of, equal, less, negate, unknown
 
 UNKNOWNS = (unknown("a", 0, 11), unknown("b", -5, 6), unknown("c", 3, 9))
@@ -120,3 +120,11 @@ def test_reaching_the_limit_is_not_a_proof():
 def test_a_term_has_no_truth_value():
     with pytest.raises(TypeError):
         bool(UNKNOWNS[0] < 3)
+
+
+@pytest.mark.parametrize(("guarded", "wraps"), [(True, False), (False, True)])
+def test_a_wraparound_is_dropped_only_where_other_facts_rule_it_out(guarded, wraps):
+    a, b, pitch = (terms.unknown(name, 1, 1 << 20) for name in ("a", "b", "pitch"))
+    row = terms.unsigned(a - b, 32)
+    condition = terms.all_of(terms.less(pitch * pitch, row * pitch), terms.less(b, a) if guarded else 1)
+    assert (row in terms.walk(_without_wraps(condition, 1))) == wraps
