@@ -20,6 +20,7 @@ class Reading:
     bits: int | None = None  # of an element, if the text says
     on_address: bool = False  # the swizzle acts on the address, as the hardware's does, and not on the offset
     notes: tuple[str, ...] = ()
+    is_cute: bool = False  # the text is surely CuTe's, in which a single index runs down the first mode
 
 
 class NeedsShape(InputError):

@@ -13,6 +13,7 @@ from .reading import Reading, Shape
 
 MAX_TEXT = 20_000
 _TRANSPOSE = re.compile(r"transpose of\s+")
+_CUTE_INTEGER = re.compile(r"\b_-?\d+\b")
 _READERS = (triton, tvm, tma, cute)
 
 
@@ -40,7 +41,7 @@ def read(text: str, shape: Shape | None = None) -> Reading:
 def _read(text: str, shape: Shape | None) -> Reading:
     reader = next((reader for reader in _READERS if reader.recognises(text)), None)
     reading: Reading = reader.read(text, shape) if reader else parse_own(text)
-    return reading
+    return replace(reading, is_cute=reader is cute or bool(_CUTE_INTEGER.search(text)))
 
 
 def _transposed(reading: Reading, shape: Shape | None) -> Reading:

@@ -73,8 +73,10 @@ def _places(reading: Reading, size: int, address: int) -> np.ndarray:
         )
     if reading.on_address:
         layout = replace(layout, offset=(("m", dict(layout.offset).get("m", 0) + address // size),))
-        return layout.holders()[1].reshape(reading.shape) * size
-    return address + layout.holders()[1].reshape(reading.shape) * size
+    places = (0 if reading.on_address else address) + layout.holders()[1].reshape(reading.shape) * size
+    if places.min() < 0 or places.max() >= _REACH:
+        raise InputError(f"the tile lies from {places.min()} to {places.max()}; a descriptor reaches 0 to {_REACH - 1}")
+    return places
 
 
 def _fields(descriptor: int) -> str:

@@ -16,7 +16,7 @@ from lanewise.verify.terms.assumptions import Assumptions
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT, check_timeout
 
 from .prover import LayoutProver
-from .reading import Described, common_shape, read_one, read_two, rewordings
+from .reading import Described, caveats, common_shape, read_one, read_two, rewordings
 
 
 def read_size(size: int | str) -> int | Expression:
@@ -50,6 +50,7 @@ def prove_layout(
     assumptions = Assumptions([name for value in used for name in names_in(value)], assume, timeout, used=used)
     prover = LayoutProver(first.layout, named if shape is None else first.shape, assumptions, timeout)
     notes = [note for reading in readings for note in reading.notes]
+    notes += caveats(*readings) if other else []
     parts = []
     if one_to_one or (one_to_one is None and all(question is None for question in (within, covers, equals))):
         parts.append(prover.one_to_one())

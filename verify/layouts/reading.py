@@ -89,10 +89,20 @@ def common_shape(one: Reading, two: Reading) -> Shape | None:
     for fixed, other in ((one, two), (two, one)):
         # The modes of a layout of memory are its dimensions, where there are as many.
         is_tile = other.is_shaped or (not other.layout.has_threads and len(other.shape) == len(fixed.shape))
-        if fixed.is_shaped and is_tile and other.shape != fixed.shape and other.layout.size == fixed.layout.size:
+        insists = fixed.is_shaped or (fixed.is_cute and other.is_cute and not other.is_shaped)
+        if insists and is_tile and other.shape != fixed.shape and other.layout.size == fixed.layout.size:
             cure = "; put `transpose of` before one of them" * (other.shape == fixed.shape[::-1])
             raise InputError(f"one layout is of a {by(one.shape)} tile, and the other of {by(two.shape)}{cure}")
     return next((reading.shape for reading in (one, two) if reading.is_shaped), None)
+
+
+def caveats(one: Reading, two: Reading) -> list[str]:
+    """What a comparison of their row-major indices, with offsets in elements, does not say."""
+    if not (one.layout.has_threads or two.layout.has_threads) and one.bits and two.bits not in (None, one.bits):
+        raise InputError(f"one layout is of elements of {one.bits} bits in memory, and the other of {two.bits}")
+    if one.is_cute and two.is_cute and one.shape != two.shape and one.layout.size == two.layout.size:
+        return ["their modes differ, so they are matched by row-major index; for CuTe's, add a pair of brackets"]
+    return []
 
 
 def element_of(dtype: object, *readings: Reading) -> ElementType:

@@ -13,6 +13,7 @@ from lanewise.specs.types import ElementType, element_type
 
 _TEXT = re.compile(r"tma\((\w+),box=[(\[]((?:\d{1,9},)*\d{1,9}),?[)\]](?:,swizzle=(\d{1,9}))?\)")
 _SPANS = (0, 32, 64, 128)
+_MAX_RANK, MAX_BOX = 5, 256
 _LINE = 128  # bytes; a box starts at a multiple of this, and the swizzle's pattern has a step for each
 
 
@@ -23,7 +24,10 @@ def recognises(text: str) -> bool:
 def read(text: str, shape: Shape | None) -> Reading:
     if not (found := _TEXT.fullmatch("".join(text.split()))):
         raise InputError("write it like tma(f16, box=(64,64), swizzle=128)")
-    return boxes(element_type(found[1]), tuple(map(int, found[2].split(","))), int(found[3] or 0), shape)
+    box = tuple(map(int, found[2].split(",")))
+    if len(box) > _MAX_RANK or max(box) > MAX_BOX:
+        raise InputError(f"a box has at most {_MAX_RANK} extents of at most {MAX_BOX}; for several, give a shape")
+    return boxes(element_type(found[1]), box, int(found[3] or 0), shape)
 
 
 def boxes(element: ElementType, box: Shape, span: int, shape: Shape | None) -> Reading:

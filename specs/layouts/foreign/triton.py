@@ -41,6 +41,7 @@ _ALIAS = re.compile(r"#(\w+)\s*=\s*(#\w+\.\w+)")
 _TYPE = re.compile(
     r"(?:tensor|!\w+\.memdesc)<(?P<shape>(?:\d{1,12}x)+)(?P<element>!tt\.ptr<[^<>]*>|\w+)\s*,\s*(?P<rest>.*)>", re.S
 )
+_ONE_TYPE = "after the aliases, give one type with nothing around it, and not a whole operation"
 _BASIS = re.compile(r"(\w+)=(\d{1,12}) -> \(([\d, ]*)\)")
 
 
@@ -57,18 +58,22 @@ def read(text: str, shape: Shape | None) -> Reading:
         encoding = _encoding(python_tree(text), {})
     else:
         aliases, text = _aliases(text)
-        if typed := _TYPE.fullmatch(text):
+        if not (typed := _TYPE.fullmatch(text)) and _TYPE.search(text):
+            raise InputError(_ONE_TYPE)
+        if typed:
             own = tuple(map(int, typed["shape"].split("x")[:-1]))
             if shape not in (None, own):
                 raise InputError(f"it is {by(own)}, and the shape given is {by(shape or ())}")
             text, rest = _attribute(typed["rest"])
-            _check_whole(own, rest)
+            _check_rest(own, rest)
             shape, bits = own, _bits(typed["element"])
         encoding = _encoding(_tree(text), aliases)
     shape = shape or encoding.own_shape()
     if shape is None:
         raise NeedsShape("an encoding needs a shape: give the whole type, as in tensor<64x32xf16, #mma>, or a shape")
     reading = layout_of(encoding, shape)
+    if bits and reading.bits not in (None, bits):
+        raise InputError(f"its elements have {bits} bits, and its encoding is for {reading.bits}")
     return replace(reading, bits=reading.bits or bits)
 
 
@@ -93,8 +98,10 @@ def _aliases(text: str) -> tuple[dict[str, str], str]:
     return aliases, text or "".join(encodings[-1:])
 
 
-def _check_whole(shape: Shape, rest: str) -> None:
-    """A memdesc that is a view of a larger one ends with that one's shape."""
+def _check_rest(shape: Shape, rest: str) -> None:
+    """A memdesc ends with its memory space, and if it is a view of a larger one, with that one's shape."""
+    if not re.fullmatch(r"(,\s*[#\w.]+\s*)*", rest):
+        raise InputError(_ONE_TYPE)
     if allocated := re.search(r",\s*(\d{1,12}(?:x\d{1,12})*)$", rest):
         whole = tuple(map(int, allocated[1].split("x")))
         if whole[-len(shape) :] != shape:

@@ -15,8 +15,9 @@ from lanewise.specs.layouts.reading import Reading, Shape, by
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import is_power_of_two
 
+from .tma import MAX_BOX
+
 _AXES = {"register": "m", "lane": "laneid", "warp": "warpid", "offset": "m"}
-_TMA_BOX = 256  # the longest side of one
 _CLUSTER_FIELDS = ("ctaspercga", "ctasplitnum", "ctaorder", "cgalayout", "block")
 
 
@@ -193,7 +194,7 @@ def _nvmma(encoding: Encoding, bases: _Bases) -> None:
         raise InputError("nvmma_shared has a swizzle of 0, 32, 64 or 128 bytes, and elements of 8 to 64 bits")
     if encoding.number("fp4padded", 0) or (transposed and rank > 2):
         raise InputError("nvmma_shared is not read with fp4Padded, nor transposed above rank 2")
-    box, rows_first = [min(extent, _TMA_BOX) for extent in bases.shape], list(range(rank))[::-1]
+    box, rows_first = [min(extent, MAX_BOX) for extent in bases.shape], list(range(rank))[::-1]
     if not span:
         bases.fill("offset", rows_first, box)
         return bases.fill("offset", rows_first)

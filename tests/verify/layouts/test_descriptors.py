@@ -84,7 +84,8 @@ def test_verdicts_and_cures_are_those_of_a_simulated_copy_and_product():
 @pytest.mark.parametrize(
     "options",
     [{"descriptor": "0"}, {"descriptor": 1 << 64}, {"extent": 12}, {"address": 16}, {"origin": 3}, {"dtype": "f32"},
-     {"tile": "(8,32):(1,1L)"}, {"tile": "(8,16):(p,1)"}, {"tile": "tma(f32, box=(8,8))", "trans": True}],
+     {"tile": "(8,32):(1,1L)"}, {"tile": "(8,16):(p,1)"}, {"tile": "tma(f32, box=(8,8))", "trans": True},
+     {"address": (1 << 18) - 1024}],
 )  # fmt: skip
 def test_bad_input_is_refused(options):
     with pytest.raises(lw.LanewiseError):

@@ -9,6 +9,7 @@ from support.printed_layouts import ATOM, DSL_TILED_COPY, TILED_COPY, TTGIR, til
 A, CUTE_A = "(2,8,2,4,2):(2,4L,4,1L,1)", "((4,8),(2,2,2)):((32,1),(16,8,128))"
 TILED_MMA = tiled_mma("(_32,_2,_2,_1):(_1,_64,_32,_0)", "(_,_,_)")
 SHARED = f"{TTGIR}\n!ttg.memdesc<64x64xf16, #shared, #smem, mutable>"
+NVMMA = "#ttg.nvmma_shared<{swizzlingByteWidth = 128, transposed = false, elementBitWidth = 16}>"
 MIXED = (
     "#ttg.shared_linear<{offset = [[0, 1], [0, 2], [0, 4], [0, 8], [1, 8], [3, 0], [4, 8], [8, 0]]}, alignment = 16>"
 )
@@ -58,11 +59,23 @@ def test_a_swizzle_that_may_be_in_bytes_is_read_in_elements_with_a_note():
         (lambda: lw.prove_layout(f"TV: {CUTE_A}", equals=A), "needs its tile's shape"),
         (lambda: lw.prove_copy(CUTE_A, "(16,16):(16,1)"), "`TV:`"),
         (lambda: lw.prove_copy(operand(0, "64x64"), SHARED, "f32"), "elements of 16 bits"),
+        (lambda: lw.prove_layout("(_8,_4):(_4,_1)", equals="(_4,_8):(_8,_1)"), "8 × 4 tile"),
+        (lambda: lw.prove_layout("tma(f32, box=(8,8))", equals="tma(f16, box=(8,8))"), "32 bits in memory"),
+        (lambda: lw.prove_layout(f"{TTGIR}\ntensor<32x16xf32, #mma> -> tensor<32x16xf32, #blocked>"), "one type"),
+        (lambda: lw.prove_layout(f"{TTGIR}\n%1 = arith.addf %0, %0 : tensor<32x16xf32, #mma>"), "one type"),
+        (lambda: lw.prove_layout(f"!ttg.memdesc<64x64xf32, {NVMMA}, #smem>"), "encoding is for 16"),
+        (lambda: lw.prove_layout("tma(f16, box=(512,64), swizzle=128)"), "at most 256"),
     ],
 )
 def test_tiles_that_do_not_match_are_never_compared_by_index(call, says):
     with pytest.raises(lw.LanewiseError, match=says):
         call()
+
+
+def test_cutes_layouts_of_different_ranks_are_compared_with_a_note():
+    assert "row-major" in lw.prove_layout("(_8,_4):(_4,_1)", equals="_32:_1").notes[0]
+    assert not lw.prove_layout("((_8,_4)):((_4,_1))", equals="_32:_1")
+    assert lw.prove_layout("((_8,_4)):((_1,_8))", equals="_32:_1").notes == ()
 
 
 def test_a_thread_value_layout_that_misses_elements_is_refuted():
