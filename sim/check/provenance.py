@@ -52,7 +52,7 @@ def _held(routine: Routine, operand: ir.Operand | None, known: dict[Slot, set[Or
 def _derived(step: Step, known: dict[Slot, set[Origin]]) -> set[Origin] | None:
     """The origins of a step's result; None if it may be any pointer."""
     effects = step.effects
-    if effects.accesses:
+    if effects.accesses and not effects.pointer_from:
         return _loaded_argument(step)
     if not effects.pointer_from:
         return set() if step.op.type and step.op.type.kind == "float" else None

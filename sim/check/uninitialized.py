@@ -157,9 +157,9 @@ class Uninitialized(Observer):
 
     def _stored(self, lanes: Lanes, per_warp: bool, words: int = 1) -> list[Array]:
         """The shadows of what a step writes to memory: one for each word, or one for all."""
-        if lanes.step.effects.copies and self._results:
-            return [_worst(self._results)]
         shadows = [shadow for shadows in self._inputs.values() for shadow in shadows]
+        if lanes.step.effects.copies and self._results:
+            return [_worst(self._results if per_warp else self._results + shadows)]
         if not shadows or per_warp:
             return [CLEAN]
         if not lanes.step.form.sync and len(shadows) == words:

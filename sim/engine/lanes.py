@@ -160,6 +160,12 @@ class Lanes:
         warp, as for wgmma and bulk copies.
         """
         access, active = self.step.effects.access(mode, role), self.mask
+        if isinstance(access.size, int) and size >= access.size:
+            if size > access.size:
+                raise LookupError(f"the form declares a {mode} of {access.size} bytes, not of {size}")
+            alignment = alignment or access.alignment
+        if where is None and access.lanes < WARP_SIZE:
+            where = access.lanes > LANE
         if not isinstance(address, Pointer):
             address = Pointer(address)
         if per_warp and active is not None:

@@ -113,11 +113,21 @@ class Effects:
         return "read" in self.modes and bool(self.modes & {"write", "update"}) and self.control is Control.NONE
 
     def access(self, mode: Mode, role: str | None = None) -> Access:
-        """The first of this mode, or the one through that operand."""
-        for access in self.accesses:
-            if access.mode == mode and role in (None, access.role):
-                return access
+        """The one through that operand. No operand need be named where all of this mode are alike."""
+        if access := self._by_use.get((mode, role)):
+            return access
+        if role is None and mode in self.modes:
+            raise LookupError(f"the form declares several {mode} accesses; say which with role=")
         raise LookupError(f"the form declares no {mode} access" + (f" through {role}" if role else ""))
+
+    @cached_property
+    def _by_use(self) -> dict[tuple[Mode, str | None], Access]:
+        found = {(access.mode, access.role): access for access in self.accesses}
+        for mode in self.modes:
+            plain = [access for access in self.accesses if access.mode == mode and access.proxy != "tensormap"]
+            if len({(access.space, access.size, access.queue, access.proxy) for access in plain}) == 1:
+                found.setdefault((mode, None), plain[0])
+        return found
 
 
 def ordered(order: str | None, scope: str | None, *accesses: Access, default: str = "weak") -> Effects:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 
+from .declarations import validate
 from .effects import Effects
 from .refused import reason_refused
 from .table import Form, Illegal, Op, forms
@@ -34,7 +35,9 @@ def matches(opcode: str, modifiers: tuple[str, ...], arch: Architecture) -> list
             name = opcode if gated and all(other.requires for other in candidates) else spelling
             gates.append(f"{name} requires {target}, and the architecture is {arch}")
         else:
-            found.append((form, op, form.effects_of(op)))
+            effects = form.effects_of(op)
+            validate(form, effects)
+            found.append((form, op, effects))
     if found:
         return found
     if gates:

@@ -373,7 +373,7 @@ class SymbolicExecutor:
             values = semantics.results(instruction, read, arbitrary, partial(self._holds, state)) or {}
             if None not in self._loops:
                 self.arithmetic.note(instruction, read, values, state.reached)
-        return values, dict.fromkeys(values, kept)
+        return values, dict.fromkeys(written, kept)
 
     def _kept(self, decoded: Decoded, state: State) -> Provenance:
         def through(*roles: str) -> Provenance:

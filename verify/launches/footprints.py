@@ -64,6 +64,8 @@ def address_of(operand: Address, read: Read) -> Value:
 
 def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
     """From what the form declares. Where that is not a run of bytes, the prover needs a rule of its own."""
+    if "tensor" not in decoded.operands and any(access.role is None for access in decoded.effects.accesses):
+        raise NotModelled(f"no operand says where all that {decoded.op.opcode} touches is")
     for access in named_accesses(decoded):
         operand = decoded.operands[access.role or ""]
         if not isinstance(operand, Address):
@@ -75,7 +77,7 @@ def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[
             rows = access.lanes if access.is_row else 0
             run = replace(start, size=size, when=less(world.lane, access.lanes), rows=rows)
             yield run if access.alignment else _aligned_to(run, size)
-        elif access.queue == "cp.async":
+        elif access.queue == "cp.async" and "size" in decoded.operands:
             yield _cp_async_source(decoded, start, read)
         elif "tensor" in decoded.operands:
             yield _box(decoded, start, world, read)

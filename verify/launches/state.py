@@ -123,8 +123,9 @@ def relevant_registers(instructions: Sequence[Instruction], code: Code) -> set[R
     for instruction in instructions:
         decoded = code.get(id(instruction))
         in_memory = decoded is not None and bool(named_accesses(decoded))
+        is_data = decoded is not None and in_memory and not decoded.effects.pointer_from
         for register in writes(instruction):
-            sources.setdefault(register, []).extend(() if in_memory else reads(instruction))
+            sources.setdefault(register, []).extend(() if is_data else reads(instruction))
             wanted += [register] if "+" in register.name else []
         if decoded and (in_memory or ruled_roles(decoded)):
             roles = (*steering_roles(decoded), *ruled_roles(decoded))

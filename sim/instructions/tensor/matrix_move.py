@@ -24,10 +24,9 @@ from lanewise.specs.fragments import (
 from .matrices import Registers, common_shape, pack, read_atoms, unpack
 
 
-@derives("count", "suppliers")
+@derives("count")
 def _legal(op: Op) -> None:
     op.count = int(op.number[1:])
-    op.suppliers = None if op.count == 4 else np.isin(LANE, matrix_suppliers(op.count).holders()[0])
 
 
 def _rows(op: Op, mode: Mode) -> Effects:
@@ -40,8 +39,7 @@ def _common(opcode: str) -> dict[str, Any]:
 
 def _require_shared(lanes: Lanes, op: Op, address: Pointer) -> None:
     if not (op.space or address.space):
-        outside = address.value >> WINDOW_BITS != WINDOWS["shared"]
-        outside = outside if op.suppliers is None else outside & op.suppliers
+        outside = (address.value >> WINDOW_BITS != WINDOWS["shared"]) & (8 * op.count > LANE)
         lanes.fault("invalid-operand", outside, f"{op.opcode} needs an address in shared memory")
 
 
@@ -61,7 +59,7 @@ MEMORY: dict[str, Any] = {
 )
 def ldmatrix(lanes: Lanes, op: Op, row: Pointer) -> Registers:
     _require_shared(lanes, op, row)
-    return read_atoms(lanes.reach(row, ROW_BYTES, where=op.suppliers), op.count, op.trans)
+    return read_atoms(lanes.reach(row, ROW_BYTES), op.count, op.trans)
 
 
 @effect(
@@ -77,7 +75,7 @@ def stmatrix(lanes: Lanes, op: Op, row: Pointer, a: Registers) -> None:
     rows = unpack(a, matrix_fragment(op.count, op.trans), shape).view(np.uint64).reshape(*shape[:2], -1, 2)
     words = np.zeros((2, *shape[:2], WARP_SIZE), np.uint64)
     words[..., matrix_suppliers(op.count).holders()[0][:, 0]] = rows.transpose(3, 0, 1, 2)
-    lanes.store(row, words, where=op.suppliers)
+    lanes.store(row, words)
 
 
 @pure("movmatrix.sync.aligned.m8n8.trans.b16", "d:b32 = a:b32", **_common("movmatrix"))

@@ -81,6 +81,41 @@ def test_its_addresses_are_proved(install):
     assert lw.prove_launch(swapping("%r0+4")).verdict == "refuted"
 
 
+def test_an_undefined_operand_is_followed_though_what_it_replaces_is_undefined_too(install):
+    install()
+    body = """mov.u32 %r0, tile; mad.lo.u32 %r0, %t, 4, %r0; setp.eq.u32 %p0, %t, 0;
+    @%p0 mov.u32 %r1, 5; @!%p0 st.shared.u32 [%r0], 0; swap.shared.b32 %r2, [%r0], %r1;
+    ld.shared.u32 %r3, [%r0]; @!%p0 st.global.u32 [%w0], %r3;"""
+    (finding,) = lw.check(snippet(body, np.zeros(32, np.uint32), module=TILES)).findings
+    assert "%r1" in str(finding)
+
+
+def test_a_pointer_that_it_keeps_stays_in_its_variable(install):
+    install("op.type.size)))", 'op.type.size)), pointer_from=("b",))')
+    body = f"""{OWN_WORD} swap.shared.b32 %r2, [%r0], %r0;
+    and.b32 %r2, %r2, 0x7c; or.b32 %r2, %r2, 0x480; st.shared.u32 [%r2], 0;"""
+    launch = snippet(body, np.zeros(32, np.uint32), module=TILES)
+    assert lw.prove_launch(launch).verdict == "refuted"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ('"a", "read"', '"at", "read"', "no source 'at'"),
+        ('Access("a"', "Access(None", r"no access is through \[a\]"),
+        ("size)))", 'size, queue="cp_async")))', "'cp_async' is none of cp.async"),
+        ("size)))", 'size, queue="bulk")))', "may write registers asynchronously"),
+        ("size)))", 'size)), strength="atomic")', "declare an update"),
+        ("op.type.size", "2", "a read of 2 bytes, not of 4"),
+        ("size)))", 'size), Access("b", "write", "global", 4)))', "say which with role="),
+    ],
+)
+def test_a_slip_in_its_declaration_is_named(install, old, new, complaint):
+    install(old, new)
+    with pytest.raises((TypeError, LookupError), match=complaint):
+        lw.check(swapping())
+
+
 def test_diff_names_it(install):
     install("return old", 'return old ^ (op.arch.name == "sm_80")')
     launch = swapping(target="sm_80")

@@ -40,12 +40,9 @@ def test_control_flow_knows_what_every_form_reads_and_writes():
         assert flow.ends_block(instruction) == (control not in (Control.NONE, Control.CALL) or op.opcode == "trap")
 
 
-def test_effects_name_only_operands_that_the_form_has():
-    for form, op in SAMPLES:
-        effects = form.effects_of(op)
-        named = {*effects.pointer_from, effects.pointer_cancels, effects.selects, effects.accumulates}
-        named |= {name for access in effects.accesses for name in (access.role, access.size) if isinstance(name, str)}
-        assert named - {None} <= {role.name for role in form.sources}, op.spelling
+def test_every_form_is_declared_without_a_slip():
+    for _, op in SAMPLES:
+        assert matches(op.opcode, op.modifiers, ARCH)
 
 
 def test_an_effect_with_an_address_says_what_it_does_there():
