@@ -26,7 +26,7 @@ MAX_INSTRUCTIONS = 2_000_000
 
 
 @dataclass(frozen=True)
-class Witness:
+class Replay:
     launch: Launch | None
     faulty_lines: frozenset[int] = frozenset()
     trouble: str = ""  # why the simulator could not say
@@ -85,9 +85,9 @@ class Witnesses:
 
     def __init__(self, world: SymbolicLaunch, arch: str, only: str) -> None:
         self.world, self.arch, self.only = world, arch, only
-        self._made: dict[tuple[int, ...], Witness] = {}
+        self._made: dict[tuple[int, ...], Replay] = {}
 
-    def at(self, point: Point) -> Witness:
+    def at(self, point: Point) -> Replay:
         key = tuple(evaluate_all([*self.world.cta, *self.world.assumptions.unknowns], point))
         if key not in self._made:
             self._made[key] = self._run(point, key[:3])
@@ -101,9 +101,9 @@ class Witnesses:
         lines = ({place.ptx_line for place in finding.places} for finding in findings if finding.kind == Kind.RACE)
         return launch if {instruction.line} in lines else None
 
-    def _run(self, point: Point, cta: tuple[int, ...]) -> Witness:
+    def _run(self, point: Point, cta: tuple[int, ...]) -> Replay:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
-            return Witness(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
+            return Replay(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
         launch, watcher, trouble, stopped = None, None, "", False
         try:
             launch = launch_at(self.world, point)
@@ -115,4 +115,4 @@ class Witnesses:
             if watcher and isinstance(error, Fault):
                 watcher.note(error)
                 stopped = True
-        return Witness(launch, watcher.lines if watcher else frozenset(), trouble, stopped)
+        return Replay(launch, watcher.lines if watcher else frozenset(), trouble, stopped)

@@ -159,8 +159,9 @@ def test_a_kernel_that_did_not_run_fails_the_suite():
 
 
 def test_a_card_confirms_the_rules_that_were_not_measured(tmp_path):
-    sides = replace(Sides.with_simulator("sm_80", "sm_80"), about={"gpu": "A100", "assembler": "ptxas"})
-    saved = json.loads(report_of(sides, "div_u32_u32").save(tmp_path, sides, {}).read_text())
+    sides = Sides.with_simulator("sm_80", "sm_80")
+    with_card = replace(sides, about={"gpu": "A100", "assembler": "ptxas"})
+    saved = json.loads(report_of(sides, "div_u32_u32").save(tmp_path, with_card, {}).read_text())
     assert saved["newly_measured"] == ["div.u32"] and saved["spellings"]["div.u32"]["evidence"] == "inferred"
 
 
