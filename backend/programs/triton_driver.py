@@ -22,7 +22,7 @@ from lanewise.ptx.launches.addresses import WINDOW_BITS
 from lanewise.specs.architectures import MAX_CTA_THREADS, REGISTERS_PER_MULTIPROCESSOR, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, UnsupportedError
 
-from . import triton_timing
+from . import triton_cublas, triton_timing
 
 if TYPE_CHECKING:
     from lanewise.sim.device.module import LoadedModule
@@ -40,6 +40,7 @@ def install(installation: Installation) -> None:
     backends["nvidia"] = dataclasses.replace(backends["nvidia"], driver=InstalledDriver)
     triton.runtime.driver._default = triton.runtime.driver._active = None
     triton_timing.install(installation)
+    triton_cublas.install()
     key_cache_by_file()
     load = CompiledKernel._init_handles
 

@@ -48,7 +48,7 @@ def test_bad_input_is_refused_before_the_command_runs(args, complaint):
 @needs_torch
 def test_a_suite_for_a_card_passes_and_is_clean():
     run = lanewise_exec("--check", *PYTEST, "correct.py")
-    assert "12 passed" in run.stdout, run.stdout
+    assert "13 passed" in run.stdout, run.stdout
     # The check of the kernel that is meant to fail stops at its assertion.
     assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["incomplete"], run.stderr
 

@@ -1,3 +1,5 @@
+import runpy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -96,6 +98,14 @@ def test_places_in_tritons_library_lead_to_the_users_line():
     inlined = next(i for i in body if i.location and i.location.file.endswith("standard.py"))
     assert "`tl.store(pair[1], tl.sum(" in launch.kernel.describe(inlined)
     assert out[0] == x.sum()
+
+
+def test_a_copy_of_a_file_is_not_blamed_on_the_first(tmp_path):
+    source = "import triton, triton.language as tl\n@triton.jit\ndef fill(x):\n    tl.store(x + 1, 1.0)\n"
+    for name in ("first.py", "second.py"):
+        (tmp_path / name).write_text(source)
+        launch = lw.triton_launch(runpy.run_path(str(tmp_path / name))["fill"], (1,), np.zeros(1, np.float32))
+        assert f"{name}:4" in str(lw.check(launch))
 
 
 def test_mistakes_are_named():

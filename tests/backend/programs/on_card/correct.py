@@ -25,6 +25,15 @@ def test_torch_cuda_describes_the_card():
         torch.cuda.CUDAGraph()
 
 
+def test_tritons_cublas_takes_tensors_on_the_card():
+    cublas = triton._C.libtriton.nvidia.cublas.CublasLt(torch.empty(1024, device=CARD))
+    a, b = (torch.randint(5, shape, device=CARD).half() for shape in ((4, 8), (6, 8)))
+    c, d = torch.empty(2, 4, 6, dtype=torch.half, device=CARD)
+    cublas.matmul(a, b, c)
+    cublas.gemm(a, b, c, d, 2.0, 1.0)
+    assert torch.equal(c, a @ b.T) and torch.equal(d, 3 * c)
+
+
 def test_tensors_stay_on_their_side():
     host = torch.arange(4.0)
     card = host.cuda()
