@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lanewise.ptx.launches.launch import Launch
-from lanewise.sim.address_map import RANK_SHIFT, window_start
+from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
@@ -69,14 +71,23 @@ def prove_launch(
 def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     """`only` names a state space, and leaves out the instructions that do not name it."""
     if find(world.condition, timeout) is None:
-        raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is negative")
+        raise InputError("no launch meets the assumptions: the grid is empty or too large, or a size is out of range")
     prover = _Prover(world, timeout, only)
     parts = prover.parts()
     accesses = f"to {only} memory" if only else f"of {world.kernel.name}"
     claim = f"addresses only: every access {accesses} is aligned and in bounds"
     claim += "".join(f", and {clause}" for clause in prover.also_refuted)
     omitted = [*left_out(prover.executor.code.values()), *prover.omitted]
-    return replace(conjunction(claim, parts, world.statements), notes=(f"not covered: {'; '.join(omitted)}",))
+    proof = conjunction(claim, parts, world.statements)
+    return replace(proof, notes=(*_specialised(world, proof), f"not covered: {'; '.join(omitted)}"))
+
+
+def _specialised(world: SymbolicLaunch, proof: Proof) -> Iterator[str]:
+    """Triton's code for a multiple of 16 is never run with any other value. Only its launches note their parameters."""
+    for index, name in world.symbolic.items() if "parameters" in world.launch.notes else ():
+        given, value = world.launch.args[index], proof.counterexample.get(name)
+        if isinstance(given, np.integer) and isinstance(value, int) and not given % 16 and value % 16:
+            yield f"Triton compiles for any multiple of 16 when {name} is {given}: if it did, assume {name} % 16 == 0"
 
 
 Answer = Proof | Undecided | None  # a refutation, a doubt, or neither
@@ -94,12 +105,9 @@ class _Target:
 
 class _Prover:
     def __init__(self, world: SymbolicLaunch, timeout: float, only: str) -> None:
-        # These load every instruction, which proofs of layouts and copies can do without.
-        from lanewise.sim.plan import Plan
-
+        # This loads every instruction, which proofs of layouts and copies can do without.
         from .search import Search
 
-        Plan.of(world.launch, world.arch.name, [0]).program().require_modelled()
         self.world, self.only = world, only
         self.executor = SymbolicExecutor(world)
         self.search = Search(self.executor, timeout, only)
@@ -225,13 +233,13 @@ class _Prover:
         if place.space == "global":
             offset = signed(address - place.start, 64)
         else:
-            address = unsigned(address, 32) if space else signed(address - window_start(place.space), 64)
+            address = unsigned(address, 32) if space else signed(address - self.world.generic(place.space), 64)
             if place.space == "shared" and self.world.cluster_size > 1:
                 if space not in ("shared", "shared::cta"):
                     exists = all_of(less(-1, address), less(address >> RANK_SHIFT, self.world.cluster_size))
                 address = unsigned(address, RANK_SHIFT)
             offset = address - place.start
-        return _Target(place, meant, offset, all_of(exists, _within(offset, footprint, place)))
+        return _Target(place, meant, offset, all_of(exists, place.holds(offset, footprint.size)))
 
     def _in_bounds(
         self, decoded: Decoded, visit: Visit, footprint: Footprint, provenance: Provenance, targets: list[_Target]
@@ -251,6 +259,8 @@ class _Prover:
             place, why = target.place, f"has {evaluate(target.place.size, point)} bytes"
             if hit:
                 why = forbidden(footprint.access, place) or f"is not a multiple of {footprint.alignment}"
+            elif place.steps and evaluate(place.spans(target.offset, footprint.size), point):
+                why = "reaches between its elements"
             where = f"byte {evaluate(target.offset, point)} of {place.name}, which {why}"
             unseen = self._unseen(footprint, place, point) if not hit and place in provenance else ""
         story = f"touches {evaluate(footprint.size, point)} bytes at {where}"
@@ -282,7 +292,7 @@ class _Prover:
                 continue
             offset = target.offset + scale * (cut.meant - cut.number)
             moved = all_of(less(cut.number, cut.meant), less(target.offset, offset))
-            wrong = all_of(target.meant, target.inside, moved, _within(offset, footprint, target.place))
+            wrong = all_of(target.meant, target.inside, moved, target.place.holds(offset, footprint.size))
             answer: Point | Answer = self.search.counterexample(visit.reached, wrong)
             if isinstance(point := answer, dict):
                 at, meant = (evaluate(value, point) for value in (target.offset, offset))
@@ -296,7 +306,3 @@ class _Prover:
             if answer is not None:
                 self.omitted[f"whether the index at PTX line {decoded.instruction.line} overflows"] = None
         return None
-
-
-def _within(offset: Value, footprint: Footprint, place: MemoryObject) -> Value:
-    return all_of(less(-1, offset), less(offset + footprint.size, place.size + 1))
