@@ -66,7 +66,7 @@ class Plan:
         own = 4 * program.peak_registers + sum(routine.frame_bytes for routine in program.routines)
         # Every step goes through the registers, and only some through part of the shared memory.
         needs = threads * own + size * program.addresses.shared_end(launch.shared_bytes) // 2
-        most = max(min(batch_bytes // needs, BATCH_THREADS // threads), 1)
+        most = max(min(batch_bytes // max(needs, 1), BATCH_THREADS // threads), 1)
         count = max(-(-len(clusters) // most), 1)
         count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly
         return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)

@@ -46,3 +46,9 @@ def test_a_parameter_is_aligned_in_the_constant_bank(arch, address):
     out = np.zeros(3, np.uint64)
     lw.simulate(lw.Launch(kernel_of(body, ".param .u64 o, .param .align 64 .b8 s[8]"), 1, 1, [out, b"abcdefgh"]), arch)
     assert out.tolist() == [address, 0, ord("f")]
+
+
+def test_a_kernel_with_no_registers_or_shared_memory_runs_on_sm_80():
+    assert lw.check(
+        lw.Launch(lw.load_ptx(".version 8.0\n.target sm_80\n.address_size 64\n.entry k() { ret; }"), 1, 1), "sm_80"
+    ).clean
