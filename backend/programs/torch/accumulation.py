@@ -8,11 +8,12 @@ import torch
 
 _HALVES = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
-_OTHERS = "layer_norm group_norm embedding scaled_dot_product_attention matmul __matmul__ linear einsum"
+_ROWS = ("softmax", "log_softmax", "cross_entropy", "nll_loss", "layer_norm", "group_norm")
+_OTHERS = "embedding scaled_dot_product_attention matmul __matmul__ linear einsum"
 # For each operator, the types to widen. Products gain speed too, as few CPUs have 16-bit arithmetic.
 _WIDER = {
     **dict.fromkeys((*_PRODUCTS, *_OTHERS.split(), "conv1d", "conv2d", "conv3d"), _HALVES),
-    **dict.fromkeys(("softmax", "log_softmax", "cross_entropy", "nll_loss"), _HALVES | {torch.float32: torch.float64}),
+    **dict.fromkeys(_ROWS, _HALVES | {torch.float32: torch.float64}),
 }
 
 
