@@ -7,6 +7,7 @@ from it is not followed either. An infinity is never an operand: what is made fr
 from __future__ import annotations
 
 import bisect
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,7 @@ class Graph:
         self.cuts: list[tuple[Array, int]] = []  # floats whose bytes were parted, and a reason that says where
         self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
+        self._asked: list[tuple[Array, tuple[Kernel, Step] | None]] = []
         kinds, flags = np.zeros((2, 64), np.uint8)
         words = (_table_for(0), np.zeros(64, np.int32), _table_for(0), np.zeros(3, np.int64))
         self.arrays = NodeArrays(kinds, flags, np.zeros((64, 3), np.int32), np.zeros((64, 2)), *words)
@@ -70,8 +72,9 @@ class Graph:
         self._makers.append((lanes.machine.kernel, lanes.step) if lanes else None)
 
     def maker(self, node: int) -> tuple[Kernel, Step] | None:
-        """The instruction that first made a node."""
-        return self._makers[bisect.bisect_right(self._starts, node) - 1]
+        """The instruction that first made a node; or first asked for it, if it is a function that a claim made."""
+        first = self._makers[bisect.bisect_right(self._starts, node) - 1]
+        return first or next((maker for nodes, maker in self._asked if maker and node in nodes), None)
 
     def unfollowed(self, why: str) -> int:
         return -self.reasons.number(why, self.lanes)
@@ -113,13 +116,27 @@ class Graph:
     def row(self, place: int) -> Array:
         return self.arrays.pool[place + 1 :][: self.arrays.pool[place]]
 
-    def cone(self, *roots: Nodes) -> Array:
-        """The roots and all that they are made of, in order."""
+    def cone(self, *roots: Nodes, is_strict: bool = False) -> Array:
+        """The roots and all that they are made of, in order. If strict, without what a selection may discard."""
         reached = np.zeros(len(self), np.uint8)
         for some in map(np.asarray, roots):
             reached[some[some >= 0]] = 1
-        n.spread(self.arrays, reached)
+        n.spread(self.arrays, reached, is_strict)
         return np.flatnonzero(reached)
+
+    def parts(self, node: int) -> list[int]:
+        """What one node is made of directly."""
+        kind, (a, b, c) = self.arrays.kinds[node], self.arrays.operands[node].tolist()
+        if kind == n.DOT:
+            return [*self.row(a).tolist(), *self.row(b).tolist(), c]
+        return [] if kind < n.DOT else [a, b, c] if kind < n.RECIPROCAL else [a]
+
+    def with_kind(self, x: Array, kind: int) -> Graph:
+        """A copy to look at, in which these nodes are of another kind."""
+        twin = copy.copy(self)
+        twin.arrays = self.arrays._replace(kinds=self.arrays.kinds.copy())
+        twin.arrays.kinds[x] = kind
+        return twin
 
     # Making room
 
@@ -161,6 +178,12 @@ class Graph:
         for x in operands:
             x, chosen = np.broadcast_arrays(x, where)
             self.arrays.flags[x[chosen & (x >= 0)]] |= n.DROPPED
+
+    def take_dropped(self) -> Array:
+        """The nodes that were simplified away since the last call."""
+        dropped = np.flatnonzero(self.arrays.flags & n.DROPPED)
+        self.arrays.flags[dropped] ^= n.DROPPED
+        return dropped
 
     def _known_within(self, x: Array, low: float, high: float) -> Array:
         """For what holds of a node, and does not follow from its operands' bounds."""
@@ -335,8 +358,11 @@ class Graph:
         made = self._make(n.SELECT, b, a, truth, ~is_open | infinite)
         made = np.where(infinite, self.unfollowed("data decides whether it gives an infinity"), made)
         if (self.kind(truth) == n.POSITIVE).any():
-            made = np.where(truth == self.greater(b, a), self.minimum(a, b), made)
-            made = np.where(truth == self.greater(a, b), self.maximum(a, b), made)
+            is_comparison = is_open & ~infinite & (self.kind(truth) == n.POSITIVE)
+            x, y = (np.where(is_comparison, v, ZERO) for v in (a, b))
+            for gap, choose in ((self.sub(y, x), self.minimum), (self.sub(x, y), self.maximum)):
+                if (is_extreme := is_comparison & (self.operands(truth)[0] == gap)).any():
+                    made = np.where(is_extreme, choose(*(np.where(is_extreme, v, ZERO) for v in (a, b))), made)
         return np.where(is_open, np.where(truth < 0, truth, made), found)
 
     # Functions
@@ -350,6 +376,7 @@ class Graph:
         if kind == n.EXP2:
             is_known |= (values == np.round(values)) & (np.abs(values) < 1000)
         found = self._make(kind, x, unless=is_known)
+        self._asked.append((found, self._makers[-1]))
         return np.where(is_known, self.constant(np.where(is_known, results, 0)), found) if is_known.any() else found
 
     def exp2(self, x: Nodes) -> Array:

@@ -25,6 +25,7 @@ RECIPROCAL = 7  # this and all that follow have one operand
 EXP2, LOG2, SQRT, TANH, SIN, COS, FLOOR = range(8, 15)
 POSITIVE = 15  # 1 if a > 0, else 0
 BIT = 16  # bit number b of the integer a
+GUARDED_RECIPROCAL = 17  # of what may be 0 where a selection discards it; nothing cancels with it
 
 # The first nodes.
 ZERO, ONE, INFINITY, MINUS_INFINITY, MINUS_ONE = range(5)
@@ -258,10 +259,26 @@ def fill_row_table(nodes: NodeArrays) -> None:
 
 
 @compiled(_nrt=False)
-def spread(nodes: NodeArrays, reached: Array) -> None:
-    """From the nodes that are 1 in `reached` to all that they are made of."""
+def spread(nodes: NodeArrays, reached: Array, is_strict: bool) -> None:
+    """From the nodes that are 1 in `reached` to all that they are made of; if strict, not to what is selected."""
     for node in range(len(reached) - 1, -1, -1):
         if reached[node]:
             a, b, c = nodes.operands[node, 0], nodes.operands[node, 1], nodes.operands[node, 2]
             kind = np.int64(nodes.kinds[node])
-            _flag_operands(nodes, reached, np.int64(1), kind, np.int64(a), np.int64(b), np.int64(c))
+            if is_strict and kind == SELECT:
+                reached[c] = 1
+            else:
+                _flag_operands(nodes, reached, np.int64(1), kind, np.int64(a), np.int64(b), np.int64(c))
+
+
+@compiled(_nrt=False)
+def spread_to_users(nodes: NodeArrays, reached: Array) -> None:
+    """From the nodes that are true in `reached` to all that are made of them."""
+    for node in range(len(reached)):
+        kind, a, b, c = nodes.kinds[node], nodes.operands[node, 0], nodes.operands[node, 1], nodes.operands[node, 2]
+        if kind == DOT:
+            reached[node] |= reached[c]
+            for k in range(1, nodes.pool[a] + 1):
+                reached[node] |= reached[nodes.pool[a + k]] | reached[nodes.pool[b + k]]
+        elif kind > DOT:
+            reached[node] |= reached[a] | reached[b if kind < RECIPROCAL else a] | reached[c]

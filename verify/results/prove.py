@@ -19,7 +19,7 @@ from lanewise.verify.proof import Proof
 
 from . import nodes as n
 from .claims import Claim, claimed, title_of
-from .conditions import Conditions, risk_of
+from .conditions import Conditions, risk_of, without_cancelling
 from .fields import ERROR_BITS, DividesByZero, fingerprints
 from .graph import Graph, is_infinite
 from .refutation import Refutation
@@ -46,9 +46,8 @@ def prove_result(launch: Launch, claim: Claim, *, fixed: str | Iterable[str] = (
     try:
         inputs = GraphInputs(graph, launch, names)
         wanted = Side("the claim", None, claimed(graph, inputs, claim, names))
-        comparison = Comparison(title, graph, (Side("the kernel", inputs), wanted), names, arch)
-        comparison.granted = [Conditions.among(graph, np.arange(len(graph)))]
-        return comparison.decide(list(wanted.buffers))
+        graph.take_dropped()  # the claim's own, which the kernel does not have to answer for
+        return Comparison(title, graph, (Side("the kernel", inputs), wanted), names, arch).decide(list(wanted.buffers))
     except Unfollowable as error:
         return Proof(title, "unknown", str(error))
 
@@ -120,15 +119,16 @@ class Comparison:
             return Proof(self.title, "unknown", f"a proof needs a clean check, and {error}")
         graph, (got, wanted) = self.graph, (side.nodes for side in self.sides)
         is_lost = np.minimum(got, wanted) < 0
-        self.granted = self.granted or [Conditions.among(graph, graph.cone(nodes)) for nodes in (got, wanted)]
-        needed = Conditions.among(graph, graph.cone(got, wanted, np.flatnonzero(graph.arrays.flags & n.DROPPED)))
-        conditions = [x for each in (needed, *self.granted) for x in (each.operands, each.opposites)]
+        kernels = [side.nodes for side in self.sides if side.inputs]
+        needed = Conditions.of(graph, *kernels, graph.take_dropped())
+        self.granted = [Conditions.of(graph, nodes) for nodes in (kernels if self.sides[1].inputs else [wanted])]
+        conditions = [each.compared for each in (needed, *self.granted)]
         roots = np.concatenate([got[~is_lost], wanted[~is_lost], *conditions])
-        order = graph.cone(roots)
+        order, compared = graph.cone(roots), without_cancelling(graph, needed, self.granted)
         outcomes = []
         for is_exact in (True, False) if (graph.arrays.kinds[order] == n.EITHER).any() else (True,):
             try:
-                values = fingerprints(graph, order, roots, sum(map(len, conditions)), is_exact)
+                values = fingerprints(compared, order, roots, sum(map(len, conditions)), is_exact)
             except DividesByZero as error:
                 return self._unknown(f"it divides by a value that is always 0{self._place(error.args[0])}")
             differs = (values[got.clip(0)] != values[wanted.clip(0)]).any(1) | is_infinite(got) | is_infinite(wanted)
@@ -141,9 +141,12 @@ class Comparison:
             return self._unknown(self._obstacle(differs, is_lost, values)) if refuted is None else refuted
         for given in self.granted:
             if (node := needed.first_not_implied(given, values)) is not None:
-                return self._unknown(
-                    f"the two agree wherever both are defined, but {risk_of(graph, node)}{self._place(node)}"
-                )
+                why = f"the two agree wherever both are defined, but {risk_of(graph, node)}{self._place(node)}"
+                search = WitnessSearch(graph, self.sides, self.arch)
+                if (witness := search.where_undefined()) is None:
+                    return self._unknown(why)
+                refutation = Refutation(graph, self.sides, witness.place, None, self.arch)
+                return self._report(search, refutation, witness, [why], None)
         return self._proved(is_rounded=len(outcomes) > 1)
 
     def _follow(self, names: list[str]) -> None:
@@ -191,7 +194,8 @@ class Comparison:
         if is_rounded:
             assumptions.append("that what is computed from constants alone is rounded as in the simulator")
         if len(self.granted[0].nodes):
-            assumptions.append(f"that no divisor in {second.title} is 0, and that its roots and logarithms are defined")
+            defined = f"that no divisor in {second.title} is 0, and that its roots and logarithms are defined"
+            assumptions.append(defined + ", where it selects them" * bool(self.granted[0].guarded))
         for name, nodes in second.buffers.items() if second.inputs is None else ():
             dtype = kernel.launch.buffers[name].dtype
             if dtype.kind in "iu" and not self._fits(nodes, dtype):

@@ -32,7 +32,7 @@ RULES: dict[Callable[..., Any], Rule] = {}
 NO_RULE = "the prover has no rule for this instruction"
 
 _F32, _TF32, _PRED = TYPES["f32"], TYPES["tf32"], TYPES["pred"]
-_FUNCTIONS = {"rcp": n.RECIPROCAL, "lg2": n.LOG2, "sqrt": n.SQRT, "tanh": n.TANH, "sin": n.SIN, "cos": n.COS}
+_FUNCTIONS = {"lg2": n.LOG2, "sqrt": n.SQRT, "tanh": n.TANH, "sin": n.SIN, "cos": n.COS}
 _RELATIONS = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 
 # libdevice's expf takes j = floor(252 t - 126) of a t in [0, 1] by rounding down a sum in [2^23, 2^24), where an f32 is
@@ -81,8 +81,8 @@ def arithmetic(graph: Graph, now: Execution) -> Results:
         d = _sum(graph, now, a, *others)
     elif opcode in ("mul", "div"):
         d = graph.mul(a, *others) if opcode == "mul" else graph.div(a, *others)
-    elif opcode == "rsqrt":
-        d = graph.reciprocal(graph.function(n.SQRT, a))
+    elif opcode in ("rcp", "rsqrt"):
+        d = graph.reciprocal(graph.function(n.SQRT, a) if opcode == "rsqrt" else a)
     else:
         d = graph.exp2(a) if opcode == "ex2" else graph.function(_FUNCTIONS[opcode], a)
     return _floats(graph, now, d)

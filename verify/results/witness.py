@@ -84,6 +84,9 @@ class WitnessSearch:
         """The nearest that the inputs' types have."""
         return np.clip(values, *self.graph.bounds(np.arange(len(values)))) * self._is_input + 0.0
 
+    def _all(self, value: float) -> Array:
+        return self._held(np.full(len(self._is_input), value))
+
     def _valued(
         self, valuation: Valuation, places: Array, values: Array, rounding: float = DOUBLE
     ) -> tuple[Array, Array]:
@@ -113,7 +116,7 @@ class WitnessSearch:
                 for choice in dict.fromkeys((int((gaps > 0).argmax()), int(gaps.argmax()))):
                     yield int(places[choice]), values
         # A maximum of many seldom shows its fault by chance, but its terms may say how to; or it may start from 0.
-        yield int(places[0]), self._held(-np.ones(len(self._is_input)))
+        yield int(places[0]), self._all(-1)
 
     def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
         """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
@@ -162,6 +165,22 @@ class WitnessSearch:
             run_quietly(launch, self.arch, workers=1)
             row[:] = np.concatenate([launch.buffers[name].astype(np.float64).ravel() for name in side.buffers])[places]
         return found
+
+    def where_undefined(self) -> Witness | None:
+        """Inputs on which one side has a value, and a kernel divides by 0 or leaves a function's domain."""
+        places = np.arange(self.nodes.shape[1])
+        valuation = Valuation(self.graph, self.nodes)
+        is_kernel = np.array([[side.inputs is not None] for side in self.sides])
+        for values in itertools.chain(map(self._all, (0, -1)), self.samples(_STYLES[:1])):
+            expected = self._valued(valuation, places, values)[0]
+            is_defined = np.isfinite(expected)
+            is_lacking = ~is_defined & is_kernel & is_defined.all(1, keepdims=True)[::-1]
+            if is_lacking.any():
+                found = self._simulated(values, expected, places)
+                if (is_shown := is_lacking.any(0) & (np.isfinite(found) == is_defined).all(0)).any():
+                    place = int(is_shown.argmax())
+                    return Witness(place, values, (found[0, place].item(), found[1, place].item()))
+        return None
 
     def by_trial(self, places: Array) -> Witness | None:
         """Where only one side is followed. That side says how much rounding may do, on inputs near 1."""

@@ -47,8 +47,7 @@ def assert_unknown_at(launch, claim, text, why, **options):
         (f"setp.eq.f32 %p0, %r1, 0f42280000; selp.f32 %r1, {MINUS_INFINITY}, %r1, %p0;", "an infinity"),
         ("mov.u32 %r2, %clock; setp.eq.u32 %p0, %r2, 99999; selp.b32 %r1, 0, %r1, %p0;", "from run to run"),
         ("activemask.b32 %r2; setp.ne.u32 %p0, %r2, -1; selp.b32 %r1, 0, %r1, %p0;", "order in which threads run"),
-        ("mul.f32 %r2, %r1, %r1; div.rn.f32 %r1, %r2, %r1;", "may be 0"),
-        ("rcp.rn.f32 %r2, %r1; fma.rn.f32 %r1, %r2, 0f00000000, %r1;", "may be 0"),
+        ("add.f32 %r2, %r1, 0f42280000; mul.f32 %r1, %r1, %r2; div.rn.f32 %r1, %r1, %r2;", "may be 0"),
         ("sqrt.rn.f32 %r2, %r1; mul.f32 %r2, %r2, 0f00000000; add.f32 %r1, %r1, %r2;", "may be negative"),
         ("lg2.approx.f32 %r2, %r1; setp.nan.f32 %p0, %r2, %r2; selp.b32 %r1, 0, %r1, %p0;", "may not be positive"),
         (f"sqrt.rn.f32 %r2, %r1; add.f32 %r2, %r2, {MINUS_INFINITY}; max.f32 %r1, %r1, %r2;", "may be negative"),
@@ -66,6 +65,8 @@ def test_what_is_not_followed_is_unknown_with_its_line(middle, why):
     [
         "add.f32 %r1, %r1, 0f4B400000; sub.f32 %r1, %r1, 0f4B400000;",
         "cvt.rni.f32.f32 %r1, %r1;",
+        "mul.f32 %r2, %r1, %r1; div.rn.f32 %r1, %r2, %r1;",
+        "rcp.rn.f32 %r2, %r1; fma.rn.f32 %r1, %r2, 0f00000000, %r1;",
         "cvt.rzi.s32.f32 %r1, %r1; cvt.rn.f32.s32 %r1, %r1;",
         "cvt.sat.f32.f32 %r1, %r1;",
         "add.sat.f32 %r1, %r1, 0f00000000;",
@@ -140,6 +141,47 @@ def test_a_division_is_assumed_to_be_defined_only_if_the_claim_has_it_and_the_pr
     for pair in ((same, over("")), (over(""), same)):
         assert "may be 0" in lw.prove_equivalent(*pair).detail
     assert "always 0" in lw.prove_result(over("sub.f32 %r2, %r1, %r1; rcp.rn.f32 %r1, %r2;"), "out = x").detail
+
+
+ZERO = "0f00000000"
+QUOTIENT = f"div.rn.f32 %r3, %r1, %r2; setp.neu.f32 %p0, %r2, {ZERO};"
+ROOT = f"sqrt.rn.f32 %r3, %r1; setp.gt.f32 %p0, %r1, {ZERO};"
+SELECTED = f"selp.f32 %r1, %r3, {ZERO}, %p0;"
+MULTIPLIED = f"selp.f32 %r4, {ONE}, {ZERO}, %p0; mul.f32 %r1, %r3, %r4;"
+
+
+@pytest.mark.parametrize(
+    ("start", "claim"), [(QUOTIENT, "out = np.where(y != 0, x / y, 0)"), (ROOT, "out = np.where(x > 0, np.sqrt(x), 0)")]
+)
+def test_a_nan_that_the_claim_discards_cannot_be_multiplied_away(start, claim):
+    right, wrong = (over(start + end, template=PAIR) for end in (SELECTED, MULTIPLIED))
+    assert (proof := lw.prove_result(right, claim)) and "where it selects them" in str(proof)
+    assert lw.prove_equivalent(right, right)
+    assert_shown(proof := lw.prove_result(wrong, claim), claim)
+    assert np.isnan(proof.counterexample["got"]) and f"PTX line {line_of(wrong, start)}:" in proof.detail
+    assert [lw.prove_equivalent(*pair).verdict for pair in ((right, wrong), (wrong, right))] == ["refuted"] * 2
+    assert not lw.prove_result(over(f"{start} {SELECTED} fma.rn.f32 %r1, %r3, {ZERO}, %r1;", template=PAIR), claim)
+
+
+def test_a_division_is_guarded_only_by_the_selections_that_the_claim_has():
+    claim = "out = np.where(x > 0, np.where(y != 0, x / y, 0), 0)"
+    start = f"{QUOTIENT} setp.gt.f32 %p1, %r1, {ZERO};"
+    outer = f"selp.f32 %r1, %r1, {ZERO}, %p1;"
+    assert lw.prove_result(over(f"{start} {SELECTED} {outer}", template=PAIR), claim)
+    assert not lw.prove_result(over(f"{start} {MULTIPLIED} {outer}", template=PAIR), claim)
+    assert not lw.prove_result(over(""), "m = y > 0; out = np.where(m, x / m, 0)")
+
+
+def test_a_division_that_the_claim_does_not_use_grants_nothing():
+    launch = over("div.rn.f32 %r1, %r1, %r2; mul.f32 %r1, %r1, %r2;", template=PAIR)
+    for claim in ("t = 1 / y; out = x", "t = 0 * (1 / y); out = x", "out = np.stack([x, x / y])[0]"):
+        assert_shown(lw.prove_result(launch, claim), claim)
+    assert lw.prove_result(over(""), "t = 0 * (1 / y); out = x")
+
+
+def test_the_sign_of_a_zero_is_not_known():
+    middle = f"mul.f32 %r1, %r1, {ZERO}; rcp.rn.f32 %r1, %r1; ex2.approx.f32 %r1, %r1; min.f32 %r1, %r1, {ONE};"
+    assert_shown(lw.prove_result(over(middle), "out = 1"), "out = 1")
 
 
 def test_a_constant_must_be_the_kernels_own():
