@@ -23,6 +23,7 @@ from .nodes import ONE, ZERO
 
 BOOLEAN, INTEGER, REAL = range(3)  # each holds the one before
 
+_SORTS = ("booleans", "integers", "reals")
 _NO_VALUES = "an array of a claim stands for all inputs, and has no values"
 
 
@@ -38,12 +39,13 @@ def sort_of(dtype: np.dtype) -> int:
 class ClaimArray(NDArrayOperatorsMixin):
     def __init__(self, graph: Graph, nodes: Any, sort: int) -> None:
         self.graph, self.nodes, self.sort = graph, np.asarray(nodes, np.int32), sort
+        self.is_scalar = self.nodes.ndim == 0  # which `+=` replaces, and does not change
 
     def like(self, nodes: Any, sort: int | None = None) -> ClaimArray:
         return ClaimArray(self.graph, nodes, self.sort if sort is None else sort)
 
     def __repr__(self) -> str:
-        return f"<any {('booleans', 'integers', 'reals')[self.sort]} of shape {self.shape}>"
+        return f"<any {_SORTS[self.sort]} of shape {self.shape}>"
 
     shape = property(lambda self: self.nodes.shape)
     ndim = property(lambda self: self.nodes.ndim)
@@ -62,10 +64,7 @@ class ClaimArray(NDArrayOperatorsMixin):
         return self.like(self.nodes[_plain_index(index)])
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        value = lifted(self.graph, value)
-        if value.sort == REAL and self.sort != REAL:
-            raise InputTypeError("reals cannot be put into an array of integers")
-        self.nodes[_plain_index(index)] = _truth(value) if self.sort == BOOLEAN else value.nodes
+        self.nodes[_plain_index(index)] = _stored(lifted(self.graph, value), self.sort)
 
     def __bool__(self) -> bool:
         raise InputTypeError(f"{_NO_VALUES} to branch on; use np.where, np.maximum or np.minimum")
@@ -79,10 +78,12 @@ class ClaimArray(NDArrayOperatorsMixin):
     __int__ = __index__ = __float__
 
     def astype(self, dtype: Any, copy: bool = True) -> ClaimArray:
-        """Nothing is rounded, and nothing wraps."""
+        """Nothing is rounded. An integer wraps to a type of up to 32 bits."""
         sort = sort_of(np.dtype(dtype))
         if sort == INTEGER and self.sort == REAL:
             raise InputTypeError("a claim cannot round reals to integers")
+        if sort == INTEGER and (kept := np.iinfo(dtype)).bits <= 32:
+            return self.like(self.graph.wrapped(self.nodes, kept.bits, kept.min < 0), sort)
         return self != 0 if sort == BOOLEAN else self.like(self.nodes.copy(), sort)
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +94,8 @@ class ClaimArray(NDArrayOperatorsMixin):
         raise AttributeError(f"an array of a claim has no .{name}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *given: Any, out: Any = None, **options: Any) -> Any:
-        options.pop("dtype", None)
+        if (dtype := options.pop("dtype", None)) is not None:
+            given = tuple(_widened(lifted(self.graph, x), dtype) for x in given)
         if method == "reduce" and ufunc in _REDUCTIONS and out is None:
             return _FUNCTIONS[_REDUCTIONS[ufunc]](*given, **{"axis": 0, **options})
         if method == "accumulate" and ufunc in _REDUCTIONS and out is None:
@@ -102,7 +104,7 @@ class ClaimArray(NDArrayOperatorsMixin):
             spelling = ufunc.__name__ + f".{method}" * (method != "__call__")
             raise InputTypeError(f"a claim cannot use np.{spelling}" + "".join(f" with {name}=" for name in options))
         result = _UFUNCS[ufunc.__name__](*(lifted(self.graph, x) for x in given))
-        if out is None:
+        if out is None or getattr(out[0], "is_scalar", False):
             return result
         if not isinstance(out[0], ClaimArray):
             raise InputTypeError(f"{_NO_VALUES} to put in a plain array; write x = x + y, not x += y")
@@ -125,6 +127,27 @@ def lifted(graph: Graph, value: Any) -> ClaimArray:
     array = np.asarray(value)
     sort = sort_of(array.dtype)
     return ClaimArray(graph, graph.constant(array) if sort == REAL else graph.integer(array), sort)
+
+
+def _stored(x: ClaimArray, sort: int) -> Array:
+    """In an array of that sort."""
+    if x.sort == REAL and sort != REAL and (x.graph.value(x.nodes) % 1 != 0).any():
+        raise InputTypeError("reals cannot be put into an array of integers")
+    return _truth(x) if sort == BOOLEAN else x.nodes
+
+
+def _widened(x: ClaimArray, dtype: Any) -> ClaimArray:
+    """For the `dtype=` of arithmetic, which neither rounds nor wraps."""
+    if dtype is None:
+        return x
+    if (sort := sort_of(np.dtype(dtype))) < x.sort or sort == BOOLEAN:
+        raise InputTypeError(f"a claim cannot compute with {_SORTS[x.sort]} in the dtype {np.dtype(dtype)}")
+    return x.like(x.nodes, sort)
+
+
+def _summed(x: ClaimArray, nodes: Array, sort: int) -> ClaimArray:
+    """numpy's + and @ of booleans are booleans."""
+    return x.like(x.graph.greater(nodes, ZERO) if sort == BOOLEAN else nodes, sort)
 
 
 def _together(*values: Any) -> list[ClaimArray]:
@@ -154,8 +177,9 @@ _MEASURING = {np.shape, np.ndim, np.size}
 
 def _moved(graph: Graph, function: Any, first: Any, *arguments: Any, **options: Any) -> Any:
     parts = [lifted(graph, part) for part in (first if function in _JOINING else [first])]
+    if (dtype := options.pop("dtype", None)) is not None:
+        parts = [part.astype(dtype) for part in parts]
     nodes, sort = [part.nodes for part in parts], max(part.sort for part in parts)
-    options.pop("dtype", None)
     result = function(nodes if function in _JOINING else nodes[0], *map(_plain_index, arguments), **options)
     return (
         [ClaimArray(graph, part, sort) for part in result]
@@ -169,14 +193,12 @@ def _pad(x: ClaimArray, pad_width: Any, mode: str = "constant", constant_values:
         return x.like(np.pad(x.nodes, pad_width, mode))  # type: ignore[call-overload]
     if mode != "constant":
         raise InputTypeError(f"a claim cannot use np.pad with the mode {mode!r}")
-    fill = lifted(x.graph, constant_values)
-    return x.like(np.pad(x.nodes, pad_width, constant_values=fill.nodes), max(x.sort, fill.sort))
+    return x.like(np.pad(x.nodes, pad_width, constant_values=_stored(lifted(x.graph, constant_values), x.sort)))
 
 
 def _full_like(x: ClaimArray, fill_value: Any, dtype: Any = None, shape: Any = None) -> ClaimArray:
-    fill = lifted(x.graph, fill_value)
-    sort = max(x.sort if dtype is None else sort_of(np.dtype(dtype)), fill.sort)
-    return x.like(np.full(x.shape if shape is None else shape, fill.nodes), sort)
+    sort = x.sort if dtype is None else sort_of(np.dtype(dtype))
+    return x.like(np.full(x.shape if shape is None else shape, _stored(lifted(x.graph, fill_value), sort)), sort)
 
 
 # Element by element
@@ -206,6 +228,10 @@ def _truth(x: ClaimArray) -> Array:
 
 def _logical(operation: str) -> Callable[..., ClaimArray]:
     return lambda a, b: a.like(a.graph.logic(operation, _truth(a), _truth(b)), BOOLEAN)
+
+
+def _add(a: ClaimArray, b: ClaimArray) -> ClaimArray:
+    return (_logical("or") if a.sort == b.sort == BOOLEAN else _elementwise(Graph.add))(a, b)
 
 
 def _numbers(x: ClaimArray, what: str) -> Array:
@@ -286,6 +312,7 @@ def _clip(x: ClaimArray, a_min: Any = None, a_max: Any = None, *, min: Any = Non
 
 def _reduction(reduce: Callable[[Graph, Array], Array], least: int, empty: int | None = None) -> Callable[..., Any]:
     def apply(x: ClaimArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> ClaimArray:
+        x = _widened(x, dtype)
         axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
         kept = tuple(1 if i in axes else extent for i, extent in enumerate(x.shape))
         count = math.prod(x.shape[i] for i in axes)
@@ -305,20 +332,23 @@ _all = _reduction(lambda graph, x: graph.reduce(graph.mul, x), BOOLEAN, ONE)
 
 
 def _mean(x: ClaimArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, ddof: int = 0) -> Any:
+    if dtype is not None and sort_of(np.dtype(dtype)) != REAL:
+        raise InputTypeError("a claim cannot round a mean to integers")
     total = _sum(x, axis, keepdims=keepdims)
     return total / (x.size // max(total.size, 1) - ddof)
 
 
 def _var(x: ClaimArray, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return _mean(np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims=keepdims, ddof=ddof)
+    return _mean(np.square(x - _mean(x, axis, dtype, keepdims=True)), axis, keepdims=keepdims, ddof=ddof)
 
 
 def _scan(ufunc: Any, x: ClaimArray, axis: int | None = None, dtype: Any = None) -> ClaimArray:
     """By pairs, which takes two nodes for each element."""
     if axis is None:
         x, axis = x.reshape(-1), 0
+    x = _widened(x, int if dtype is None and x.sort == BOOLEAN and ufunc in (np.add, np.multiply) else dtype)
     x = x.swapaxes(normalize_axis_index(axis, x.ndim), 0)
-    result = x.like(x.nodes.copy(), max(x.sort, INTEGER))
+    result: ClaimArray = x.copy()
     if len(x) > 1:
         result[1::2] = _scan(ufunc, ufunc(x[:-1:2], x[1::2]), 0)
         result[2::2] = ufunc(result[1:-1:2], x[2::2])
@@ -330,7 +360,7 @@ def _matmul(a: ClaimArray, b: ClaimArray) -> ClaimArray:
         raise InputError(f"arrays of shapes {a.shape} and {b.shape} have no matrix product")
     x, y = a.nodes[None] if a.ndim == 1 else a.nodes, b.nodes[:, None] if b.ndim == 1 else b.nodes
     found = a.graph.matmul(x, y).squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
-    return a.like(found, max(a.sort, b.sort, INTEGER))
+    return _summed(a, found, max(a.sort, b.sort))
 
 
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> ClaimArray:
@@ -363,12 +393,14 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> ClaimArray
     wanted = wanted.replace("...", batch) if arrow else batch + "".join(once)
     if not set(wanted) <= set("".join(texts)):
         raise InputError(f"the result of np.einsum has an index that no operand has, in {subscripts!r}")
+    if len(arrays) == 1 and set(wanted) == set(texts[0]):  # a view, which can be written through
+        return arrays[0].like(np.einsum(f"{texts[0]}->{wanted}", arrays[0].nodes))
 
     def laid_out(x: ClaimArray, text: str, order: list[str]) -> Array:
         nodes = np.einsum(f"{text}->{''.join(letter for letter in order if letter in text)}", x.nodes)
         return np.expand_dims(nodes, [i for i, letter in enumerate(order) if letter not in text])
 
-    total, held = arrays[0].like(ONE, INTEGER), ""
+    total, held = arrays[0].like(ONE, BOOLEAN), ""
     for place, (x, text) in enumerate(zip(arrays, texts, strict=True)):
         later, letters = wanted + "".join(texts[place + 1 :]), list(dict.fromkeys(held + text))
         kept, summed = [i for i in letters if i in later], [i for i in letters if i not in later]
@@ -378,21 +410,22 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> ClaimArray
         a, b = (side.reshape(*side.shape[: len(kept)], math.prod(extents)) for side in rows)
         found = x.graph.dot(a, b) if summed else x.graph.mul(a[..., 0], b[..., 0])
         total, held = x.like(found, max(total.sort, x.sort)), "".join(kept)
-    return total.like(laid_out(total, held, list(wanted)))
+    return _summed(total, laid_out(total, held, list(wanted)), total.sort)
 
 
 _UFUNCS: dict[str, Callable[..., ClaimArray]] = {
-    "add": _elementwise(Graph.add),
+    "add": _add,
     "subtract": _elementwise(Graph.sub),
     "multiply": _elementwise(Graph.mul, BOOLEAN),
     "divide": _elementwise(Graph.div, REAL),
     "negative": _elementwise(Graph.neg),
     "positive": operator.methodcaller("copy"),
     "reciprocal": _elementwise(Graph.reciprocal, REAL),
-    "square": lambda x: x * x,
+    "square": _elementwise(lambda graph, x: graph.mul(x, x)),
     "power": _power,
     "matmul": _matmul,
-    **dict.fromkeys(("absolute", "fabs"), _elementwise(Graph.absolute)),
+    "absolute": _elementwise(Graph.absolute, BOOLEAN),
+    "fabs": _elementwise(Graph.absolute, REAL),
     **dict.fromkeys(("maximum", "fmax"), _elementwise(Graph.maximum, BOOLEAN)),
     **dict.fromkeys(("minimum", "fmin"), _elementwise(Graph.minimum, BOOLEAN)),
     "exp2": _elementwise(Graph.exp2, REAL),

@@ -73,7 +73,9 @@ def _before(graph: Graph, inputs: Inputs, name: str, is_fixed: bool) -> ClaimArr
     sort = sort_of(array.dtype)
     if is_fixed and sort != REAL:
         return array.astype(np.int64 if array.dtype.kind != "b" and array.itemsize < 8 else array.dtype)
-    return ClaimArray(graph, buffer_nodes(graph, inputs.marks(number, places), array), sort)
+    found = ClaimArray(graph, buffer_nodes(graph, inputs.marks(number, places), array), sort)
+    found.is_scalar = False
+    return found
 
 
 def _run_text(text: str, given: dict[str, Any], buffers: Collection[str]) -> dict[str, Any]:
@@ -102,14 +104,17 @@ def _run_function(function: Callable[..., Any], given: dict[str, Any]) -> dict[s
     return dict(said or {})
 
 
-def _failure(claim: Claim, error: BaseException, buffers: Collection[str]) -> str:
+def _failure(claim: Claim, error: BaseException, buffers: Mapping[str, Array]) -> str:
     own_file = _FILE if isinstance(claim, str) else getattr(getattr(claim, "__code__", None), "co_filename", None)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == own_file]
     cause = error.__cause__ if isinstance(error.__cause__, LanewiseError) else error  # numpy wraps some
     if isinstance(error, SyntaxError) and error.filename == _FILE:
         return f"the claim is not Python: {error.msg}, in line {error.lineno}"
     text = str(cause) if isinstance(cause, LanewiseError) else f"{type(cause).__name__}: {cause}"
-    text += f"; {_listing(buffers)}" if isinstance(error, NameError) else ""
+    if isinstance(error, NameError) and (name := error.name or "") in buffers and not _is_numeric(buffers[name]):
+        text = f"{name} has the type {buffers[name].dtype}; view it as reals or integers"
+    elif isinstance(error, NameError):
+        text += f"; {_listing(buffers)}"
     return f"the claim fails{f' in line {lines[-1]}' if lines else ''}: {text}"
 
 
@@ -120,6 +125,8 @@ def _fitted(graph: Graph, name: str, value: Any, buffer: Array) -> Array:
         raise InputTypeError(f"the claim gives {name} a {type(value).__name__}, which is no array of numbers") from None
     if found.sort == REAL and sort_of(buffer.dtype) != REAL and (graph.value(found.nodes) % 1 != 0).any():
         raise InputTypeError(f"the claim gives reals to {name}, which has the type {buffer.dtype}")
+    if buffer.dtype.kind == "b" and not graph.within(found.nodes, 0, 1).all():
+        found = found.astype(bool)
     if found.nodes.squeeze().shape == buffer.squeeze().shape:
         return found.nodes.reshape(buffer.shape)
     try:

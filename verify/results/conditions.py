@@ -75,7 +75,7 @@ class Conditions:
         def named(guards: Guards) -> set[tuple[bytes, bool]]:
             return {(fingerprints[truth].tobytes(), holds) for truth, holds in guards}
 
-        known = defaultdict(list)
+        known: dict[tuple[int, bytes], list[set[tuple[bytes, bool]]]] = defaultdict(list)
         for operands in (given.operands, given.opposites):
             for node, kind, row in zip(given.nodes.tolist(), given.kinds.tolist(), fingerprints[operands], strict=True):
                 known[kind, row.tobytes()] += map(named, given.guarded.get(node, [ALWAYS]))

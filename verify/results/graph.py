@@ -447,6 +447,24 @@ class Graph:
         is_whole = fits & (self.bits(whole[..., None], np.arange(count)) == bits).all(-1)
         return np.where(is_whole, whole, found)
 
+    def wrapped(self, x: Array, count: int, is_signed: bool) -> Array:
+        """The integer that has only the low `count` bits."""
+        low, found = -(is_signed << count - 1), x.copy()
+        if (wraps := ~self.within(x, low, low + 2**count - 1)).any():
+            found[wraps] = self.assembled(self.bits(x[wraps][:, None], np.arange(count)), is_signed)
+        return found
+
+    def unwrapped(self, x: Array, count: int) -> Array:
+        """Of `wrapped`, where only the low `count` bits matter."""
+        found, pool = x.copy(), self.arrays.pool
+        is_assembled = self.has(x, n.ASSEMBLED)
+        rows = self.operands(x[is_assembled])[0]
+        bits = pool[rows[:, None] + 1 + np.minimum(np.arange(count), pool[rows][:, None] - 1)]
+        whole, positions, _ = self.operands(bits)
+        are_low = ((self.kind(bits) == n.BIT) & (whole == whole[:, :1]) & (positions == np.arange(count))).all(1)
+        found[is_assembled] = np.where(are_low & (pool[rows] >= count), whole[:, 0], x[is_assembled])
+        return found
+
 
 _FUNCTIONS: dict[int, Any] = {
     n.RECIPROCAL: np.reciprocal,

@@ -123,15 +123,17 @@ class Comparison:
         needed = Conditions.of(graph, *kernels, graph.take_dropped())
         self.granted = [Conditions.of(graph, nodes) for nodes in (kernels if self.sides[1].inputs else [wanted])]
         conditions = [each.compared for each in (needed, *self.granted)]
-        roots = np.concatenate([got[~is_lost], wanted[~is_lost], *conditions])
+        pairs = (got, wanted), tuple(map(self._as_stored, self.sides))
+        roots = np.concatenate([x[~is_lost] for pair in pairs for x in pair] + conditions)
         order, compared = graph.cone(roots), without_cancelling(graph, needed, self.granted)
-        outcomes = []
+        outcomes, others = [], sum(map(len, conditions)) + 1  # that are compared; the 1 covers the second pair
         for is_exact in (True, False) if (graph.arrays.kinds[order] == n.EITHER).any() else (True,):
             try:
-                values = fingerprints(compared, order, roots, sum(map(len, conditions)), is_exact)
+                values = fingerprints(compared, order, roots, others, is_exact)
             except DividesByZero as error:
                 return self._unknown(f"it divides by a value that is always 0{self._place(error.args[0])}")
-            differs = (values[got.clip(0)] != values[wanted.clip(0)]).any(1) | is_infinite(got) | is_infinite(wanted)
+            differs = np.all([(values[x.clip(0)] != values[y.clip(0)]).any(1) for x, y in pairs], 0)
+            differs |= is_infinite(got) | is_infinite(wanted)
             outcomes.append((differs & (got != wanted) & ~is_lost, values))
             if not outcomes[-1][0].any():
                 break
@@ -171,6 +173,16 @@ class Comparison:
                 self.notes.append(f"{side.title} also writes {', '.join(others)}, of which this says nothing")
         if not is_changed and self.sides[1].inputs:
             raise InputError(f"neither launch writes a buffer that both have; those are {', '.join(names)}")
+
+    def _as_stored(self, side: Side) -> Array:
+        """Its nodes, without any wrapping that an integer buffer would do anyway."""
+        assert self.sides[0].inputs is not None
+        types = {name: self.sides[0].inputs.launch.buffers[name].dtype for name in side.buffers}
+        parts = (
+            self.graph.unwrapped(x.ravel(), 8 * types[name].itemsize) if types[name].kind in "iu" else x.ravel()
+            for name, x in side.buffers.items()
+        )
+        return np.concatenate(list(parts))
 
     def _place(self, node: int) -> str:
         maker = self.graph.maker(node)

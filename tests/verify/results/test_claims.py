@@ -25,6 +25,10 @@ np.concatenate([a, np.ones((1, 4))])[1:] + np.stack(np.split(t, 2))[1, 0] + np.r
 np.exp(np.where(np.tri(3, 4, dtype=bool), a, -np.inf)) + (a * a + 1) ** -1.5 + a[[2, 0, 1]] + a.astype(np.float16)
 (i >> 2 & 15) - (i | 3) * (i ^ u) + (i << 3) + ~i + (u >> np.arange(4)) + np.unpackbits(u, axis=1, bitorder='little')[:, 3:7]
 np.lib.stride_tricks.sliding_window_view(a, 2, 1).sum(-1) + sum(row[:3] for row in a) + np.zeros_like(a[:, 1:])
+1 * ((a > 0) + (a > -1)) + ((a > 0) @ (b > 0))[:, :4] + np.einsum('mk,kn', a > 0, b > 0)[:, 1:] + np.dot(a[0] > -2, a[1] > -2)
+(a > 0).cumsum(1) + (a > -1).sum(0) + (np.square(a > 0) + (a > 0)) + (abs(a > 0) + (a > 0)) + np.add(a > 0, a > 0, dtype=int)
+1 * (np.pad(a > 0, 1)[1:-1, 2:] + (a > 0)) + np.full_like(a > 0, 2) + (np.maximum.accumulate(a > 0) + (a > 0))
+1 * u.astype(np.int8).astype(int) + i.astype(np.uint8) + ((i << 4).astype(np.int8) >> 4) + (i * i * i).astype(np.int16)
 """.split("\n")[1:-1]  # fmt: skip  # noqa: E501, SIM905
 
 
@@ -65,6 +69,8 @@ def in_place(x, out):
         "out[:32] = 2 * x",
         "t = x + x\nout = np.concatenate([t, out[32:]])",
         "\n    for i in range(32):\n        out[i] = x[i] * 2\n",
+        "np.einsum('i->i', out)[:32] = 2 * x",
+        "s = x[0] * 2; t = s; t += 1; out[:32] = 2 * x; out[0] = s",
         "out[:32] *= 0; out[:32] += x * 2",
         in_place,
         lambda x, out: {"out": np.concatenate([2 * x, out[32:]])},
@@ -99,6 +105,10 @@ def test_a_claim_is_text_or_a_function_that_assigns_or_changes_in_place(claim):
         ("t = np.zeros(40); t[0] = x[0]; out = t", "np.zeros_like"),
         ("import math; out = math.exp(x[0])", "to make a number of"),
         ("out = out.astype(int)", "cannot round"),
+        ("out = out[None].sum(0, dtype=int)", "with reals in the dtype int64"),
+        ("out = np.add(out, 1, dtype=bool)", "with reals in the dtype bool"),
+        ("out = out.mean(dtype=int)", "cannot round a mean"),
+        ("out = np.full_like(out > 0, 0.5, int)", "reals cannot be put"),
         ("out = out ** x[0]", "must be a constant"),
         ("out = out & 1", "for integers"),
         ("out = 'x'", "no array of numbers"),
@@ -128,6 +138,7 @@ def test_other_bad_arguments_get_clear_errors():
         (lambda: lw.prove_result(launch, "out = 0", arch="sm_1"), "sm_1"),
         (lambda: lw.prove_result(doubling(np.int32), "out = x[0]"), "gives reals to out"),
         (lambda: lw.prove_result(doubling(np.complex64), "out = 0"), "has the type complex64"),
+        (lambda: lw.prove_result(doubling(np.complex64), "x = out"), "out has the type complex64"),
         (lambda: lw.prove_equivalent(launch, None), "a Launch is needed"),
         (lambda: lw.prove_equivalent(launch, other), "no buffer has the same name"),
         (lambda: lw.prove_equivalent(launch, doubling(np.int32)), "the two launches' out differ"),
@@ -150,4 +161,5 @@ def test_bytes_of_another_type_are_unknown_with_the_store():
 def test_empty_and_scalar_buffers():
     launch = named("st.global.f32 [%a1], 0f40000000;", none=np.zeros(0), one=np.zeros((), np.float32))
     assert lw.prove_result(launch, "one = 2 + none.sum(); none = none * 3")
+    assert lw.prove_result(launch, "t = one; t *= 0; t += 2")
     assert "one[()] has" in lw.prove_result(launch, "one = 3").detail

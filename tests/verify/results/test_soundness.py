@@ -206,6 +206,10 @@ def test_a_constant_must_be_the_kernels_own():
         ("cvt.sat.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x", "refuted"),
         ("add.sat.s32 %r1, %r1, %r2; sub.s32 %r1, %r1, %r2;", "out = x", "refuted"),
         ("mul.lo.s32 %r2, %r1, 4; setp.eq.b32 %p0, %r2, 0; selp.b32 %r1, 1, 0, %p0;", "out = 4 * x == 0", "unknown"),
+        ("", "out = x.astype(np.int16)", "refuted"),
+        ("cvt.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x.astype(np.int16)", "proved"),
+        ("add.s32 %r1, %r1, %r2;", "out = (x + y).astype(np.int32)", "proved"),
+        ("add.s32 %r1, %r1, %r2; max.s32 %r1, %r1, 0;", "out = np.maximum((x + y).astype(np.int32), 0)", "proved"),
         ("mul.hi.s32 %r1, %r1, 0;", "out = 0", "unknown"),
     ],
 )
@@ -218,6 +222,12 @@ def test_integers_that_may_wrap_are_never_taken_for_ones_that_do_not(middle, cla
 def test_an_integer_result_that_may_not_fit_says_so():
     assert "fits int32" in str(lw.prove_result(over("add.s32 %r1, %r1, %r2;", np.int32, PAIR), "out = x + y"))
     assert "fits" not in str(lw.prove_result(over("", np.int32), "out = x"))
+
+
+def test_a_boolean_buffer_is_claimed_to_hold_a_truth():
+    body = "ld.global.u8 %r1, [%a0]; mul.lo.u32 %r1, %r1, {}; st.global.u8 [%a1], %r1;"
+    kept, lost = (named(body.format(k), block=1, x=np.zeros(1, bool), out=np.zeros(1, bool)) for k in (1, 256))
+    assert lw.prove_result(kept, "out = x * 1") and not lw.prove_result(lost, "out = x * 256")
 
 
 def test_an_output_that_is_never_written_is_refuted_although_it_holds_the_right_numbers():
