@@ -58,6 +58,8 @@ def test_verify_proves_results_and_equivalence(command, tmp_path):
     assert code == 1 and "has a[1, 0] where a[0, 1] should be" in text and "lanewise run" in text
     assert np.count_nonzero(lw.Launch.load(tmp_path / "fault.zip").buffers["a"]) == 1
     assert command("verify", small_matmul(), "--claim", "c = a @ b * (1 + 2**-30)")[0] == 3
+    code, text = command("verify", small_matmul(), "--claim", "c = 0", "--claim", "a = a")
+    assert code == 1 and "refuted: matmul computes c = 0" in text and "proved: matmul computes a = a" in text
     for arguments, says in [
         (["--claim", "c = a @"], "not Python"),
         (["--claim", "c = 0", "--equivalent", other], "--equivalent does not apply to --claim"),

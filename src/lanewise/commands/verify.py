@@ -83,7 +83,7 @@ class LaunchOptions:
 
 @dataclass(frozen=True)
 class ResultOptions:
-    claim: Annotated[str | None, option("Prove that the launch computes this, such as 'c = a @ b.T'.", "PYTHON")] = None
+    claim: Annotated[list[str] | None, option("What the launch computes: 'c = a @ b.T'. Repeatable.", "PYTHON")] = None
     equivalent: Annotated[Path | None, option("Prove that it computes what this launch does.", "OTHER.zip")] = None
     fixed: Annotated[list[str] | None, option("Take these buffers' values as given. Repeatable.", "NAME[,NAME...]")] = (
         None
@@ -137,8 +137,8 @@ def verify(
     elif file is not None and file.suffix == ".py":
         only("a Python file", {*asdict(python), "banks", "save"})
         proof = _prove_python(file, python, copy.banks, common)
-    elif file is not None and (result.claim is not None or result.equivalent is not None):
-        question = "claim" if result.claim is not None else "equivalent"
+    elif file is not None and (result.claim or result.equivalent is not None):
+        question = "claim" if result.claim else "equivalent"
         options["assume"] = common.assume
         only(f"--{question}", {question, "fixed", *asdict(launch)} - {"symbolic", "size"})
         proof = _prove_result(file, launch, result, common)
@@ -226,12 +226,15 @@ def _prove_launch(path: Path, options: LaunchOptions, common: CommonOptions) -> 
 
 
 def _prove_result(path: Path, options: LaunchOptions, result: ResultOptions, common: CommonOptions) -> Proof:
+    from lanewise.verify.proof import conjunction
+
     shared_bytes = integers("--shared-bytes", options.shared_bytes or "0")[0]
     given = Given(options.grid, options.block, options.arg or None, options.entry, shared_bytes, options.cluster)
     launch, fixed = given.launch(path, common.arch), [x.strip() for text in result.fixed or () for x in text.split(",")]
     if result.equivalent is not None:
         return lw.prove_equivalent(launch, lw.Launch.load(result.equivalent), fixed=fixed, arch=common.arch)
-    return lw.prove_result(launch, result.claim or "", fixed=fixed, arch=common.arch)
+    proofs = [lw.prove_result(launch, claim, fixed=fixed, arch=common.arch) for claim in result.claim or ()]
+    return proofs[0] if len(proofs) == 1 else conjunction(f"{len(proofs)} claims about {path.name}", proofs)
 
 
 def _pair(flag: str, text: str) -> tuple[str, str]:
