@@ -51,7 +51,9 @@ def _evaluate(nodes: NodeArrays, order: Array, rounding: float, values: Array, e
                 i, j = (nodes.pool[a + k], nodes.pool[b + k]) if kind == n.DOT else (a, b)
                 value, size = value + values[i] * values[j], size + abs(values[i] * values[j])
                 error += abs(values[i]) * errors[j] + abs(values[j]) * errors[i]
-            values[node], errors[node] = value, error + rounding * size
+            is_sum = kind == n.FMA and a in (n.ONE, n.MINUS_ONE)
+            is_exact = rounding == DOUBLE and is_sum and (value == 0 or c == n.ZERO)  # so that a tie is seen as one
+            values[node], errors[node] = value, error + (0.0 if is_exact else rounding * size)
             continue
         x, error = values[a], errors[a]
         if kind == n.SELECT:

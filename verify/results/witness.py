@@ -20,7 +20,7 @@ from lanewise.specs.types import TYPES
 
 from .doubles import DOUBLE, Valuation
 from .graph import Graph
-from .nodes import INPUT
+from .nodes import CONSTANT, INPUT
 from .reading import limits
 from .sides import Side
 
@@ -28,6 +28,7 @@ _SIZES = np.array([0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5, 1.75])  #
 # Of random inputs: a scale, and whether they have signs.
 _STYLES = ((1, True), (1, False), (0.125, True), (0.125, False), *((2.0**power, True) for power in (3, -8, 10, 17)))
 _MARGIN = 8  # times the estimate of what rounding does
+_MOST_EDGES = 4  # constants that inputs are set to
 _MOST_TRIALS = 400  # of smaller supports
 _COARSEST_SUM = TYPES["f16"].fraction_bits  # tf32, the approximate instructions and fp8's sums are as fine or finer
 
@@ -85,7 +86,12 @@ class WitnessSearch:
         return np.clip(values, *self.graph.bounds(np.arange(len(values)))) * self._is_input + 0.0
 
     def _all(self, value: float) -> Array:
-        return self._held(np.full(len(self._is_input), value))
+        """In every input, as nearly as its type allows."""
+        values = self._held(np.full(len(self._is_input), value, float))
+        for cells, numbers in (pair for inputs in self.inputs for pair in inputs.numbered()):
+            most = float(ml_dtypes.finfo(cells.dtype).max) if cells.element.kind == "float" else 2.0**52
+            values[numbers] = values[numbers].clip(-most * (cells.dtype.kind != "u"), most).astype(cells.dtype)
+        return values
 
     def _valued(
         self, valuation: Valuation, places: Array, values: Array, rounding: float = DOUBLE
@@ -111,12 +117,19 @@ class WitnessSearch:
     def differences(self, places: Array) -> Iterator[tuple[int, Array]]:
         """Of these places, where both sides are followed: some at which they may differ, with inputs to try."""
         valuation = Valuation(self.graph, self.nodes[:, places])
-        for values in self.samples():
+        for values in itertools.chain(self.samples(), self._edges(valuation)):
             if (gaps := self._gaps(valuation, places, values)).any():
                 for choice in dict.fromkeys((int((gaps > 0).argmax()), int(gaps.argmax()))):
                     yield int(places[choice]), values
         # A maximum of many seldom shows its fault by chance, but its terms may say how to; or it may start from 0.
         yield int(places[0]), self._all(-1)
+
+    def _edges(self, valuation: Valuation) -> Iterator[Array]:
+        """Random inputs miss a tie, and a threshold that is far out. So try 0, and at and beyond each constant."""
+        constants = self.graph.value(valuation.order[self.graph.kind(valuation.order) == CONSTANT])
+        largest = np.unique(np.abs(constants[np.isfinite(constants)]))[::-1][:_MOST_EDGES]
+        for level in dict.fromkeys([0, *np.outer(largest, (1, -1, 4, -4)).flat]):
+            yield self._all(level)
 
     def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
         """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
