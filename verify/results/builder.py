@@ -85,9 +85,19 @@ class GraphBuilder(Follower):
             return
         own = np.broadcast_to(marks, (*lanes.shape, marks.shape[-1]))[index]
         if not is_opaque(own).any():
-            raise Unfollowable(f"{what} depends on the inputs{lanes.whereabouts(index)}")
+            advice = "".join(f"\nto take {name} as it is, name it in `fixed`" for name in self._indices_in(own))
+            raise Unfollowable(f"{what} depends on the inputs{lanes.whereabouts(index)}{advice}")
         why = self.reasons.explain(int(values_in(own[is_opaque(own)][0])))
         raise Unfollowable(f"{what} depends on a value that is not followed{lanes.whereabouts(index)}\nbecause {why}")
+
+    def _indices_in(self, marks: Array) -> list[str]:
+        """The buffers of integers that these bytes were made from."""
+        cone, found = self.graph.cone(values_in(marks[marks > 0])), []
+        for cells in self.inputs.cells:
+            used = np.flatnonzero(np.isin(self.inputs.number(cells, np.arange(cells.count)), cone))
+            if cells.element.kind != "float" and len(used) and (place := self.inputs.locate(cells.first + used[0])):
+                found.append(place[0])
+        return found
 
     # Guards and branches
 

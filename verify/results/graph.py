@@ -289,6 +289,21 @@ class Graph:
     # Order
 
     def maximum(self, a: Nodes, b: Nodes) -> Array:
+        """A clamp has one form, min(max(x, low), high), whichever end is applied first."""
+        found = self._greatest(a, b)
+        for low, capped in ((a, b), (b, a)):
+            if not (is_clamp := (self.kind(low) == n.CONSTANT) & (self.kind(found) == n.MAX)).any():
+                continue
+            factor, inner, rest = self.operands(capped)
+            is_clamp &= (self.kind(capped) == n.FMA) & (factor == MINUS_ONE) & (rest == ZERO)
+            x, y, _ = self.operands(inner)
+            x, y = np.where(self.kind(x) == n.CONSTANT, (y, x), (x, y))
+            if (is_clamp := is_clamp & (self.kind(inner) == n.MAX) & (self.value(low) < -self.value(y))).any():
+                x, low, high = (np.where(is_clamp, v, ZERO) for v in (x, low, y))
+                found = np.where(is_clamp, self.minimum(self._greatest(self.neg(x), low), self.neg(high)), found)
+        return found
+
+    def _greatest(self, a: Nodes, b: Nodes) -> Array:
         a, b = np.minimum(a, b), np.maximum(a, b)
         (x, y), (low, high), (least, most) = (self.value(a), self.value(b)), self.bounds(a), self.bounds(b)
         is_a = (a < 0) | (a == b) | (x > y) | (most <= low) | (a == INFINITY) | (b == MINUS_INFINITY)
@@ -298,10 +313,10 @@ class Graph:
         return np.where(is_a, a, np.where(is_b, b, self._make(n.MAX, a, b, unless=is_a | is_b)))
 
     def minimum(self, a: Nodes, b: Nodes) -> Array:
-        return self.neg(self.maximum(self.neg(a), self.neg(b)))
+        return self.neg(self._greatest(self.neg(a), self.neg(b)))
 
     def absolute(self, x: Nodes) -> Array:
-        return self._known_within(self.maximum(x, self.neg(x)), 0, np.inf)
+        return self._known_within(self._greatest(x, self.neg(x)), 0, np.inf)
 
     def clamp(self, x: Nodes, low: float, high: float) -> Array:
         inside = self.within(x, low, high)

@@ -243,6 +243,9 @@ def float_masks(graph: Graph, now: Execution, marks: Array) -> Array:
         cases: list[tuple[Array, Callable[[Array], Array], ElementType]]
         cases = [(is_float & (zeros == sign) & (ones == sign - 1), graph.neg, element)]
         cases += [(is_float & (zeros == 0) & (ones == sign - 1), graph.absolute, element)]
+        cases += [
+            (is_float & (zeros == sign) & (ones == 2 * sign - 1), lambda x: graph.neg(graph.absolute(x)), element)
+        ]
         cases += [(is_float & (zeros == 0) & (ones == 0xFFFFE000), np.asarray, _TF32)] if element.bits == 32 else []
         for where, change, result in cases:
             if where.any():

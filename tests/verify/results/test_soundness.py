@@ -77,6 +77,9 @@ def test_what_is_not_followed_is_unknown_with_its_line(middle, why):
         "cvt.rn.f16.f32 %h0, %r1; cvt.f32.bf16 %r1, %h0;",
         "max.f32 %r1, %r1, 0fC4000000;",
         "min.f32 %r1, %r1, 0fFF7FFFFF;",
+        "min.f32 %r1, %r1, 0f49742400;",
+        f"setp.eq.f32 %p0, %r1, 0f42F60000; selp.f32 %r1, {ONE}, %r1, %p0;",
+        f"setp.eq.f32 %p0, %r1, 0f00000000; selp.f32 %r1, {ONE}, %r1, %p0;",
         f"mul.f32 %r2, %r1, {MINUS_INFINITY}; ex2.approx.f32 %r2, %r2; max.f32 %r1, %r1, %r2;",
         "mul.f32 %r1, %r1, 0f5E000000;",  # 2^61, which is 1 modulo a well-known prime
     ],
@@ -93,7 +96,11 @@ def test_what_changes_some_value_is_refuted_in_the_simulator(middle):
     [
         ("xor.b32 %r1, %r1, 0x80000000;", "out = -x"),
         ("and.b32 %r1, %r1, 0x7FFFFFFF;", "out = abs(x)"),
+        ("or.b32 %r1, %r1, 0x80000000;", "out = -abs(x)"),
         ("cvt.sat.f32.f32 %r1, %r1;", "out = np.clip(x, 0, 1)"),
+        ("cvt.sat.f32.f32 %r1, %r1;", "out = np.maximum(0, np.minimum(x, 1))"),
+        (f"min.f32 %r1, %r1, {TWO}; max.f32 %r1, %r1, 0fBF800000;", "out = np.clip(x, -1, 2)"),
+        (f"min.f32 %r1, %r1, {ONE}; max.f32 %r1, %r1, {TWO};", "out = 2"),
         ("setp.lt.f32 %p0, %r1, %r2; selp.f32 %r1, %r2, %r1, %p0;", "out = np.maximum(y, x)"),
         ("setp.ge.f32 %p0, %r1, %r2; selp.b32 %r1, %r2, %r1, %p0;", "out = np.minimum(x, y)"),
         (f"setp.gt.f32 %p0, %r1, {ONE}; selp.f32 %r1, %r1, %r2, !%p0;", "out = np.where(x <= 1, x, y)"),
@@ -125,6 +132,13 @@ def test_a_division_that_ptxas_fuses_is_still_a_division(divisor, claimed):
     launch.fmad = True
     assert lw.simulate(launch.copy()).fused
     assert (proof := lw.prove_result(launch, f"out = x + x / {claimed}")), proof
+
+
+@pytest.mark.parametrize(("operand", "claimed"), [("%r2", "y"), ("0f42F60000", 123)])
+def test_a_comparison_that_is_wrong_only_at_a_tie_is_refuted(operand, claimed):
+    launch = over(f"setp.ge.f32 %p0, %r1, {operand}; selp.f32 %r1, {ONE}, {TWO}, %p0;", template=PAIR)
+    assert lw.prove_result(launch, f"out = np.where(x >= {claimed}, 1, 2)")
+    assert_shown(lw.prove_result(launch, claim := f"out = np.where(x > {claimed}, 1, 2)"), claim)
 
 
 def test_infinities_of_opposite_signs_and_zero_are_told_apart():
@@ -205,7 +219,7 @@ def test_a_constant_must_be_the_kernels_own():
         ("cvt.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x", "refuted"),
         ("cvt.sat.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x", "refuted"),
         ("add.sat.s32 %r1, %r1, %r2; sub.s32 %r1, %r1, %r2;", "out = x", "refuted"),
-        ("mul.lo.s32 %r2, %r1, 4; setp.eq.b32 %p0, %r2, 0; selp.b32 %r1, 1, 0, %p0;", "out = 4 * x == 0", "unknown"),
+        ("mul.lo.s32 %r2, %r1, 4; setp.eq.b32 %p0, %r2, 0; selp.b32 %r1, 1, 0, %p0;", "out = 4 * x == 0", "refuted"),
         ("", "out = x.astype(np.int16)", "refuted"),
         ("cvt.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x.astype(np.int16)", "proved"),
         ("add.s32 %r1, %r1, %r2;", "out = (x + y).astype(np.int32)", "proved"),
@@ -399,6 +413,7 @@ def test_an_index_buffer_is_unknown_until_it_is_fixed():
     )
     launch = named(body, x=np.zeros(32, np.float32), out=np.zeros(32, np.float32), i=np.arange(32, dtype=np.int32))
     assert_unknown_at(launch, "out = x", "[%d0]", "an address depends on the inputs")
+    assert lw.prove_result(launch, "out = x").detail.endswith("\nto take i as it is, name it in `fixed`")
     launch.buffers["i"][:] = np.arange(32) * 5 % 32
     assert (proof := lw.prove_result(launch, "out = x[i]", fixed="i")) and "this i" in str(proof)
     assert lw.prove_result(launch, "out = x", fixed=["i"]).verdict == "refuted"
