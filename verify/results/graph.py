@@ -7,6 +7,7 @@ from it is not followed either. An infinity is never an operand: what is made fr
 from __future__ import annotations
 
 import bisect
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,7 @@ class Graph:
         self.cuts: list[tuple[Array, int]] = []  # floats whose bytes were parted, and a reason that says where
         self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
+        self._asked: list[tuple[Array, tuple[Kernel, Step] | None]] = []
         kinds, flags = np.zeros((2, 64), np.uint8)
         words = (_table_for(0), np.zeros(64, np.int32), _table_for(0), np.zeros(3, np.int64))
         self.arrays = NodeArrays(kinds, flags, np.zeros((64, 3), np.int32), np.zeros((64, 2)), *words)
@@ -70,8 +72,9 @@ class Graph:
         self._makers.append((lanes.machine.kernel, lanes.step) if lanes else None)
 
     def maker(self, node: int) -> tuple[Kernel, Step] | None:
-        """The instruction that first made a node."""
-        return self._makers[bisect.bisect_right(self._starts, node) - 1]
+        """The instruction that first made a node; or first asked for it, if it is a function that a claim made."""
+        first = self._makers[bisect.bisect_right(self._starts, node) - 1]
+        return first or next((maker for nodes, maker in self._asked if maker and node in nodes), None)
 
     def unfollowed(self, why: str) -> int:
         return -self.reasons.number(why, self.lanes)
@@ -113,13 +116,27 @@ class Graph:
     def row(self, place: int) -> Array:
         return self.arrays.pool[place + 1 :][: self.arrays.pool[place]]
 
-    def cone(self, *roots: Nodes) -> Array:
-        """The roots and all that they are made of, in order."""
+    def cone(self, *roots: Nodes, is_strict: bool = False) -> Array:
+        """The roots and all that they are made of, in order. If strict, without what a selection may discard."""
         reached = np.zeros(len(self), np.uint8)
         for some in map(np.asarray, roots):
             reached[some[some >= 0]] = 1
-        n.spread(self.arrays, reached)
+        n.spread(self.arrays, reached, is_strict)
         return np.flatnonzero(reached)
+
+    def parts(self, node: int) -> list[int]:
+        """What one node is made of directly."""
+        kind, (a, b, c) = self.arrays.kinds[node], self.arrays.operands[node].tolist()
+        if kind == n.DOT:
+            return [*self.row(a).tolist(), *self.row(b).tolist(), c]
+        return [] if kind < n.DOT else [a, b, c] if kind < n.RECIPROCAL else [a]
+
+    def with_kind(self, x: Array, kind: int) -> Graph:
+        """A copy to look at, in which these nodes are of another kind."""
+        twin = copy.copy(self)
+        twin.arrays = self.arrays._replace(kinds=self.arrays.kinds.copy())
+        twin.arrays.kinds[x] = kind
+        return twin
 
     # Making room
 
@@ -161,6 +178,12 @@ class Graph:
         for x in operands:
             x, chosen = np.broadcast_arrays(x, where)
             self.arrays.flags[x[chosen & (x >= 0)]] |= n.DROPPED
+
+    def take_dropped(self) -> Array:
+        """The nodes that were simplified away since the last call."""
+        dropped = np.flatnonzero(self.arrays.flags & n.DROPPED)
+        self.arrays.flags[dropped] ^= n.DROPPED
+        return dropped
 
     def _known_within(self, x: Array, low: float, high: float) -> Array:
         """For what holds of a node, and does not follow from its operands' bounds."""
@@ -266,6 +289,21 @@ class Graph:
     # Order
 
     def maximum(self, a: Nodes, b: Nodes) -> Array:
+        """A clamp has one form, min(max(x, low), high), whichever end is applied first."""
+        found = self._greatest(a, b)
+        for low, capped in ((a, b), (b, a)):
+            if not (is_clamp := (self.kind(low) == n.CONSTANT) & (self.kind(found) == n.MAX)).any():
+                continue
+            factor, inner, rest = self.operands(capped)
+            is_clamp &= (self.kind(capped) == n.FMA) & (factor == MINUS_ONE) & (rest == ZERO)
+            x, y, _ = self.operands(inner)
+            x, y = np.where(self.kind(x) == n.CONSTANT, (y, x), (x, y))
+            if (is_clamp := is_clamp & (self.kind(inner) == n.MAX) & (self.value(low) < -self.value(y))).any():
+                x, low, high = (np.where(is_clamp, v, ZERO) for v in (x, low, y))
+                found = np.where(is_clamp, self.minimum(self._greatest(self.neg(x), low), self.neg(high)), found)
+        return found
+
+    def _greatest(self, a: Nodes, b: Nodes) -> Array:
         a, b = np.minimum(a, b), np.maximum(a, b)
         (x, y), (low, high), (least, most) = (self.value(a), self.value(b)), self.bounds(a), self.bounds(b)
         is_a = (a < 0) | (a == b) | (x > y) | (most <= low) | (a == INFINITY) | (b == MINUS_INFINITY)
@@ -275,10 +313,10 @@ class Graph:
         return np.where(is_a, a, np.where(is_b, b, self._make(n.MAX, a, b, unless=is_a | is_b)))
 
     def minimum(self, a: Nodes, b: Nodes) -> Array:
-        return self.neg(self.maximum(self.neg(a), self.neg(b)))
+        return self.neg(self._greatest(self.neg(a), self.neg(b)))
 
     def absolute(self, x: Nodes) -> Array:
-        return self._known_within(self.maximum(x, self.neg(x)), 0, np.inf)
+        return self._known_within(self._greatest(x, self.neg(x)), 0, np.inf)
 
     def clamp(self, x: Nodes, low: float, high: float) -> Array:
         inside = self.within(x, low, high)
@@ -335,8 +373,11 @@ class Graph:
         made = self._make(n.SELECT, b, a, truth, ~is_open | infinite)
         made = np.where(infinite, self.unfollowed("data decides whether it gives an infinity"), made)
         if (self.kind(truth) == n.POSITIVE).any():
-            made = np.where(truth == self.greater(b, a), self.minimum(a, b), made)
-            made = np.where(truth == self.greater(a, b), self.maximum(a, b), made)
+            is_comparison = is_open & ~infinite & (self.kind(truth) == n.POSITIVE)
+            x, y = (np.where(is_comparison, v, ZERO) for v in (a, b))
+            for gap, choose in ((self.sub(y, x), self.minimum), (self.sub(x, y), self.maximum)):
+                if (is_extreme := is_comparison & (self.operands(truth)[0] == gap)).any():
+                    made = np.where(is_extreme, choose(*(np.where(is_extreme, v, ZERO) for v in (a, b))), made)
         return np.where(is_open, np.where(truth < 0, truth, made), found)
 
     # Functions
@@ -350,6 +391,7 @@ class Graph:
         if kind == n.EXP2:
             is_known |= (values == np.round(values)) & (np.abs(values) < 1000)
         found = self._make(kind, x, unless=is_known)
+        self._asked.append((found, self._makers[-1]))
         return np.where(is_known, self.constant(np.where(is_known, results, 0)), found) if is_known.any() else found
 
     def exp2(self, x: Nodes) -> Array:
@@ -419,6 +461,24 @@ class Graph:
         fits = self.within(whole, min(weights[-1], 0), weights.clip(0).sum())
         is_whole = fits & (self.bits(whole[..., None], np.arange(count)) == bits).all(-1)
         return np.where(is_whole, whole, found)
+
+    def wrapped(self, x: Array, count: int, is_signed: bool) -> Array:
+        """The integer that has only the low `count` bits."""
+        low, found = -(is_signed << count - 1), x.copy()
+        if (wraps := ~self.within(x, low, low + 2**count - 1)).any():
+            found[wraps] = self.assembled(self.bits(x[wraps][:, None], np.arange(count)), is_signed)
+        return found
+
+    def unwrapped(self, x: Array, count: int) -> Array:
+        """Of `wrapped`, where only the low `count` bits matter."""
+        found, pool = x.copy(), self.arrays.pool
+        is_assembled = self.has(x, n.ASSEMBLED)
+        rows = self.operands(x[is_assembled])[0]
+        bits = pool[rows[:, None] + 1 + np.minimum(np.arange(count), pool[rows][:, None] - 1)]
+        whole, positions, _ = self.operands(bits)
+        are_low = ((self.kind(bits) == n.BIT) & (whole == whole[:, :1]) & (positions == np.arange(count))).all(1)
+        found[is_assembled] = np.where(are_low & (pool[rows] >= count), whole[:, 0], x[is_assembled])
+        return found
 
 
 _FUNCTIONS: dict[int, Any] = {

@@ -20,7 +20,7 @@ from lanewise.specs.types import TYPES
 
 from .doubles import DOUBLE, Valuation
 from .graph import Graph
-from .nodes import INPUT
+from .nodes import CONSTANT, INPUT
 from .reading import limits
 from .sides import Side
 
@@ -28,6 +28,7 @@ _SIZES = np.array([0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1, 1.25, 1.5, 1.75])  #
 # Of random inputs: a scale, and whether they have signs.
 _STYLES = ((1, True), (1, False), (0.125, True), (0.125, False), *((2.0**power, True) for power in (3, -8, 10, 17)))
 _MARGIN = 8  # times the estimate of what rounding does
+_MOST_EDGES = 4  # constants that inputs are set to
 _MOST_TRIALS = 400  # of smaller supports
 _COARSEST_SUM = TYPES["f16"].fraction_bits  # tf32, the approximate instructions and fp8's sums are as fine or finer
 
@@ -84,6 +85,14 @@ class WitnessSearch:
         """The nearest that the inputs' types have."""
         return np.clip(values, *self.graph.bounds(np.arange(len(values)))) * self._is_input + 0.0
 
+    def _all(self, value: float) -> Array:
+        """In every input, as nearly as its type allows."""
+        values = self._held(np.full(len(self._is_input), value, float))
+        for cells, numbers in (pair for inputs in self.inputs for pair in inputs.numbered()):
+            most = float(ml_dtypes.finfo(cells.dtype).max) if cells.element.kind == "float" else 2.0**52
+            values[numbers] = values[numbers].clip(-most * (cells.dtype.kind != "u"), most).astype(cells.dtype)
+        return values
+
     def _valued(
         self, valuation: Valuation, places: Array, values: Array, rounding: float = DOUBLE
     ) -> tuple[Array, Array]:
@@ -108,12 +117,19 @@ class WitnessSearch:
     def differences(self, places: Array) -> Iterator[tuple[int, Array]]:
         """Of these places, where both sides are followed: some at which they may differ, with inputs to try."""
         valuation = Valuation(self.graph, self.nodes[:, places])
-        for values in self.samples():
+        for values in itertools.chain(self.samples(), self._edges(valuation)):
             if (gaps := self._gaps(valuation, places, values)).any():
                 for choice in dict.fromkeys((int((gaps > 0).argmax()), int(gaps.argmax()))):
                     yield int(places[choice]), values
         # A maximum of many seldom shows its fault by chance, but its terms may say how to; or it may start from 0.
-        yield int(places[0]), self._held(-np.ones(len(self._is_input)))
+        yield int(places[0]), self._all(-1)
+
+    def _edges(self, valuation: Valuation) -> Iterator[Array]:
+        """Random inputs miss a tie, and a threshold that is far out. So try 0, and at and beyond each constant."""
+        constants = self.graph.value(valuation.order[self.graph.kind(valuation.order) == CONSTANT])
+        largest = np.unique(np.abs(constants[np.isfinite(constants)]))[::-1][:_MOST_EDGES]
+        for level in dict.fromkeys([0, *np.outer(largest, (1, -1, 4, -4)).flat]):
+            yield self._all(level)
 
     def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
         """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
@@ -162,6 +178,22 @@ class WitnessSearch:
             run_quietly(launch, self.arch, workers=1)
             row[:] = np.concatenate([launch.buffers[name].astype(np.float64).ravel() for name in side.buffers])[places]
         return found
+
+    def where_undefined(self) -> Witness | None:
+        """Inputs on which one side has a value, and a kernel divides by 0 or leaves a function's domain."""
+        places = np.arange(self.nodes.shape[1])
+        valuation = Valuation(self.graph, self.nodes)
+        is_kernel = np.array([[side.inputs is not None] for side in self.sides])
+        for values in itertools.chain(map(self._all, (0, -1)), self.samples(_STYLES[:1])):
+            expected = self._valued(valuation, places, values)[0]
+            is_defined = np.isfinite(expected)
+            is_lacking = ~is_defined & is_kernel & is_defined.all(1, keepdims=True)[::-1]
+            if is_lacking.any():
+                found = self._simulated(values, expected, places)
+                if (is_shown := is_lacking.any(0) & (np.isfinite(found) == is_defined).all(0)).any():
+                    place = int(is_shown.argmax())
+                    return Witness(place, values, (found[0, place].item(), found[1, place].item()))
+        return None
 
     def by_trial(self, places: Array) -> Witness | None:
         """Where only one side is followed. That side says how much rounding may do, on inputs near 1."""

@@ -47,8 +47,7 @@ def assert_unknown_at(launch, claim, text, why, **options):
         (f"setp.eq.f32 %p0, %r1, 0f42280000; selp.f32 %r1, {MINUS_INFINITY}, %r1, %p0;", "an infinity"),
         ("mov.u32 %r2, %clock; setp.eq.u32 %p0, %r2, 99999; selp.b32 %r1, 0, %r1, %p0;", "from run to run"),
         ("activemask.b32 %r2; setp.ne.u32 %p0, %r2, -1; selp.b32 %r1, 0, %r1, %p0;", "order in which threads run"),
-        ("mul.f32 %r2, %r1, %r1; div.rn.f32 %r1, %r2, %r1;", "may be 0"),
-        ("rcp.rn.f32 %r2, %r1; fma.rn.f32 %r1, %r2, 0f00000000, %r1;", "may be 0"),
+        ("add.f32 %r2, %r1, 0f42280000; mul.f32 %r1, %r1, %r2; div.rn.f32 %r1, %r1, %r2;", "may be 0"),
         ("sqrt.rn.f32 %r2, %r1; mul.f32 %r2, %r2, 0f00000000; add.f32 %r1, %r1, %r2;", "may be negative"),
         ("lg2.approx.f32 %r2, %r1; setp.nan.f32 %p0, %r2, %r2; selp.b32 %r1, 0, %r1, %p0;", "may not be positive"),
         (f"sqrt.rn.f32 %r2, %r1; add.f32 %r2, %r2, {MINUS_INFINITY}; max.f32 %r1, %r1, %r2;", "may be negative"),
@@ -66,6 +65,8 @@ def test_what_is_not_followed_is_unknown_with_its_line(middle, why):
     [
         "add.f32 %r1, %r1, 0f4B400000; sub.f32 %r1, %r1, 0f4B400000;",
         "cvt.rni.f32.f32 %r1, %r1;",
+        "mul.f32 %r2, %r1, %r1; div.rn.f32 %r1, %r2, %r1;",
+        "rcp.rn.f32 %r2, %r1; fma.rn.f32 %r1, %r2, 0f00000000, %r1;",
         "cvt.rzi.s32.f32 %r1, %r1; cvt.rn.f32.s32 %r1, %r1;",
         "cvt.sat.f32.f32 %r1, %r1;",
         "add.sat.f32 %r1, %r1, 0f00000000;",
@@ -76,6 +77,9 @@ def test_what_is_not_followed_is_unknown_with_its_line(middle, why):
         "cvt.rn.f16.f32 %h0, %r1; cvt.f32.bf16 %r1, %h0;",
         "max.f32 %r1, %r1, 0fC4000000;",
         "min.f32 %r1, %r1, 0fFF7FFFFF;",
+        "min.f32 %r1, %r1, 0f49742400;",
+        f"setp.eq.f32 %p0, %r1, 0f42F60000; selp.f32 %r1, {ONE}, %r1, %p0;",
+        f"setp.eq.f32 %p0, %r1, 0f00000000; selp.f32 %r1, {ONE}, %r1, %p0;",
         f"mul.f32 %r2, %r1, {MINUS_INFINITY}; ex2.approx.f32 %r2, %r2; max.f32 %r1, %r1, %r2;",
         "mul.f32 %r1, %r1, 0f5E000000;",  # 2^61, which is 1 modulo a well-known prime
     ],
@@ -92,7 +96,11 @@ def test_what_changes_some_value_is_refuted_in_the_simulator(middle):
     [
         ("xor.b32 %r1, %r1, 0x80000000;", "out = -x"),
         ("and.b32 %r1, %r1, 0x7FFFFFFF;", "out = abs(x)"),
+        ("or.b32 %r1, %r1, 0x80000000;", "out = -abs(x)"),
         ("cvt.sat.f32.f32 %r1, %r1;", "out = np.clip(x, 0, 1)"),
+        ("cvt.sat.f32.f32 %r1, %r1;", "out = np.maximum(0, np.minimum(x, 1))"),
+        (f"min.f32 %r1, %r1, {TWO}; max.f32 %r1, %r1, 0fBF800000;", "out = np.clip(x, -1, 2)"),
+        (f"min.f32 %r1, %r1, {ONE}; max.f32 %r1, %r1, {TWO};", "out = 2"),
         ("setp.lt.f32 %p0, %r1, %r2; selp.f32 %r1, %r2, %r1, %p0;", "out = np.maximum(y, x)"),
         ("setp.ge.f32 %p0, %r1, %r2; selp.b32 %r1, %r2, %r1, %p0;", "out = np.minimum(x, y)"),
         (f"setp.gt.f32 %p0, %r1, {ONE}; selp.f32 %r1, %r1, %r2, !%p0;", "out = np.where(x <= 1, x, y)"),
@@ -126,6 +134,13 @@ def test_a_division_that_ptxas_fuses_is_still_a_division(divisor, claimed):
     assert (proof := lw.prove_result(launch, f"out = x + x / {claimed}")), proof
 
 
+@pytest.mark.parametrize(("operand", "claimed"), [("%r2", "y"), ("0f42F60000", 123)])
+def test_a_comparison_that_is_wrong_only_at_a_tie_is_refuted(operand, claimed):
+    launch = over(f"setp.ge.f32 %p0, %r1, {operand}; selp.f32 %r1, {ONE}, {TWO}, %p0;", template=PAIR)
+    assert lw.prove_result(launch, f"out = np.where(x >= {claimed}, 1, 2)")
+    assert_shown(lw.prove_result(launch, claim := f"out = np.where(x > {claimed}, 1, 2)"), claim)
+
+
 def test_infinities_of_opposite_signs_and_zero_are_told_apart():
     launch = over(f"add.f32 %r1, %r1, {MINUS_INFINITY};")
     assert [lw.prove_result(launch, f"out = {value}").verdict for value in ("np.inf", "0")] == ["refuted"] * 2
@@ -140,6 +155,47 @@ def test_a_division_is_assumed_to_be_defined_only_if_the_claim_has_it_and_the_pr
     for pair in ((same, over("")), (over(""), same)):
         assert "may be 0" in lw.prove_equivalent(*pair).detail
     assert "always 0" in lw.prove_result(over("sub.f32 %r2, %r1, %r1; rcp.rn.f32 %r1, %r2;"), "out = x").detail
+
+
+ZERO = "0f00000000"
+QUOTIENT = f"div.rn.f32 %r3, %r1, %r2; setp.neu.f32 %p0, %r2, {ZERO};"
+ROOT = f"sqrt.rn.f32 %r3, %r1; setp.gt.f32 %p0, %r1, {ZERO};"
+SELECTED = f"selp.f32 %r1, %r3, {ZERO}, %p0;"
+MULTIPLIED = f"selp.f32 %r4, {ONE}, {ZERO}, %p0; mul.f32 %r1, %r3, %r4;"
+
+
+@pytest.mark.parametrize(
+    ("start", "claim"), [(QUOTIENT, "out = np.where(y != 0, x / y, 0)"), (ROOT, "out = np.where(x > 0, np.sqrt(x), 0)")]
+)
+def test_a_nan_that_the_claim_discards_cannot_be_multiplied_away(start, claim):
+    right, wrong = (over(start + end, template=PAIR) for end in (SELECTED, MULTIPLIED))
+    assert (proof := lw.prove_result(right, claim)) and "where it selects them" in str(proof)
+    assert lw.prove_equivalent(right, right)
+    assert_shown(proof := lw.prove_result(wrong, claim), claim)
+    assert np.isnan(proof.counterexample["got"]) and f"PTX line {line_of(wrong, start)}:" in proof.detail
+    assert [lw.prove_equivalent(*pair).verdict for pair in ((right, wrong), (wrong, right))] == ["refuted"] * 2
+    assert not lw.prove_result(over(f"{start} {SELECTED} fma.rn.f32 %r1, %r3, {ZERO}, %r1;", template=PAIR), claim)
+
+
+def test_a_division_is_guarded_only_by_the_selections_that_the_claim_has():
+    claim = "out = np.where(x > 0, np.where(y != 0, x / y, 0), 0)"
+    start = f"{QUOTIENT} setp.gt.f32 %p1, %r1, {ZERO};"
+    outer = f"selp.f32 %r1, %r1, {ZERO}, %p1;"
+    assert lw.prove_result(over(f"{start} {SELECTED} {outer}", template=PAIR), claim)
+    assert not lw.prove_result(over(f"{start} {MULTIPLIED} {outer}", template=PAIR), claim)
+    assert not lw.prove_result(over(""), "m = y > 0; out = np.where(m, x / m, 0)")
+
+
+def test_a_division_that_the_claim_does_not_use_grants_nothing():
+    launch = over("div.rn.f32 %r1, %r1, %r2; mul.f32 %r1, %r1, %r2;", template=PAIR)
+    for claim in ("t = 1 / y; out = x", "t = 0 * (1 / y); out = x", "out = np.stack([x, x / y])[0]"):
+        assert_shown(lw.prove_result(launch, claim), claim)
+    assert lw.prove_result(over(""), "t = 0 * (1 / y); out = x")
+
+
+def test_the_sign_of_a_zero_is_not_known():
+    middle = f"mul.f32 %r1, %r1, {ZERO}; rcp.rn.f32 %r1, %r1; ex2.approx.f32 %r1, %r1; min.f32 %r1, %r1, {ONE};"
+    assert_shown(lw.prove_result(over(middle), "out = 1"), "out = 1")
 
 
 def test_a_constant_must_be_the_kernels_own():
@@ -163,7 +219,11 @@ def test_a_constant_must_be_the_kernels_own():
         ("cvt.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x", "refuted"),
         ("cvt.sat.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x", "refuted"),
         ("add.sat.s32 %r1, %r1, %r2; sub.s32 %r1, %r1, %r2;", "out = x", "refuted"),
-        ("mul.lo.s32 %r2, %r1, 4; setp.eq.b32 %p0, %r2, 0; selp.b32 %r1, 1, 0, %p0;", "out = 4 * x == 0", "unknown"),
+        ("mul.lo.s32 %r2, %r1, 4; setp.eq.b32 %p0, %r2, 0; selp.b32 %r1, 1, 0, %p0;", "out = 4 * x == 0", "refuted"),
+        ("", "out = x.astype(np.int16)", "refuted"),
+        ("cvt.s16.s32 %h0, %r1; cvt.s32.s16 %r1, %h0;", "out = x.astype(np.int16)", "proved"),
+        ("add.s32 %r1, %r1, %r2;", "out = (x + y).astype(np.int32)", "proved"),
+        ("add.s32 %r1, %r1, %r2; max.s32 %r1, %r1, 0;", "out = np.maximum((x + y).astype(np.int32), 0)", "proved"),
         ("mul.hi.s32 %r1, %r1, 0;", "out = 0", "unknown"),
     ],
 )
@@ -176,6 +236,12 @@ def test_integers_that_may_wrap_are_never_taken_for_ones_that_do_not(middle, cla
 def test_an_integer_result_that_may_not_fit_says_so():
     assert "fits int32" in str(lw.prove_result(over("add.s32 %r1, %r1, %r2;", np.int32, PAIR), "out = x + y"))
     assert "fits" not in str(lw.prove_result(over("", np.int32), "out = x"))
+
+
+def test_a_boolean_buffer_is_claimed_to_hold_a_truth():
+    body = "ld.global.u8 %r1, [%a0]; mul.lo.u32 %r1, %r1, {}; st.global.u8 [%a1], %r1;"
+    kept, lost = (named(body.format(k), block=1, x=np.zeros(1, bool), out=np.zeros(1, bool)) for k in (1, 256))
+    assert lw.prove_result(kept, "out = x * 1") and not lw.prove_result(lost, "out = x * 256")
 
 
 def test_an_output_that_is_never_written_is_refuted_although_it_holds_the_right_numbers():
@@ -347,6 +413,7 @@ def test_an_index_buffer_is_unknown_until_it_is_fixed():
     )
     launch = named(body, x=np.zeros(32, np.float32), out=np.zeros(32, np.float32), i=np.arange(32, dtype=np.int32))
     assert_unknown_at(launch, "out = x", "[%d0]", "an address depends on the inputs")
+    assert lw.prove_result(launch, "out = x").detail.endswith("\nto take i as it is, name it in `fixed`")
     launch.buffers["i"][:] = np.arange(32) * 5 % 32
     assert (proof := lw.prove_result(launch, "out = x[i]", fixed="i")) and "this i" in str(proof)
     assert lw.prove_result(launch, "out = x", fixed=["i"]).verdict == "refuted"
