@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 
 
 def pointer_argument(device: Device, pointer: int) -> np.ndarray | Struct:
-    """One that points into an allocation becomes the rest of that allocation, so that it has a name."""
+    """One that points into an allocation is given its memory, so that it has a name. It may go anywhere in there."""
     if (block := device.heap.at(pointer >> WINDOW_BITS)) and 0 <= pointer - block.address < block.array().nbytes:
-        return block.bytes()[pointer - block.address :] if pointer > block.address else block.array()
+        offset = pointer - block.address
+        return Struct(bytes(POINTER_BYTES), {0: block.bytes()[offset:]}) if offset else block.array()
     return _as_bytes(pointer % 2**64)
 
 
@@ -58,9 +59,10 @@ class DeviceCall:
         launch = self._placed(self.given.unchecked(args), {}, self._variables())
         return replace(Plan.of(launch, self.device.arch, None, max_instructions), heap=self.device.heap)
 
-    def value(self, run: Grid | None = None) -> Launch:
+    def value(self, run: Grid | None = None, *, around_views: bool = False) -> Launch:
         """With every allocation that it has pointers to, as memory is now.
 
+        An array argument brings only its own elements, which a check then holds it to, unless `around_views` is set.
         A `run` that is not yet committed adds what it reached by other means, such as the distance between two
         pointers, and leaves out the variables that are as the module starts them and that it did not write.
         """
@@ -72,10 +74,14 @@ class DeviceCall:
             touched = [
                 block for block in touched if block in own or block.name not in variables or not block.is_variable
             ]
-        from_arguments = (block for argument in self.given.args for block in self._pointed_to(raw_words(argument)))
-        blocks = flow.reachable(
-            (*self.blocks, *own, *touched, *from_arguments), lambda block: self._pointed_to(words_of(block.bytes()))
-        )
+        pointed_to = dict.fromkeys(block for argument in self.given.args for block in self._behind(argument))
+
+        def follow(block: HeapBlock) -> list[HeapBlock]:
+            found = list(self._pointed_to(words_of(block.bytes())))
+            pointed_to.update(dict.fromkeys(found))
+            return found
+
+        blocks = flow.reachable((*self.blocks, *own, *touched, *pointed_to), follow)
         variables = [name for name in variables if self.device.block_of(self.module.variables[name]) in blocks]
         # An empty array has no bytes to be found by, so it goes as its address.
         args = [self._raw(a) if any(not array.size for _, array in arrays_in(a)) else a for a in self.given.args]
@@ -86,6 +92,7 @@ class DeviceCall:
             array = block.array()
             if (
                 array.size
+                and (around_views or block in pointed_to or block not in self.blocks)
                 and (address(array), array.nbytes) not in whole
                 and not (block.is_variable and block.name in variables)
             ):
@@ -114,6 +121,13 @@ class DeviceCall:
         region = run.globals.get(block.address >> WINDOW_BITS)
         is_written = region is not None and region.is_written
         return not is_written and np.array_equal(block.bytes(), self.module.initial[block.name])
+
+    def _behind(self, argument: Argument) -> Iterator[HeapBlock]:
+        """The allocations that an argument points into without saying which part of them is its own."""
+        yield from self._pointed_to(raw_words(argument))
+        for _, array in arrays_in(argument):
+            if array is not argument or not array.size:
+                yield self.device.block_of(array)
 
     def _pointed_to(self, words: np.ndarray) -> Iterator[HeapBlock]:
         for pointer in np.unique(words[likely_pointers(words)]).tolist():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ class Device:
     def __init__(self, arch: str = "sm_90") -> None:
         self.arch = simulated_architecture(arch).name
         self.heap = Heap()
+        self.lock = threading.RLock()  # launches take turns, as on one stream
         self._owned: dict[int, HeapBlock] = {}  # by the host's address
 
     def __repr__(self) -> str:
@@ -55,7 +57,12 @@ class Device:
 
     def free(self, array: np.ndarray) -> None:
         """From now on a kernel that uses it is at fault."""
-        self.release(root_address(array), self.block_of(array))
+        block = self.block_of(array)
+        if block.is_variable:
+            raise InputError(f"{block.name} is a variable of a module, and cannot be freed")
+        if self.address(array) != block.address:
+            raise InputError("the array starts inside its allocation; free the one that device.array() returned")
+        self.release(root_address(array), block)
 
     def tensor_map(self, tensor_map: TensorMap) -> np.ndarray:
         """The descriptor's 128 bytes, in a new allocation, for a kernel that takes it by pointer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class LoadedModule:
         self._kernels: dict[str | None, Kernel] = {}
         self._declared = lasting_variables(self._module)
         self.bank = constant_bank(self._module)
+        self._unset = {name for name in self.bank if not self._declared[name].initialiser}  # until it is handed out
         self.variables = {name: device.array(_zeros(variable)) for name, variable in self._declared.items()}
         self.initial = {name: initial_bytes(variable, self._locate) for name, variable in self._declared.items()}
         for name, array in self.variables.items():
@@ -49,6 +51,7 @@ class LoadedModule:
         found = [name] if name in self.variables else [known for known in self.variables if plain_name(known) == name]
         if len(found) != 1:
             raise InputError(f"the module has no one variable {name!r}; it has {', '.join(self.variables) or 'none'}")
+        self._unset.discard(found[0])
         return self.variables[found[0]]
 
     def address(self, function: str) -> int:
@@ -75,9 +78,12 @@ class LoadedModule:
     ) -> Run:
         """Simulates a launch on the device, at the cost of what it touches. After an error, memory is as it was."""
         call = self._call(entry, grid, block, args, shared_bytes, cluster, fmad, cooperative=cooperative)
-        run = finish(*run_staged(call.plan(max_instructions), workers))
+        with self.device.lock:
+            machine, error = run_staged(call.plan(max_instructions), workers)
+            run = finish(machine, error)
         print(end=run.printed)
-        return run
+        named = [placed.name for placed in machine.program.addresses.constants if placed.name in self._unset]
+        return replace(run, unset=tuple(plain_name(name) for name in named if not self.variables[name].any()))
 
     def launch(
         self,

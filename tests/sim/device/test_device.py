@@ -1,5 +1,6 @@
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -43,6 +44,13 @@ def test_a_constant_that_nothing_set_is_named():
     assert lw.simulate(lw.Launch(kernel, 1, 1, [out])).unset == ("factor",)
     run = lw.simulate(lw.Launch(kernel, 1, 1, [out], variables={"factor": np.array([2], np.uint32)}))
     assert (run.unset, out[0]) == ((), 10)
+
+
+def test_a_constant_that_nothing_set_is_named_on_a_device(device):
+    module, out = device.load(MODULE), words(device, 0)
+    assert module.run("count", 1, 1, [out]).unset == ("factor",)
+    module.variable("factor")[...] = 0
+    assert module.run("count", 1, 1, [out]).unset == ()
 
 
 def test_addresses_that_one_kernel_stores_serve_another(device):
@@ -121,8 +129,27 @@ def test_a_cooperative_launch_has_a_workspace(device):
         (lambda device, module: module.variable("cals"), "no one variable 'cals'"),
         (lambda device, module: module.address("walk"), "not of 'walk'"),
         (lambda device, module: device.address(3), "not a int"),
+        (lambda device, module: device.free(3), "not a int"),
+        (lambda device, module: device.free(module.variable("calls")), "cannot be freed"),
+        (lambda device, module: device.free(words(device, 1, 2)[1:]), "inside its allocation"),
     ],
 )
 def test_wrong_uses_are_named(device, use, complaint):
     with pytest.raises(lw.LanewiseError, match=complaint):
         use(device, device.load(MODULE))
+
+
+def test_a_view_is_held_to_its_elements_and_an_address_to_its_allocation(device):
+    module, x = device.load(over_array("st.global.u32 [%at+-4], %i;")), device.array(np.zeros(64, np.uint32))
+    assert [f.kind for f in lw.check(module.launch(None, 1, 32, [x[8:40]])).findings] == ["out-of-bounds"]
+    launch = module.launch(None, 1, 32, [device.address(x[8:])])
+    assert lw.check(launch).clean
+    lw.simulate(launch)
+    assert list(x[7:39]) == list(range(32))
+
+
+def test_the_launches_of_threads_take_turns(device):
+    module, out = device.load(MODULE), words(device, 0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: module.run("count", 1, 1, [out]), range(200)))
+    assert module.variable("calls") == 205
