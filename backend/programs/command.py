@@ -64,6 +64,9 @@ def run_command(command: Sequence[str], summary: Summary) -> int:
                 *lines, unfinished = (unfinished + journal.read()).split(b"\n")
                 for line in lines:
                     summary.add(LaunchEvent.from_line(line))
+    if (summary.settings.check or summary.settings.diff) and not (process.returncode or summary.counts):
+        # As when a runner drops the environment, and the tests skip themselves for want of a card.
+        summary.add(LaunchEvent("incomplete", message="the command launched no kernel on the simulated card"))
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 

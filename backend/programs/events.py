@@ -30,6 +30,8 @@ class LaunchEvent:
     saved: str | None = None
 
     def __str__(self) -> str:
+        if not self.kernel:
+            return f"{self.what}: {self.message}"
         launch = f"launch {self.number}," if self.number else "an autotuner's trial"
         kernel = ", with ".join(filter(None, (self.kernel, self.constants)))
         lines = [f"{self.kind or self.what}: {self.message}", f"  in {launch} of {kernel}"]

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -28,6 +29,7 @@ _ADAPTERS = {
     "torch._dynamo": "lanewise.backend.programs.torch.dynamo",
     "torch._inductor.compile_fx": "lanewise.backend.programs.torch.inductor",
     "triton": "lanewise.backend.programs.triton_driver",
+    "triton.runtime.interpreter": "lanewise.backend.programs.triton_interpreter",
 }
 
 
@@ -38,6 +40,7 @@ class Installation(importlib.abc.MetaPathFinder):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.inherited = settings if settings.journal else None
         self._waiting = {name: partial(self._adapt, adapter) for name, adapter in _ADAPTERS.items()}
         sys.meta_path.insert(0, self)
         for name in [name for name in _ADAPTERS if name in sys.modules]:
@@ -95,11 +98,16 @@ def emulate(
     from .command import checked_settings
 
     installation = _installed()
-    if installation and installation.settings.journal:
-        return installation.session.summary  # `lanewise exec` has chosen already
     settings = checked_settings(arch or (installation.settings.arch if installation else None), check, diff, save)
     if installation and installation.settings.arch != settings.arch:
         raise InputError(f"this process already has a simulated {installation.settings.arch}; restart it for another")
+    if installation and (asked := installation.inherited):  # what `lanewise exec` asked for still holds
+        settings = replace(
+            asked,
+            check=asked.check or settings.check,
+            diff=asked.diff or settings.diff,
+            save=settings.save or asked.save,
+        )
     installation = installation or Installation(settings)
     installation.settings = settings
     return installation.session.start_afresh()

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,38 +20,45 @@ from lanewise.backend.gpu.run import run_on_gpu
 from lanewise.ptx.launches.arrays import address, root_address
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.tensor_map import TensorMap
-from lanewise.ptx.launches.values import Argument
+from lanewise.ptx.launches.values import Argument, Struct
 from lanewise.sim.check.checker import check
 from lanewise.sim.check.report import Finding, Report
 from lanewise.sim.device.calls import DeviceCall
 from lanewise.sim.device.device import Device
-from lanewise.sim.engine.faults import FailedAssertion
+from lanewise.sim.engine.faults import FailedAssertion, Fault
+from lanewise.sim.engine.grid import Grid
 from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.simulate import Run, run_staged
-from lanewise.specs.errors import LanewiseError, RunError
+from lanewise.specs.errors import LanewiseError, RunError, SetupError, UnsupportedError
 
+from .copies import Copies
 from .events import LaunchEvent, What, current_test, host_line
 from .summary import Summary
 
 if TYPE_CHECKING:
     from .hooks import Installation
 
+_LAUNCHED = LaunchEvent("launched")
+
 
 class Session:
     def __init__(self, installation: Installation) -> None:
         self.installation = installation
         self.device = Device(installation.settings.arch)
-        self._lock = threading.RLock()
         self._thread = threading.local()
         self._count = 0
-        self._journal: int | None = None
+        self.copies = Copies()
         self.start_afresh()
 
     def start_afresh(self) -> Summary:
         self.summary = Summary(self.installation.settings)
-        self._seen: set[Hashable] = set()
+        self._seen: dict[Hashable, set[Hashable]] = {}  # the outcomes of each kernel and shape
         self._traced: set[object] = set()
         return self.summary
+
+    @property
+    def shape_count(self) -> int:
+        return len(self._seen)
 
     @contextmanager
     def tuning(self) -> Iterator[None]:
@@ -62,60 +69,77 @@ class Session:
         finally:
             self._thread.tuning = before
 
+    @contextmanager
+    def attempt(self, kernel: str, constants: str = "") -> Iterator[None]:
+        """Round a launch. A program may catch the error of one that cannot be simulated, and carry on without it."""
+        try:
+            yield
+        except (UnsupportedError, SetupError, MemoryError) as error:
+            if self.installation.settings.check or self.installation.settings.diff:
+                about = _about(kernel, constants, 0 if getattr(self._thread, "tuning", False) else self._count + 1)
+                self._say("incomplete", f"the launch was not simulated: {error}", about)
+            raise
+
     def launch(self, call: DeviceCall, constants: str = "") -> None:
         settings, is_trial = self.installation.settings, getattr(self._thread, "tuning", False)
-        with self._lock:
+        name = call.given.kernel.name
+        with self.device.lock:
             shape = _shape(call) if settings.check or settings.save else None
-            is_new = shape is not None and shape not in self._seen
-            if is_trial and not (is_new and settings.check):
+            if is_trial and (not settings.check or (call.given.kernel, shape) in self._seen):
                 return
-            self._count += not is_trial
             machine, error = run_staged(call.plan(settings.max_instructions or MAX_INSTRUCTIONS))
+            self._count += not is_trial
+            outcome = _outcome(call, machine.grid, error) if shape else None
+            is_new = shape is not None and outcome not in self._seen.get((call.given.kernel, shape), ())
             compares = settings.diff and not (is_trial or error)  # a faulty kernel could hang the card
-            value = call.value(machine.grid) if is_new or compares else None
-            about = _about(call, constants, 0 if is_trial else self._count) if value else LaunchEvent("launched")
-            if value and is_new:
-                about = self._examine(value, about)
-                self._seen.add(shape)
+            value = call.value(machine.grid, around_views=True) if compares else None
+            about = _about(name, constants, 0 if is_trial else self._count) if is_new or compares else _LAUNCHED
+            identity = shape, outcome
+            if is_new:
+                about = self._examine(call, machine.grid, about, identity)
+                self._seen.setdefault((call.given.kernel, shape), set()).add(outcome)
             if is_trial:
                 return
-            self._tell(LaunchEvent("launched"))
+            self._tell(_LAUNCHED)
             print(end="".join(machine.printed))
             if error:
-                raise _as_cuda_says(error, call.given.kernel.name) from None
-            before = value.copy() if value and compares else None
+                raise _as_cuda_says(error, name) from None
+            before = value.copy() if value else None
             machine.grid.commit()
             if before and value:
-                self._compare(before, value, Run.of(machine), about)
+                self._compare(before, value, Run.of(machine), about, identity)
 
-    def _examine(self, launch: Launch, about: LaunchEvent) -> LaunchEvent:
+    def _examine(self, call: DeviceCall, run: Grid, about: LaunchEvent, identity: object) -> LaunchEvent:
         settings = self.installation.settings
+        report = self._check(call.value(run)) if settings.check else Report()
         if settings.save:
-            about = self._save(launch, about)
+            # A file with findings shows them again, and any other runs again even if the kernel leaves a view.
+            about = self._save(call.value(run, around_views=not report.findings), about, identity)
         if settings.check:
-            report = self._check(launch)
             self._tell(LaunchEvent("checked"))
-            for finding in report.findings:
-                self._tell(
-                    replace(
-                        about, what="finding", kind=str(finding.kind), message=_text(finding), places=_places(finding)
-                    )
-                )
-            # That a run stops at its finding is no news.
-            for why in () if report.findings else report.unchecked:
-                self._say("incomplete", why, about)
+        for finding in report.findings:
+            self._tell(self._found(finding, about))
+        for why in report.unchecked:
+            self._say("incomplete", why, about)
         return about
+
+    def _found(self, finding: Finding, about: LaunchEvent) -> LaunchEvent:
+        given = [(place.file, place.line or place.ptx_line) for place in finding.places]
+        places = tuple(self.copies.original(*place) for place in given)
+        lines = [str(finding).removeprefix(f"{finding.kind}: ")]
+        lines += ["  which torch.compile copied from {}:{}".format(*p) for p in dict.fromkeys(places) if p not in given]
+        return replace(about, what="finding", kind=str(finding.kind), message="\n".join(lines), places=places)
 
     def _check(self, launch: Launch) -> Report:
         return check(
             launch, self.device.arch, max_instructions=self.installation.settings.max_instructions or MAX_INSTRUCTIONS
         )
 
-    def _save(self, launch: Launch, about: LaunchEvent) -> LaunchEvent:
+    def _save(self, launch: Launch, about: LaunchEvent, identity: object) -> LaunchEvent:
         """The name says which test or line launched it, so that processes do not clash and a rerun replaces it."""
         where = about.test or "{}:{}".format(*about.host or ("?", 0))
         launch.notes["about"] = f"{launch.kernel.name}, launched by {about.test or Path(where).name}"
-        content = (where, launch.kernel.ptx, launch.grid, launch.block, list(map(_outline, launch.args)))
+        content = (where, launch.kernel.ptx, identity)
         digest = hashlib.sha256(repr(content).encode()).hexdigest()[:10]
         name = re.sub(r"[^A-Za-z0-9_]", "_", launch.kernel.name)[:80]
         path = Path(str(self.installation.settings.save), f"{name}_{digest}.zip")
@@ -127,7 +151,7 @@ class Session:
         self._tell(LaunchEvent("saved"))
         return replace(about, saved=str(path))
 
-    def _compare(self, before: Launch, simulated: Launch, run: Run, about: LaunchEvent) -> None:
+    def _compare(self, before: Launch, simulated: Launch, run: Run, about: LaunchEvent, identity: object) -> None:
         on_card = before.copy()
         try:
             run_on_gpu(on_card)
@@ -137,7 +161,7 @@ class Session:
         self._tell(LaunchEvent("compared"))
         if difference := compare(simulated.buffers, on_card.buffers, "GPU"):
             if self.installation.settings.save and not about.saved:
-                about = self._save(before, about)
+                about = self._save(before, about, identity)
             story = self._explained(before, difference.details())
             self._say("difference", "\n".join([*story, f"note: the simulator {run}"] if str(run) else story), about)
 
@@ -160,43 +184,41 @@ class Session:
 
     def _tell(self, event: LaunchEvent) -> None:
         """To `lanewise exec`, whose standard error no test runner has captured; or else to the user."""
-        if not (path := self.installation.settings.journal):
-            self.summary.add(event)
-            return
-        if self._journal is None:
-            self._journal = os.open(path, os.O_WRONLY | os.O_APPEND)
-        os.write(self._journal, event.to_line())
+        is_told = False
+        if path := self.installation.settings.journal:
+            # It is gone if this process has outlived the command.
+            with suppress(FileNotFoundError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as journal:
+                is_told = bool(journal.write(event.to_line()))
+        self.summary.add(event, quietly=is_told)
 
 
-def _about(call: DeviceCall, constants: str, number: int) -> LaunchEvent:
-    name = call.given.kernel.name
-    return LaunchEvent(
-        "launched", kernel=name, constants=constants, host=host_line(), test=current_test(), number=number
-    )
+def _about(kernel: str, constants: str, number: int) -> LaunchEvent:
+    return replace(_LAUNCHED, kernel=kernel, constants=constants, host=host_line(), test=current_test(), number=number)
 
 
 def _shape(call: DeviceCall) -> Hashable:
-    """Launches of one shape differ only in their floats, and in what their arrays hold."""
+    """A kernel's launches of one shape differ only in their floats, and in what their arrays hold."""
     launch = call.given
     blocks = list(call.blocks)
     homes = [(blocks.index(block := call.device.block_of(a)), block.array().nbytes) for a in launch.buffers.values()]
-    return launch.kernel, launch.grid, launch.block, launch.shared_bytes, *map(_outline, launch.args), *homes
+    return launch.grid, launch.block, launch.shared_bytes, *map(_outline, launch.args), *homes
+
+
+def _outcome(call: DeviceCall, run: Grid, error: RunError | None) -> Hashable:
+    """What the run has shown of those contents: the sizes of what it reached by stored pointers, and how it failed."""
+    given = {block.address for block in call.blocks}
+    reached = sorted(region.size for region in run.globals.values() if region.start not in given)
+    return tuple(reached), (error.kind, error.line) if isinstance(error, Fault) else type(error).__name__
 
 
 def _outline(argument: Argument) -> Hashable:
     if isinstance(argument, np.ndarray):
-        return argument.shape, argument.strides, address(argument) - root_address(argument)
+        return argument.shape, argument.strides, argument.itemsize, address(argument) - root_address(argument)
     if isinstance(argument, TensorMap):
         return argument.shape, argument.strides, argument.box, _outline(argument.array)
+    if isinstance(argument, Struct):
+        return tuple(map(_outline, argument.pointers.values()))
     return int(argument) if isinstance(argument, np.integer) else None
-
-
-def _text(finding: Finding) -> str:
-    return str(finding).removeprefix(f"{finding.kind}: ")
-
-
-def _places(finding: Finding) -> tuple[tuple[str | None, int], ...]:
-    return tuple((place.file, place.line or place.ptx_line) for place in finding.places)
 
 
 def _as_cuda_says(error: RunError, kernel: str) -> RunError:

@@ -29,7 +29,7 @@ class Summary:
         self.counts: Counter[What] = Counter()
         self.entries: dict[Hashable, Entry] = {}
 
-    def add(self, event: LaunchEvent) -> None:
+    def add(self, event: LaunchEvent, quietly: bool = False) -> None:
         self.counts[event.what] += 1
         if not event.message:
             return
@@ -39,7 +39,7 @@ class Summary:
         key = event.what, event.kind, cause
         if key not in self.entries:
             self.entries[key] = Entry(event, any(line.covers(event) for line in self.accepted))
-            if not self.entries[key].is_accepted:
+            if not (quietly or self.entries[key].is_accepted):
                 print(event, file=sys.stderr, flush=True)
         self.entries[key].count += 1
 
@@ -60,11 +60,11 @@ class Summary:
     def __repr__(self) -> str:
         counts, settings = self.counts, self.settings
         parts = [f"{_counted(counts['launched'], 'launch', 'launches')} on a simulated {settings.arch}"]
-        if settings.check:
+        if settings.check or counts["checked"]:
             accepted = sum(entry.is_accepted for entry in self.entries.values())
             found = _counted(len(self.findings), "finding", "findings") + f" and {accepted} accepted" * bool(accepted)
             parts.append(f"{counts['checked']:,} checked, with {found}")
-        if settings.diff:
+        if settings.diff or counts["compared"]:
             parts.append(f"{counts['compared']:,} compared with the card, of which {counts['difference']:,} differed")
         if settings.save:
             parts.append(f"{counts['saved']:,} saved in {settings.save}")

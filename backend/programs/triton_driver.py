@@ -128,7 +128,8 @@ class _Utilities:
     def load_binary(self, name: str, cubin: bytes, shared: int, device: int) -> tuple[Any, Any, int, int, int]:
         ptx, src = self.ptx.pop(cubin, (None, None))
         if ptx is None:
-            raise UnsupportedError(f"{name} has no PTX to simulate; is TRITON_STORE_BINARY_ONLY set?")
+            with self.installation.session.attempt(name):
+                raise UnsupportedError(f"{name} has no PTX to simulate; is TRITON_STORE_BINARY_ONLY set?")
         registers, local_bytes = _resources(cubin)
         # Registers are given to each warp in blocks of 256, and to four warps at a time.
         warps = REGISTERS_PER_MULTIPROCESSOR // (-(-registers // 8) * 8 * WARP_SIZE) // 4 * 4
@@ -200,9 +201,10 @@ class _Launcher:
         if enter_hook:
             enter_hook(launch_metadata)
         if ctas:
-            kernel = function.module.kernel(metadata.name)
-            launch = launch_of(kernel, self.src, metadata, (int(x), int(y), int(z)), args, self._pointer)
-            self.installation.session.launch(DeviceCall(function.module, launch), self.constants)
+            with self.installation.session.attempt(metadata.name, self.constants):
+                kernel = function.module.kernel(metadata.name)
+                launch = launch_of(kernel, self.src, metadata, (int(x), int(y), int(z)), args, self._pointer)
+                self.installation.session.launch(DeviceCall(function.module, launch), self.constants)
         if exit_hook:
             exit_hook(launch_metadata)
 

@@ -18,19 +18,61 @@ if TYPE_CHECKING:
 _UNFIT = [math.inf] * 3  # the times that Triton gives a configuration that cannot run
 
 
+class _Choices(dict[Any, Any]):
+    """An autotuner's cache, which also keeps the configurations that each choice was made from."""
+
+    def __init__(self, choices: dict[Any, Any]) -> None:
+        super().__init__(choices)
+        self.candidates: dict[Any, list[Any]] = {}
+        self.trying: list[Any] = []
+        self.on_reuse: Callable[[list[Any]], None] | None = None
+
+    def __contains__(self, key: object) -> bool:
+        is_known = super().__contains__(key)
+        if not is_known:
+            self.trying = self.candidates[key] = []
+        elif self.on_reuse:
+            self.on_reuse([self[key], *self.candidates.get(key, ())])
+        return is_known
+
+
 def install(installation: Installation) -> None:
     run, trial, sweep = Autotuner.run, Autotuner._bench, triton.testing.Mark._run
 
     def search(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.is_settled = False
-        return run(tuner, *args, **kwargs)
+        tuner.do_bench = triton.runtime.driver.active.get_benchmarker()  # the program's own would run the trials
+        if not installation.settings.check:
+            return run(tuner, *args, **kwargs)
+        if not isinstance(tuner.cache, _Choices):
+            tuner.cache = _Choices(tuner.cache)
+        tuner.cache.on_reuse = lambda configs: try_again(tuner, configs, args, kwargs)
+        try:
+            return run(tuner, *args, **kwargs)
+        finally:
+            tuner.cache.on_reuse = None
 
-    def try_until_one_fits(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def try_again(tuner: Any, configs: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """A choice serves every shape with its key, so whichever a card made has to be right for this one too."""
+        session, hooks = installation.session, (tuner.pre_hook, tuner.post_hook)
+        known = session.shape_count
+        tuner.pre_hook = tuner.post_hook = lambda *args, **kwargs: None  # a card resets nothing once it has chosen
+        try:
+            for config in configs:
+                trial(tuner, *args, config=config, **kwargs)
+                if session.shape_count == known:
+                    break
+        finally:
+            tuner.pre_hook, tuner.post_hook = hooks
+
+    def try_until_one_fits(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         """Unless they are checked, the rest would be compiled for nothing."""
         if getattr(tuner, "is_settled", False) and not installation.settings.check:
             return _UNFIT
-        times = trial(tuner, *args, **kwargs)
+        times = trial(tuner, *args, config=config, **kwargs)
         tuner.is_settled = times != _UNFIT
+        if tuner.is_settled and isinstance(tuner.cache, _Choices):
+            tuner.cache.trying.append(config)
         return times
 
     def sweep_first_size(mark: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ from lanewise.specs.architectures import (
 )
 from lanewise.specs.errors import InputError, UnsupportedError
 
+from . import autocast
 from .memory import holds, is_on_card, put_on_card
 from .tensors import CARD, CPU, OnCard, Propagation, is_card
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _DO_NOTHING = (
-    "init synchronize empty_cache ipc_collect set_stream reset_peak_memory_stats reset_accumulated_memory_stats "
+    "init synchronize empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats "
     "reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction set_sync_debug_mode"
 )
 _ZERO = (
@@ -55,8 +56,10 @@ def install(installation: Installation) -> None:
     torch.version.cuda = torch.version.cuda or "13.0"
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     torch.Generator = _Generator
+    torch.Tensor.record_stream = lambda tensor, stream: None  # torch's takes only streams of its own
+    _move_storages()
     torch.serialization.register_package(0, _saved_as, _loaded_to)
-    _follow_autocast()
+    autocast.install()
     _enter_everywhere(mode)
 
 
@@ -73,7 +76,7 @@ def _own(name: str, answer: Any) -> Any:
 
 
 def _answers(arch: Architecture) -> dict[str, Any]:
-    properties, stream = _properties(arch), Stream()
+    properties = _properties(arch)
 
     def constant(value: object) -> Any:
         return lambda *args, **kwargs: value
@@ -102,9 +105,12 @@ def _answers(arch: Architecture) -> dict[str, Any]:
         "set_device": about_card(None),
         "mem_get_info": about_card((properties.total_memory, properties.total_memory)),
         "memory_stats": lambda device=None: defaultdict(int),
-        "current_stream": about_card(stream),
-        "default_stream": about_card(stream),
-        "stream": lambda stream: nullcontext(),
+        "memory_summary": constant("lanewise's simulated card keeps no memory statistics"),
+        "memory_snapshot": lambda *args, **kwargs: [],
+        "current_stream": lambda device=None: _streams.entered[-1],
+        "default_stream": about_card(_DEFAULT_STREAM),
+        "set_stream": lambda stream: _streams.entered.__setitem__(-1, stream or _streams.entered[-1]),
+        "stream": lambda stream: stream or nullcontext(),
         "Stream": Stream,
         "ExternalStream": Stream,
         "Event": CardEvent,
@@ -208,11 +214,18 @@ class CardEvent:
         pass
 
 
-class Stream(nullcontext[Any]):
+class Stream:
     device, device_index, device_type, cuda_stream, stream_id, priority = CARD, 0, 1, 0, 0, 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(self)
+        pass
+
+    def __enter__(self) -> Stream:
+        _streams.entered.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _streams.entered.pop()
 
     def record_event(self, event: CardEvent | None = None) -> CardEvent:
         event = event or CardEvent()
@@ -229,6 +242,17 @@ class Stream(nullcontext[Any]):
         pass
 
     wait_stream = wait_event = synchronize
+
+
+_DEFAULT_STREAM = Stream()
+
+
+class _Streams(threading.local):
+    def __init__(self) -> None:
+        self.entered = [_DEFAULT_STREAM]  # the last is the current one
+
+
+_streams = _Streams()
 
 
 def _install_accelerator(answers: dict[str, Any]) -> None:
@@ -259,6 +283,22 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):  # type: ignore[misc
         return torch._C.Generator(CPU if is_card(device) else device)
 
 
+def _move_storages() -> None:
+    """A storage's methods go round the mode."""
+    clone, to_cpu = torch.UntypedStorage.clone, torch.UntypedStorage.cpu
+
+    def copy_on_card(storage: Any) -> Any:
+        return _loaded_to(clone(storage), "cuda")
+
+    def to_card(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        _require_card(device)
+        return storage if holds(storage) else copy_on_card(storage)
+
+    torch.UntypedStorage.cuda = to_card
+    torch.UntypedStorage.cpu = lambda storage: clone(storage) if holds(storage) else to_cpu(storage)
+    torch.UntypedStorage.clone = lambda storage: copy_on_card(storage) if holds(storage) else clone(storage)
+
+
 def _saved_as(storage: Any) -> str | None:
     return str(CARD) if holds(getattr(storage, "_untyped_storage", storage)) else None
 
@@ -269,22 +309,6 @@ def _loaded_to(storage: Any, location: str) -> Any:
     _require_card(location)
     put_on_card(storage)
     return storage
-
-
-def _follow_autocast() -> None:
-    """The operators run on the CPU, so autocast for CUDA has to be set there too."""
-
-    def on_both(function: Any) -> Any:
-        def call(*args: Any) -> None:
-            function(*args)
-            if args[0] == "cuda":
-                function("cpu", *args[1:])
-
-        return call
-
-    torch.set_autocast_enabled, torch.set_autocast_dtype = map(
-        on_both, (torch.set_autocast_enabled, torch.set_autocast_dtype)
-    )
 
 
 def _enter_everywhere(mode: OnCard) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import compile_fx, config
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.utils import BoxedBool
 from torch._subclasses.fake_tensor import FakeTensor
@@ -39,6 +40,11 @@ def install(installation: Installation) -> None:
         return 1.0
 
     benchmarker.benchmark_gpu = benchmarker.benchmark_gpu_with_cuda_graph = try_once
+
+    @wraps_attribute(PythonWrapperCodegen, "define_user_defined_triton_kernel")
+    def copy_kernel(original: Any, writer: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        installation.session.copies.add(kernel)
+        return original(writer, kernel, *args, **kwargs)
 
     @wraps_attribute(compile_fx, "_compile_fx_inner")
     def compile_for_card(original: Any, graph: Any, inputs: Any, **options: Any) -> Any:

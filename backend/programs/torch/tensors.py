@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lanewise.specs.errors import InputError, InputTypeError, RunError, UnsupportedError
 
 from .accumulation import call_widened
+from .autocast import autocast_for
 from .memory import address_of, holds, is_on_card, is_reachable, mark_of, put_on_card, storage_of
 
 if TYPE_CHECKING:
@@ -38,20 +39,12 @@ _PLAIN = {
     *(getattr(Tensor, name) for name in ("size", "stride", "numel", "dim", "element_size", "is_contiguous", "item")),
 }
 # Besides the pointwise operators, those that a card refuses to give tensors of two devices.
-_ONE_DEVICE = {
-    "matmul",
-    "mm",
-    "bmm",
-    "addmm",
-    "linear",
-    "cat",
-    "stack",
-    "equal",
-    "allclose",
-    "isclose",
-    "dot",
-    "embedding",
-}
+_ONE_DEVICE = (
+    "matmul mm bmm addmm baddbmm mv dot outer einsum tensordot linear conv1d conv2d conv3d cat concat stack hstack "
+    "vstack equal allclose isclose isin searchsorted bucketize embedding gather take_along_dim index_select index_add "
+    "index_copy index_fill scatter scatter_add scatter_reduce masked_fill masked_select masked_scatter layer_norm "
+    "rms_norm group_norm batch_norm scaled_dot_product_attention cross_entropy nll_loss mse_loss l1_loss kl_div"
+)
 
 
 class _Depth(threading.local):
@@ -137,9 +130,9 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _traced_device(device: Any) -> Any:
-    if isinstance(device, int) or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda"):
-        return TRACED_CARD
-    return device
+    """Dynamo cannot follow a call of torch.device from here."""
+    name = device.type if isinstance(device, torch.device) else device
+    return TRACED_CARD if isinstance(name, int) or (isinstance(name, str) and name.startswith("cuda")) else device
 
 
 def _is_fake(args: Any) -> bool:
@@ -180,11 +173,12 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
         if device is not None:
             result = self._placed(func, args, kwargs, is_card(device), storages)
         elif not any(map(holds, storages)):
-            result = func(*args, **kwargs)
+            with autocast_for(False):
+                result = func(*args, **kwargs)
         else:
             if not all(map(holds, storages)):
                 _require_one_device(func, tensors)
-            with Propagation(self) if _is_custom(func) else nullcontext():
+            with Propagation(self) if _is_custom(func) else nullcontext(), autocast_for(True):
                 result = call_widened(func, args, kwargs)
             _mark_new(result, storages)
         if pinned:
@@ -257,10 +251,12 @@ def _require_one_device(func: Any, tensors: list[Any]) -> None:
 @cache
 def _takes_one_device(name: str) -> bool:
     name = name.removeprefix("__").removesuffix("__") if name.startswith("__") else name
+    if name.removesuffix("_") in _ONE_DEVICE.split():
+        return True
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     if not isinstance(packet, torch._ops.OpOverloadPacket) or (name.startswith("copy") and name != "copysign"):
-        return name in _ONE_DEVICE
-    return name in _ONE_DEVICE or any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 
 # What a tensor on the card answers, where that is not what a CPU tensor would. NotImplemented leaves it to torch.
@@ -288,7 +284,7 @@ _answers(Tensor.get_device, 0)
 _answers(torch.get_device, 0)
 
 
-@_handles(Tensor.data_ptr)
+@_handles(Tensor.data_ptr, getattr(Tensor, "const_data_ptr", Tensor.data_ptr))
 def _data_ptr(mode: OnCard, tensor: Any) -> Any:
     return address_of(mode.installation.session.device, tensor) if is_reachable(tensor) else NotImplemented
 
@@ -352,9 +348,32 @@ def _is_pinned(mode: OnCard, tensor: Any, device: Any = None) -> bool:
     return mark is not None and mark.is_pinned
 
 
-@_handles(Tensor.record_stream)
-def _record_stream(mode: OnCard, tensor: Any, stream: object) -> None:
-    pass
+@_handles(Tensor.share_memory_)
+def _share_memory(mode: OnCard, tensor: Any) -> Any:
+    """The CPU's would move it, from under the pointers to it."""
+    return tensor if is_on_card(tensor) else NotImplemented
+
+
+@_handles(Tensor.__getitem__, Tensor.__setitem__)
+def _index(mode: OnCard, tensor: Any, index: Any, *value: Any) -> Any:
+    by_card = any(is_on_card(each) and each.dim() for each in _tensors((index,), []))
+    if by_card and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not is_on_card(tensor):
+        raise RunError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+    return NotImplemented
+
+
+def _keeps_lengths_on_host(function: Any) -> None:
+    @_handles(function)
+    def call(mode: OnCard, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_on_card(data):
+            return NotImplemented
+        result, lengths = function(data, *args, **kwargs)
+        put_on_card(storage_of(result))
+        return result, lengths
+
+
+_keeps_lengths_on_host(torch._pack_padded_sequence)
+_keeps_lengths_on_host(torch._pad_packed_sequence)
 
 
 @_handles(Tensor.numpy, Tensor.__array__)

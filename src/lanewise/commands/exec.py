@@ -40,6 +40,8 @@ def exec(
     for path, _ in reports:
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise InputError(f"cannot write {path}: it is a folder, or not in one that can be written")
+    if json_file and sarif and json_file.resolve() == sarif.resolve():
+        raise InputError("--json and --sarif name the same file")
     if accept and not check:
         raise InputError("--accept goes with --check")
     accepted = read_accepted(accept) if accept else []

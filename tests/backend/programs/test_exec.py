@@ -38,6 +38,7 @@ def test_output_and_exit_code_are_the_commands():
         (["--arch", "sm_75", "true"], "sm_75"),
         (["--check", "--accept", "kernels.py", "true"], "kernels.py:1: write a kind and a source line"),
         (["--json", "gone/report.json", "true"], "cannot write"),
+        (["--json", "report", "--sarif", "./report", "true"], "the same file"),
     ],
 )
 def test_bad_input_is_refused_before_the_command_runs(args, complaint):
@@ -45,34 +46,46 @@ def test_bad_input_is_refused_before_the_command_runs(args, complaint):
     assert run.returncode == 2 and complaint in run.stderr and "Traceback" not in run.stderr
 
 
+def test_a_check_of_nothing_is_incomplete():
+    run = lanewise_exec("--check", "true")
+    assert run.returncode == 3 and "incomplete: the command launched no kernel" in run.stderr
+
+
 @needs_torch
 def test_a_suite_for_a_card_passes_and_is_clean():
     run = lanewise_exec("--check", *PYTEST, "correct.py")
-    assert "12 passed" in run.stdout, run.stdout
+    assert "17 passed" in run.stdout, run.stdout
     # The check of the kernel that is meant to fail stops at its assertion.
     assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["incomplete"], run.stderr
 
 
 @needs_torch
 def test_torch_compile_launches_triton_forwards_and_backwards(tmp_path):
-    run = lanewise_exec("--save", tmp_path, sys.executable, "compiled.py")
-    assert (run.returncode, run.stdout) == (0, "cuda:0\n"), run.stderr
-    names = [lw.Launch.load(path).kernel.name for path in tmp_path.iterdir()]
+    run = lanewise_exec("--check", "--json", tmp_path / "json", "--save", tmp_path, sys.executable, "compiled.py")
+    assert (run.returncode, run.stdout) == (1, "cuda:0\n"), run.stderr
+    (finding,) = json.loads((tmp_path / "json").read_text())["findings"]
+    assert finding["places"][0] == [str(ON_CARD / "kernels.py"), line_of("kernels.py", "* step")]
+    names = [lw.Launch.load(path).kernel.name for path in tmp_path.glob("*.zip")]
     assert {"backward" in name for name in names} == {True, False}
 
 
 @needs_torch
-def test_a_finding_in_any_configuration_names_its_test_and_lines(tmp_path):
+def test_every_finding_names_its_test_and_lines(tmp_path):
     reports = ("--json", tmp_path / "json", "--sarif", tmp_path / "sarif", "--save", tmp_path)
-    run = lanewise_exec("--check", *reports, *PYTEST, "-n1", "faulty.py")
-    assert run.returncode == 1 and "1 passed" in run.stdout
+    run = lanewise_exec("--check", *reports, *PYTEST, "-n1", "faulty.py", "hidden.py")
+    assert run.returncode == 1 and "10 passed" in run.stdout, run.stdout
     assert re.search("^out-of-bounds: ", run.stderr, re.M)
-    (finding,) = json.loads((tmp_path / "json").read_text())["findings"]
+    report = json.loads((tmp_path / "json").read_text())
+    finding, *others = report["findings"]
+    hidden = re.findall(r"^def (test_\w+)", (ON_CARD / "hidden.py").read_text(), re.M)
+    assert [each["test"].split("::")[1] for each in others] == [name for name in hidden if "not_simulated" not in name]
+    assert [each["test"].split("::")[1] for each in report["incomplete"]] == [name for name in hidden if "not_" in name]
     assert finding["test"].endswith("faulty.py::test_fill")
     assert finding["constants"].startswith("BLOCK=128, num_warps=4")
     assert finding["host"] == [str(ON_CARD / "faulty.py"), line_of("faulty.py", "unmasked[")]
-    assert not lw.check(lw.Launch.load(finding["saved"])).clean
-    (result,) = json.loads((tmp_path / "sarif").read_text())["runs"][0]["results"]
+    for each in report["findings"]:
+        assert lw.check(lw.Launch.load(each["saved"])).findings[0].kind == each["kind"]
+    result, *_ = json.loads((tmp_path / "sarif").read_text())["runs"][0]["results"]
     place = {"artifactLocation": {"uri": "kernels.py"}, "region": {"startLine": line_of("kernels.py", ", 1.0)")}}
     assert (result["ruleId"], result["locations"]) == ("out-of-bounds", [{"physicalLocation": place}])
 

@@ -130,3 +130,56 @@ def test_threads_and_child_processes_have_the_card():
     assert list(sums) == [9 * i for i in range(8)]
     program = "import triton; print(triton.runtime.driver.active.get_current_target().arch)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "90\n"
+
+
+def test_a_choice_that_is_reused_resets_nothing():
+    @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[], reset_to_zero=["total"])
+    @triton.jit
+    def add(total, n):
+        tl.atomic_add(total, n)
+
+    total = torch.zeros(1, device=CARD, dtype=torch.int32)
+    for n in (2, 3, 3):
+        add[(1,)](total, n)
+    assert total.item() == 8
+
+
+def test_autocast_has_cudas_rules_and_keeps_to_the_card():
+    x, host, half, full = torch.ones(4, 4, device=CARD, requires_grad=True), torch.ones(4, 4), torch.half, torch.float
+    with torch.autocast("cuda"):
+        product = x @ x
+        widened = [product.softmax(0), product.sum(), product**2, torch.nn.LayerNorm(4, device=CARD)(product)]
+        assert [each.dtype for each in (product, x.mv(x[0]), product.relu(), host @ host)] == [half, half, half, full]
+        assert {(each.dtype, each.device) for each in widened} == {(full, CARD)}
+    widened[1].backward()
+    assert (x.grad.device, x.grad.unique().tolist()) == (CARD, [8])
+    with torch.autocast("cpu"):
+        assert [each.dtype for each in (x @ x, (host @ host).sum())] == [full, torch.bfloat16]
+
+
+def test_indices_and_lengths_have_their_sides():
+    x, at = torch.ones(3, 2, 1, device=CARD), torch.tensor([0])
+    assert x[at].device == CARD
+    for mixed in (lambda: x.cpu()[at.cuda()], lambda: x.flatten().gather(0, at)):
+        with pytest.raises(RuntimeError, match="same device"):
+            mixed()
+    padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(torch.nn.utils.rnn.pack_padded_sequence(x, [3, 2]))
+    assert (padded.device, lengths.device.type) == (CARD, "cpu")
+
+
+def test_storages_are_copied_between_the_sides():
+    x, file = torch.ones(4, device=CARD), io.BytesIO()
+    pointer, host = x.data_ptr(), torch.empty(0).set_(x.untyped_storage().cpu())
+    assert x.share_memory_().zero_().data_ptr() == pointer
+    assert (host.device.type, host.sum()) == ("cpu", 4)
+    torch.save(host, file)
+    file.seek(0)
+    assert torch.load(file, map_location=lambda storage, _: storage.cuda()).device == CARD
+
+
+def test_streams():
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        assert torch.cuda.current_stream() == stream
+        torch.ones(1, device=CARD).record_stream(stream)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream() != stream
