@@ -10,11 +10,20 @@ def qualified(owner: str, variable: Variable) -> str:
     return f"{owner}.{variable.name}" if owner else variable.name
 
 
+def in_memory_order(module: Module) -> list[tuple[str, Variable]]:
+    """Each variable with its owner, as ptxas lays them out.
+
+    What other modules can see comes first: such variables, then those inside such functions. The rest follow likewise.
+    """
+    owned = [(v.linkage, "", v) for v in module.variables]
+    owned += [(f.linkage, f.name, v) for f in module.functions for v in f.variables]
+    return [(owner, variable) for _, owner, variable in sorted(owned, key=lambda each: not each[0])]
+
+
 def lasting_variables(module: Module) -> dict[str, Variable]:
     """By their qualified names."""
-    owned = [(f.name, v) for f in module.functions for v in f.variables] + [("", v) for v in module.variables]
     return {
         qualified(owner, v): v
-        for owner, v in owned
+        for owner, v in in_memory_order(module)
         if v.space in ("global", "const") and v.linkage != "extern" and not v.opaque
     }

@@ -14,7 +14,7 @@ from lanewise.ptx.ir import Function, Module, Variable
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, function_address
 from lanewise.ptx.launches.memory_image import Allocation
-from lanewise.ptx.variables import lasting_variables, qualified
+from lanewise.ptx.variables import in_memory_order, lasting_variables, qualified
 from lanewise.specs.architectures import Architecture
 
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": FUNCTION_WINDOW}
@@ -41,6 +41,11 @@ def global_start(index: int) -> int:
 
 def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment
+
+
+def _aligned_shared(address: int, alignment: int, arch: Architecture) -> int:
+    """ptxas aligns offsets from the first variable, so an alignment above that one's address is not kept."""
+    return arch.shared_start + align_up(address - arch.shared_start, alignment)
 
 
 def reserved_start(arch: Architecture, shared_bytes: int) -> int:
@@ -82,6 +87,7 @@ class Placed:
     variable: Variable
     address: int
     owner: str = ""  # the function that declares it
+    index: int = 0  # among the global ones
 
     @property
     def name(self) -> str:
@@ -98,6 +104,7 @@ class AddressMap:
     def __init__(self, module: Module, entry: Function, arch: Architecture) -> None:
         callees, used = in_reach(module, entry, entry.instructions)
         self.functions = [entry, *callees]
+        self.by_name = {function.name: function for function in self.functions}
         self.parameters = parameter_addresses(entry, arch)
         self._places: dict[tuple[str, str], Placed] = {}
         self.globals: list[Placed] = []
@@ -106,29 +113,31 @@ class AddressMap:
         self.bank = constant_bank(module)
         self.dynamic_start = arch.shared_start
 
-        owned = [(f.name, v) for f in self.functions for v in f.variables if (f.name, v.name) in used]
-        owned += [("", v) for v in module.variables if ("", v.name) in used]  # ptxas puts these last
-        dynamic = [(owner, v) for owner, v in owned if v.space == "shared" and v.linkage == "extern"]
-        for owner, variable in owned:
-            if (owner, variable) not in dynamic:
-                self._place(owner, variable)
-        self.dynamic_start = align_up(self.dynamic_start, max([16, *(v.alignment for _, v in dynamic)]))
-        self.static_end = max([arch.shared_start, *(p.address + p.variable.size for p in self.shared)])
-        for owner, variable in dynamic:
-            self._places[owner, variable.name] = Placed(variable, self.dynamic_start)
-            self.shared.append(self._places[owner, variable.name])
+        declared = in_memory_order(module)
+        for owner, variable in declared:
+            # An instruction that names another module's variable, or a texture, is refused.
+            if (owner, variable.name) in used and variable.linkage != "extern" and not variable.opaque:
+                self._place(owner, variable, arch)
+        self.static_end = self.dynamic_start
+        alignment = 16
+        self.dynamic_start = _aligned_shared(self.static_end, alignment, arch)
+        for owner, variable in declared:
+            if variable.space == "shared" and variable.linkage == "extern":
+                alignment = max(alignment, variable.alignment)  # of all so far, used or not
+                if (owner, variable.name) in used:
+                    self.dynamic_start = _aligned_shared(self.static_end, alignment, arch)
+                    self._places[owner, variable.name] = Placed(variable, self.dynamic_start)
+                    self.shared.append(self._places[owner, variable.name])
 
-    def _place(self, owner: str, variable: Variable) -> None:
-        if variable.linkage == "extern" or variable.opaque:
-            return  # an instruction that names it is refused
+    def _place(self, owner: str, variable: Variable, arch: Architecture) -> None:
         if variable.space == "global":
-            placed = Placed(variable, global_start(len(self.globals)), owner)
+            placed = Placed(variable, global_start(len(self.globals)), owner, len(self.globals))
             self.globals.append(placed)
         elif variable.space == "const":
             placed = Placed(variable, self.bank[qualified(owner, variable)], owner)
             self.constants.append(placed)
         elif variable.space == "shared":
-            placed = Placed(variable, align_up(self.dynamic_start, variable.alignment))
+            placed = Placed(variable, _aligned_shared(self.dynamic_start, variable.alignment, arch))
             self.shared.append(placed)
             self.dynamic_start = placed.address + variable.size
         else:
@@ -143,7 +152,7 @@ class AddressMap:
         return self._places.get((function, name)) or self._places.get(("", name))
 
     def function_address(self, name: str) -> int | None:
-        return function_address(name) if any(function.name == name for function in self.functions) else None
+        return function_address(name) if name in self.by_name else None
 
     def padded(self, kernel: Kernel, packed: bytes) -> bytes:
         """The packed parameters, each moved to its address."""

@@ -158,7 +158,7 @@ class _ModuleReader:
                 raise scanner.expected("'{' or ';'")
             self.functions.setdefault(name, function)
             return
-        earlier = self.functions.pop(name, None)
+        earlier = self.functions.get(name)  # it keeps its place, which decides where its variables lie
         if earlier and earlier.body is not None:
             raise scanner.error(f"{name} is defined twice")
         reader = BodyReader(scanner, self.declarations, self.locations)

@@ -95,7 +95,7 @@ def _quoted(text: str) -> str:
 
 
 def _declared_first(module: Module) -> list[Function]:
-    """Every function that anything may name before its definition."""
+    """Every function that anything may name before its definition, and those before it, to keep their order."""
     named: set[str] = set()
     for variable in (*module.variables, *(v for function in module.functions for v in function.variables)):
         named.update(value.name for value in variable.initialiser or () if isinstance(value, Symbol))
@@ -104,7 +104,8 @@ def _declared_first(module: Module) -> list[Function]:
             for statement in function.body or ():
                 if isinstance(statement, Instruction) and statement.opcode == "mov":
                     named.update(operand.name for operand in statement.operands if isinstance(operand, Symbol))
-    return [f for f in module.functions if f.body is None or not f.is_entry or f.name in named]
+    needed = [n for n, f in enumerate(module.functions, 1) if f.body is None or not f.is_entry or f.name in named]
+    return list(module.functions[: max(needed, default=0)])
 
 
 def _variable(variable: Variable | Register) -> str:

@@ -109,9 +109,7 @@ class Grid:
         addresses = self.program.addresses
         if placed := addresses.find("", name):
             is_global = placed.variable.space == "global"
-            return placed.variable.space, self.variables[
-                addresses.globals.index(placed)
-            ] if is_global else placed.address
+            return placed.variable.space, self.variables[placed.index] if is_global else placed.address
         return (None, address) if (address := addresses.function_address(name)) else None
 
     @property

@@ -148,7 +148,7 @@ class _Decoder:
         if placed := self.addresses.find(routine.function.name, name):
             space = placed.variable.space
             if space == "global":
-                return SymbolAddress(space, symbol.offset, "variable", self.addresses.globals.index(placed))
+                return SymbolAddress(space, symbol.offset, "variable", placed.index)
             return SymbolAddress(space, placed.address + symbol.offset, "cta" if space == "shared" else "fixed")
         if (address := self.addresses.function_address(name)) is not None:
             return SymbolAddress(None, address + symbol.offset)
