@@ -214,6 +214,7 @@ class Variable:
     initialiser: tuple[Immediate | Symbol, ...] | None = None  # flat, one per element; zeros follow it
     attributes: tuple[str, ...] = ()  # as written, such as ".ptr .global .align 1"
     opaque: str = ""  # "texref", "samplerref" or "surfref", which then stands for its type
+    position: int = field(default=0, compare=False)  # in the text; inside a function, that of its block's end
 
     @property
     def size(self) -> int:

@@ -10,8 +10,8 @@ def qualified(owner: str, variable: Variable) -> str:
     return f"{owner}.{variable.name}" if owner else variable.name
 
 
-def in_memory_order(module: Module) -> list[tuple[str, Variable]]:
-    """Each variable with its owner, as ptxas lays them out.
+def owned_variables(module: Module) -> list[tuple[str, Variable]]:
+    """Each variable with its owner, in the order that ptxas gives shared memory.
 
     What other modules can see comes first: such variables, then those inside such functions. The rest follow likewise.
     """
@@ -21,9 +21,9 @@ def in_memory_order(module: Module) -> list[tuple[str, Variable]]:
 
 
 def lasting_variables(module: Module) -> dict[str, Variable]:
-    """By their qualified names."""
+    """By their qualified names, in the constant bank's order: those that other modules can see, then by position."""
     return {
         qualified(owner, v): v
-        for owner, v in in_memory_order(module)
+        for owner, v in sorted(owned_variables(module), key=lambda each: (not each[1].linkage, each[1].position))
         if v.space in ("global", "const") and v.linkage != "extern" and not v.opaque
     }

@@ -14,7 +14,7 @@ from lanewise.ptx.ir import Function, Module, Variable
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, function_address
 from lanewise.ptx.launches.memory_image import Allocation
-from lanewise.ptx.variables import in_memory_order, lasting_variables, qualified
+from lanewise.ptx.variables import lasting_variables, owned_variables, qualified
 from lanewise.specs.architectures import Architecture
 
 WINDOWS = {"shared": 1, "local": 2, "const": 3, "param": 4, "function": FUNCTION_WINDOW}
@@ -113,7 +113,7 @@ class AddressMap:
         self.bank = constant_bank(module)
         self.dynamic_start = arch.shared_start
 
-        declared = in_memory_order(module)
+        declared = owned_variables(module)
         for owner, variable in declared:
             # An instruction that names another module's variable, or a texture, is refused.
             if (owner, variable.name) in used and variable.linkage != "extern" and not variable.opaque:

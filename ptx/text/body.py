@@ -103,12 +103,15 @@ class BodyReader:
         opened = scanner.line
         scanner.expect("{")
         known: dict[str, Operand] = {}
+        own: list[int] = []  # its variables, by their indices
         while True:
             self._instructions(scope, known)
-            token = scanner.token
+            token, position = scanner.token, scanner.start
             if token == ".loc":
                 self._location = self.locations.read()
             elif scanner.accept("}"):
+                for index in own:
+                    self.variables[index] = replace(self.variables[index], position=position)
                 return
             elif token == "{":
                 with scanner.nested():
@@ -122,7 +125,9 @@ class BodyReader:
             elif not token:
                 raise PtxError(opened, "this '{' is never closed")
             else:
+                before = len(self.variables)
                 self._declaration(scope)
+                own += range(before, len(self.variables))
                 known.clear()
 
     def _declaration(self, scope: Scope) -> None:

@@ -115,8 +115,9 @@ class _ModuleReader:
             if scanner.token in (".entry", ".func"):
                 self._function(linkage)
             elif scanner.token in (*SPACES, ".tex"):
+                position = scanner.start
                 for variable in self.declarations.variables(self.scope, linkage):
-                    self.variables[variable.name] = variable
+                    self.variables[variable.name] = replace(variable, position=position)
             else:
                 raise scanner.expected("a function, a variable or a directive")
 
@@ -158,7 +159,7 @@ class _ModuleReader:
                 raise scanner.expected("'{' or ';'")
             self.functions.setdefault(name, function)
             return
-        earlier = self.functions.get(name)  # it keeps its place, which decides where its variables lie
+        earlier = self.functions.get(name)  # it keeps its place, which decides where its shared variables lie
         if earlier and earlier.body is not None:
             raise scanner.error(f"{name} is defined twice")
         reader = BodyReader(scanner, self.declarations, self.locations)
