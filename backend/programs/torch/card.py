@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import time
 import traceback
 from collections import defaultdict
 from contextlib import nullcontext
@@ -25,6 +24,7 @@ from lanewise.specs.errors import InputError, UnsupportedError
 
 from . import autocast
 from .memory import holds, is_on_card, put_on_card
+from .streams import DEFAULT_STREAM, CardEvent, Stream, current_stream, for_any_device, set_stream
 from .tensors import CARD, CPU, OnCard, Propagation, is_card
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ _ZERO = (
 )
 # These would fail with no word of which call it was, or reach a real card.
 _NOT_PROVIDED = "CUDAGraph graph graph_pool_handle make_graphed_callables MemPool cudart current_blas_handle"
+_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
 
 
 def install(installation: Installation) -> None:
@@ -55,7 +56,10 @@ def install(installation: Installation) -> None:
         setattr(torch.cuda.nvtx, name, lambda *args: 0)
     torch.version.cuda = torch.version.cuda or "13.0"
     torch._C._cuda_getCurrentRawStream = lambda index: 0
+    torch._C._scatter = lambda tensor, *args: (tensor.cuda(),)  # nn.DataParallel, over one card
+    torch._C._gather = lambda tensors, dim, device: torch.cat(tensors, dim).to(CPU if device == -1 else CARD)
     torch.Generator = _Generator
+    torch.Stream, torch.Event = for_any_device(torch.Stream, Stream), for_any_device(torch.Event, CardEvent)
     torch.Tensor.record_stream = lambda tensor, stream: None  # torch's takes only streams of its own
     _move_storages()
     torch.serialization.register_package(0, _saved_as, _loaded_to)
@@ -96,6 +100,7 @@ def _answers(arch: Architecture) -> dict[str, Any]:
             name: constant(True)
             for name in ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported")
         },
+        **{f"{name}Tensor": _TensorType(f"{name}Tensor", (), {"__module__": "torch.cuda"}) for name in _TYPES.split()},
         "is_current_stream_capturing": constant(False),
         "device_count": constant(1),
         "get_arch_list": constant([arch.name]),
@@ -107,9 +112,9 @@ def _answers(arch: Architecture) -> dict[str, Any]:
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": constant("lanewise's simulated card keeps no memory statistics"),
         "memory_snapshot": lambda *args, **kwargs: [],
-        "current_stream": lambda device=None: _streams.entered[-1],
-        "default_stream": about_card(_DEFAULT_STREAM),
-        "set_stream": lambda stream: _streams.entered.__setitem__(-1, stream or _streams.entered[-1]),
+        "current_stream": current_stream,
+        "default_stream": about_card(DEFAULT_STREAM),
+        "set_stream": set_stream,
         "stream": lambda stream: stream or nullcontext(),
         "Stream": Stream,
         "ExternalStream": Stream,
@@ -190,71 +195,6 @@ class DeviceContext:
         pass
 
 
-class CardEvent:
-    """Work is done when it is launched. Times are the simulator's."""
-
-    device, cuda_event = CARD, 0
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        self._time = 0.0
-
-    def record(self, stream: object = None) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end: CardEvent) -> float:
-        return 1000 * (end._time - self._time)
-
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: object = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-
-class Stream:
-    device, device_index, device_type, cuda_stream, stream_id, priority = CARD, 0, 1, 0, 0, 0
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def __enter__(self) -> Stream:
-        _streams.entered.append(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _streams.entered.pop()
-
-    def record_event(self, event: CardEvent | None = None) -> CardEvent:
-        event = event or CardEvent()
-        event.record()
-        return event
-
-    def query(self) -> bool:
-        return True
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def synchronize(self, other: object = None) -> None:
-        pass
-
-    wait_stream = wait_event = synchronize
-
-
-_DEFAULT_STREAM = Stream()
-
-
-class _Streams(threading.local):
-    def __init__(self) -> None:
-        self.entered = [_DEFAULT_STREAM]  # the last is the current one
-
-
-_streams = _Streams()
-
-
 def _install_accelerator(answers: dict[str, Any]) -> None:
     """The same answers under torch's names for any device."""
     same = [
@@ -271,6 +211,23 @@ def _install_accelerator(answers: dict[str, Any]) -> None:
     names |= dict.fromkeys(("set_device_index", "set_device_idx"), answers["set_device"])
     names |= {"device_index": DeviceContext, "current_accelerator": lambda *args, **kwargs: torch.device("cuda")}
     vars(torch.accelerator).update((name, _own(name, answer)) for name, answer in names.items())
+
+
+class _TensorType(type):
+    """Of torch.cuda.FloatTensor and its kin."""
+
+    is_cuda = True
+
+    @property
+    def dtype(cls) -> Any:
+        return getattr(torch, cls.__name__).dtype
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        _require_card(device)
+        return torch.empty(0, dtype=cls.dtype, device=CARD).new(*args)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]

@@ -284,6 +284,11 @@ _answers(Tensor.get_device, 0)
 _answers(torch.get_device, 0)
 
 
+@_handles(torch.device)
+def _device_by_number(mode: OnCard, *args: Any, **kwargs: Any) -> Any:
+    return torch.device("cuda", args[0]) if args and isinstance(args[0], int) else NotImplemented
+
+
 @_handles(Tensor.data_ptr, getattr(Tensor, "const_data_ptr", Tensor.data_ptr))
 def _data_ptr(mode: OnCard, tensor: Any) -> Any:
     return address_of(mode.installation.session.device, tensor) if is_reachable(tensor) else NotImplemented

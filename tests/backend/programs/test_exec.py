@@ -54,7 +54,7 @@ def test_a_check_of_nothing_is_incomplete():
 @needs_torch
 def test_a_suite_for_a_card_passes_and_is_clean():
     run = lanewise_exec("--check", *PYTEST, "correct.py")
-    assert "18 passed" in run.stdout, run.stdout
+    assert "21 passed" in run.stdout, run.stdout
     # The check of the kernel that is meant to fail stops at its assertion.
     assert re.findall(r"^([\w-]+): .*\n  ", run.stderr, re.M) == ["incomplete"], run.stderr
 

@@ -192,3 +192,24 @@ def test_streams():
         assert torch.cuda.current_stream() == stream
         torch.ones(1, device=CARD).record_stream(stream)
     assert torch.cuda.current_stream() == torch.cuda.default_stream() != stream
+    start, end = torch.Event(enable_timing=True), torch.Event(CARD, enable_timing=True)
+    with torch.Stream(device="cuda") as stream:
+        start.record()
+        stream.record_event(end)
+        assert torch.accelerator.current_stream() == stream
+    assert start.elapsed_time(end) > 0 and torch.Stream("cpu").device.type == "cpu"
+
+
+def test_typed_constructors():
+    x = torch.cuda.HalfTensor([[1, 2]])
+    assert (x.device, x.dtype, x.tolist(), torch.cuda.LongTensor(2, 3).shape) == (CARD, torch.half, [[1, 2]], (2, 3))
+    assert isinstance(x, torch.cuda.HalfTensor) and isinstance(x.type(torch.cuda.IntTensor), torch.cuda.IntTensor)
+    assert not isinstance(x.cpu(), torch.cuda.HalfTensor) and not isinstance(x, torch.cuda.FloatTensor)
+
+
+@pytest.mark.parametrize("side", ["cpu", "cuda"])
+def test_data_parallel_over_one_card(side):
+    layer, x = torch.nn.Linear(4, 1, device=CARD), torch.ones(2, 4, device=side, requires_grad=True)
+    y = torch.nn.DataParallel(layer)(x)
+    y.sum().backward()
+    assert (y.device, x.grad.device.type) == (CARD, side) and torch.equal(x.grad.cuda()[0], layer.weight[0])
