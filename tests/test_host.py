@@ -17,6 +17,7 @@ import pytest
 import lanewise as lw
 import lanewise.tile as lt
 from lanewise.sim import plan, simulate
+from lanewise.sim.engine.staging import StagedRegion
 from lanewise.sim.workers.pool import processes
 from lanewise.specs.errors import SetupError
 from support.paths import ROOT
@@ -228,6 +229,19 @@ lw.simulate(lw.Launch.load(sys.argv[1]))
 """
     path = ROOT / "src/lanewise/demo.zip"
     assert [python(script, path) for _ in range(2)][1] == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGALRM")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGALRM"])
+def test_a_signal_during_the_commit_leaves_a_whole_result(name, monkeypatch, request):
+    number, commit = getattr(signal, name), StagedRegion.commit
+    earlier = signal.signal(number, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, earlier))
+    monkeypatch.setattr(StagedRegion, "commit", lambda region: (commit(region), signal.raise_signal(number)))
+    x, y = np.zeros(32, np.uint32), np.zeros(32, np.uint32)
+    with pytest.raises(KeyboardInterrupt):
+        lw.simulate(snippet("st.global.u32 [%w0], 1; st.global.u32 [%w1], 1;", x, y))
+    assert x.all() and y.all() and signal.getsignal(number) is signal.default_int_handler
 
 
 def is_running(pid):

@@ -77,9 +77,9 @@ class Translation:
         if names := sorted(allocation.name for allocation in self._unreached):
             raise GpuError(f"no pointer leads to {', '.join(names)}: it is found by its distance, which a card changes")
 
-    def from_card(self, result: np.ndarray, sent: np.ndarray, allocation: Allocation) -> None:
+    def from_card(self, result: np.ndarray, sent: np.ndarray, original: np.ndarray, skew: int) -> None:
         """Rewrites the bytes that came back. Words that the kernel left alone become what they were."""
-        words, before, original = (words_of(data, allocation.skew) for data in (result, sent, allocation.data))
+        words, before, original = (words_of(data, skew) for data in (result, sent, original))
         kept = words == before
         known = [pair for pair in zip(self._cards, self._ours, strict=True) if pair[0][0] >= _LEAST_POINTER]
         _move(words, [card for card, _ in known], [ours for _, ours in known])

@@ -19,6 +19,7 @@ from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_par
 from lanewise.sim.engine.tensor_maps import encode
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.specs.signals import uninterrupted
 
 from .addresses import FUNCTION_TABLE, Translation, functions_of, variable_of, with_function_table
 from .driver import Card, Job
@@ -119,7 +120,11 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
         translation = Translation(
             launch, memory, starts, functions, lambda descriptor: worker.call("encode", map_arguments(descriptor))
         )
-        sent = [a.data if a.address is None else translation.to_card(a.data, a.skew) for a in memory]
+        originals = [allocation.data.copy() for allocation in memory]  # other threads may write to the arrays meanwhile
+        sent = [
+            data if a.address is None else translation.to_card(data, a.skew)
+            for a, data in zip(memory, originals, strict=True)
+        ]
         packed = translation.to_card(np.frombuffer(pack_parameters(launch, memory, starts, encode), np.uint8))
         translation.require_all_reached()
         worker.call(
@@ -127,15 +132,18 @@ def run_cubin(launch: Launch, cubin: bytes, timeout: float) -> None:
         )
         worker.call("launch", _job(launch, packed.tobytes(), timeout), seconds=timeout)
         images = worker.call("download")
-    results = [_within(*each) for each in zip(memory, images, guards, strict=True)]
-    for allocation, result, data in zip(memory, results, sent, strict=True):
-        if not allocation.writable and not np.array_equal(result, data):
-            raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
+    changes = []
+    for allocation, image, guard, original, data in zip(memory, images, guards, originals, sent, strict=True):
+        result = _within(allocation, image, guard)
         if allocation.address is not None:
-            translation.from_card(result, data, allocation)
-    for allocation, result in zip(memory, results, strict=True):
-        if allocation.writable:
-            allocation.data[:] = result
+            translation.from_card(result, data, original, allocation.skew)
+        if (changed := result != original).any():
+            if not allocation.writable:
+                raise InputError(f"the kernel wrote to {allocation.name}, which is a read-only array")
+            changes.append((allocation.data, result, changed))
+    with uninterrupted():
+        for target, result, changed in changes:
+            np.copyto(target, result, where=changed)
 
 
 def _job(launch: Launch, packed: bytes, timeout: float) -> Job:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.numerics.compiled import compiled
 from lanewise.sim.program.subwords import WORD
+from lanewise.specs.signals import uninterrupted
 
 from .memory import ABSENT, Region
 
@@ -88,26 +86,9 @@ class StagedRegion(Region):
 def commit_all(regions: Iterable[StagedRegion]) -> None:
     written = [region for region in regions if region.is_written]
     if written:
-        with _uninterrupted():
+        with uninterrupted():
             for region in written:
                 region.commit()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the end. Python delivers it only to the main thread."""
-    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-    if handler is None:
-        yield
-        return
-    arrived: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            signal.raise_signal(signal.SIGINT)
 
 
 @compiled(forceinline=True, _nrt=False)

@@ -79,6 +79,18 @@ def test_a_write_to_a_read_only_array_is_refused(mock_gpu):
         lw.run_on_gpu(launch_over(np.frombuffer(bytes(8), np.uint32)))
 
 
+def test_what_another_thread_writes_during_a_launch_is_kept(mock_gpu, monkeypatch):
+    x, call = np.zeros(4, np.uint32), Worker.call
+
+    def meanwhile(worker, method, *arguments, **options):
+        x[3] += method == "launch"
+        return call(worker, method, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "call", meanwhile)
+    lw.run_on_gpu(launch_over(x))
+    assert x.tolist() == [7, 0, 0, 1]
+
+
 def command(capsys, *arguments):
     with pytest.raises(SystemExit) as exit:
         main([str(argument) for argument in arguments])
