@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 # Ctrl-C, a job scheduler, a closed terminal, and the time limits of test runners.
 _STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM") if hasattr(signal, name)]
@@ -21,6 +22,12 @@ def uninterrupted() -> Iterator[None]:
     finally:
         for number in arrived:
             signal.raise_signal(number)
+
+
+def unwinding_when_terminated() -> AbstractContextManager[None]:
+    """Those that would end the process on the spot raise SystemExit, so that `finally` clauses run."""
+    fatal = (number for number in _STOPPING if signal.getsignal(number) is signal.SIG_DFL)
+    return _handling(fatal, lambda number: sys.exit(128 + number))
 
 
 @contextmanager

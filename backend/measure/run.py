@@ -27,6 +27,7 @@ from lanewise.sim.isa.table import Form, forms
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import LanewiseError, SetupError
 from lanewise.specs.evidence import Evidence
+from lanewise.specs.signals import uninterrupted, unwinding_when_terminated
 
 from . import approximate, facts
 
@@ -50,6 +51,8 @@ class Measurement:
     ) -> None:
         self.sides, self.launches, self.sample, self.workers, self.say = sides, launches, sample, workers, say
         self.names = suite.chosen_kernels(sides.common, kernels)
+        for path in launches:
+            Launch.load(path)  # a file that cannot be read says nothing of the card, so it stops the run at once
         self.agrees, self._suite = True, SuiteReport()
         self.report: dict[str, Any] = {
             "simulated": sides.arch.name,
@@ -62,7 +65,7 @@ class Measurement:
 
     def write(self, target: Path) -> None:
         """The file is written however the run ends, since the card may not be at hand again."""
-        with tempfile.TemporaryDirectory() as scratch:
+        with unwinding_when_terminated(), tempfile.TemporaryDirectory() as scratch:
             self._folder = Path(scratch)
             try:
                 for part in (self._facts, self._instructions, self._launches, self._approximate):
@@ -72,7 +75,8 @@ class Measurement:
                 self.report["stopped_by"] = f"{type(error).__name__}: {error}"
                 raise
             finally:
-                self._pack(target)
+                with uninterrupted():
+                    self._pack(target)
 
     def _facts(self) -> None:
         found = self.report["facts"] = {}
@@ -115,8 +119,8 @@ class Measurement:
             self.say(f"launches: {same} of {len(verdicts) - skipped} agree, and {skipped} were skipped")
 
     def _launch(self, path: Path, name: str) -> str:
+        launch = Launch.load(path)
         try:
-            launch = Launch.load(path)
             origin = launch.notes.get("recorded")
             if not isinstance(origin, dict):
                 return "skipped: no card has run it, so it may hang one"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import zipfile
 
 import numpy as np
@@ -186,6 +187,24 @@ def test_measure_agrees_with_the_card_that_is_modelled(capsys, tmp_path):
     code, output = command(capsys, *words, "-o", tmp_path / "m.zip", RECORDINGS / "twins/fixed/shared_raw_good.zip")
     assert code == 0 and "facts: 26 of 26" in output and "launches: 1 of 1" in output and "25 of 25 agree" in output
     assert zipfile.ZipFile(tmp_path / "m.zip").namelist() == ["report.json"]
+
+
+SIMULATED = [*COMMANDS["measure"], "--against", "sm_90", "--workers", "1"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_measure_writes_its_file_when_its_job_is_ended(capsys, monkeypatch, request, tmp_path, number):
+    earlier = signal.signal(number, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, earlier))
+    monkeypatch.setattr("lanewise.backend.measure.run.Measurement._launches", lambda _: signal.raise_signal(number))
+    assert command(capsys, *SIMULATED, "-o", tmp_path / "m.zip")[0] == 128 + number
+    report = json.loads(zipfile.Path(tmp_path / "m.zip", "report.json").read_text())
+    assert report["suite"] and not report["finished"] and signal.getsignal(number) is signal.SIG_DFL
+
+
+def test_measure_does_not_take_a_wrong_path_for_a_difference(capsys, tmp_path):
+    code, output = command(capsys, *SIMULATED, "-o", tmp_path / "m.zip", tmp_path / "recordnigs")
+    assert code == 2 and "recordnigs" in output and not (tmp_path / "m.zip").exists()
 
 
 def test_ptxas_complaints_give_the_line():
