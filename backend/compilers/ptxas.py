@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lanewise.backend.errors import CompileError, MissingToolError
+from lanewise.specs.errors import SetupError
 
 from .toolkits import programs
 
@@ -20,6 +21,7 @@ Version = tuple[int, int]
 MODELLED = (13, 0)  # the release whose rewrites the simulator predicts
 _TIME_LIMIT = 600
 _LINES_QUOTED = 10
+_KILLED = (-9, -15)  # by SIGKILL or SIGTERM, which come from outside, unlike a crash on the kernel
 _VERSION = re.compile(r"^[ \t]*\.version\s+(\d+)\.(\d+)", re.M)
 
 
@@ -90,6 +92,8 @@ def _assemble(program: str, ptx: str, target: str, options: tuple[str, ...]) -> 
         # ptxas refuses anything but ASCII, even in a comment.
         Path(folder, "kernel.ptx").write_bytes(ptx.encode("ascii", errors="replace"))
         result = _run(program, [*options, f"--gpu-name={target}", "kernel.ptx", "--output-file=kernel.cubin"], folder)
+        if result.returncode in _KILLED or "Memory allocation failure" in result.stdout:
+            raise SetupError("ptxas ran out of memory, or was killed; try fewer workers")
         if result.returncode:
             lines = result.stdout.replace("ptxas kernel.ptx, line", "PTX line").splitlines()
             complaints = [" ".join(line.split()) for line in lines if "aborted due to errors" not in line]

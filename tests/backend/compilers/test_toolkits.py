@@ -7,6 +7,7 @@ import pytest
 from lanewise.backend.compilers import toolkits
 from lanewise.backend.compilers.ptxas import assemble
 from lanewise.backend.errors import MissingToolError
+from lanewise.specs.errors import SetupError
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins are shell scripts")
 NEWEST_PTX = {"12.4": "8.4", "12.9": "8.8", "13.0": "9.0", "13.1": "9.1"}
@@ -15,6 +16,8 @@ STAND_IN = """#!/bin/sh
 case "{release} $*" in 13*sm_70*) echo "Value 'sm_70' is not defined for option 'gpu-name'"; exit 255;; esac
 read -r _ version feature < kernel.ptx
 [ "${{version%.*}}${{version#*.}}" -gt {number} ] && {{ echo "current version is '{newest}'"; exit 255; }}
+[ "$feature" = killed ] && kill -9 $$
+[ "$feature" = huge ] && {{ echo "ptxas fatal   : Memory allocation failure"; exit 255; }}
 [ -n "$feature" ] && {{ echo "unknown $feature"; exit 255; }}
 printf "{release} $version" > kernel.cubin
 """
@@ -64,6 +67,13 @@ def test_one_that_is_too_old_for_the_ptx_is_named_with_its_complaint(install):
     install("bin", "12.4")
     with pytest.raises(MissingToolError, match=r"version 8\.7.*ptxas 12\.4 .* knows 8\.4.*unknown novelty"):
         assemble(".version 8.7 novelty\n", "sm_80", driver="12.4")
+
+
+@pytest.mark.parametrize("fate", ["killed", "huge"])
+def test_one_that_runs_out_of_memory_is_the_machines_fault_and_not_the_kernels(install, fate):
+    install("bin", "13.0")
+    with pytest.raises(SetupError, match="ptxas ran out of memory"):
+        assemble(f".version 8.0 {fate}\n", "sm_80")
 
 
 def test_the_one_that_the_user_names_is_the_only_one(install, monkeypatch):
