@@ -133,18 +133,38 @@ def _loaded(path: Path, type_name: str | None) -> np.ndarray:
     import numpy as np
 
     try:
-        array = np.array(np.load(path, mmap_mode="r", allow_pickle=False), order="C")
+        stored = np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"cannot read {path} as a plain .npy array: {getattr(error, 'strerror', error)}") from None
+    array = np.array(stored, stored.dtype.newbyteorder("="), order="C")
     if type_name is None:
         if array.dtype.kind == "V":
             raise InputError(f"the file does not say what its elements are; write {path}:bf16, :e4m3 or :e5m2")
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
+        return array
     dtype = _dtype(type_name)
     holds_bits = array.itemsize == dtype.itemsize and (
         array.dtype.kind == "V" or (array.dtype.kind == "u" and dtype.kind not in "iu")
     )
-    return array.view(dtype) if holds_bits else array.astype(dtype)
+    return array.view(dtype) if holds_bits else _converted(array, dtype)
+
+
+def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Values may be rounded, but not lost. As for a scalar, an integer may be in the signed or the unsigned range."""
+    import numpy as np
+
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"the file holds {array.dtype}, which cannot be converted to {dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if dtype.kind in "iu":  # what a cast makes of any other value depends on the host
+            whole = np.trunc(array.real) if array.dtype.kind in "fc" else array
+            other_sign = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}")
+            kept = (converted == whole) | (converted.view(other_sign) == whole) & (array.dtype.kind in "iu")
+        else:
+            kept = np.isfinite(converted) | ~np.isfinite(array)
+    if not kept.all():
+        raise InputError(f"the file holds {array.flat[kept.argmin()]}, which does not fit in {dtype}")
+    return converted
 
 
 def _made(kind: str, dtype: np.dtype, shape: tuple[int, ...], seed: int) -> np.ndarray:

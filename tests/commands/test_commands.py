@@ -94,6 +94,31 @@ def test_a_warning_is_a_plain_line(command):
     assert code == 0 and "warning: x is float64" in text and ".py" not in text
 
 
+@pytest.mark.parametrize(
+    ("stored", "name", "expected"),
+    [
+        (np.array([0x3F80, 0x4000], ">u2"), "bf16", [1, 2]),
+        (np.array([-1, 2**32 - 1]), "i32", [-1, -1]),
+        (np.array([-1.5, 3]), "i8", [-1, 3]),
+        (np.array([-np.inf, 1e-30]), "f16", [-np.inf, 0]),
+        (np.array([1, 2**32 + 5]), "i32", "4294967301, which does not fit in int32"),
+        (np.array([1, np.nan]), "i32", "nan, which does not fit"),
+        (np.array([1, -1.0]), "u32", "-1.0, which does not fit"),
+        (np.array([1, 500.0]), "e4m3", "500.0, which does not fit"),
+        (np.array(["a"]), "f32", "cannot be converted"),
+        (np.zeros(1, "f4, f4"), "f32", "cannot be converted"),
+    ],
+)
+def test_a_files_values_survive_their_conversion_or_are_refused(command, stored, name, expected):
+    np.save("x.npy", stored)
+    Path("k.ptx").write_text(snippet("", np.zeros(1)).kernel.ptx)
+    code, text = command(f"run k.ptx --grid 1 --block 1 -a x=x.npy:{name} --save case.zip")
+    if isinstance(expected, str):
+        assert code == 2 and expected in text and "Traceback" not in text
+    else:
+        assert lw.Launch.load("case.zip").buffers["x"].tolist() == expected
+
+
 def test_random_arguments_follow_their_seeds(command):
     def made(first):
         command(f"run scale.ptx --grid 1 --block 1 -a x={first} -a y=random:bf16:64 -a 1 --save case.zip")
