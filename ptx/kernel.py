@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -14,7 +14,8 @@ from typing import cast
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
-from .ir import Function, Instruction, Location, Module, Variable
+from .calls import in_reach
+from .ir import Function, Instruction, Label, Location, Module, Variable
 from .limits import MAX_PARAMETER_BYTES, MAX_PTX_BYTES
 from .text.dumps import modules_in
 from .text.locations import base_name, frames
@@ -27,6 +28,7 @@ _LIBRARY = re.compile(
 )
 _ENTRY = re.compile(rf"^[ \t]*(?:\.(?:visible|weak)\s+)?\.entry\s+({NAME})", re.M | re.A)
 _TARGET = re.compile(r"^[ \t]*\.target\s+(sm_[0-9]{2,3}[af]?)\b", re.M)
+_SOURCE_PLACES = re.compile(r"^[ \t]*\.(loc|file)\b.*\n", re.M)
 _LONGEST_QUOTE = 120
 
 
@@ -152,7 +154,34 @@ def read_ptx(path_or_text: str | bytes | os.PathLike[str], arch: str, entry: str
         found = _TARGET.search(module)
         return (runs_on(found[1], arch), target_number(found[1]), found[1]) if found else (False, 0, "")
 
-    return max(fitting, key=fitness)
+    best = max(map(fitness, fitting))
+    first, *others = (module for module in fitting if fitness(module) == best)
+    for other in others:
+        names = list(entries) if entry is None else [entry]
+        if _code_of(other, names) != _code_of(first, names):
+            lines = " and ".join(str(len(module) - len(module.lstrip("\n")) + 1) for module in (first, other))
+            raise InputError(
+                f"the modules at lines {lines} have different code for {_some(names)}, as static kernels of two files "
+                "may; keep only the one that is meant"
+            )
+    return first
+
+
+def _code_of(text: str, entries: list[str]) -> str:
+    """All that these entries reach. Symbols are numbered, since a compiler names them by their place in the module."""
+    module = parse(text)
+    functions, used = [], set()
+    for entry in (find_entry(module, name) for name in entries):
+        callees, names = in_reach(module, entry, entry.instructions)
+        functions += [entry, *callees]
+        used |= names
+    variables = tuple(variable for variable in module.variables if ("", variable.name) in used)
+    symbols = {name for _, name in used} | {s.name for f in functions for s in f.body or () if isinstance(s, Label)}
+    printed = _SOURCE_PLACES.sub("", print_module(replace(module, variables=variables, functions=tuple(functions))))
+    numbers: dict[str, str] = {}
+    return re.sub(
+        NAME, lambda name: numbers.setdefault(name[0], f"#{len(numbers)}") if name[0] in symbols else name[0], printed
+    )
 
 
 def _text(path_or_text: str | bytes | os.PathLike[str]) -> str:

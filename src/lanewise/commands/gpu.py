@@ -64,14 +64,14 @@ def diff(
     """Compare the simulator with the GPU, a recording or another architecture. Exit code 1 on a difference."""
     from lanewise.backend.diff import run as backend
 
-    launch = given.launch(case, _oldest(arch, against) if case.suffix.lower() == ".cu" else None)
+    launch = given.launch(case, _oldest(arch, against) if case.suffix.lower() in (".cu", ".ptx") else None)
     report = backend.diff(launch, arch, against, search=search, timeout=timeout)
     print(report)
     raise typer.Exit(1 if report else 0)
 
 
 def _oldest(arch: str | None, against: str | None) -> str:
-    """The architecture to compile for, so that both sides can run the kernel."""
+    """The architecture to compile for, or to take from cuobjdump's output, so that both sides can run the kernel."""
     from lanewise.backend.gpu.run import card
     from lanewise.specs.architectures import target_number
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise.cli import main
 from lanewise.ptx.text.parser import parse
 from lanewise.ptx.text.printer import print_module
 from support.cubins import sections
@@ -123,6 +124,23 @@ def test_cuobjdumps_output_gives_the_module_that_the_driver_would_choose():
     kernel = lw.load_ptx(text, "k")
     assert "mov.u32 r, 90" in text.splitlines()[kernel.function.instructions[0].line - 1]
     assert parse(kernel.ptx) == parse(versions[1])
+
+
+def test_kernels_of_one_name_in_a_dump_must_be_one_kernel():
+    def module(label, value, unused=""):
+        return text_of(f".global .u32 g = {value}; {unused}\n", f"bra {label}; {label}: ld.global.u32 r, [g];")
+
+    assert result(dump(module("BB0", 5), module("BB7", 5, ".global .u32 other;"))) == 5
+    with pytest.raises(lw.LanewiseError, match=r"modules at lines 19 and \d+ have different code for k"):
+        result(dump(module("BB0", 5), module("BB0", 6)))
+
+
+def test_diff_takes_the_module_of_a_dump_that_both_sides_can_run(tmp_path, capsys):
+    old = text_of("", "mov.u32 r, 1;").replace("sm_90", "sm_80")
+    (tmp_path / "d.ptx").write_text(dump(old, text_of("", "fence.proxy.async;")))
+    with pytest.raises(SystemExit) as end:
+        main(["diff", str(tmp_path / "d.ptx"), "--grid=1", "--block=1", "--arg=zeros:u32:1", "--against=sm_80"])
+    assert end.value.code == 0, capsys.readouterr()
 
 
 def test_a_dump_without_ptx_says_so():
