@@ -54,11 +54,16 @@ def in_reach(
         names = (leaf.name for operand in operands for leaf in leaves(operand) if isinstance(leaf, ir.Symbol))
         return ((owner if name in own[owner] else "", name) for name in names)
 
+    def taken() -> Iterator[Name]:
+        yield from (("", name) for name in address_taken(module))
+
+    indirect = taken()  # the first indirect call uses these up, as no later one leads anywhere new
+
     def named_by(owner: str, instructions: Iterable[ir.Instruction]) -> Iterator[Name]:
         for instruction in instructions:
             yield from resolved(owner, instruction.operands)
             if instruction.opcode == "call" and isinstance(Call.of(instruction).target, ir.Register):
-                yield from (("", name) for name in address_taken(module))
+                yield from indirect
 
     def callee(key: Name) -> ir.Function | None:
         return None if key[0] or key[1] in own[""] else device_functions.get(key[1])

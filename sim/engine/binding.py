@@ -75,9 +75,9 @@ class Executable:
         return Bound(readers, writers, [_symbol(address) for address in step.passed])
 
     def _check_callee(self, call: Call) -> None:
-        name = call.target.name if isinstance(call.target, ir.Symbol) else None
-        callee = next((routine for routine in self.program.routines if routine.function.name == name), None)
-        if callee and len(callee.formals) != len(call.passed):
+        name = call.target.name if isinstance(call.target, ir.Symbol) else ""
+        callee = self.program.addresses.by_name.get(name)
+        if callee and len(callee.results) + len(callee.parameters) != len(call.passed):
             raise OperandMismatch(f"the arguments and results are not those that {name} declares")
 
     def _source(self, step: Step, role: Role) -> Reader:

@@ -5,7 +5,7 @@ The callee works on those variables in place, so a call copies nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lanewise.ptx import ir
@@ -22,7 +22,7 @@ def _is_predicate(operand: ir.Operand) -> bool:
     return isinstance(operand, ir.Register) and operand.type.kind == "pred"
 
 
-def through_memory(function: ir.Function, callees: Iterable[ir.Function]) -> ir.Function:
+def through_memory(function: ir.Function, callees: Mapping[str, ir.Function]) -> ir.Function:
     """The function with a variable in place of each register or constant that it passes or is passed."""
     statements = function.body or ()
     opcodes = {s.opcode for s in statements if isinstance(s, ir.Instruction)}
@@ -30,19 +30,21 @@ def through_memory(function: ir.Function, callees: Iterable[ir.Function]) -> ir.
     if function.is_entry and "call" not in opcodes:
         return replace(function, variables=tuple(variables))
 
-    signatures = {f.name: f.parameters for f in callees}
+    signatures: dict[str, tuple[ir.Variable | ir.Register, ...]] = {}  # of the function's own prototypes and tables
+
+    def parameters_of(name: str) -> tuple[ir.Variable | ir.Register, ...]:
+        return signatures.get(name, callees[name].parameters if name in callees else ())
+
     for statement in statements:
         if isinstance(statement, ir.Prototype):
             signatures[statement.name] = statement.parameters
         elif isinstance(statement, ir.Targets):
-            signatures[statement.name] = signatures.get(statement.names[0], ())
+            signatures[statement.name] = parameters_of(statement.names[0])
 
     def converted(call: ir.Instruction) -> tuple[ir.Operand, ...]:
         """A call's arguments, with each double that is passed as an f32 rounded to one."""
         named = (operand.name for operand in call.operands if isinstance(operand, ir.Symbol))
-        singles = {
-            i for name in named for i, formal in enumerate(signatures.get(name, ())) if formal.type.name == "f32"
-        }
+        singles = {i for name in named for i, formal in enumerate(parameters_of(name)) if formal.type.name == "f32"}
         return tuple(
             as_single(a) if i in singles and isinstance(a, ir.Immediate) and a.float_bits == 64 else a
             for i, a in enumerate(Call.of(call).arguments)

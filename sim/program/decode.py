@@ -49,7 +49,7 @@ _REFUSED = Form("refused", "", {}, _refuse, True, None, None, None, Evidence.PUB
 def decode_kernel(kernel: Kernel, arch: Architecture, fmad: bool) -> Program:
     addresses = AddressMap(kernel.module, kernel.function, arch)
     assembled = [as_assembled(with_implied_flushing(f, kernel.module), fmad, arch) for f in addresses.functions]
-    routines = [Routine(through_memory(function, addresses.functions)) for function, _ in assembled]
+    routines = [Routine(through_memory(function, addresses.by_name)) for function, _ in assembled]
     steps: list[Step] = []
     for routine in routines:
         if routine.function.body is not None:
@@ -103,9 +103,8 @@ class _Decoder:
         step.spaces = dict(self._implied_spaces(found))
         if found.effects.control is Control.CALL:
             call = Call.of(instruction)
-            for callee in self.addresses.functions:
-                if call.target == ir.Symbol(callee.name):
-                    require_defined(callee)
+            if isinstance(call.target, ir.Symbol) and (callee := self.addresses.by_name.get(call.target.name)):
+                require_defined(callee)
             step.passed = [self._address(operand) for operand in call.passed if isinstance(operand, ir.Symbol)]
         step.reads = {role.name: [] for role in found.form.sources}
         for role in found.form.sources:

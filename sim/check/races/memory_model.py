@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 from lanewise.ptx.ir import Immediate
 from lanewise.sim.check.dependence import Dependence
@@ -93,7 +94,7 @@ class MemoryModel:
         # Waiting on a volatile flag is synchronisation. Passing data through volatile memory is not.
         volatile = [step for step in strong if step.effects.strength == "volatile" and "read" in step.effects.modes]
         spins = any(map(dependence.is_spin, volatile))
-        self._volatile_data = {step for step in volatile if not (spins and dependence.branches_on(step))}
+        self._volatile_data = {step for step in volatile if not (spins and step in dependence.steering)}
 
     @property
     def reads_imply_fences(self) -> bool:
@@ -107,8 +108,7 @@ class MemoryModel:
 
     def _strength(self, step: Step, access: Access) -> Strength:
         if step in self._volatile_data:
-            steers = any(role == "guard" for _, role in self.dependence.uses(step))
-            return Strength.VOLATILE_PEEK if steers else Strength.PLAIN
+            return Strength.VOLATILE_PEEK if step in self._guarding else Strength.PLAIN
         if step.effects.strength == "volatile":
             return Strength.VOLATILE
         if step.effects.is_strong or access.mode == "update" or self._starts_a_swap(step):
@@ -117,9 +117,15 @@ class MemoryModel:
 
     def _starts_a_swap(self, step: Step) -> bool:
         """A compare-and-swap loop starts from a plain load, and the swap fails if that was stale."""
-        if not self._compares or step.form.sync:
-            return False
-        return any(use.effects.update == "compare" and role == "b" for use, role in self.dependence.uses(step))
+        return self._compares and not step.form.sync and step in self._compared
+
+    @cached_property
+    def _guarding(self) -> set[Step]:
+        return self.dependence.feeding(lambda use, role: role == "guard")
+
+    @cached_property
+    def _compared(self) -> set[Step]:
+        return self.dependence.feeding(lambda use, role: use.effects.update == "compare" and role == "b")
 
 
 def _agents(accesses: set[Access], uses_async_proxy: bool) -> list[Agent]:

@@ -4,8 +4,10 @@ import random
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 
+import lanewise as lw
 from lanewise.ptx import flow
 from lanewise.sim.program.decode import decode_kernel
 from lanewise.sim.program.liveness import Liveness
@@ -13,11 +15,12 @@ from lanewise.sim.ptxas.definitions import ReachingDefinitions
 from lanewise.specs.architectures import architecture
 from support.long_kernels import SHAPES, long_kernel
 from support.ptx_text import over_array
+from support.snippets import snippet
 
 ARCH = architecture("sm_90")
 
 
-def calls_to_decode(kernel):
+def calls_made(function, *arguments):
     """Counted, as a time would vary."""
     calls = 0
 
@@ -27,7 +30,7 @@ def calls_to_decode(kernel):
 
     sys.setprofile(count)
     try:
-        decode_kernel(kernel, ARCH, True)
+        function(*arguments)
     finally:
         sys.setprofile(None)
     return calls
@@ -35,8 +38,27 @@ def calls_to_decode(kernel):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_work_is_linear(shape):
-    _, short, long = (calls_to_decode(long_kernel(shape, length)) for length in (20, 300, 1200))
+    _, short, long = (calls_made(decode_kernel, long_kernel(shape, length), ARCH, True) for length in (20, 300, 1200))
     assert long < 4.4 * short
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "call (%r0), f{i}, (%r0);",
+        "mov.u64 %d0, f{i}; P{i}: .callprototype (.reg .b32 _) _ (.reg .b32 _); call (%r0), %d0, (%r0), P{i};",
+        "L{i}: ld.volatile.global.u32 %r0, [%w0]; setp.eq.u32 %p0, %r0, 99; @%p0 bra L{i};",
+        "ld.global.u32 %r1, [%w0]; add.u32 %r0, %r0, %r1; atom.global.cas.b32 %r0, [%w0], %t, %r0;",
+    ],
+)
+def test_checking_many_functions_or_atomics_is_linear(piece):
+    def launch(count):
+        functions = "".join(f".func (.reg .b32 y) f{i}(.reg .b32 x) {{ mov.b32 y, x; ret; }}" for i in range(count))
+        body = "mov.u32 %r0, 0;" + "".join(piece.format(i=i) for i in range(count))
+        return snippet(body, np.zeros(32, np.uint32), module=functions)
+
+    _, short, long = (calls_made(lw.check, launch(count)) for count in (40, 40, 160))
+    assert long < 4.2 * short
 
 
 def test_liveness_takes_linear_memory():
