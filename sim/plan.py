@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.values import Struct
 from lanewise.specs.architectures import WARP_SIZE, architecture, simulated_architecture
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
@@ -103,12 +104,14 @@ class Plan:
 
 
 def _warn_of_wide_arrays(launch: Launch, program: Program) -> None:
-    for position, array in enumerate(launch.args):
-        if isinstance(array, np.ndarray) and array.itemsize == 8:
-            from .check.element_types import misread_parameters
+    for start, argument in zip(program.addresses.parameters, launch.args, strict=True):
+        for offset, array in (argument.pointers if isinstance(argument, Struct) else {0: argument}).items():
+            if not (isinstance(array, np.ndarray) and array.itemsize == 8):
+                continue
+            from .check.element_types import misread_pointers
 
             dtype = {"f": "float64", "i": "int64"}.get(array.dtype.kind, "")
-            if step := misread_parameters(program).get((position, dtype)):
+            if step := misread_pointers(program).get((start + offset, dtype)):
                 warnings.warn(
                     f"{launch.name_of(array)} is {dtype}, as numpy makes arrays by default, but the kernel takes its "
                     f"elements to be narrower; convert it with astype\n  at {launch.kernel.describe(step.instruction)}",

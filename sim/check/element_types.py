@@ -9,14 +9,14 @@ from lanewise.ptx import ir
 from lanewise.sim.program.steps import Program, Step
 
 from .dependence import Dependence
-from .provenance import Provenance
+from .provenance import Origin, Provenance
 
 _NARROW_FLOATS = {"f32", "tf32", "f16", "f16x2", "bf16", "bf16x2"}
 
 
 @lru_cache(maxsize=32)
-def misread_parameters(program: Program) -> dict[tuple[int, str], Step]:
-    """For a pointer parameter's position and a dtype, an access which shows that its elements are not of that dtype.
+def misread_pointers(program: Program) -> dict[tuple[Origin, str], Step]:
+    """For a pointer's address among the parameters and a dtype, an access which shows that it points to no such dtype.
 
     Compilers load floats as plain bits, copy doubles as vectors of words, and load half of an int64. So an access that
     names no float counts only against a float64, and only in a kernel that does nothing with one.
@@ -30,14 +30,13 @@ def misread_parameters(program: Program) -> dict[tuple[int, str], Step]:
                     accesses[origin].append((step, access.size))
     words = {word for step in program.steps for word in step.op.modifiers}
     found = {}
-    for position, address_of_parameter in enumerate(program.addresses.parameters):
-        own = accesses[address_of_parameter]
+    for origin, own in accesses.items():
         if any(step.op.type and step.op.type.bits == 64 for step, _ in own):
             continue
         for step, size in reversed(own):
             is_narrow_float = not _NARROW_FLOATS.isdisjoint(step.op.modifiers)
             if is_narrow_float:
-                found[position, "int64"] = step
+                found[origin, "int64"] = step
             if is_narrow_float or ("f64" not in words and (size == 4 or words & _NARROW_FLOATS)):
-                found[position, "float64"] = step
+                found[origin, "float64"] = step
     return found

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from support.ptx_text import kernel_of
 from support.snippets import line_of, snippet
 
 WIDE = "mad.wide.u32 %d0, %t, 16, %a0;"
@@ -40,3 +41,11 @@ def test_an_array_that_is_read_as_narrower_gets_a_warning(run, dtype, body):
 def test_one_that_may_be_meant_gets_none(dtype, body):
     with warnings.catch_warnings(action="error"):
         lw.simulate(snippet(body, np.zeros(64, dtype), np.zeros(32, np.float32)))
+
+
+def test_a_pointer_in_a_struct_gets_one_too():
+    body = ".reg .b64 a; .reg .f32 f; ld.param.u64 a, [s+8]; ld.global.f32 f, [a];"
+    argument = lw.Struct(bytes(16), {0: np.zeros(1), 8: np.zeros(1)})
+    with pytest.warns(UserWarning, match="s_8 is float64") as found:
+        lw.simulate(lw.Launch(kernel_of(body, ".param .u32 n, .param .align 8 .b8 s[16]"), 1, 1, [0, argument]))
+    assert len(found) == 1
