@@ -109,6 +109,7 @@ def compare(actual: Mapping[str, Any], expected: Mapping[str, Any], reference: s
     return Difference(tuple(differing), compared, reference)
 
 
+@in_default_mode
 def assert_same_bits(actual: Any, expected: Any) -> None:
     """Raises an AssertionError that explains any difference between two arrays, or two dicts of them."""
     __tracebackhide__ = True

@@ -13,6 +13,7 @@ from typing import cast
 
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
+from lanewise.specs.host import in_default_mode
 
 from .calls import in_reach
 from .ir import Function, Instruction, Label, Location, Module, Variable
@@ -129,6 +130,7 @@ class Kernel:
         return self._file_lines[file]
 
 
+@in_default_mode
 def load_ptx(path_or_text: str | bytes | os.PathLike[str], entry: str | None = None, *, arch: str = "sm_90") -> Kernel:
     """The kernel in a PTX file or text. `entry` may be left out if there is only one.
 

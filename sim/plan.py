@@ -72,7 +72,6 @@ class Plan:
         count += -count % min(1 << (count - 1).bit_length(), 16)  # so that the usual numbers of cores share it evenly
         return replace(plan, batch_clusters=-(-len(clusters) // count) or 1)
 
-    @in_default_mode
     def program(self) -> Program:
         return decode_kernel(self.launch.kernel, architecture(self.arch), self.launch.fmad)
 

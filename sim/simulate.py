@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import RunError
+from lanewise.specs.host import in_default_mode
 
 from .engine.grid import Grid
 from .engine.machine import Machine
@@ -54,6 +55,7 @@ class _WorthSharing(Exception):
     pass
 
 
+@in_default_mode
 def simulate(
     launch: Launch,
     arch: str = "sm_90",

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import os
 import platform
 import signal
@@ -20,6 +21,7 @@ from lanewise.sim import plan, simulate
 from lanewise.sim.engine.staging import StagedRegion
 from lanewise.sim.workers.pool import processes
 from lanewise.specs.errors import SetupError
+from lanewise.specs.host import in_default_mode
 from support.paths import ROOT
 from support.snippets import snippet
 
@@ -105,6 +107,19 @@ def saved():
     return [argument.tobytes() for argument in rebuild(*arguments).args]
 
 
+def on_a_device():
+    device, body = lw.Device(), "ld.global.f32 %r0, [%w0]; div.full.f32 %r0, %r0, 3.0; st.global.f32 [%w0], %r0;"
+    x = device.array(VALUES)
+    device.load(arithmetic(body).kernel).run(None, 2, 32, [x])
+    return x.tobytes()
+
+
+def proved():
+    """The claim is false only because of subnormals."""
+    launch = snippet("ld.global.f32 %r0, [%w0]; st.global.f32 [%w1], %r0;", VALUES[:32], np.zeros(32, np.float32))
+    return str(lw.prove_result(launch, "arg1 = 0 * arg0", fixed=["arg0"]))
+
+
 def compared():
     with pytest.raises(AssertionError) as error:
         lw.assert_same_bits(VALUES, VALUES[::-1])
@@ -115,7 +130,9 @@ ENTRIES = {
     "simulate": lambda: simulated(arithmetic(), workers=1),
     "workers": lambda: simulated(arithmetic(), workers=2),
     "executor": on_an_executor,
+    "device": on_a_device,
     "check": checked,
+    "proof": proved,
     "debug": debugged,
     "mma": lambda: [
         lw.mma(a, a, np.zeros((), c)).tobytes() for a, c in [(MATRIX, "f4"), (HALVES, "f2"), (DOUBLES, "f8")]
@@ -139,6 +156,13 @@ def test_the_threads_floating_point_mode_changes_nothing_and_is_restored(entry, 
         with mode(bits):
             found, after = ENTRIES[entry](), mxcsr()
         assert (found, after) == (expected, bits), name
+
+
+def test_every_public_function_sets_the_mode():
+    """Those of the language run inside a kernel, which has set it, and `emulate` computes nothing."""
+    functions = {name: found for name in lw.__all__ if inspect.isfunction(found := getattr(lw, name))}
+    unmarked = {name for name, found in functions.items() if found.__code__ is not in_default_mode(print).__code__}
+    assert {name for name in unmarked if not functions[name].__module__.startswith("lanewise.lang.")} == {"emulate"}
 
 
 @on_x86_linux

@@ -9,12 +9,14 @@ from lanewise.backend.compare import compare
 from lanewise.backend.pipeline import ahead
 from lanewise.ptx.launches.launch import Launch
 from lanewise.specs.errors import InputError, LanewiseError
+from lanewise.specs.host import in_default_mode
 
 from .run import DEFAULT_TIMEOUT, card, check_timeout, cubin_for, provenance, run_cubin
 
 DEFAULT_RUNS = 3
 
 
+@in_default_mode
 def record(launch: Launch, timeout: float = DEFAULT_TIMEOUT, runs: int = DEFAULT_RUNS) -> Launch:
     """A copy of the launch whose `recorded` holds what the GPU left in each buffer. The launch's arrays are untouched.
 

@@ -19,6 +19,7 @@ from lanewise.ptx.launches.memory_image import Allocation, allocations, pack_par
 from lanewise.sim.engine.tensor_maps import encode
 from lanewise.specs.architectures import runs_on, target_number
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.signals import uninterrupted
 
 from .addresses import FUNCTION_TABLE, Translation, functions_of, variable_of, with_function_table
@@ -57,6 +58,7 @@ def release() -> None:
         _worker.close()
 
 
+@in_default_mode
 def run_on_gpu(launch: Launch, timeout: float = DEFAULT_TIMEOUT) -> None:
     """Runs the launch on the first visible GPU, and writes into its arrays. On any error they stay as they were."""
     if not isinstance(launch, Launch):

@@ -17,7 +17,7 @@ from lanewise.ptx.text.printer import print_instruction
 from lanewise.sim.engine.faults import Fault
 from lanewise.sim.plan import MAX_INSTRUCTIONS, Plan, positive
 from lanewise.specs.errors import InputError, InputTypeError
-from lanewise.specs.host import methods_in_default_mode
+from lanewise.specs.host import in_default_mode, methods_in_default_mode
 from lanewise.specs.layouts.layout import Layout
 
 from . import operands
@@ -50,6 +50,7 @@ class Stop:
         return f"CTA {self.cta}, warp {self.warp}, {lanes}: {self._place}"
 
 
+@in_default_mode
 def debug(
     launch: Launch, arch: str = "sm_90", cta: Cta = 0, warp: int = 0, *, max_instructions: int = MAX_INSTRUCTIONS
 ) -> Debugger:

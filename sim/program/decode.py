@@ -26,6 +26,7 @@ from lanewise.sim.ptxas.rewrite import as_assembled
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, UnsupportedError
 from lanewise.specs.evidence import Evidence
+from lanewise.specs.host import in_default_mode
 
 from .calls import through_memory
 from .layout import lay_out
@@ -46,6 +47,7 @@ _REFUSED = Form("refused", "", {}, _refuse, True, None, None, None, Evidence.PUB
 
 
 @lru_cache(maxsize=32)
+@in_default_mode
 def decode_kernel(kernel: Kernel, arch: Architecture, fmad: bool) -> Program:
     addresses = AddressMap(kernel.module, kernel.function, arch)
     assembled = [as_assembled(with_implied_flushing(f, kernel.module), fmad, arch) for f in addresses.functions]

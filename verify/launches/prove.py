@@ -40,6 +40,7 @@ from .symbolic_launch import MemoryObject, Size, SymbolicLaunch
 _LEGAL = "its operands are legal"
 
 
+@in_default_mode
 def prove_launch(
     launch: Launch,
     symbolic: Mapping[str, int | str] | Sequence[str] = (),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.layouts.reading import Reading, by
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, MODES, Swizzle
 from lanewise.verify.proof import Proof
@@ -21,6 +22,7 @@ _REACH = (_FIELD + 1) * CHUNK_BYTES
 _TMA_ALIGNMENT = 128
 
 
+@in_default_mode
 def prove_descriptor(
     descriptor: int,
     tile: Described,

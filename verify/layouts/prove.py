@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from lanewise.specs.errors import InputError
+from lanewise.specs.host import in_default_mode
 from lanewise.specs.layouts.expressions import Expression, names_in, parse_expression
 from lanewise.specs.layouts.reading import Unheld
 from lanewise.verify.proof import Proof, conjunction
@@ -23,6 +24,7 @@ def read_size(size: int | str) -> int | Expression:
     return int(size) if isinstance(size, int | np.integer) else parse_expression(size)
 
 
+@in_default_mode
 def prove_layout(
     layout: Described,
     *,

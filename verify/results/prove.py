@@ -14,6 +14,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.origins.inputs import element_of
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.host import in_default_mode
 from lanewise.verify.errors import Unfollowable
 from lanewise.verify.proof import Proof
 
@@ -35,6 +36,7 @@ _FUNCTIONS |= {n.TANH: "tanh", n.SIN: "sine", n.COS: "cosine", n.POSITIVE: "comp
 _FUNCTIONS |= {n.BIT: "integer that may wrap, or whose bits are taken,"}
 
 
+@in_default_mode
 def prove_result(launch: Launch, claim: Claim, *, fixed: str | Iterable[str] = (), arch: str = "sm_90") -> Proof:
     """Whether the launch computes what the claim says, for all inputs at its shape, over the reals.
 
@@ -52,6 +54,7 @@ def prove_result(launch: Launch, claim: Claim, *, fixed: str | Iterable[str] = (
         return Proof(title, "unknown", str(error))
 
 
+@in_default_mode
 def prove_equivalent(launch: Launch, other: Launch, *, fixed: str | Iterable[str] = (), arch: str = "sm_90") -> Proof:
     """Whether the buffers that two launches have in common, by name, end equal whenever they start equal.
 
