@@ -19,6 +19,7 @@ _SPECIAL = re.compile(
          | (total|aggr|dynamic)_smem_size | reserved_smem_offset_(begin|end|cap|[01]) )""",
     re.X,
 )
+_PADDING = re.compile(r"(?<![0-9])0+(?=[0-9]+$)")  # ptxas reads the number, so %r01 is %r1
 
 Meaning = Register | Special | Vector | Variable | Symbol  # a Symbol is a function
 
@@ -54,7 +55,8 @@ class Scope:
             if found := scope.meanings.get(name):
                 return found
             if kind := scope._in_range(name):
-                return scope._add_register(name, kind, scanner)
+                numbered = _PADDING.sub("", name)
+                return scope.meanings.get(numbered) or scope._add_register(numbered, kind, scanner)
             scope = scope.parent
         if name in _VECTOR_SPECIALS:
             return Vector(tuple(Special(f"{name}.{axis}") for axis in "xyzw"))

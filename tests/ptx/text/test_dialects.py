@@ -21,6 +21,11 @@ DIALECTS = {
     "indexed generically": (TABLE, "st.u32 t[s], 9; ld.shared.u32 r, [t+8];", 9),
     "indexed in 32 bits": (TABLE, "cvt.u64.u32 d, s; ld.global.u32 r, g[d+0x100000000];", 5),
     "address of an element": (TABLE, "mov.u32 r, t[s]; mov.u32 s, t; sub.u32 r, r, s;", 8),
+    "a register's number with zeros before it": (
+        "",
+        ".reg .b32 t<11>; mov.u32 t0, 1; mov.u32 t10, 1; mov.u32 t00, 4; mov.u32 t010, 5; add.u32 r, t0, t10;",
+        9,
+    ),
     "unified address": ("", "ld.global.u32 r, [a].unified;", 2),
     "vector registers in a call": (
         ".func (.reg .v2 .b32 y) swap(.reg .v2 .b32 x) { mov.b32 y.x, x.y; mov.b32 y.y, x.x; ret; }",
