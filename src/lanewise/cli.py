@@ -1,12 +1,15 @@
 """The command line."""
 
+import os
 import pkgutil
 import sys
 import traceback
 import warnings
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from lanewise.specs.errors import LanewiseError, RunError, out_of_memory
 from lanewise.specs.host import in_default_mode
@@ -15,8 +18,18 @@ from . import commands
 from .options import BAD_INPUT
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # typer's exit code for it would mean a finding
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+            sys.exit(BAD_INPUT)  # with no message, as standard error may be the same pipe
+
+
 def build() -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         help="Run NVIDIA PTX on a CPU with the GPU's own bits.",
         no_args_is_help=True,
         add_completion=False,

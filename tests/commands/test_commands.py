@@ -1,6 +1,7 @@
 """demo, run, replay and check, as a user types them."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,21 @@ def test_an_input_is_never_overwritten(command, options):
     code, text = command(f"run scale.ptx --grid 1 --block 32 -a x=zeros:i32:32 -a y=y.npy -a 1 {options}")
     assert code == 2 and "is an input, and would be overwritten" in text
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+@pytest.mark.parametrize("target", ["scale.ptx", "y.npy"])
+def test_nor_does_a_proof_overwrite_one(command, target):
+    np.save("y.npy", np.ones(1, np.int32))
+    code, text = command(f"verify scale.ptx --grid 1 --block 32 -a y.npy -a zeros:i32:1 -a 1 --save {target}")
+    assert code == 2 and "is an input, and would be overwritten" in text
+
+
+def test_a_closed_pipe_is_an_error_and_no_difference():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed:
+        words = [sys.executable, "-c", "from lanewise.cli import main; main()", "replay", GOOD]
+        assert subprocess.run(words, stdout=closed, stderr=closed).returncode == 2
 
 
 def test_results_may_be_saved_beside_an_input_that_did_not_change(command):

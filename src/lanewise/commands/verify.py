@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import lanewise as lw
-from lanewise.inputs import FORMS, Given
+from lanewise.inputs import FORMS, Given, refuse_overwriting
 from lanewise.options import Arch, integers, option, option_groups
 from lanewise.specs.errors import InputError
 
@@ -115,6 +115,9 @@ def verify(
     """
     if (file is None) == (memory.layout is None):
         raise InputError("give either a file or --layout")
+    if file is not None and launch.save is not None:
+        arrays = Given(arg=launch.arg).files.values()
+        refuse_overwriting(launch.save, [file, *arrays, *filter(None, [result.equivalent])])
     shape = None if memory.shape is None else integers("--shape", memory.shape)
     options = asdict(memory) | asdict(copy) | asdict(wgmma) | asdict(python) | asdict(launch) | asdict(result)
 
