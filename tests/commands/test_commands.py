@@ -1,6 +1,7 @@
 """demo, run, replay and check, as a user types them."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,21 @@ def test_an_input_is_never_overwritten(command, options):
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 
+@pytest.mark.parametrize("target", ["scale.ptx", "y.npy"])
+def test_nor_does_a_proof_overwrite_one(command, target):
+    np.save("y.npy", np.ones(1, np.int32))
+    code, text = command(f"verify scale.ptx --grid 1 --block 32 -a y.npy -a zeros:i32:1 -a 1 --save {target}")
+    assert code == 2 and "is an input, and would be overwritten" in text
+
+
+def test_a_closed_pipe_is_an_error_and_no_difference():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed:
+        words = [sys.executable, "-c", "from lanewise.cli import main; main()", "replay", GOOD]
+        assert subprocess.run(words, stdout=closed, stderr=closed).returncode == 2
+
+
 def test_results_may_be_saved_beside_an_input_that_did_not_change(command):
     np.save("x.npy", np.ones(32))
     assert command("run scale.ptx --grid 1 --block 32 -a x=x.npy:i32 -a y=zeros:i32:32 -a 5 --out .")[0] == 0
@@ -92,6 +108,31 @@ def test_running_out_of_memory_is_an_error_and_no_finding(command, monkeypatch, 
 def test_a_warning_is_a_plain_line(command):
     code, text = command("run scale.ptx --grid 1 --block 32 -a x=zeros:f64:32 -a zeros:u32:32 -a 1")
     assert code == 0 and "warning: x is float64" in text and ".py" not in text
+
+
+@pytest.mark.parametrize(
+    ("stored", "name", "expected"),
+    [
+        (np.array([0x3F80, 0x4000], ">u2"), "bf16", [1, 2]),
+        (np.array([-1, 2**32 - 1]), "i32", [-1, -1]),
+        (np.array([-1.5, 3]), "i8", [-1, 3]),
+        (np.array([-np.inf, 1e-30]), "f16", [-np.inf, 0]),
+        (np.array([1, 2**32 + 5]), "i32", "4294967301, which does not fit in int32"),
+        (np.array([1, np.nan]), "i32", "nan, which does not fit"),
+        (np.array([1, -1.0]), "u32", "-1.0, which does not fit"),
+        (np.array([1, 500.0]), "e4m3", "500.0, which does not fit"),
+        (np.array(["a"]), "f32", "cannot be converted"),
+        (np.zeros(1, "f4, f4"), "f32", "cannot be converted"),
+    ],
+)
+def test_a_files_values_survive_their_conversion_or_are_refused(command, stored, name, expected):
+    np.save("x.npy", stored)
+    Path("k.ptx").write_text(snippet("", np.zeros(1)).kernel.ptx)
+    code, text = command(f"run k.ptx --grid 1 --block 1 -a x=x.npy:{name} --save case.zip")
+    if isinstance(expected, str):
+        assert code == 2 and expected in text and "Traceback" not in text
+    else:
+        assert lw.Launch.load("case.zip").buffers["x"].tolist() == expected
 
 
 def test_random_arguments_follow_their_seeds(command):

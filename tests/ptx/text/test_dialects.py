@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise.cli import main
 from lanewise.ptx.text.parser import parse
 from lanewise.ptx.text.printer import print_module
 from support.cubins import sections
@@ -20,6 +21,11 @@ DIALECTS = {
     "indexed generically": (TABLE, "st.u32 t[s], 9; ld.shared.u32 r, [t+8];", 9),
     "indexed in 32 bits": (TABLE, "cvt.u64.u32 d, s; ld.global.u32 r, g[d+0x100000000];", 5),
     "address of an element": (TABLE, "mov.u32 r, t[s]; mov.u32 s, t; sub.u32 r, r, s;", 8),
+    "a register's number with zeros before it": (
+        "",
+        ".reg .b32 t<11>; mov.u32 t0, 1; mov.u32 t10, 1; mov.u32 t00, 4; mov.u32 t010, 5; add.u32 r, t0, t10;",
+        9,
+    ),
     "unified address": ("", "ld.global.u32 r, [a].unified;", 2),
     "vector registers in a call": (
         ".func (.reg .v2 .b32 y) swap(.reg .v2 .b32 x) { mov.b32 y.x, x.y; mov.b32 y.y, x.x; ret; }",
@@ -123,6 +129,23 @@ def test_cuobjdumps_output_gives_the_module_that_the_driver_would_choose():
     kernel = lw.load_ptx(text, "k")
     assert "mov.u32 r, 90" in text.splitlines()[kernel.function.instructions[0].line - 1]
     assert parse(kernel.ptx) == parse(versions[1])
+
+
+def test_kernels_of_one_name_in_a_dump_must_be_one_kernel():
+    def module(label, value, unused=""):
+        return text_of(f".global .u32 g = {value}; {unused}\n", f"bra {label}; {label}: ld.global.u32 r, [g];")
+
+    assert result(dump(module("BB0", 5), module("BB7", 5, ".global .u32 other;"))) == 5
+    with pytest.raises(lw.LanewiseError, match=r"modules at lines 19 and \d+ have different code for k"):
+        result(dump(module("BB0", 5), module("BB0", 6)))
+
+
+def test_diff_takes_the_module_of_a_dump_that_both_sides_can_run(tmp_path, capsys):
+    old = text_of("", "mov.u32 r, 1;").replace("sm_90", "sm_80")
+    (tmp_path / "d.ptx").write_text(dump(old, text_of("", "fence.proxy.async;")))
+    with pytest.raises(SystemExit) as end:
+        main(["diff", str(tmp_path / "d.ptx"), "--grid=1", "--block=1", "--arg=zeros:u32:1", "--against=sm_80"])
+    assert end.value.code == 0, capsys.readouterr()
 
 
 def test_a_dump_without_ptx_says_so():
