@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -45,6 +46,8 @@ def build() -> typer.Typer:
 
 @in_default_mode
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel may print what the terminal cannot show
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)

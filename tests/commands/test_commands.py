@@ -92,6 +92,14 @@ def test_a_closed_pipe_is_an_error_and_no_difference():
         assert subprocess.run(words, stdout=closed, stderr=closed).returncode == 2
 
 
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    path = tmp_path / "caf\xe9.zip"
+    path.write_bytes(GOOD.read_bytes())
+    words = [sys.executable, "-c", "from lanewise.cli import main; main()", "replay", path]
+    run = subprocess.run(words, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert run.returncode == 0 and rb"caf\xe9" in run.stdout
+
+
 def test_results_may_be_saved_beside_an_input_that_did_not_change(command):
     np.save("x.npy", np.ones(32))
     assert command("run scale.ptx --grid 1 --block 32 -a x=x.npy:i32 -a y=zeros:i32:32 -a 5 --out .")[0] == 0
