@@ -129,9 +129,14 @@ def lifted(graph: Graph, value: Any) -> ClaimArray:
     return ClaimArray(graph, graph.constant(array) if sort == REAL else graph.integer(array), sort)
 
 
+def would_round(x: ClaimArray, sort: int) -> bool:
+    """To go in an array of that sort. Reals that are whole constants do not."""
+    return x.sort == REAL and sort != REAL and bool((x.graph.value(x.nodes) % 1 != 0).any())
+
+
 def _stored(x: ClaimArray, sort: int) -> Array:
     """In an array of that sort."""
-    if x.sort == REAL and sort != REAL and (x.graph.value(x.nodes) % 1 != 0).any():
+    if would_round(x, sort):
         raise InputTypeError("reals cannot be put into an array of integers")
     return _truth(x) if sort == BOOLEAN else x.nodes
 

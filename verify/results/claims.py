@@ -15,7 +15,7 @@ from lanewise.sim.origins.inputs import Inputs
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from lanewise.verify.errors import Unfollowable
 
-from .arrays import REAL, ClaimArray, lifted, sort_of
+from .arrays import REAL, ClaimArray, lifted, sort_of, would_round
 from .graph import Graph
 from .running import buffer_nodes
 
@@ -123,7 +123,7 @@ def _fitted(graph: Graph, name: str, value: Any, buffer: Array) -> Array:
         found = lifted(graph, value)
     except (TypeError, ValueError):
         raise InputTypeError(f"the claim gives {name} a {type(value).__name__}, which is no array of numbers") from None
-    if found.sort == REAL and sort_of(buffer.dtype) != REAL and (graph.value(found.nodes) % 1 != 0).any():
+    if would_round(found, sort_of(buffer.dtype)):
         raise InputTypeError(f"the claim gives reals to {name}, which has the type {buffer.dtype}")
     if buffer.dtype.kind == "b" and not graph.within(found.nodes, 0, 1).all():
         found = found.astype(bool)
