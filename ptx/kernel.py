@@ -158,9 +158,12 @@ def read_ptx(path_or_text: str | bytes | os.PathLike[str], arch: str, entry: str
 
     best = max(map(fitness, fitting))
     first, *others = (module for module in fitting if fitness(module) == best)
+    if not others:
+        return first
+    names = list(entries) if entry is None else [entry]
+    code = _code_of(first, names)
     for other in others:
-        names = list(entries) if entry is None else [entry]
-        if _code_of(other, names) != _code_of(first, names):
+        if _code_of(other, names) != code:
             lines = " and ".join(str(len(module) - len(module.lstrip("\n")) + 1) for module in (first, other))
             raise InputError(
                 f"the modules at lines {lines} have different code for {_some(names)}, as static kernels of two files "
