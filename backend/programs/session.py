@@ -41,11 +41,15 @@ if TYPE_CHECKING:
 _LAUNCHED = LaunchEvent("launched")
 
 
+class _Thread(threading.local):
+    tuning = False
+
+
 class Session:
     def __init__(self, installation: Installation) -> None:
         self.installation = installation
         self.device = Device(installation.settings.arch)
-        self._thread = threading.local()
+        self._thread = _Thread()
         self._count = 0
         self.copies = Copies()
         self.start_afresh()
@@ -63,7 +67,7 @@ class Session:
     @contextmanager
     def tuning(self) -> Iterator[None]:
         """Launches made only to be timed. They are not run, but they are checked: a card may pick any of them."""
-        before, self._thread.tuning = getattr(self._thread, "tuning", False), True
+        before, self._thread.tuning = self._thread.tuning, True
         try:
             yield
         finally:
@@ -76,12 +80,12 @@ class Session:
             yield
         except (UnsupportedError, SetupError, MemoryError) as error:
             if self.installation.settings.check or self.installation.settings.diff:
-                about = _about(kernel, constants, 0 if getattr(self._thread, "tuning", False) else self._count + 1)
+                about = _about(kernel, constants, 0 if self._thread.tuning else self._count + 1)
                 self._say("incomplete", f"the launch was not simulated: {error}", about)
             raise
 
     def launch(self, call: DeviceCall, constants: str = "") -> None:
-        settings, is_trial = self.installation.settings, getattr(self._thread, "tuning", False)
+        settings, is_trial = self.installation.settings, self._thread.tuning
         name = call.given.kernel.name
         with self.device.lock:
             shape = _shape(call) if settings.check or settings.save else None
