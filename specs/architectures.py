@@ -14,6 +14,10 @@ WARP_SIZE = 32
 MAX_CTA_THREADS = 1024
 REGISTERS_PER_MULTIPROCESSOR = 1 << 16
 RESERVED_SHARED_BYTES = 1024  # of an SM's shared memory, for each CTA
+_MAX_THREAD_REGISTERS = 256
+_SHARED_UNIT = 128  # a CTA's shared memory is given out in these
+_REGISTER_UNIT = 256  # and a warp's registers in these,
+_PARTITIONS = 4  # all from one of an SM's register files
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,28 @@ class Architecture:
         """The card starts no more CTAs until some of this many threads have finished."""
         return self.multiprocessors * self.warps_per_multiprocessor * WARP_SIZE
 
-    def resident_ctas(self, warps: int, shared_bytes: int) -> int:
-        """How many CTAs of this size the card holds at once, if their registers are no limit."""
-        by_memory = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
-        return self.multiprocessors * min(
-            self.ctas_per_multiprocessor, self.warps_per_multiprocessor // warps, by_memory
+    def occupancy(self, threads: int, shared_bytes: int, registers: int = 0) -> int:
+        """How many CTAs fit on one SM, by the rules of the toolkit's cuda_occupancy.h; 0 if none can be launched.
+
+        `shared_bytes` is static and dynamic together. `registers` are each thread's, and 0 takes them to be no limit.
+        """
+        if not 0 < threads <= MAX_CTA_THREADS or registers > _MAX_THREAD_REGISTERS:
+            return 0
+        warps = _units(threads, WARP_SIZE)
+        memory = _units(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT) * _SHARED_UNIT
+        most = min(
+            self.ctas_per_multiprocessor,
+            self.warps_per_multiprocessor // warps,
+            (self.shared_bytes + RESERVED_SHARED_BYTES) // memory,
         )
+        if not registers:
+            return most
+        of_warp = _units(registers * WARP_SIZE, _REGISTER_UNIT) * _REGISTER_UNIT
+        return min(most, REGISTERS_PER_MULTIPROCESSOR // _PARTITIONS // of_warp * _PARTITIONS // warps)
+
+    def resident_ctas(self, threads: int, shared_bytes: int, registers: int = 0) -> int:
+        """How many such CTAs the whole card holds at once."""
+        return self.multiprocessors * self.occupancy(threads, shared_bytes, registers)
 
     def has(self, target: str) -> bool:
         """Whether this card has what `target` introduced."""
@@ -56,6 +76,10 @@ class Architecture:
     def require(self, target: str, feature: str) -> None:
         if not self.has(target):
             raise UnsupportedError(f"{feature} requires {target}, and the architecture is {self}")
+
+
+def _units(amount: int, unit: int) -> int:
+    return -(-amount // unit)
 
 
 def runs_on(target: str, card: str) -> bool:

@@ -70,7 +70,7 @@ class Grid:
 
     def _check_resident(self) -> None:
         arch, ctas = self.program.arch, math.prod(self.launch.grid)
-        if ctas > (most := arch.resident_ctas(self.warp_count, self.shared_bytes)):
+        if ctas > (most := arch.resident_ctas(self.thread_count, self.shared_bytes)):
             raise InputError(f"a cooperative launch has {ctas} CTAs, and {arch} holds only {most} of these at once")
 
     def _add(self, name: str, data: np.ndarray, start: int, writable: bool = True) -> StagedRegion:
