@@ -101,6 +101,8 @@ def launch_of(kernel: Kernel, src: Any, metadata: Any, grid: Any, args: Sequence
         cooperative=bool(metadata.launch_cooperative_grid),
     )
     launch.notes["parameters"] = [name for name, _ in passed]
+    if getattr(metadata, "launch_pdl", False):
+        launch.notes["dependent"] = True
     return launch
 
 

@@ -66,7 +66,8 @@ def _evidence(op: Op) -> Evidence:
 
 
 def _effects(op: Op) -> Effects:
-    effects = ordered(op.order, op.scope, vector_access(op, "update"), default="relaxed")
+    access = replace(vector_access(op, "update"), confined="global" if op.vector else None)
+    effects = ordered(op.order, op.scope, access, default="relaxed")
     return replace(effects, update=_UPDATES.get(op.operation), polls=True)
 
 

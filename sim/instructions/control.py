@@ -43,8 +43,19 @@ def trap(lanes: Lanes, op: Op) -> None:
 
 @pure("nanosleep.u32", "time")
 @pure("pmevent{.mask}", "#event")
-@pure("griddepcontrol.action", action="launch_dependents wait", requires="sm_90")
-@pure("setmaxnreg.action.sync.aligned.u32", "#count", action="inc dec", requires="sm_90a")
+@pure(
+    "griddepcontrol.action",
+    action="launch_dependents wait",
+    requires="sm_90",
+    effects=lambda op: Effects(grids=op.action),
+)
+@pure(
+    "setmaxnreg.action.sync.aligned.u32",
+    "#count",
+    action="inc dec",
+    requires="sm_90a",
+    effects=lambda op: Effects(registers=op.action),
+)
 def no_effect(op: Op, *operands: object) -> None:
     """These concern time, counters, other launches and the register file: no bit depends on them."""
 

@@ -52,7 +52,8 @@ def vector_access(op: Op, mode: Mode, queue: Queue | None = None) -> Access:
 
 
 def _loads(op: Op) -> Effects:
-    effects = ordered(op.order, op.scope, vector_access(op, "read"), default="relaxed" if op.mmio else "weak")
+    access = replace(vector_access(op, "read"), is_coherent=not (op.nc or op.opcode == "ldu"))
+    effects = ordered(op.order, op.scope, access, default="relaxed" if op.mmio else "weak")
     is_parameter = (op.space or "").startswith("param")  # and so, often, an address
     return replace(effects, polls=effects.is_strong, depends=Depends.MACHINE if is_parameter else None)
 

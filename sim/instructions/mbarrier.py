@@ -33,12 +33,16 @@ def _uses(op: Op) -> Effects:
     return Effects((mbarrier_at("a", op.space),), scope=scope_named(op.scope, CTA), depends=Depends.MACHINE)
 
 
+def _uses_own(op: Op) -> Effects:
+    return replace(_uses(op), accesses=(replace(mbarrier_at("a", op.space), confined="cta"),))
+
+
 def _arrives(op: Op) -> Effects:
-    return replace(_uses(op), arrives="thread", releases=op.order != "relaxed")
+    return replace(_uses(op), arrives="thread", releases=op.order != "relaxed", may_complete=op.kind != "noComplete")
 
 
 def _waits(op: Op) -> Effects:
-    return replace(_uses(op), polls=True, acquires=op.order != "relaxed")
+    return replace(_uses_own(op), polls=True, acquires=op.order != "relaxed")
 
 
 def _in_range(lanes: Lanes, count: Array, least: int) -> Array:
@@ -49,8 +53,8 @@ def _in_range(lanes: Lanes, count: Array, least: int) -> Array:
     return count.astype(np.int64)
 
 
-@effect("mbarrier.init{.space}.b64", "[a], count:u32", evidence=isa_defined, space=OWN, effects=_uses)
-@effect("mbarrier.inval{.space}.b64", "[a]", evidence=isa_defined, space=OWN, effects=_uses)
+@effect("mbarrier.init{.space}.b64", "[a], count:u32", evidence=isa_defined, space=OWN, effects=_uses_own)
+@effect("mbarrier.inval{.space}.b64", "[a]", evidence=isa_defined, space=OWN, effects=_uses_own)
 def init(lanes: Lanes, op: Op, a: Pointer, count: Array | None = None) -> None:
     offsets = Found.at(lanes, a).offsets
     states = np.full(offsets.shape, 0 if count is None else mbarriers.fresh(_in_range(lanes, count, 1)), np.int64)
@@ -103,7 +107,7 @@ def arrive(lanes: Lanes, op: Op, a: Pointer, count: Array | None) -> Array:
     "[a]",
     evidence=isa_defined,
     space=OWN,
-    effects=lambda op: replace(_uses(op), arrives="cp.async"),
+    effects=lambda op: replace(_uses_own(op), arrives="cp.async"),
 )
 def arrive_after_copies(lanes: Lanes, op: Op, a: Pointer) -> None:
     """The copies are already done. Without .noinc the arrival only cancels one that the instruction added."""

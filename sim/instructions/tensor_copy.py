@@ -177,7 +177,8 @@ def replace(lanes: Lanes, op: Op, a: Pointer, dimension: int | None, value: Arra
         (
             Access("to", "write", "global", DESCRIPTOR.itemsize),
             Access("source", "read", "shared::cta", DESCRIPTOR.itemsize),
-        )
+        ),
+        fence="tensormap",
     ),
 )
 def publish(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int) -> None:

@@ -57,6 +57,8 @@ class Access:
     proxy: Proxy = "generic"
     lanes: int = WARP_SIZE  # only this many, the first of each warp, give an address
     is_row: bool = False  # each address is that of one row of a matrix
+    confined: Literal["cta", "global"] | None = None  # where a generic address must lie: "cta" is its own shared memory
+    is_coherent: bool = True  # False if it may miss what this launch has written
 
     @property
     def may_be_global(self) -> bool:
@@ -83,6 +85,9 @@ class Effects:
     commits: Queue | None = None
     waits: Queue | None = None  # for all groups but the latest `pending`, if it has that operand
     polls: bool = False  # its result can show what another thread has done since
+    may_complete: bool = True  # False for an arrival that must not end its mbarrier's phase
+    grids: Literal["wait", "launch_dependents"] | None = None  # what it does about the launches before and after it
+    registers: Literal["inc", "dec"] | None = None  # it changes the warp's share of the register file to `count`
 
     # Values.
     pointer_from: tuple[str, ...] = ()  # the result keeps the provenance of these

@@ -30,7 +30,7 @@ def _legal(op: Op) -> None:
 
 
 def _rows(op: Op, mode: Mode) -> Effects:
-    return Effects((Access("row", mode, op.space, ROW_BYTES, lanes=8 * op.count, is_row=True),))
+    return Effects((Access("row", mode, op.space, ROW_BYTES, lanes=8 * op.count, is_row=True, confined="cta"),))
 
 
 def _common(opcode: str) -> dict[str, Any]:
