@@ -21,8 +21,9 @@ from .layouts import described, rescaled, span
 from .storage import VECTOR_BYTES, Storage, load, new_registers, new_shared, store, word_type, words_of
 from .thread import ids
 from .values.casts import adopt, as_scalar, cast, require_value
-from .values.dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integer, is_literal
-from .values.scalar import Scalar, known
+from .values.dtypes import DType, as_dtype, bool_, common_type, dtype_of, i32, is_integer, is_literal, u32
+from .values.facts import Facts
+from .values.scalar import Scalar, compute, known
 
 Index = Any  # an int, or a run-time integer
 
@@ -68,6 +69,10 @@ class Buffer:
         if any(extent is None for extent in self.shape):
             raise InputTypeError(f'the length of {self} is not known; name it in the annotation, as in lw.f32["n"]')
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.size
 
     @property
     def is_static(self) -> bool:
@@ -243,6 +248,18 @@ class Buffer:
         widths = {"laneid": WARP_SIZE, "wid_in_wg": 4 * WARP_SIZE, "tid_in_wg": 4 * WARP_SIZE, "m": 1}
         threads = max(widths.get(axis, current().threads) for axis in self.layout.axes)
         return unflatten(self.layout.element(ids.thread_id() % threads, known(slot)), self.whole)
+
+    def remote(self, rank: Any) -> Buffer:
+        """The same view of the shared memory of the cluster's CTA with this rank."""
+        builder, number = current(), as_scalar(rank)
+        builder.arch.require("sm_90", "another CTA's shared memory")
+        if self.space != "shared" or self.base is None:
+            raise InputTypeError(f"only the CTA's own shared memory has .remote, and {self} is not that")
+        if not number.dtype.is_integer or (number.is_constant and not 0 <= number.constant < builder.cluster_size):
+            raise InputError(f"a rank is an integer below the cluster's size, {builder.cluster_size}, not {rank!r}")
+        facts = Facts.of(0, (1 << 31) - 1, math.gcd(self.base.facts.divisor, BANK_ROW_BYTES))
+        base = compute("mapa.shared::cluster.u32", u32, self.base, cast(number, u32), facts=facts)
+        return replace(self, storage=Storage(f"{self.name}.remote", "shared::cluster", is_named=True), base=base)
 
     def permute(self, *order: int) -> Buffer:
         """The view whose dimension i is this one's dimension order[i]."""

@@ -17,7 +17,7 @@ from lanewise.ptx import ir
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.arrays import address, root_address
 from lanewise.ptx.launches.launch import Launch
-from lanewise.ptx.limits import MAX_BLOCK
+from lanewise.ptx.limits import MAX_BLOCK, MAX_CLUSTER_CTAS
 from lanewise.specs.architectures import MAX_CTA_THREADS, Architecture, architecture
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from lanewise.specs.types import TYPES
@@ -34,6 +34,7 @@ from .values.scalar import Scalar
 if TYPE_CHECKING:
     from .codegen.builder import Record
     from .dispatch import Attempt
+    from .tensor_maps import MapParameter
 
 LAUNCH_OPTIONS = ("arch", "grid")
 
@@ -53,6 +54,7 @@ class CompiledKernel:
     block: tuple[int, int, int]
     shared_bytes: int  # dynamic shared memory, which a launch has to ask for
     records: tuple[tuple[ir.Location | None, Record], ...]
+    tensor_maps: tuple[MapParameter, ...] = ()  # parameters after the kernel's own
 
     @property
     def copies(self) -> list[tuple[ir.Location | None, Attempt]]:
@@ -87,6 +89,8 @@ class Parameters:
         self.variables.append(variable)
         with current().at(current().prologue):
             (value,) = load("param", ir.Symbol(variable.name), dtype)
+        if dtype.is_integer:
+            current().arguments[value.terms[0][0].register] = len(self.variables) - 1, False
         current().names[value.terms[0][0].register.name] = value.name = name
         return value
 
@@ -101,7 +105,7 @@ class Parameters:
         builder, generic = current(), self._read(name, u64)
         with builder.at(builder.prologue):
             register = builder.pure("cvta.to.global.u64", u64.holder, generic.register)
-        builder.names[register.name] = name
+        builder.names[register.name], builder.arguments[register] = name, (len(self.variables) - 1, True)
         return Scalar.of(register, u64, Facts.of(0, 1 << 62, alignment))
 
 
@@ -133,6 +137,16 @@ def block_shape(threads: Any) -> tuple[int, int, int]:
     x, y, z = (*map(int, extents), 1, 1)[:3]
     if min(x, y, z) < 1 or x * y * z > MAX_CTA_THREADS or z > MAX_BLOCK[2]:
         raise InputError(f"a CTA has 1 to {MAX_CTA_THREADS} threads, at most {MAX_BLOCK[2]} along z; not {threads!r}")
+    return x, y, z
+
+
+def cluster_shape(ctas: Any) -> tuple[int, int, int]:
+    extents = tuple(ctas) if isinstance(ctas, tuple | list) else (ctas,)
+    if not 1 <= len(extents) <= 3 or not all(is_integer(extent) and extent > 0 for extent in extents):
+        raise InputTypeError(f"cluster is a positive integer, or up to three of them, not {ctas!r}")
+    x, y, z = (*map(int, extents), 1, 1)[:3]
+    if x * y * z > MAX_CLUSTER_CTAS:
+        raise InputError(f"a cluster has at most {MAX_CLUSTER_CTAS} CTAs, not {ctas!r}")
     return x, y, z
 
 
@@ -179,25 +193,30 @@ class Decorated:
         return dict(bound.arguments)
 
     def translate(
-        self, arch: str | Architecture, block: tuple[int, int, int], declare: Callable[[Parameters], dict[str, Any]]
+        self,
+        arch: str | Architecture,
+        block: tuple[int, int, int],
+        declare: Callable[[Parameters], dict[str, Any]],
+        cluster: tuple[int, int, int] = (1, 1, 1),
     ) -> CompiledKernel:
         """Compile the function. `declare` gives its arguments, as the kernel sees them."""
-        builder, parameters = Builder(architecture(arch), block), Parameters(self.name)
+        builder, parameters = Builder(architecture(arch), block, cluster), Parameters(self.name)
         with builder.activated():
             interpreter = Interpreter(builder)
             builder.location = ir.Location(self.source.file, self.source.tree.lineno)
             interpreter.run_kernel(interpreter.function(self.function), declare(parameters))
             try:
                 builder.location = ir.Location(self.source.file, self.source.tree.lineno)
-                module, shared_bytes = assemble(builder, self.name, parameters.variables)
+                module, shared_bytes, maps = assemble(builder, self.name, parameters.variables)
             except LanewiseError as error:
                 raise interpreter.located(error) from error
         records = tuple((place, record) for home, place, record in builder.records if home.placed)
-        return CompiledKernel(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records)
+        return CompiledKernel(Kernel.from_module(module, source=self.source.text), block, shared_bytes, records, maps)
 
     def make_launch(self, program: CompiledKernel, grid: Any, arguments: Sequence[Any]) -> Launch:
         """Every launch of either level is made here, which is where `prove_file` listens."""
-        return Launch(program.kernel, grid, program.block, arguments, program.shared_bytes)
+        maps = [wanted.made_for(arguments) for wanted in program.tensor_maps]
+        return Launch(program.kernel, grid, program.block, [*arguments, *maps], program.shared_bytes)
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:

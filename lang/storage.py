@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -19,7 +20,9 @@ from .values.scalar import Scalar, compute
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
 MAX_REGISTER_BYTES = 8192  # for each thread; far beyond the hardware's 255 registers
 
-Space = Literal["global", "shared", "register"]
+Space = Literal[
+    "global", "shared", "shared::cluster", "register"
+]  # the third is shared memory of any CTA of the cluster
 
 
 @dataclass(eq=False)
@@ -93,6 +96,19 @@ def new_shared(nbytes: int, alignment: int) -> tuple[Storage, Scalar]:
     builder.shared.append(storage)
     with builder.at(builder.prologue):
         return storage, compute("mov.u32", u32, ir.Symbol(storage.symbol), facts=Facts.of(0, 1 << 20, alignment))
+
+
+def realigned(address: Scalar, wanted: int) -> int:
+    """Move the shared buffer that an address points into to a multiple of `wanted`. Gives the address's alignment."""
+    builder, alignment = current(), math.gcd(wanted, address.constant)
+    by_symbol = {ir.Symbol(storage.symbol): storage for storage in builder.shared}
+    for atom, coefficient in address.terms:
+        made = builder.definitions.get(atom.register)
+        if made and made.opcode == "mov" and (storage := by_symbol.get(made.operands[1])):  # type: ignore[arg-type]
+            storage.alignment = max(storage.alignment, wanted)
+        else:
+            alignment = math.gcd(alignment, atom.facts.divisor * coefficient)
+    return alignment
 
 
 def words_of(values: Sequence[Scalar]) -> list[ir.Register]:

@@ -206,6 +206,14 @@ def wgmma_accumulator(n: int, accumulator: ElementType) -> Fragment:
 
 
 @cache
+def across_warpgroup(fragment: Fragment) -> Fragment:
+    """A or D of wgmma, from one warp's 16 rows of it."""
+    rows, columns = fragment.shape
+    layout = Layout([(WARPGROUP_WARPS, 1, "wid_in_wg"), *fragment.layout.shard])
+    return Fragment((WARPGROUP_WARPS * rows, columns), fragment.bits, layout)
+
+
+@cache
 def wgmma_b(form: Mma, n: int) -> Fragment:
     """B as if its core matrices were loaded into registers, N fastest and then K."""
     k = form.mnk[2] // form.b.registers

@@ -79,4 +79,4 @@ def copy(bench: Bench, rng: Generator, words: list[str], stores: bool) -> None:
         registers=registers,
     )
     ends = (tile, held) if stores else (held, tile)
-    dispatch.copy(_Target(bench), *ends, "cta", bench.arch, (THREADS, 1, 1))
+    dispatch.copy(_Target(bench), dispatch.Request(*ends, "cta", bench.arch, (THREADS, 1, 1)))

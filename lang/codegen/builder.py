@@ -18,8 +18,10 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 
 if TYPE_CHECKING:
+    from lanewise.lang.buffers import Buffer
     from lanewise.lang.dispatch import Attempt
     from lanewise.lang.storage import Storage
+    from lanewise.lang.tensor_maps import MapParameter
     from lanewise.lang.tile.pipeline import Pipeline, Transfer
     from lanewise.lang.tile.tiles import Placement
     from lanewise.lang.values.scalar import Scalar
@@ -60,14 +62,14 @@ class RunTimeLoop:
 
 @dataclass(eq=False)
 class Block:
-    """Straight-line code. `statements` may grow at any time, even after later blocks have been written."""
+    """Code with one way in and one way out. `statements` may grow even after later blocks have been written."""
 
     number: int
     dominators: int  # bit n is set if every path here has been through block n
     loops: tuple[RunTimeLoop, ...]
     active: np.ndarray  # the threads that may be here
     conditions: tuple[Scalar, ...] = ()  # integers that are not negative here
-    statements: list[ir.Instruction | ir.Comment] = field(default_factory=list)
+    statements: list[ir.Instruction | ir.Label | ir.Comment] = field(default_factory=list)
     exit: list[ir.Instruction] = field(default_factory=list)  # the moves and the branch that end it
     placed: bool = False
 
@@ -90,10 +92,17 @@ class Checkpoint:
 class Builder:
     """The state of one compilation."""
 
-    def __init__(self, arch: Architecture, shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self, arch: Architecture, shape: tuple[int, int, int], cluster: tuple[int, int, int] = (1, 1, 1)
+    ) -> None:
         self.arch = arch
         self.shape = shape
         self.threads = shape[0] * shape[1] * shape[2]
+        self.cluster_size = cluster[0] * cluster[1] * cluster[2]
+        self.directives: dict[str, tuple[int, ...]] = {"reqntid": shape}
+        if self.cluster_size > 1:
+            arch.require("sm_90", "a cluster")
+            self.directives["reqnctapercluster"] = cluster
         self.location: ir.Location | None = None
         self.shared: list[Storage] = []  # what is in shared memory
         # Other variables, and functions that the driver supplies. Equal keys share one.
@@ -102,6 +111,11 @@ class Builder:
         self.records: list[tuple[Block, ir.Location | None, Record]] = []  # what a user may ask about afterwards
         self.finishers: list[Callable[[], None]] = []  # run when the whole function has been seen
         self.thread_id: Scalar | None = None  # computed in the prologue, when it is first needed
+        self.arguments: dict[ir.Operand, tuple[int, bool]] = {}  # a register's parameter, and whether it is a pointer
+        self.definitions: dict[ir.Operand, ir.Instruction] = {}  # of the registers that `pure` made
+        self.tensor_maps: dict[MapParameter, ir.Symbol] = {}
+        self.mbarriers: list[tuple[Buffer, int, ir.Location | None]] = []  # with their arrivals
+        self.register_counts: list[tuple[Block, int, ir.Location | None]] = []  # the calls of setmaxnreg
         self.stages = 1  # the buffers that a loop keeps for each load that it prefetches
         self.exited = np.zeros(self.threads, bool)  # threads that may have returned
         self.cost = 0  # about how many instructions there are, or will be
@@ -146,6 +160,13 @@ class Builder:
         self.block.statements.append(ir.Instruction.of(spelling, *operands, guard=guard, location=self.location))
         self.spend(1)
 
+    def new_label(self) -> ir.Symbol:
+        """For a branch within one block."""
+        return ir.Symbol(f"$W{next(self._numbers)}")
+
+    def place(self, label: ir.Symbol) -> None:
+        self.block.statements.append(ir.Label(label.name))
+
     def leave(self, spelling: str, *operands: ir.Operand, guard: ir.Register | ir.Not | None = None) -> None:
         """Add to the end of the block, after whatever may still be emitted into it."""
         self.block.exit.append(ir.Instruction.of(spelling, *operands, guard=guard, location=self.location))
@@ -168,6 +189,7 @@ class Builder:
             self.block = loop.preheader if loop else here
         result = self.register(type)
         self.emit(spelling, result, *operands)
+        self.definitions[result] = ir.Instruction.of(spelling, result, *operands)
         self.block = here
         known.append(result)
         return result

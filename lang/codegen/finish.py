@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from lanewise.ptx import ir
 from lanewise.ptx.flow import reachable, reads, writes
+from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES
 
@@ -17,36 +18,57 @@ from .builder import Block, Builder
 
 if TYPE_CHECKING:
     from lanewise.lang.storage import Storage
+    from lanewise.lang.tensor_maps import MapParameter
 
 STATIC_SHARED_BYTES = 48 * 1024  # more has to be asked for at launch
 _ARENA = "shared_memory"
 _PREFIXES = {1: "p", 8: "c", 16: "h", 32: "r", 64: "rd"}
-KEPT = frozenset(("ld", "atom", "shfl", "vote", "mma", "ldmatrix", "call"))  # they stay even if nothing uses them
+# These stay even if nothing uses their results.
+KEPT = frozenset(("ld", "atom", "shfl", "vote", "elect", "mma", "wgmma", "ldmatrix", "mbarrier", "call"))
+_MAP_ALIGNMENT = 64
 
 Code = list[ir.Instruction | ir.Label | ir.Comment]
 
 
-def assemble(builder: Builder, name: str, parameters: Sequence[ir.Variable]) -> tuple[ir.Module, int]:
-    """The module, and the dynamic shared memory that it needs."""
+def assemble(
+    builder: Builder, name: str, parameters: Sequence[ir.Variable]
+) -> tuple[ir.Module, int, tuple[MapParameter, ...]]:
+    """The module, the dynamic shared memory that it needs, and the tensor maps that follow its parameters."""
     for finisher in builder.finishers:
         finisher()
     taken = {name, _ARENA, *(parameter.name for parameter in parameters)}
     variables, symbols, dynamic = _place_shared(builder, taken)
     code = _tidy_jumps(_without_dead_code(_forward_copies(list(_linear(builder.blocks)))))
-    body = _renamed(code, builder.names, symbols)
-    directives = (("reqntid", builder.shape),)
+    instructions = [statement for statement in code if isinstance(statement, ir.Instruction)]
+    read = {instruction.operands[-1] for instruction in instructions if instruction.opcode == "mov"}
+    maps = {wanted: symbol for wanted, symbol in builder.tensor_maps.items() if symbol in read}
+    for wanted, symbol in maps.items():
+        symbols[symbol.name] = named = ir.Symbol(identifier(f"{wanted.name}_map", taken))
+        parameters = [*parameters, ir.Variable(named.name, "param", TYPES["b8"], (TENSOR_MAP_BYTES,), _MAP_ALIGNMENT)]
+    body, directives = _renamed(code, builder.names, symbols), tuple(builder.directives.items())
     externals = [item for item in builder.declarations.values() if isinstance(item, ir.Function)]
     declared = [item for item in builder.declarations.values() if isinstance(item, ir.Variable)]
     variables += tuple(variable for variable in declared if variable.space != "local")
     local = tuple(variable for variable in declared if variable.space == "local")
     function = ir.Function(name, True, tuple(parameters), (), local, body, directives, linkage="visible")
-    version = (8, 7) if builder.arch.number > 90 or any(map(_is_recent, code)) else (8, 0)
-    return ir.Module(version, builder.arch.name, variables, (*externals, function)), dynamic
+    version = (8, 7) if builder.arch.number > 90 or any(map(_is_recent, instructions)) else (8, 0)
+    target = builder.arch.name + "a" * any(map(_is_for_one_card, instructions))
+    return ir.Module(version, target, variables, (*externals, function)), dynamic, tuple(maps)
 
 
-def _is_recent(statement: ir.Statement) -> bool:
+def _is_recent(instruction: ir.Instruction) -> bool:
     """Whether it may need more than PTX 8.0, which every CUDA 12 takes."""
-    return isinstance(statement, ir.Instruction) and bool(re.search("e4m3|e5m2|ordered", statement.spelling))
+    recent = r"e4m3|e5m2|ordered|^wgmma.*(s8\.u8|u8\.s8)"
+    return _is_inline(instruction) or bool(re.search(recent, instruction.spelling))
+
+
+def _is_for_one_card(instruction: ir.Instruction) -> bool:
+    return bool(re.search(r"^(wgmma|setmaxnreg|tcgen05|tensormap\.replace)|multicast", instruction.spelling))
+
+
+def _is_inline(statement: ir.Statement) -> bool:
+    """Only what was parsed from the user's text has a line. Nothing is assumed of it, so it stays as it is."""
+    return isinstance(statement, ir.Instruction) and statement.line > 0
 
 
 def identifier(text: str, taken: set[str]) -> str:
@@ -117,9 +139,9 @@ def _forward_copies(code: Code) -> Code:
     copies: dict[ir.Operand, list[ir.Operand]] = defaultdict(list)
     result: Code = []
     for statement in code:
-        if isinstance(statement, ir.Label):
+        if isinstance(statement, ir.Label) or _is_inline(statement):
             original.clear()
-        if isinstance(statement, ir.Instruction):
+        elif isinstance(statement, ir.Instruction):
             written = writes(statement)
             if original and any(register in original for register in reads(statement)):
                 statement = statement.mapped(lambda operand: original.get(operand, operand), skip=bool(written))
@@ -144,13 +166,15 @@ def _without_dead_code(code: Code) -> Code:
         if isinstance(statement, ir.Instruction) and (written := writes(statement)):
             for register in written:
                 writers[register.name].append(index)
-            if statement.opcode not in KEPT or "param" in statement.modifiers:
+            if not _is_inline(statement) and (statement.opcode not in KEPT or "param" in statement.modifiers):
                 continue
         kept.append(index)
 
     def sources(index: int) -> list[int]:
         statement = code[index]
-        read = reads(statement) if isinstance(statement, ir.Instruction) else ()
+        if not isinstance(statement, ir.Instruction):
+            return []
+        read = reads(statement) + (writes(statement) if _is_inline(statement) else [])
         return [writer for register in read for writer in writers.pop(register.name, ())]
 
     return [code[index] for index in sorted(reachable(kept, sources))]

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lanewise.specs.architectures import WARP_SIZE, Architecture
+from lanewise.specs.banks import ROW_BYTES, WORD_BYTES
 from lanewise.specs.fragments import MATRIX_COUNTS
 from lanewise.verify.copies.claim import CopyClaim, CopyEnd
 from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.terms import Value
 
 VECTOR_BYTES = (16, 8, 4, 2, 1)
+MATRIX_BITS = {"ldmatrix": (8, 16, 32), "stmatrix": (16,)}
 
 Kind = Literal["load", "store", "ldmatrix", "stmatrix", "transfer", "cp.async", "move"]
 
@@ -39,6 +41,14 @@ class CopyStep:
 
 
 @dataclass(frozen=True)
+class Bulk:
+    """That a copy is the copy engine's."""
+
+    multicast: bool = False
+    no_map: str = ""  # why the host cannot make a tensor map of the end in global memory
+
+
+@dataclass(frozen=True)
 class CopyCall:
     """Elements are numbered row-major over the regions' extents, and threads from 0 within the scope."""
 
@@ -48,6 +58,7 @@ class CopyCall:
     narrowed: tuple[tuple[str, int, int], ...] = ()  # the id ranges of the branches around the call
     trans: bool | None = None
     asynchronous: bool = False
+    bulk: Bulk | None = None
 
     def __str__(self) -> str:
         ends = " from ".join(
@@ -57,7 +68,7 @@ class CopyCall:
 
     @property
     def operation(self) -> str:
-        return "copy_async" if self.asynchronous else "copy"
+        return "copy_bulk" if self.bulk else "copy_async" if self.asynchronous else "copy"
 
     @property
     def destination(self) -> CopyEnd:
@@ -112,11 +123,11 @@ class CopyCall:
         return self._step("store", elements, len(slots), slots)
 
     def ldmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> CopyStep:
-        """rows[thread] is the first element of the row that the thread points to. Each matrix fills two slots."""
-        return self._step("ldmatrix", rows, 8, slots, trans)
+        """rows[thread] is the first element of the row that the thread points to. A matrix fills 32 bits of slots."""
+        return self._step("ldmatrix", rows, ROW_BYTES // self.itemsize, slots, trans)
 
     def stmatrix(self, rows: ArrayLike, slots: Sequence[int], trans: bool = False) -> CopyStep:
-        return self._step("stmatrix", rows, 8, slots, trans)
+        return self._step("stmatrix", rows, ROW_BYTES // self.itemsize, slots, trans)
 
     def transfer(self, elements: ArrayLike, count: int, asynchronous: bool = False) -> CopyStep:
         """Each thread moves `count` elements from memory to memory, from elements[thread] on."""
@@ -141,8 +152,10 @@ class CopyCall:
         if count * self.itemsize not in VECTOR_BYTES:
             self.decline(f"no instruction moves {count * self.itemsize} bytes for each thread")
         if kind in ("ldmatrix", "stmatrix"):
-            if self.itemsize != 2 or len(slots) / 2 not in MATRIX_COUNTS or self.threads % WARP_SIZE:
-                self.decline(f"{kind} moves 2, 4 or 8 b16 slots of whole warps")
+            if 8 * self.itemsize not in ((16,) if trans else MATRIX_BITS[kind]):
+                self.decline(f"{kind}{'.trans' * bool(trans)} moves b16 slots, and these are {self.source.element}")
+            if len(slots) * self.itemsize / WORD_BYTES not in MATRIX_COUNTS or self.threads % WARP_SIZE:
+                self.decline(f"{kind} moves 1, 2 or 4 registers of whole warps")
             if self.memory.space != "shared":
                 self.decline(f"{kind} needs shared memory")
         if kind == "cp.async" and not (

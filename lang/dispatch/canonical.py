@@ -130,7 +130,7 @@ class Canonical:
         )
         sized = region.bounded and layout.is_static
         if not sized:
-            self._assumptions.append(f"the region of {region.name} lies inside it")
+            self._assumptions.append(region.lies_inside)
         if not all(isinstance(triple.stride, int) for triple in layout.shard):
             self._assumptions.append(f"the strides of {region.name} keep its elements apart")
         return replace(region, base=base, capacity=region.capacity if sized else None)

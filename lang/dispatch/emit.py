@@ -115,7 +115,7 @@ class _Emitter:
     def _access(self, step: CopyStep, region: CopyEnd, opcode: str) -> tuple[str, int, int]:
         """The instruction's spelling, and how many operands of how many bytes carry its data."""
         if step.kind in ("ldmatrix", "stmatrix"):
-            count = len(step.slots) // 2
+            count = len(step.slots) * self.call.itemsize // 4
             return f"{step.kind}.sync.aligned.m8n8.x{count}{'.trans' * step.trans}.shared.b16", count, 4
         size = step.count * self.call.itemsize
         piece = min(size, self.word)

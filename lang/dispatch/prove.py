@@ -24,7 +24,7 @@ from lanewise.verify.terms.terms import Value, unknown
 
 from .call import CopyCall, CopyStep
 from .canonical import base_address
-from .registry import Explanation, Variant, candidates, weigh
+from .registry import Explanation, Variant, by_steps, candidates, weigh
 from .requirements import MAX_ELEMENTS_PER_THREAD, objections
 
 ALIGNMENT = 16
@@ -144,4 +144,4 @@ def _given_rows(offset: Value) -> Variant:
         step = make(np.zeros(call.threads, dtype=int), range(call.fragment.slots), bool(call.trans))
         return [replace(step, offset=offset)]
 
-    return Variant("the given rows", 0, {}, lower, frozenset(), frozenset())
+    return Variant("the given rows", 0, {}, by_steps(lower), frozenset(), frozenset())

@@ -27,6 +27,8 @@ Predicate = Callable[[CopyCall], bool | str]  # True, or else False or the reaso
 Lowering = Callable[
     [CopyCall], Sequence[CopyStep] | Iterator[Sequence[CopyStep]]
 ]  # a plan, or plans from the best down
+Written = tuple[tuple[Instruction, ...], CopyProof]
+Writer = Callable[[CopyCall, float], Iterator[Written]]  # code with its verdict, within a timeout, from the best down
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +36,10 @@ class Variant:
     name: str
     priority: int
     predicates: Mapping[str, Predicate]
-    lower: Lowering
+    write: Writer
     operations: frozenset[str]
     targets: frozenset[str]
+    is_own: bool = True
 
     def unregister(self) -> None:
         if self in _variants:
@@ -63,14 +66,32 @@ def copy_variant(
 
     def register(lower: Lowering) -> Variant:
         rivals = [v for v in _variants if v.name == name and v.operations & chosen and v.targets & cards]
-        if any(rival.lower.__module__.startswith(str(__package__)) for rival in rivals):
+        if any(rival.is_own for rival in rivals):
             raise InputError(f"{name} is one of lanewise's own variants; choose another name")
         for rival in rivals:
             rival.unregister()
-        _variants.append(Variant(name, priority, dict(predicates or {}), lower, chosen, cards))
+        is_own = str(getattr(lower, "__module__", "")).startswith(str(__package__))
+        _variants.append(Variant(name, priority, dict(predicates or {}), by_steps(lower), chosen, cards, is_own))
         return _variants[-1]
 
     return register
+
+
+def bulk_variant(name: str, priority: int, predicates: Mapping[str, Predicate]) -> Callable[[Writer], None]:
+    """The copy engine has no steps of threads, so its variants write their code themselves."""
+    operations, targets = frozenset(["copy_bulk"]), frozenset(ARCHITECTURES)
+    return lambda write: _variants.append(Variant(name, priority, predicates, write, operations, targets))
+
+
+def by_steps(lower: Lowering) -> Writer:
+    def write(call: CopyCall, timeout: float) -> Iterator[Written]:
+        lowered = lower(call)
+        for plan in lowered if isinstance(lowered, Iterator) else [lowered]:
+            _check_plan(call, plan)
+            code = emit(call, plan)
+            yield code, prove_copy(call.claim, code, timeout)
+
+    return write
 
 
 def candidates(call: CopyCall, forced: str | None) -> tuple[Variant, ...]:
@@ -91,6 +112,7 @@ class Attempt:
     reasons: tuple[str, ...] = ()
     code: tuple[Instruction, ...] = field(default=(), repr=False)
     result: CopyProof | None = field(default=None, repr=False)
+    what: str = field(default="", repr=False)  # that the code computes, if it moves no data itself
 
     def __str__(self) -> str:
         head = f"{self.variant} (priority {self.priority}): {self.verdict}"
@@ -105,7 +127,9 @@ class Attempt:
 
     @property
     def _counts(self) -> str:
-        return ", ".join(f"{count} × {spelling}" for spelling, count in self.instructions.items())
+        counts = [f"{count} × {spelling}" for spelling, count in self.instructions.items()]
+        tensor_map = self.result.tensor_map if self.result else None
+        return self.what or ", ".join([*counts, *([str(tensor_map)] if tensor_map else [])])
 
     @property
     def summary(self) -> str:
@@ -171,11 +195,7 @@ def _attempt(call: CopyCall, variant: Variant, hopeless: bool, timeout: float) -
         return Attempt(variant.name, variant.priority, "rejected" if reasons else "not tried", tuple(reasons))
     failure = None
     try:
-        lowered = variant.lower(call)
-        for plan in lowered if isinstance(lowered, Iterator) else [lowered]:
-            _check_plan(call, plan)
-            code = emit(call, plan)
-            result = prove_copy(call.claim, code, timeout)
+        for code, result in variant.write(call, timeout):
             details = (result.proof.detail,) if result.proof.detail else ()
             attempt = Attempt(variant.name, variant.priority, result.proof.verdict, details, code, result)
             if result.proof:

@@ -21,7 +21,7 @@ def objections(call: CopyCall) -> Iterator[tuple[str, str]]:
     if destination.element is not source.element:
         types = f"{destination.name} is {destination.element} and {source.name} is {source.element}"
         yield "equal dtypes", f"{types}; a copy does not convert, so cast or reinterpret one of them"
-    if _long_extents(destination) != _long_extents(source):
+    if destination.long_extents != source.long_extents:
         yield "matching extents", f"{destination.name} is {destination.extents} and {source.name} is {source.extents}"
     if source.element.bits not in (8, 16, 32, 64):
         yield "whole bytes", f"a copy moves elements of 8 to 64 bits, and {source.element} has {source.element.bits}"
@@ -30,17 +30,13 @@ def objections(call: CopyCall) -> Iterator[tuple[str, str]]:
         yield "active threads", "the branches around the copy narrow its scope to no thread that is always there"
         return
     for region in call.claim.regions:
-        limit = min(MAX_ELEMENTS, MAX_ELEMENTS_PER_THREAD * sum(call.claim.active))
+        limit = MAX_ELEMENTS if call.bulk else min(MAX_ELEMENTS, MAX_ELEMENTS_PER_THREAD * sum(call.claim.active))
         if not 0 < region.size * region.layout.copies <= limit:
             yield "size", f"a copy by these threads moves 1 to {limit} elements; loop over smaller tiles"
         elif reason := _outside(region):
             yield "in range", reason
         elif reason := _memory_fault(region) if region.in_memory else _register_fault(call, region):
             yield "memory layout" if region.in_memory else "register layout", reason
-
-
-def _long_extents(region: CopyEnd) -> list[int]:
-    return [extent for extent in region.extents if extent != 1]
 
 
 def _outside(region: CopyEnd) -> str | None:

@@ -9,19 +9,28 @@ import numpy as np
 from lanewise.lang import dispatch
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import current
+from lanewise.lang.dispatch.bulk import MAP, MBARRIER, RANKS
 from lanewise.lang.layouts import span
 from lanewise.lang.scopes import scope_threads
-from lanewise.lang.values.dtypes import bool_
+from lanewise.lang.storage import guard_of, realigned
+from lanewise.lang.tensor_maps import MapParameter, NoMap, as_strided
+from lanewise.lang.values.casts import as_scalar, cast
+from lanewise.lang.values.dtypes import bool_, u32
 from lanewise.lang.values.integers import facts_here
 from lanewise.lang.values.scalar import Scalar, known
 from lanewise.ptx import ir
 from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.layouts.foreign.tma import BOX_ALIGNMENT
 from lanewise.specs.layouts.layout import AXES
+from lanewise.specs.layouts.swizzle import MODES, Swizzle
 from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import CopyEnd
 
+from .mbarriers import Mbarrier
+
 _SCOPES = {"tid": "cta", "warpid": "cta", "tid_in_wg": "warpgroup", "wid_in_wg": "warpgroup", "laneid": "warp"}
 _MAX_ALIGNMENT = 128
+_WIDEST_PERIOD = Swizzle.mode(MODES[-1]).period
 
 
 def copy(
@@ -31,13 +40,24 @@ def copy(
     variant: str | None = None,
     trans: bool | None = None,
     asynchronous: bool = False,
+    *,
+    bulk: bool = False,
+    mbarrier: Mbarrier | None = None,
+    multicast: Any = None,
 ) -> dispatch.Attempt:
     """Copy between two views of one shape, with the best instructions that can be proved right.
 
     Every thread of `scope` takes part. By default that is the scope that a register layout names, or the CTA for a
     copy from memory to memory. An `asynchronous` copy is complete after cp_async_commit and cp_async_wait.
+
+    With `mbarrier` or `bulk`, each thread that gets here hands the whole copy to the copy engine. A copy to shared
+    memory counts its bytes on `mbarrier`, in each CTA whose bit is set in `multicast`. A `bulk` one to global memory is
+    complete after bulk_wait.
     """
-    attempt = dispatch.copy(current(), *_arguments(destination, source, scope), variant, trans, asynchronous)
+    request = _request(destination, source, scope, variant, trans, asynchronous, bulk, mbarrier, multicast)
+    if request.bulk:
+        return _issue(request, destination, source, mbarrier, multicast, None)
+    attempt = dispatch.copy(current(), request)
     current().record(attempt)
     return attempt
 
@@ -49,28 +69,119 @@ def explain_copy(
     variant: str | None = None,
     trans: bool | None = None,
     asynchronous: bool = False,
+    *,
+    bulk: bool = False,
+    mbarrier: Mbarrier | None = None,
+    multicast: Any = None,
 ) -> dispatch.Explanation:
     """Every variant's verdict on this copy, to print while the kernel compiles. It copies nothing."""
-    return dispatch.explain(*_arguments(destination, source, scope), variant, trans, asynchronous)
+    return dispatch.explain(
+        _request(destination, source, scope, variant, trans, asynchronous, bulk, mbarrier, multicast)
+    )
 
 
-def _arguments(destination: Buffer, source: Buffer, scope: str | None) -> tuple[Any, Any, str, Any, Any, Any]:
-    views = destination, source
+def tma_where(
+    condition: Scalar | None, destination: Buffer, source: Buffer, mbarrier: Mbarrier | None = None
+) -> dispatch.Attempt:
+    """A TMA copy by the threads in which `condition` holds, in straight-line code."""
+    request = _request(destination, source, None, "tma", None, False, True, mbarrier, None)
+    return _issue(request, destination, source, mbarrier, None, guard_of(condition))
+
+
+def _request(
+    destination: Buffer,
+    source: Buffer,
+    scope: str | None,
+    variant: str | None,
+    trans: bool | None,
+    asynchronous: bool,
+    bulk: bool,
+    mbarrier: Mbarrier | None,
+    multicast: Any,
+) -> dispatch.Request:
+    builder, views = current(), (destination, source)
     for view in views:
         if not isinstance(view, Buffer):
             raise InputTypeError(f"copy takes two buffers or slices, not {view!r}; to move one element, assign it")
         if not view.is_static:
             raise InputTypeError(f"copy needs static extents, and {view} has others; slice it as [i : i + 16]")
-    if scope is None:
+    engine = None
+    if bulk or mbarrier is not None or multicast is not None:
+        if scope not in (None, "thread") or trans is not None:
+            raise InputError(
+                "one thread starts a bulk copy, so it takes no scope or trans; put it under `if lw.elect():`"
+            )
+        scope, engine = "thread", _bulk(destination, source, mbarrier, multicast)
+    elif scope is None:
         named = [_SCOPES[axis] for axis in _SCOPES for view in views if axis in view.layout.axes]
         scope = named[0] if named else "thread" if any(view.space == "register" for view in views) else "cta"
+    to, origin = (region_of(view, scope, for_hardware=bool(engine)) for view in views)
+    active = _active_ranges(scope_threads(scope, builder.threads))
+    return dispatch.Request(
+        to, origin, scope, builder.arch, builder.shape, active, variant, trans, asynchronous, engine
+    )
+
+
+def _bulk(destination: Buffer, source: Buffer, mbarrier: Mbarrier | None, multicast: Any) -> dispatch.Bulk:
+    if not isinstance(mbarrier, Mbarrier | None):
+        raise InputTypeError(f"mbarrier= takes what lw.mbarrier gives, not {mbarrier!r}")
+    if (mbarrier is None) == destination.space.startswith("shared"):
+        raise InputError("a bulk copy takes mbarrier= if it is to shared memory, and only then")
+    if mbarrier is not None and mbarrier.cells.space != destination.space:
+        raise InputError(
+            "a copy counts on an mbarrier of the CTA that gets the data; take .remote of both or of neither"
+        )
+    if multicast is not None:
+        ranks, most = as_scalar(multicast), (1 << current().cluster_size) - 1
+        if (source.space, destination.space) != ("global", "shared"):
+            raise InputError("a multicast goes from global memory to a buffer that is not .remote")
+        if not ranks.dtype.is_integer or (ranks.is_constant and not 1 <= ranks.constant <= most):
+            raise InputError(f"multicast has a bit for each CTA of the cluster: 1 to {most}, not {multicast!r}")
+    try:
+        _map_of(destination, source)
+    except NoMap as reason:
+        return dispatch.Bulk(multicast is not None, str(reason))
+    return dispatch.Bulk(multicast is not None)
+
+
+def _map_of(destination: Buffer, source: Buffer) -> MapParameter:
+    if "global" not in (destination.space, source.space):
+        raise NoMap("neither end is in global memory")
+    is_written = destination.space == "global"
+    return MapParameter.of(destination if is_written else source, is_written)
+
+
+def _issue(
+    request: dispatch.Request,
+    destination: Buffer,
+    source: Buffer,
+    mbarrier: Mbarrier | None,
+    multicast: Any,
+    guard: ir.Register | None,
+) -> dispatch.Attempt:
     builder = current()
-    threads = scope_threads(scope, builder.threads)
-    regions = [_region(view, scope, threads) for view in views]
-    return regions[0], regions[1], scope, builder.arch, builder.shape, _active_ranges(threads)
+
+    def operands(attempt: dispatch.Attempt) -> dict[ir.Operand, ir.Operand]:
+        found: dict[ir.Operand, ir.Operand] = {}
+        if attempt.result and attempt.result.tensor_map:
+            found[MAP] = _map_of(destination, source).register(attempt.result.tensor_map)
+        if mbarrier is not None:
+            found[MBARRIER] = mbarrier.address.register
+        if multicast is not None:
+            found[RANKS] = builder.pure("cvt.u16.u32", RANKS.type, cast(multicast, u32).register)
+        return found
+
+    attempt = dispatch.copy(builder, request, operands, guard)
+    if mbarrier is None:
+        builder.emit("cp.async.bulk.commit_group", guard=guard)
+    builder.record(attempt)
+    return attempt
 
 
-def _region(view: Buffer, scope: str, threads: int) -> CopyEnd:
+def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
+    """A view as dispatch takes it. `for_hardware` is for TMA and wgmma, which swizzle addresses and not offsets."""
+    threads = scope_threads(scope, current().threads)
+
     def described(value: Any) -> Any:
         value = known(value)
         if not isinstance(value, Scalar):
@@ -89,13 +200,18 @@ def _region(view: Buffer, scope: str, threads: int) -> CopyEnd:
     if view.base is not None:
         _require_uniform(view.base, f"the start of {view}", scope, threads)
         alignment = int(np.gcd(view.base.facts.divisor, _MAX_ALIGNMENT))
+        if for_hardware and view.space == "shared":
+            period = view.layout.swizzle.period * view.dtype.size if view.layout.swizzle else 0
+            alignment = realigned(view.base, min(max(period, BOX_ALIGNMENT), _WIDEST_PERIOD))
         base = ir.Register(view.base.register.name, view.base.dtype.element)
-    bounded = view.is_bounded
+    # TMA's boxes may hang over the edge of an array, so their origins are not taken to keep them inside.
+    strided = as_strided(view) if for_hardware and view.space == "global" else None
+    bounded = view.is_bounded and not strided
     return CopyEnd(
         view.name,
         view.storage.space,
         element,
-        view.layout.mapped(described),
+        (strided or view.layout).mapped(described),
         tuple(extent if isinstance(extent, int) else 1 for extent in view.whole),
         tuple(map(described, view.origin)),
         view.shape,

@@ -82,6 +82,13 @@ def cta_count(axis: int = 0) -> Scalar:
     return _special("nctaid", _axis(axis), Facts(1, MAX_GRID[axis]))
 
 
+def cluster_rank() -> Scalar:
+    """The CTA's number in its cluster, x fastest."""
+    builder = current()
+    with builder.at(builder.prologue):
+        return compute("mov.u32", i32, ir.Special("%cluster_ctarank"), facts=Facts(0, builder.cluster_size - 1))
+
+
 def assume(value: Any, multiple_of: int = 1, low: int | None = None, high: int | None = None) -> Scalar:
     """`value`, with a promise that the compiler and its proofs may rely on. `low` and `high` are included."""
     x = as_scalar(value)

@@ -14,6 +14,7 @@ from lanewise.lang.program import (
     Parameters,
     alignment_of,
     block_shape,
+    cluster_shape,
     const,
     scalar_argument,
 )
@@ -33,19 +34,20 @@ MAX_ELEMENTS = i32.limits[1]  # indices have 32 bits
 class KernelFunction(Decorated):
     """A thread-level kernel, ready to be compiled for an architecture and a set of constants."""
 
-    def __init__(self, function: Callable[..., None], threads: Any) -> None:
+    def __init__(self, function: Callable[..., None], threads: Any, cluster: Any = 1) -> None:
         super().__init__(function)
-        self.threads = threads
+        self.threads, self.cluster = threads, cluster
         self.types = {name: self._type(name) for name in self.signature.parameters}
         self.arrays = {name: kind for name, kind in self.types.items() if isinstance(kind, ArrayType)}
         self.extents = {e: None for kind in self.arrays.values() for e in kind.shape or () if isinstance(e, str)}
         for extent in self.extents:
             if self.types.get(extent, const) not in (const, i32):
                 self.refuse(f"{extent} is the extent of an array, so as a parameter it is lw.i32 or lw.const")
-        if not isinstance(threads, str):
-            block_shape(threads)
-        elif self.types.get(threads) is not const:
-            self.refuse(f"threads={threads!r} has to name an lw.const parameter")
+        for option, size, check in (("threads", threads, block_shape), ("cluster", cluster, cluster_shape)):
+            if not isinstance(size, str):
+                check(size)
+            elif self.types.get(size) is not const:
+                self.refuse(f"{option}={size!r} has to name an lw.const parameter")
 
     def _type(self, name: str) -> Any:
         annotation = self.annotations.get(name)
@@ -118,21 +120,26 @@ class KernelFunction(Decorated):
                 seen[name] = global_buffer(Storage(name, "global", is_named=True), kind.dtype, seen[name], shape)
             return {name: seen[name] for name in self.types}
 
-        threads = values[self.threads] if isinstance(self.threads, str) else self.threads
-        return self.translate(arch, block_shape(threads), declare)
+        threads, cluster = (values[size] if isinstance(size, str) else size for size in (self.threads, self.cluster))
+        return self.translate(arch, block_shape(threads), declare, cluster_shape(cluster))
 
 
 @overload
-def kernel(function: Callable[..., None], /, *, threads: Any = 32) -> KernelFunction: ...
+def kernel(function: Callable[..., None], /, *, threads: Any = 32, cluster: Any = 1) -> KernelFunction: ...
 @overload
-def kernel(function: None = None, /, *, threads: Any = 32) -> Callable[[Callable[..., None]], KernelFunction]: ...
 def kernel(
-    function: Callable[..., None] | None = None, /, *, threads: Any = 32
+    function: None = None, /, *, threads: Any = 32, cluster: Any = 1
+) -> Callable[[Callable[..., None]], KernelFunction]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, threads: Any = 32, cluster: Any = 1
 ) -> KernelFunction | Callable[[Callable[..., None]], KernelFunction]:
-    """Mark a function as a kernel. `threads` is the CTA's size or shape, or the name of a constant that gives it."""
+    """Mark a function as a kernel. `threads` is the CTA's size or shape, and `cluster` that of a cluster, in CTAs.
+
+    Either may be the name of a constant that gives it.
+    """
     if function is None:
-        return lambda function: KernelFunction(function, threads)
-    return KernelFunction(function, threads)
+        return lambda function: KernelFunction(function, threads, cluster)
+    return KernelFunction(function, threads, cluster)
 
 
 def unroll(items: Iterable[Any]) -> list[Any]:

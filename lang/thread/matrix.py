@@ -12,12 +12,12 @@ from lanewise.lang.buffers import Buffer, registers
 from lanewise.lang.codegen.builder import current
 from lanewise.lang.storage import word_type
 from lanewise.lang.values.casts import as_scalar, cast
-from lanewise.lang.values.dtypes import DType, as_dtype, f32, i32, tf32, u32
+from lanewise.lang.values.dtypes import DType, as_dtype, f32, f64, i32, tf32, u32
 from lanewise.lang.values.scalar import Scalar, known
 from lanewise.ptx import ir
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
-from lanewise.specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, MMAS, Fragment, Mma
+from lanewise.specs.fragments import MATRIX_COUNTS, MATRIX_REQUIRES, MMAS, Fragment, Mma, across_warpgroup
 from lanewise.specs.types import TYPES
 
 from .sparse import check_nibbles
@@ -43,6 +43,13 @@ def widest_form(dtype: DType) -> Mma:
     return available[0]
 
 
+def warpgroup_form(dtype: DType) -> Mma:
+    """The mma whose A and whose types are those of wgmma."""
+    if dtype is f64:
+        raise InputTypeError("wgmma does not multiply float64; use lw.mma_sync")
+    return forms(dtype)[0]
+
+
 def emit_mma(
     form: Mma,
     types: tuple[DType, DType, DType],
@@ -60,8 +67,11 @@ def emit_mma(
     current().emit(spelling, *(ir.Vector(tuple(words)) for words in (d, a, b, c)), *extra)
 
 
-def fragment(operand: str, shape: Sequence[int], dtype: Any) -> Buffer:
-    """A warp's registers for a tile of operand "a" (M × K), "b" (K × N) or "c" (M × N), in the layout of mma."""
+def fragment(operand: str, shape: Sequence[int], dtype: Any, scope: str = "warp") -> Buffer:
+    """A warp's registers for a tile of operand "a" (M × K), "b" (K × N) or "c" (M × N), in the layout of mma.
+
+    Those of the scope "warpgroup" are for "a" or "c" of wgmma.
+    """
     dtype = as_dtype(dtype)
     if operand not in ("a", "b", "c") or not isinstance(shape, tuple | list) or len(shape) != 2:
         raise InputError(f'a fragment is of operand "a", "b" or "c" and has two dimensions, not {operand!r}, {shape}')
@@ -73,6 +83,10 @@ def fragment(operand: str, shape: Sequence[int], dtype: Any) -> Buffer:
         pieces = [getattr(form, operand) for form in forms(dtype)]
     if not pieces:
         raise InputTypeError(f"tensor cores do not accumulate in {dtype}")
+    if (scope, operand) in (("warpgroup", "a"), ("warpgroup", "c")):
+        pieces = [across_warpgroup(warpgroup_form(dtype).a if operand == "a" else pieces[0])]
+    elif scope != "warp":
+        raise InputError(f'a fragment has the scope "warp", or for "a" and "c" "warpgroup"; {operand!r} has {scope!r}')
     for piece in pieces:
         if rows % piece.shape[0] == 0 and columns % piece.shape[1] == 0:
             counts = rows // piece.shape[0], columns // piece.shape[1]
@@ -95,7 +109,7 @@ def _is_tile(parts: list[Buffer]) -> bool:
     return len(parts) == 1 and parts[0].is_distributed and parts[0].ndim == 2
 
 
-def _words(parts: list[Buffer], piece: Fragment, role: str, at: tuple[int, int] = (0, 0)) -> list[ir.Register]:
+def words_for(parts: list[Buffer], piece: Fragment, role: str, at: tuple[int, int] = (0, 0)) -> list[ir.Register]:
     """The registers of one instruction's operand: as given, or found in a tile's layout, which has to fit."""
     if not _is_tile(parts):
         words = [word for part in parts for word in part.words()]
@@ -106,17 +120,22 @@ def _words(parts: list[Buffer], piece: Fragment, role: str, at: tuple[int, int] 
     top, left = at[0] * rows, at[1] * columns
     threads, slots = tile.sliced((slice(top, top + rows), slice(left, left + columns))).holders()
     lanes, slots = (array[..., 0].ravel()[piece.table] for array in (threads, slots))
-    wrong = (lanes != lanes[0, 0] // WARP_SIZE * WARP_SIZE + np.arange(WARP_SIZE)[:, None]) | (slots != slots[0])
+    count = len(piece.table)
+    name, unit, scope = ("mma", "lane", "") if count == WARP_SIZE else ("wgmma", "thread", ', scope="warpgroup"')
+    wrong = (lanes != lanes[0, 0] // count * count + np.arange(count)[:, None]) | (slots != slots[0])
     if wrong.any():
         lane, slot = map(int, np.argwhere(wrong)[0])
         row, column = divmod(int(piece.table[lane, slot]), columns)
         raise InputError(
-            f"the layout of {tile} is not that of operand {role}: mma wants element [{top + row}, {left + column}] in "
-            f"lane {lane}, slot {slots[0, slot]}, and {tile.layout} puts it in lane {lanes[lane, slot]}, "
-            f'slot {slots[lane, slot]}; allocate it with lw.fragment("{role.replace("d", "c")}", ...)'
+            f"the layout of {tile} is not that of operand {role}: {name} wants element [{top + row}, {left + column}] "
+            f"in {unit} {lane}, slot {slots[0, slot]}, and {tile.layout} puts it in {unit} {lanes[lane, slot]}, "
+            f'slot {slots[lane, slot]}; allocate it with lw.fragment("{role.replace("d", "c")}", ...{scope})'
         )
-    if "wid_in_wg" in tile.layout.axes or lanes[0, 0] or threads.max() >= WARP_SIZE:
-        raise InputError(f"{tile} is spread over several warps, and mma works on one; give each warp a tile of its own")
+    if (name == "mma" and "wid_in_wg" in tile.layout.axes) or lanes[0, 0] or threads.max() >= count:
+        group = "warp" if name == "mma" else "warpgroup"
+        raise InputError(
+            f"{tile} is spread over several {group}s, and {name} works on one; give each {group} a tile of its own"
+        )
     return tile.words_at(slots[0].tolist())
 
 
@@ -159,13 +178,13 @@ def _multiply(operands: dict[str, Operand | None], sparsity: tuple[str, Scalar, 
     if m * n * k > 1 and inputs & set(parts["d"][0].words()):
         raise InputError("d shares registers with a or b, which a product of several instructions still needs")
     for step, i, j in product(range(k), range(m), range(n)):
-        d = _words(parts["d"], pieces["d"], "d", (i, j))
+        d = words_for(parts["d"], pieces["d"], "d", (i, j))
         if step or "c" in parts:
-            c = d if step else _words(parts["c"], pieces["c"], "c", (i, j))
+            c = d if step else words_for(parts["c"], pieces["c"], "c", (i, j))
         else:
             kind = word_type(accumulator)
             c = [current().pure(f"mov.{kind}", kind, ir.Immediate(0))] * len(d)
-        a, b = _words(parts["a"], form.a, "a", (i, step)), _words(parts["b"], form.b, "b", (step, j))
+        a, b = words_for(parts["a"], form.a, "a", (i, step)), words_for(parts["b"], form.b, "b", (step, j))
         emit_mma(form, types, d, a, b, c, extra)
 
 

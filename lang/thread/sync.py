@@ -44,9 +44,13 @@ def require_everyone(what: str, scope: str, excuse_exited: bool = False) -> None
 
 
 def barrier(scope: str = "cta") -> None:
-    """Wait for the other threads of the CTA, the warpgroup or the warp, and see what they wrote."""
-    require_everyone("a barrier", scope, excuse_exited=True)
-    if scope == "cta":
+    """Wait for the other threads of the cluster, the CTA, the warpgroup or the warp, and see what they wrote."""
+    require_everyone("a barrier", "cta" if scope == "cluster" else scope, excuse_exited=True)
+    if scope == "cluster":
+        current().arch.require("sm_90", "a cluster's barrier")
+        current().emit("barrier.cluster.arrive")
+        current().emit("barrier.cluster.wait")
+    elif scope == "cta":
         current().emit("bar.sync", ir.Immediate(0))
     elif scope == "warpgroup":
         threads = ir.Immediate(scope_threads(scope, current().threads))
@@ -105,6 +109,16 @@ def ballot(condition: Any, mask: Any = None) -> Scalar:
     return Scalar.of(result, u32)
 
 
+def elect() -> Scalar:
+    """True in one lane of the warp, the same each time."""
+    builder = current()
+    builder.arch.require("sm_90", "elect")
+    require_everyone("elect", "warp")
+    result = builder.register(bool_.holder)
+    builder.emit("elect.sync", ir.Pair(ir.Sink(), result), ir.Immediate(ALL_LANES))
+    return Scalar.of(result, bool_, sources=(ids.lane_id(),))
+
+
 def atomic(op: str, buffer: Buffer, index: Any, value: Any, expected: Any = None, order: str = "relaxed") -> Scalar:
     """Update one element indivisibly, and return what it was. "cas" writes `value` only if it was `expected`."""
     if not isinstance(buffer, Buffer) or buffer.space == "register":
@@ -130,7 +144,8 @@ def update(
     result, guard = builder.register(dtype.holder), guard_of(mask)
     if guard:
         builder.emit(f"mov.{result.type}", result, ir.Immediate(0))
-    spelling = f"atom.{order}.{'gpu' if space == 'global' else 'cta'}.{space}.{_atomic_spelling(op, dtype)}"
+    scope = "gpu" if space == "global" else "cluster" if builder.cluster_size > 1 else "cta"
+    spelling = f"atom.{order}.{scope}.{space}.{_atomic_spelling(op, dtype)}"
     builder.emit(spelling, result, address.address, *(operand.register for operand in operands), guard=guard)
     return Scalar.of(result, dtype)
 
@@ -195,6 +210,27 @@ def cp_async_commit() -> None:
 def cp_async_wait(pending: int = 0) -> None:
     """Wait until at most `pending` of this thread's committed groups, the newest, are unfinished."""
     current().arch.require("sm_80", "cp.async")
+    current().emit("cp.async.wait_group", pending_groups("cp_async_wait", pending))
+
+
+def pending_groups(what: str, pending: Any) -> ir.Immediate:
     if not is_integer(known(pending)) or pending < 0:
-        raise InputTypeError(f"cp_async_wait takes a compile-time count of groups, not {pending!r}")
-    current().emit("cp.async.wait_group", ir.Immediate(int(pending)))
+        raise InputTypeError(f"{what} takes a compile-time count of groups, not {pending!r}")
+    return ir.Immediate(int(pending))
+
+
+def bulk_wait(pending: int = 0, read: bool = False) -> None:
+    """Wait until at most `pending` of this thread's bulk copies to global memory, the newest, are unfinished.
+
+    With `read`, wait only until they have read their sources.
+    """
+    current().arch.require("sm_90", "a bulk copy")
+    current().emit(f"cp.async.bulk.wait_group{'.read' * bool(read)}", pending_groups("bulk_wait", pending))
+
+
+def proxy_fence(space: str = "shared") -> None:
+    """Order this thread's ordinary accesses to shared or global memory with those of bulk copies and of wgmma."""
+    current().arch.require("sm_90", "a proxy fence")
+    if space not in ("shared", "global"):
+        raise InputError(f'a proxy fence is for "shared" or "global" memory, not {space!r}')
+    current().emit(f"fence.proxy.async.{'shared::cta' if space == 'shared' else space}")

@@ -15,6 +15,7 @@ from .lang.program import const as const
 from .lang.thread.copying import copy as copy, explain_copy as explain_copy
 from .lang.thread.ids import (
     assume as assume,
+    cluster_rank as cluster_rank,
     cta_count as cta_count,
     cta_id as cta_id,
     lane_id as lane_id,
@@ -24,6 +25,7 @@ from .lang.thread.ids import (
     warp_in_warpgroup as warp_in_warpgroup,
     warpgroup_id as warpgroup_id,
 )
+from .lang.thread.inline import asm as asm
 from .lang.thread.kernel import kernel as kernel, unroll as unroll
 from .lang.thread.matrix import (
     fragment as fragment,
@@ -32,6 +34,7 @@ from .lang.thread.matrix import (
     mma_sync as mma_sync,
     stmatrix as stmatrix,
 )
+from .lang.thread.mbarriers import mbarrier as mbarrier
 from .lang.thread.printing import printf as printf
 from .lang.thread.reductions import cta_max as cta_max, cta_min as cta_min, cta_reduce as cta_reduce, cta_sum as cta_sum
 from .lang.thread.sparse import sparse_compress as sparse_compress, sparse_metadata as sparse_metadata
@@ -39,14 +42,18 @@ from .lang.thread.sync import (
     atomic as atomic,
     ballot as ballot,
     barrier as barrier,
+    bulk_wait as bulk_wait,
     cp_async as cp_async,
     cp_async_commit as cp_async_commit,
     cp_async_wait as cp_async_wait,
+    elect as elect,
+    proxy_fence as proxy_fence,
     shuffle as shuffle,
     shuffle_down as shuffle_down,
     shuffle_up as shuffle_up,
     shuffle_xor as shuffle_xor,
 )
+from .lang.thread.warpgroups import setmaxnreg as setmaxnreg, wgmma as wgmma, wgmma_wait as wgmma_wait
 from .lang.values.arithmetic import cdiv as cdiv, fma as fma, where as where
 from .lang.values.dtypes import (
     bf16 as bf16,

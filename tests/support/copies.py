@@ -119,7 +119,7 @@ class Copy:
     def dispatch(self):
         self.target = Recorder()
         arguments = (self.destination, self.source, self.scope, self.arch, self.block)
-        self.attempt = dispatch.copy(self.target, *arguments, **self.options)
+        self.attempt = dispatch.copy(self.target, dispatch.Request(*arguments, **self.options))
         return self.attempt
 
     def _number(self, amount):

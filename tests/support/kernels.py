@@ -31,7 +31,7 @@ def run(kernel, grid, *args, arch="sm_90", clean=False, twin=True, **keywords):
         try:
             second = kernel.launch(grid, *args, arch=other, **keywords)
         except lw.LanewiseError as error:
-            assert re.search("(requires|needs) sm_|not supported on", str(error)), error
+            assert re.search("(requires?|needs) sm_|not supported on", str(error)), error
         else:
             keep(second, tiles)
     if clean:

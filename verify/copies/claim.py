@@ -18,7 +18,7 @@ from lanewise.verify.terms.evaluation import Point, evaluate, evaluate_all, smal
 from lanewise.verify.terms.solver import find_smallest
 from lanewise.verify.terms.terms import Term, Value, unknown, unknowns
 
-ADDRESS_BITS = {"global": 64, "shared": 32}
+ADDRESS_BITS = {"global": 64, "shared": 32, "shared::cluster": 32}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class CopyEnd:
     """
 
     name: str
-    space: Literal["global", "shared", "register"]
+    space: Literal["global", "shared", "shared::cluster", "register"]
     element: ElementType
     layout: Layout  # of the whole buffer
     shape: tuple[int, ...]  # of the whole buffer
@@ -48,12 +48,31 @@ class CopyEnd:
         return math.prod(self.extents)
 
     @property
+    def long_extents(self) -> tuple[int, ...]:
+        return tuple(extent for extent in self.extents if extent != 1)
+
+    @property
+    def long_dims(self) -> tuple[int, ...]:
+        """The buffer's dimension for each of those."""
+        return tuple(dim for dim, extent in zip(self.dims, self.extents, strict=True) if extent != 1)
+
+    @property
+    def lies_inside(self) -> str:
+        """What is assumed of a buffer whose size is not known."""
+        return f"the region of {self.name} lies inside it"
+
+    @property
     def in_memory(self) -> bool:
         return self.space != "register"
 
     @property
     def slots(self) -> int:
         return sum(register.type.size for register in self.registers) // self.element.size
+
+    def with_unit_extents(self, coordinates: Sequence[Any]) -> list[Any]:
+        """Coordinates along the long extents, as the region's."""
+        along = iter(coordinates)
+        return [next(along) if extent != 1 else 0 for extent in self.extents]
 
     def in_buffer(self, coordinates: Sequence[Any]) -> list[Any]:
         """The buffer's coordinates of the region's."""
@@ -151,9 +170,13 @@ class CopyClaim:
         """Small values of the parameters that meet the assumptions, with strides that keep the elements apart."""
         point = {term: smallest(term) for term in self.parameters}
         for region in self.regions:
-            strides = [triple.stride for triple in region.layout.shard]
-            reach = 1 + sum(abs(t.stride) * (t.extent - 1) for t in region.layout.shard if isinstance(t.stride, int))
-            for triple in reversed(region.layout.shard if unknowns(*strides) else ()):
+            shard = list(region.layout.shard)
+            steps = region.steps or [1] * len(region.dims)
+            for dim, extent, step in zip(region.dims, region.extents, steps, strict=True):
+                if not region.bounded:  # its layout may not know the extent, which is at least the region's
+                    shard[dim] = shard[dim]._replace(extent=max(shard[dim].extent, extent * step))
+            reach = 1 + sum(abs(t.stride) * (t.extent - 1) for t in shard if isinstance(t.stride, int))
+            for triple in reversed(shard if unknowns(*(triple.stride for triple in shard)) else ()):
                 for term in unknowns(triple.stride):
                     point[term] = min(max(-(-reach // term.operands[1]), point[term]), term.high)
                     reach += abs(evaluate(triple.stride, point)) * triple.extent

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from lanewise.verify.errors import Unfollowable
 from lanewise.verify.terms.evaluation import Point, evaluate
 from lanewise.verify.terms.terms import Value, choose, negate, unknowns
 
-from .claim import CopyClaim
+from .claim import ADDRESS_BITS, CopyClaim
 
 JUNK = -1
 REGISTERS = 0  # the origin of the bytes that the registers held at the start; access i is origin i + 1
@@ -72,6 +72,24 @@ def follow(claim: CopyClaim, code: Sequence[Instruction]) -> Flow:
     return follower.flow
 
 
+def follow_arithmetic(claim: CopyClaim, code: Sequence[Instruction]) -> Iterator[tuple[Instruction, semantics.Read]]:
+    """Each `cp` of code that otherwise only computes, with the values that the registers have until the next."""
+    follower = _Follower(claim)
+    for instruction in code:
+        if instruction.opcode == "cp":
+            yield instruction, follower.read
+        else:
+            follower.arithmetic(instruction)
+
+
+def values_after(claim: CopyClaim, code: Sequence[Instruction]) -> semantics.Read:
+    """What code that only computes leaves in its registers."""
+    follower = _Follower(claim)
+    for instruction in code:
+        follower.arithmetic(instruction)
+    return follower.read
+
+
 def _items(operand: Operand) -> tuple[Operand, ...]:
     return operand.items if isinstance(operand, Vector) else (operand,)
 
@@ -101,9 +119,9 @@ class _Follower:
         elif any(item in self.data for operand in operands[1:] for item in _items(operand)):
             self._shuffle(instruction)
         else:
-            self._arithmetic(instruction)
+            self.arithmetic(instruction)
 
-    def _read(self, operand: Operand) -> Value:
+    def read(self, operand: Operand) -> Value:
         if operand not in self.numbers:
             raise Unfollowable(f"the code reads {getattr(operand, 'name', operand)}, whose value is not known")
         return self.numbers[operand]
@@ -111,7 +129,7 @@ class _Follower:
     def _guard(self, instruction: Instruction) -> Value:
         guard = instruction.guard
         return (
-            1 if guard is None else negate(self._read(guard.predicate)) if isinstance(guard, Not) else self._read(guard)
+            1 if guard is None else negate(self.read(guard.predicate)) if isinstance(guard, Not) else self.read(guard)
         )
 
     def _active(self, instruction: Instruction) -> np.ndarray:
@@ -128,11 +146,11 @@ class _Follower:
             self.masks[guard] = mask[:, 0] != 0
         return self.masks[guard]
 
-    def _arithmetic(self, instruction: Instruction) -> None:
+    def arithmetic(self, instruction: Instruction) -> None:
         def inexact(low: int, high: int) -> Value:
             raise Unfollowable(f"{instruction.spelling} is not modelled exactly")
 
-        results = semantics.results(instruction, self._read, inexact)
+        results = semantics.results(instruction, self.read, inexact)
         if results is None:
             raise Unfollowable(f"{instruction.spelling} is not modelled in a copy")
         guard = self._guard(instruction)
@@ -142,7 +160,7 @@ class _Follower:
                 continue
             self._check_writable(register)
             self.data.pop(register, None)
-            self.numbers[register] = choose(guard, value, self._read(register)) if instruction.guard else value
+            self.numbers[register] = choose(guard, value, self.read(register)) if instruction.guard else value
 
     def _check_writable(self, register: Operand) -> None:
         if not isinstance(register, Register) or any(register == operand for operand, _ in self.claim.inputs):
@@ -187,7 +205,7 @@ class _Follower:
     ) -> CopyAccess:
         if not isinstance(operand, Address) or operand.base is None:
             raise Unfollowable(f"{instruction.spelling} has no address")
-        access = CopyAccess(instruction, space, self._read(operand.base) + operand.offset, size, active)
+        access = CopyAccess(instruction, space, self.read(operand.base) + operand.offset, size, active)
         self.flow.accesses.append(access)
         return access
 
@@ -197,7 +215,7 @@ class _Follower:
 
     def _plain(self, instruction: Instruction) -> None:
         space, *vector, name = instruction.modifiers if len(instruction.modifiers) > 1 else ("", "")
-        if space not in ("global", "shared") or vector not in ([], ["v2"], ["v4"]) or name not in TYPES:
+        if space not in ADDRESS_BITS or vector not in ([], ["v2"], ["v4"]) or name not in TYPES:
             raise Unfollowable(f"{instruction.spelling} is not modelled in a copy")
         size = TYPES[name].size * (int(vector[0][1]) if vector else 1)
         active = self._active(instruction)

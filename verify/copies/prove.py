@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,12 +27,16 @@ from .collisions import find_collision
 from .deliveries import Counterexample, Touched, deliveries
 from .follow import CopyCase, Flow, follow
 
+if TYPE_CHECKING:
+    from .bulk import BoxMap
+
 
 @dataclass(frozen=True)
 class CopyProof:
     claim: CopyClaim
     proof: Proof
     touched: tuple[Touched, ...] = ()  # if proved
+    tensor_map: BoxMap | None = None  # that the code copies through
 
 
 @lru_cache(maxsize=512)
@@ -63,43 +68,43 @@ def statement(claim: CopyClaim) -> str:
 
 def _prove(claim: CopyClaim, flow: Flow, timeout: float) -> list[Touched]:
     for region in claim.regions:
-        _check_inside(claim, region, timeout)
+        check_inside(claim, region, timeout)
     if claim.destination.in_memory:
-        _check_apart(claim, claim.destination, "so their stores overlap", timeout)
+        check_apart(claim, claim.destination, "so their stores overlap", timeout)
     if claim.source.in_memory and claim.source.base == claim.destination.base and not claim.parameters:
         _check_disjoint(claim)
     moved = deliveries(claim, flow)
     address_fault(claim, moved, claim.sample)
     touched = moved.touched()
     if any(access.is_matrix for access in flow.accesses) and claim.source.in_memory:
-        _check_apart(claim, claim.source, "so lanes would not map one-to-one to rows", timeout)
+        check_apart(claim, claim.source, "so lanes would not map one-to-one to rows", timeout)
     exact, sufficient = misplaced(claim, touched)
     if find(all_of(claim.assumed, sufficient), timeout) is not None:
-        point = _counterexample(claim, exact, timeout)
+        point = counterexample(claim, exact, timeout)
         if point is not None:
             address_fault(claim, moved, point)
             raise Unfollowable("z3's counterexample shows no fault when the code is evaluated")
     return touched
 
 
-def _counterexample(claim: CopyClaim, condition: Value, timeout: float) -> Point | None:
+def counterexample(claim: CopyClaim, condition: Value, timeout: float) -> Point | None:
     point = find_smallest(all_of(claim.assumed, condition), claim.parameters, timeout)
     if isinstance(point, Undecided):
         raise Unfollowable(point.reason)
     return None if point is None else {term: smallest(term) for term in claim.parameters} | point
 
 
-def _check_inside(claim: CopyClaim, region: CopyEnd, timeout: float) -> None:
+def check_inside(claim: CopyClaim, region: CopyEnd, timeout: float) -> None:
     """The region's corners are coordinates of its buffer."""
     corners = [(element, region.in_buffer([int(c[element]) for c in region.coordinates])) for element in (0, -1)]
     for element, corner in corners if region.bounded else ():
         outside = [any_of(less(c, 0), less(extent - 1, c)) for c, extent in zip(corner, region.shape, strict=True)]
-        if (point := _counterexample(claim, any_of(*outside), timeout)) is not None:
+        if (point := counterexample(claim, any_of(*outside), timeout)) is not None:
             where = region.describe(element % region.size, point)
             raise Counterexample(f"{where} is out of range: {region.name} has shape {region.shape}", point)
 
 
-def _check_apart(claim: CopyClaim, region: CopyEnd, consequence: str, timeout: float) -> None:
+def check_apart(claim: CopyClaim, region: CopyEnd, consequence: str, timeout: float) -> None:
     """No two elements of a region in memory share an offset."""
     point = claim.sample
     symbolic_strides = unknowns(*(triple.stride for triple in region.layout.shard))

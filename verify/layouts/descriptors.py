@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
+from lanewise.specs.layouts.foreign.tma import BOX_ALIGNMENT
 from lanewise.specs.layouts.reading import Reading, by
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, MODES, Swizzle
+from lanewise.verify.errors import Unfollowable
 from lanewise.verify.proof import Proof
 
 from .reading import Described, element_of, read_one
@@ -19,7 +22,7 @@ from .reading import Described, element_of, read_one
 _ATOM = 8  # rows of 16 bytes
 _FIELD = 0x3FFF
 _REACH = (_FIELD + 1) * CHUNK_BYTES
-_TMA_ALIGNMENT = 128
+ADDRESS_BITS = (_REACH - 1).bit_length()  # that a descriptor keeps
 
 
 @in_default_mode
@@ -67,9 +70,7 @@ def _places(reading: Reading, size: int, address: int) -> np.ndarray:
     layout = reading.layout
     if layout.has_threads or layout.copies > 1 or len(reading.shape) != 2:
         raise InputError(f"the tile is a layout of memory with 2 dimensions, and {layout} is {by(reading.shape)}")
-    if not 0 <= address < _REACH or address % (
-        _TMA_ALIGNMENT if reading.on_address and layout.swizzle else CHUNK_BYTES
-    ):
+    if not 0 <= address < _REACH or address % (BOX_ALIGNMENT if reading.on_address and layout.swizzle else CHUNK_BYTES):
         raise InputError(
             f"a tile starts below {_REACH}, at a multiple of 16 bytes, or of 128 if the hardware swizzles it"
         )
@@ -81,9 +82,61 @@ def _places(reading: Reading, size: int, address: int) -> np.ndarray:
     return places
 
 
-def _fields(descriptor: int) -> str:
+def mode_of(descriptor: int) -> int:
+    return -(descriptor >> 62) % 4
+
+
+def split_start(descriptor: Any) -> tuple[Any, Any]:
+    """The address at which it starts, and the descriptor without that."""
+    field = descriptor & _FIELD
+    return field * CHUNK_BYTES, descriptor - field
+
+
+def with_start(rest: int, address: Any) -> Any:
+    return rest + (address // CHUNK_BYTES & _FIELD)
+
+
+def operand_addresses(descriptor: int, extent: int, size: int, trans: bool, sparse: bool = False) -> np.ndarray:
+    """The address of each element of an operand, by [M or N, K]."""
+    from lanewise.sim.instructions.tensor.descriptors import row_addresses
+
+    rows = row_addresses(descriptor, 4 if sparse else 2, extent // _ATOM, trans).astype(np.int64)
+    elements = rows[..., None] + np.arange(0, CHUNK_BYTES, size)  # [atom along K, atom along M or N, row, :]
+    return elements.transpose((1, 3, 0, 2) if trans else (1, 2, 0, 3)).reshape(extent, -1)
+
+
+def operand_pattern(rest: int, extent: int, size: int, trans: bool) -> tuple[np.ndarray, Swizzle]:
+    """The same for any start: each element is at swizzle(start + pattern)."""
+    if rest >> 49 & 7:
+        raise Unfollowable("the descriptor has a base offset")
+    swizzle = Swizzle.mode(mode_of(rest))
+    return swizzle(operand_addresses(rest, extent, size, trans)), swizzle
+
+
+def find_descriptor(
+    wanted: np.ndarray, size: int, trans: bool, sparse: bool = False, like: int = 0, modes: Sequence[int] = MODES
+) -> int | None:
+    """One that reads these addresses, by [M or N, K]. An offset that does not matter is that of `like`.
+
+    Each offset is the distance from the first atom to one that is a power of two away, before the swizzle.
+    """
+    for mode in modes:
+        plain = Swizzle.mode(mode)(wanted)
+        steps = [1 << bit for bit in range(2, 8)]
+        gaps = [
+            int(line[n] - line[0]) // CHUNK_BYTES for line in (plain[0], plain[:, 0]) for n in steps if n < len(line)
+        ]
+        choices = (dict.fromkeys([like >> shift & _FIELD, *gaps]) for shift in (16, 32))
+        for leading, stride in itertools.product(*choices):
+            found = with_start(-mode % 4 << 62 | (stride & _FIELD) << 32 | (leading & _FIELD) << 16, int(plain[0, 0]))
+            if (operand_addresses(found, len(wanted), size, trans, sparse) == wanted).all():
+                return int(found)
+    return None
+
+
+def describe(descriptor: int) -> str:
     start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32))
-    mode, base = -(descriptor >> 62) % 4, descriptor >> 49 & 7
+    mode, base = mode_of(descriptor), descriptor >> 49 & 7
     swizzle = f"{CHUNK_BYTES << mode}-byte swizzle" if mode else "no swizzle"
     offsets = f"start {start}, leading offset {leading}, stride offset {stride}{f', base offset {base}' * bool(base)}"
     return f"{descriptor:#018x} ({offsets}, {swizzle})"
@@ -109,18 +162,14 @@ class _Operand:
 
     def reads(self, descriptor: int) -> np.ndarray:
         """The address of each element of the operand, in the order of the tile's dimensions."""
-        from lanewise.sim.instructions.tensor.descriptors import row_addresses
-
-        rows = row_addresses(descriptor, 4 if self.sparse else 2, self.extent // _ATOM, self.trans).astype(np.int64)
-        elements = rows[..., None] + np.arange(0, CHUNK_BYTES, self.size)  # [atom along K, atom along M or N, row, :]
-        by_k = elements.transpose((1, 3, 0, 2) if self.trans else (1, 2, 0, 3)).reshape(self.extent, -1)
+        by_k = operand_addresses(descriptor, self.extent, self.size, self.trans, self.sparse)
         return by_k if self.depth else by_k.T
 
     def element_at(self, address: int) -> tuple[int, ...] | None:
         return next((tuple(found) for found in np.argwhere(self.places == address).tolist()), None)
 
     def prove(self, descriptor: int, origin: tuple[int, ...] | None) -> Proof:
-        reads, claim = self.reads(descriptor), f"the descriptor {_fields(descriptor)} reads"
+        reads, claim = self.reads(descriptor), f"the descriptor {describe(descriptor)} reads"
         origin = origin or self.element_at(reads[0, 0])
         if origin is None:
             where = f"the tile lies from {self.places.min()} to {self.places.max() + self.size - 1}"
@@ -142,28 +191,10 @@ class _Operand:
         detail += f"which is tile{list(met)}" if met else "where no element starts"
         detail += f"; {np.count_nonzero(wanted == reads)} of {reads.size} elements are right"
         values: dict[str, object] = {"element": meant, "address": int(reads[first])}
-        if (cure := self._cure(descriptor, wanted)) is not None:
+        cure = find_descriptor(wanted if self.depth else wanted.T, self.size, self.trans, self.sparse, descriptor)
+        if cure is not None:
             values["descriptor"] = cure
         detail += (
-            "\nno descriptor without a base offset reads it" if cure is None else f"\nthis one does: {_fields(cure)}"
+            "\nno descriptor without a base offset reads it" if cure is None else f"\nthis one does: {describe(cure)}"
         )
         return Proof(claim, "refuted", detail, values)
-
-    def _cure(self, descriptor: int, wanted: np.ndarray) -> int | None:
-        """Each offset is the distance from the first atom to one that is a power of two away, before the swizzle."""
-        for mode in MODES:
-            plain = Swizzle.mode(mode)(wanted)
-            steps = [1 << bit for bit in range(2, 8)]
-            gaps = [
-                int(line[n] - line[0]) // CHUNK_BYTES
-                for line in (plain[0], plain[:, 0])
-                for n in steps
-                if n < len(line)
-            ]
-            choices = (dict.fromkeys([descriptor >> shift & _FIELD, *gaps]) for shift in (16, 32))
-            for leading, stride in itertools.product(*choices):
-                fields = (int(plain[0, 0]) // CHUNK_BYTES, leading, stride)
-                cure = -mode % 4 << 62 | sum((field & _FIELD) << 16 * i for i, field in enumerate(fields))
-                if (self.reads(cure) == wanted).all():
-                    return cure
-        return None

@@ -13,8 +13,8 @@ from lanewise.specs.types import ElementType, element_type
 
 _TEXT = re.compile(r"tma\((\w+),box=[(\[]((?:\d{1,9},)*\d{1,9}),?[)\]](?:,swizzle=(\d{1,9}))?\)")
 _SPANS = (0, 32, 64, 128)
-_MAX_RANK, MAX_BOX = 5, 256
-_LINE = 128  # bytes; a box starts at a multiple of this, and the swizzle's pattern has a step for each
+MAX_RANK, MAX_BOX = 5, 256
+BOX_ALIGNMENT = 128  # bytes; a box starts at a multiple of this, and the swizzle's pattern has a step for each
 
 
 def recognises(text: str) -> bool:
@@ -25,8 +25,8 @@ def read(text: str, shape: Shape | None) -> Reading:
     if not (found := _TEXT.fullmatch("".join(text.split()))):
         raise InputError("write it like tma(f16, box=(64,64), swizzle=128)")
     box = tuple(map(int, found[2].split(",")))
-    if len(box) > _MAX_RANK or max(box) > MAX_BOX:
-        raise InputError(f"a box has at most {_MAX_RANK} extents of at most {MAX_BOX}; for several, give a shape")
+    if len(box) > MAX_RANK or max(box) > MAX_BOX:
+        raise InputError(f"a box has at most {MAX_RANK} extents of at most {MAX_BOX}; for several, give a shape")
     return boxes(element_type(found[1]), box, int(found[3] or 0), shape)
 
 
@@ -42,8 +42,8 @@ def boxes(element: ElementType, box: Shape, span: int, shape: Shape | None) -> R
     if len(shape) != len(box) or any(extent % side for extent, side in zip(shape, box, strict=True)):
         raise InputError(f"boxes of {by(box)} do not fill the shape {by(shape)}")
     spaced = (*box[:-1], max(width, span) // element.size)  # short rows are as far apart as the swizzle is wide
-    if shape != box and math.prod(spaced) * element.size % _LINE:
-        raise InputError(f"a second box would not start at a multiple of {_LINE} bytes")
+    if shape != box and math.prod(spaced) * element.size % BOX_ALIGNMENT:
+        raise InputError(f"a second box would not start at a multiple of {BOX_ALIGNMENT} bytes")
     shard, stride = [], math.prod(spaced)
     for extent, side, inner in zip(shape, box, Layout.strided(spaced).shard, strict=True):
         shard += [(extent // side, stride), (side, inner.stride)]

@@ -41,9 +41,9 @@ def mutant(rng, code):
 
 
 def simulates_rightly(copy, code):
-    arguments = (copy.destination, copy.source, copy.scope, copy.arch, copy.block, None, None, False)
+    arguments = (copy.destination, copy.source, copy.scope, copy.arch, copy.block)
     copy.target = Recorder()
-    dispatch._install(copy.target, code, dispatch._call(*arguments)[1])
+    dispatch._install(copy.target, code, dispatch.Request(*arguments).call()[1])
     launch, expected = copy.launch()
     try:
         lw.simulate(launch, copy.arch, workers=1)

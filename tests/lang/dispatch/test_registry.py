@@ -31,7 +31,10 @@ def test_variants_go_by_priority_and_then_by_name(register):
     register("a", pairs)
     register("c", pairs, 5)
     assert Copy(ROWS, TILE).run().variant == "a"
-    order = [attempt.variant for attempt in dispatch.explain(ROWS, TILE, "warp", "sm_90", (32, 1, 1)).attempts]
+    order = [
+        attempt.variant
+        for attempt in dispatch.explain(dispatch.Request(ROWS, TILE, "warp", "sm_90", (32, 1, 1))).attempts
+    ]
     assert order[:2] == ["a", "b"] and order[-4:] == ["vector", "c", "move", "scalar"]
 
 
@@ -56,7 +59,7 @@ def test_every_predicate_is_evaluated_and_a_lowering_may_still_decline(register)
     )
     register("shy", lambda call: call.decline("not today"))
     assert Copy(ROWS, TILE).run().variant == "vector"
-    picky, shy, *_ = dispatch.explain(ROWS, TILE, "warp", "sm_90", (32, 1, 1)).attempts
+    picky, shy, *_ = dispatch.explain(dispatch.Request(ROWS, TILE, "warp", "sm_90", (32, 1, 1))).attempts
     assert (picky.verdict, picky.reasons) == ("rejected", ("first: not so", "last: too small"))
     assert (shy.verdict, shy.reasons) == ("declined", ("not today",))
 
@@ -66,7 +69,7 @@ def test_one_error_lists_the_call_and_every_variant():
         Copy(shared((32, 4), "(32,4):(2,1)", "f32"), ROWS).dispatch()
     message = str(caught.value)
     assert "copy to tile (shared f32[32, 4]" in message and "at warp scope for sm_90" in message
-    for part in ("warp_stmatrix (priority 25): rejected", "16-bit elements", "scalar (priority 0): refuted", "overlap"):
+    for part in ("warp_stmatrix (priority 25): rejected", "b16 elements", "scalar (priority 0): refuted", "overlap"):
         assert part in message
 
 
