@@ -11,6 +11,7 @@ MAX_PARAMETER_BYTES = 32764  # CUDA's own limit
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_CLUSTER_CTAS = 16
+PORTABLE_CLUSTER_CTAS = 8  # a kernel must ask for more
 MAX_SHARED_BYTES = max(arch.shared_bytes for arch in ARCHITECTURES.values())
 MAX_SCRATCH_BYTES = 4 << 30
 MAX_UNPACKED_BYTES = 4 << 30  # of one launch file

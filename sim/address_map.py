@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from lanewise.ptx.calls import in_reach
 from lanewise.ptx.ir import Function, Module, Variable
 from lanewise.ptx.kernel import Kernel
-from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, function_address
+from lanewise.ptx.launches.addresses import FUNCTION_WINDOW, WINDOW_BITS as WINDOW_BITS, ZONED_WINDOWS, function_address
 from lanewise.ptx.launches.memory_image import Allocation
 from lanewise.ptx.variables import lasting_variables, owned_variables, qualified
 from lanewise.specs.architectures import Architecture
@@ -36,7 +36,9 @@ def generic_start(space: str, arch: Architecture) -> int:
 
 def global_start(index: int) -> int:
     """Where a global allocation starts: half way through its window, so that a negative index stays there too."""
-    return (FIRST_GLOBAL_WINDOW + index << WINDOW_BITS) + (1 << WINDOW_BITS - 1)
+    window = FIRST_GLOBAL_WINDOW + index
+    window += len(ZONED_WINDOWS) * (window >= ZONED_WINDOWS.start)
+    return (window << WINDOW_BITS) + (1 << WINDOW_BITS - 1)
 
 
 def align_up(value: int, alignment: int) -> int:

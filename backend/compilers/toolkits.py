@@ -9,6 +9,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+STAND_INS = "LANEWISE_CUDA"  # names the folder of the libraries that take CUDA's place under `lanewise exec`
+
+
+def real_environment() -> dict[str, str]:
+    """This process's, without those stand-ins."""
+    environment = dict(os.environ)
+    if folder := environment.pop(STAND_INS, None):
+        for name in environment.keys() & {"LD_PRELOAD", "LD_LIBRARY_PATH"}:
+            entries = environment[name].split(os.pathsep)
+            environment[name] = os.pathsep.join(entry for entry in entries if not entry.startswith(folder))
+    return environment
+
 
 def _wheels() -> Iterator[tuple[Path, int]]:
     """With their major release. From CUDA 13 on, it names the folder; before, each part has its own."""
@@ -35,13 +47,24 @@ def programs(name: str) -> Iterator[str]:
 def include_folders(major: int) -> list[Path]:
     """Those of one major release, as its compiler may not understand the headers of another."""
     homes = [wheel for wheel, release in _wheels() if release == major]
-    homes += [home for home in _toolkits() if _major_of(home) == major]
+    homes += [home for home in _toolkits() if _version_in(home / "include") // 1000 == major]
     return [folder for home in homes for folder in (home / "include", home / "include/cccl") if folder.is_dir()]
 
 
-def _major_of(toolkit: Path) -> int | None:
+def runtime_headers(major: int) -> list[Path]:
+    """The folder of the newest headers of that release's driver and runtime, and one with their crt/; or none."""
+    homes = [Path(program).parent.parent for program in programs("nvcc")]
+    beside = [folder for home in homes for folder in (home / "include", *home.glob("targets/*/include"))]
+    folders = include_folders(major) + [folder for folder in beside if _version_in(folder) // 1000 == major]
+    folders.sort(key=_version_in, reverse=True)
+    needed = ("cuda_runtime_api.h", "crt/host_defines.h")
+    found = [folder for name in needed for folder in [f for f in folders if (f / name).is_file()][:1]]
+    return found if len(found) == len(needed) else []
+
+
+def _version_in(include: Path) -> int:
     try:
-        found = re.search(rb"#define CUDA_VERSION (\d+)", (toolkit / "include/cuda.h").read_bytes())
+        found = re.search(rb"#define CUDA_VERSION (\d+)", (include / "cuda.h").read_bytes())
     except OSError:
-        return None
-    return int(found[1]) // 1000 if found else None
+        return 0
+    return int(found[1]) if found else 0

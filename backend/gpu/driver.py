@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lanewise.backend.errors import CardError, GpuError, NoGpuError
+from lanewise.ptx.limits import PORTABLE_CLUSTER_CTAS
 
 _EXCLUSIVE_PROCESS = 3  # a CUcomputemode
 # The errors for which no kernel is to blame.
@@ -17,7 +18,6 @@ _SETUP_ERRORS = re.compile(
     r"CUDA_ERROR_(OUT_OF_MEMORY|INVALID_IMAGE|NO_BINARY_FOR_GPU|DEVICE_|ECC_|NVLINK_|SYSTEM_|MPS_|OPERATING_SYSTEM"
     r"|NOT_PERMITTED|NOT_INITIALIZED|DEINITIALIZED|CALL_REQUIRES_NEWER_DRIVER|UNSUPPORTED_PTX_VERSION)"
 )
-_PORTABLE_CLUSTER = 8
 _TENSOR_MAP_BYTES = 128
 
 
@@ -160,7 +160,7 @@ class Driver:
         if job.shared_bytes:
             key = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call("cuFuncSetAttribute", function, key, job.shared_bytes)
-        if job.cluster and math.prod(job.cluster) > _PORTABLE_CLUSTER:
+        if job.cluster and math.prod(job.cluster) > PORTABLE_CLUSTER_CTAS:
             self._call(
                 "cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
             )

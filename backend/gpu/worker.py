@@ -9,6 +9,7 @@ import sys
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from lanewise.backend.compilers.toolkits import real_environment
 from lanewise.backend.errors import CardError, GpuError
 from lanewise.sim.workers.pool import serve_parent
 
@@ -25,7 +26,7 @@ class Worker:
         self._connection, theirs = Pipe()
         # Not multiprocessing: it would fork the caller's CUDA state, or run the caller's script again.
         command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._owner)]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = {**real_environment(), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]

@@ -1,19 +1,23 @@
-"""Runs a command so that each Python process in it has a simulated card, and listens to what they say."""
+"""Runs a command so that each process in it has a simulated card, and listens to what they say."""
 
 from __future__ import annotations
 
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from lanewise.backend.compilers.toolkits import real_environment
 from lanewise.specs.architectures import simulated_architecture
-from lanewise.specs.errors import InputError
+from lanewise.specs.errors import InputError, SetupError
 
+from .cuda import command as cuda
+from .cuda.native.libraries import stand_ins
 from .events import LaunchEvent
 from .settings import Settings
 from .summary import Summary
@@ -45,13 +49,13 @@ def checked_settings(arch: str | None, check: bool, diff: bool, save: str | os.P
 
 def run_command(command: Sequence[str], summary: Summary) -> int:
     """Its exit code, as a shell gives it."""
-    with tempfile.NamedTemporaryFile(prefix="lanewise-") as journal:
+    with tempfile.TemporaryDirectory(prefix="lanewise-") as scratch, Path(scratch, "journal").open("x+b") as journal:
         path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-        environment = {
-            **os.environ,
-            "PYTHONPATH": path,
-            **replace(summary.settings, journal=journal.name).as_environment(),
-        }
+        for_cuda, lack = _cuda_environment(command, Path(scratch))
+        settings = replace(summary.settings, journal=journal.name)
+        environment = {**real_environment(), "PYTHONPATH": path, **for_cuda, **settings.as_environment()}
+        if cuda.is_source(command):
+            command = cuda.built(command, settings.arch, Path(scratch), environment)
         try:
             process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
@@ -64,10 +68,25 @@ def run_command(command: Sequence[str], summary: Summary) -> int:
                 *lines, unfinished = (unfinished + journal.read()).split(b"\n")
                 for line in lines:
                     summary.add(LaunchEvent.from_line(line))
+    if lack and not summary.counts:
+        print(f"lanewise: only Triton and torch had a simulated card. {lack}", file=sys.stderr)
     if (summary.settings.check or summary.settings.diff) and not (process.returncode or summary.counts):
         # As when a runner drops the environment, and the tests skip themselves for want of a card.
         summary.add(LaunchEvent("incomplete", message="the command launched no kernel on the simulated card"))
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _cuda_environment(command: Sequence[str], scratch: Path) -> tuple[dict[str, str], SetupError | None]:
+    """Or why there can be none, which a command that uses only Triton does not mind."""
+    is_needed = cuda.needs_stand_ins(command)
+    try:
+        folder = stand_ins(scratch)
+    except SetupError as error:
+        if is_needed:
+            raise
+        return {}, error
+    cuda.require_runtime(command, folder)
+    return cuda.environment_for(folder), None
 
 
 @contextmanager

@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
+import subprocess
 import sys
 import sysconfig
+import textwrap
 from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Literal
 
-What = Literal["launched", "checked", "compared", "saved", "finding", "difference", "incomplete"]
+What = Literal["launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete"]
 
 _LIBRARIES = ("lanewise", "triton", "torch")
+_LONGEST_NAME = 200
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class LaunchEvent:
         if not self.kernel:
             return f"{self.what}: {self.message}"
         launch = f"launch {self.number}," if self.number else "an autotuner's trial"
-        kernel = ", with ".join(filter(None, (self.kernel, self.constants)))
+        kernel = ", with ".join(filter(None, (demangled(self.kernel), self.constants)))
         lines = [f"{self.kind or self.what}: {self.message}", f"  in {launch} of {kernel}"]
         lines += ["  launched at {}:{}".format(*self.host)] if self.host else []
         lines += [f"  by the test {self.test}"] if self.test else []
@@ -47,6 +51,14 @@ class LaunchEvent:
         fields = json.loads(line)
         fields["places"] = tuple(map(tuple, fields.get("places", ())))
         return LaunchEvent(**fields | {"host": fields.get("host") and tuple(fields["host"])})
+
+
+def demangled(kernel: str) -> str:
+    """As C++ wrote it, where c++filt is installed, as it is beside any compiler."""
+    if not (kernel.startswith("_Z") and shutil.which("c++filt")):
+        return kernel
+    name = subprocess.run(["c++filt", "-p", kernel], capture_output=True, text=True).stdout.strip() or kernel
+    return textwrap.shorten(name, _LONGEST_NAME, placeholder="...")
 
 
 def current_test() -> str | None:

@@ -18,7 +18,7 @@ def as_json(summary: Summary, command_exit_code: int) -> dict[str, Any]:
     return {
         "arch": summary.settings.arch,
         "command_exit_code": command_exit_code,
-        **{what: summary.counts[what] for what in ("launched", "checked", "compared", "saved")},
+        **{what: summary.counts[what] for what in ("launched", "repeated", "checked", "compared", "saved")},
         "findings": listed("finding"),
         "differences": listed("difference"),
         "incomplete": listed("incomplete"),

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from lanewise.specs.errors import InputError
 
-from .settings import Settings
+from .settings import VARIABLE, Settings
 
 if TYPE_CHECKING:
     from .session import Session
@@ -85,6 +85,13 @@ def _installed() -> Installation | None:
 def install_inherited() -> None:
     if (settings := Settings.inherited()) and not _installed():
         Installation(settings)
+
+
+def inherited_installation() -> Installation:
+    install_inherited()
+    if not (installation := _installed()):
+        raise InputError(f"the variable {VARIABLE} has been dropped from the environment")
+    return installation
 
 
 def emulate(

@@ -5,8 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import sys
 import threading
-from collections.abc import Hashable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,14 +19,18 @@ import numpy as np
 from lanewise.backend.compare import compare
 from lanewise.backend.diff.run import diff
 from lanewise.backend.gpu.run import run_on_gpu
+from lanewise.ptx.launches.addresses import likely_pointers, window_address, window_of
 from lanewise.ptx.launches.arrays import address, root_address
 from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.relocation import raw_words
 from lanewise.ptx.launches.tensor_map import TensorMap
 from lanewise.ptx.launches.values import Argument, Struct
 from lanewise.sim.check.checker import check
 from lanewise.sim.check.report import Finding, Report
 from lanewise.sim.device.calls import DeviceCall
 from lanewise.sim.device.device import Device
+from lanewise.sim.device.order import HostOrder, Moment
+from lanewise.sim.device.repeats import Repeats
 from lanewise.sim.engine.faults import FailedAssertion, Fault
 from lanewise.sim.engine.grid import Grid
 from lanewise.sim.plan import MAX_INSTRUCTIONS
@@ -33,12 +39,13 @@ from lanewise.specs.errors import LanewiseError, RunError, SetupError, Unsupport
 
 from .copies import Copies
 from .events import LaunchEvent, What, current_test, host_line
+from .replayed_heap import with_replayed_heap, without_table
 from .summary import Summary
 
 if TYPE_CHECKING:
     from .hooks import Installation
 
-_LAUNCHED = LaunchEvent("launched")
+_LAUNCHED, _REPEATED = LaunchEvent("launched"), LaunchEvent("repeated")
 
 
 class _Thread(threading.local):
@@ -52,6 +59,7 @@ class Session:
         self._thread = _Thread()
         self._count = 0
         self.copies = Copies()
+        self.order, self._repeats = HostOrder(), Repeats(self.device.heap)
         self.start_afresh()
 
     def start_afresh(self) -> Summary:
@@ -79,39 +87,67 @@ class Session:
         try:
             yield
         except (UnsupportedError, SetupError, MemoryError) as error:
-            if self.installation.settings.check or self.installation.settings.diff:
-                about = _about(kernel, constants, 0 if self._thread.tuning else self._count + 1)
-                self._say("incomplete", f"the launch was not simulated: {error}", about)
+            about = _about(kernel, constants, 0 if self._thread.tuning else self._count + 1)
+            self.leave_out(f"the launch was not simulated: {error}", about)
             raise
 
+    def leave_out(self, why: str, about: LaunchEvent = _LAUNCHED) -> bool:
+        """Part of the program did not run. Says so only if that leaves a check or a comparison incomplete."""
+        if matters := self.installation.settings.check or self.installation.settings.diff:
+            self._say("incomplete", why, about)
+        return matters
+
     def launch(self, call: DeviceCall, constants: str = "") -> None:
+        if error := self._run(call, constants, sys.stdout.write):
+            raise _as_cuda_says(error, call.given.kernel.name) from None
+
+    def submit(
+        self, key: Hashable, call: Callable[[], DeviceCall], moment: Moment, write: Callable[[str], object]
+    ) -> RunError | None:
+        """A launch in a stream. `key` is equal for those of one kernel, sizes and parameters."""
+        if not (known := self._repeats.find(key)):
+            return self._run(call(), "", write, key)
+        self._repeats.apply(key, known)
+        self._count += 1
+        self._tell(_REPEATED)
+        write(known.printed)
+        return None
+
+    def _run(
+        self, call: DeviceCall, constants: str, write: Callable[[str], object], key: Hashable = None
+    ) -> RunError | None:
         settings, is_trial = self.installation.settings, self._thread.tuning
         name = call.given.kernel.name
         with self.device.lock:
             shape = _shape(call) if settings.check or settings.save else None
             if is_trial and (not settings.check or (call.given.kernel, shape) in self._seen):
-                return
+                return None
+            started = time.perf_counter()
             machine, error = run_staged(call.plan(settings.max_instructions or MAX_INSTRUCTIONS))
+            seconds = time.perf_counter() - started
             self._count += not is_trial
             outcome = _outcome(call, machine.grid, error) if shape else None
             is_new = shape is not None and outcome not in self._seen.get((call.given.kernel, shape), ())
             compares = settings.diff and not (is_trial or error)  # a faulty kernel could hang the card
-            value = call.value(machine.grid, around_views=True) if compares else None
+            value = with_replayed_heap(call.value(machine.grid, around_views=True), machine.grid) if compares else None
             about = _about(name, constants, 0 if is_trial else self._count) if is_new or compares else _LAUNCHED
             identity = shape, outcome
             if is_new:
                 about = self._examine(call, machine.grid, about, identity)
                 self._seen.setdefault((call.given.kernel, shape), set()).add(outcome)
             if is_trial:
-                return
+                return None
             self._tell(_LAUNCHED)
-            print(end="".join(machine.printed))
+            write("".join(machine.printed))
             if error:
-                raise _as_cuda_says(error, name) from None
+                return error
+            if key:
+                self._repeats.keep(key, machine, seconds, None)
             before = value.copy() if value else None
             machine.grid.commit()
             if before and value:
                 self._compare(before, value, Run.of(machine), about, identity)
+            return None
 
     def _examine(self, call: DeviceCall, run: Grid, about: LaunchEvent, identity: object) -> LaunchEvent:
         settings = self.installation.settings
@@ -163,7 +199,7 @@ class Session:
             self._say("incomplete", f"the launch was not compared: {error}", about)
             return
         self._tell(LaunchEvent("compared"))
-        if difference := compare(simulated.buffers, on_card.buffers, "GPU"):
+        if difference := compare(without_table(simulated), without_table(on_card), "GPU"):
             if self.installation.settings.save and not about.saved:
                 about = self._save(before, about, identity)
             story = self._explained(before, difference.details())
@@ -221,7 +257,10 @@ def _outline(argument: Argument) -> Hashable:
     if isinstance(argument, TensorMap):
         return argument.shape, argument.strides, argument.box, _outline(argument.array)
     if isinstance(argument, Struct):
-        return tuple(map(_outline, argument.pointers.values()))
+        words = raw_words(argument).copy()
+        pointers = likely_pointers(words)
+        words[pointers] -= np.array([window_address(window_of(word)) for word in words[pointers].tolist()], np.int64)
+        return *map(_outline, argument.pointers.values()), words.tobytes(), argument.data[words.nbytes :]
     return int(argument) if isinstance(argument, np.integer) else None
 
 

@@ -59,7 +59,10 @@ class Summary:
 
     def __repr__(self) -> str:
         counts, settings = self.counts, self.settings
-        parts = [f"{_counted(counts['launched'], 'launch', 'launches')} on a simulated {settings.arch}"]
+        launches = _counted(counts["launched"] + counts["repeated"], "launch", "launches")
+        parts = [f"{launches} on a simulated {settings.arch}"]
+        if counts["repeated"]:
+            parts.append(f"{counts['repeated']:,} known from an earlier one")
         if settings.check or counts["checked"]:
             accepted = sum(entry.is_accepted for entry in self.entries.values())
             found = _counted(len(self.findings), "finding", "findings") + f" and {accepted} accepted" * bool(accepted)

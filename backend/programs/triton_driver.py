@@ -18,7 +18,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 from triton.runtime import _allocation
 
-from lanewise.ptx.launches.addresses import WINDOW_BITS
+from lanewise.ptx.launches.addresses import window_of
 from lanewise.specs.architectures import MAX_CTA_THREADS, REGISTERS_PER_MULTIPROCESSOR, WARP_SIZE, architecture
 from lanewise.specs.errors import InputError, UnsupportedError
 
@@ -223,6 +223,6 @@ class _Launcher:
                 return array_on_device(device, tensor)
         elif not (pointer := value.data_ptr() if hasattr(value, "data_ptr") else value):
             return None
-        elif isinstance(value, int) or device.heap.at(pointer >> WINDOW_BITS):
+        elif isinstance(value, int) or device.heap.at(window_of(pointer)):
             return pointer_argument(device, pointer)
         raise InputError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")

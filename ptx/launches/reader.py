@@ -21,7 +21,7 @@ from lanewise.specs.errors import InputError, InputTypeError, LanewiseError, Uns
 from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import named_dtype
 
-from .addresses import END_WINDOW, FIRST_WINDOW, WINDOW_BITS, window_address
+from .addresses import is_lasting, window_address, window_of
 from .arrays import raw_bytes
 from .launch import Launch
 from .memory_image import allocations
@@ -248,10 +248,8 @@ def _check_addresses(launch: Launch) -> None:
     windows = set()
     for allocation in allocations(launch) if launch.addresses else ():
         if allocation.address is not None:
-            window = allocation.address >> WINDOW_BITS
-            fits = (
-                FIRST_WINDOW <= window < END_WINDOW and allocation.address == window_address(window) + allocation.skew
-            )
+            window = window_of(allocation.address)
+            fits = is_lasting(window) and allocation.address == window_address(window) + allocation.skew
             if not fits or window in windows:
                 raise InputError(f"{allocation.name} is at {allocation.address:#x}, where no device would have put it")
             windows.add(window)

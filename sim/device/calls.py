@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lanewise.ptx import flow
-from lanewise.ptx.launches.addresses import POINTER_BYTES, WINDOW_BITS, likely_pointers, words_of
+from lanewise.ptx.launches.addresses import POINTER_BYTES, likely_pointers, window_of, words_of
 from lanewise.ptx.launches.arrays import address, root_address
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.relocation import raw_words
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 def pointer_argument(device: Device, pointer: int) -> np.ndarray | Struct:
     """One that points into an allocation is given its memory, so that it has a name. It may go anywhere in there."""
-    if (block := device.heap.at(pointer >> WINDOW_BITS)) and 0 <= pointer - block.address < block.array().nbytes:
+    if (block := device.heap.at(window_of(pointer))) and 0 <= pointer - block.address < block.array().nbytes:
         offset = pointer - block.address
         return Struct(bytes(POINTER_BYTES), {0: block.bytes()[offset:]}) if offset else block.array()
     return _as_bytes(pointer % 2**64)
@@ -118,7 +118,7 @@ class DeviceCall:
         return launch
 
     def _is_pristine(self, block: HeapBlock, run: Grid) -> bool:
-        region = run.globals.get(block.address >> WINDOW_BITS)
+        region = run.globals.get(block.window)
         is_written = region is not None and region.is_written
         return not is_written and np.array_equal(block.bytes(), self.module.initial[block.name])
 
@@ -131,9 +131,8 @@ class DeviceCall:
 
     def _pointed_to(self, words: np.ndarray) -> Iterator[HeapBlock]:
         for pointer in np.unique(words[likely_pointers(words)]).tolist():
-            if (
-                block := self.device.heap.at(pointer >> WINDOW_BITS)
-            ) and pointer - block.address <= block.array().nbytes:
+            block = self.device.heap.at(window_of(pointer))
+            if block and 0 <= pointer - block.address <= block.array().nbytes:
                 yield block
 
     def _raw(self, argument: Argument) -> Argument:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,10 +26,9 @@ class Device:
         self.arch = simulated_architecture(arch).name
         self.heap = Heap()
         self.lock = threading.RLock()  # launches take turns, as on one stream
-        self._owned: dict[int, HeapBlock] = {}  # by the host's address
 
     def __repr__(self) -> str:
-        return f"<Device {self.arch} with {len(self._owned)} arrays>"
+        return f"<Device {self.arch} with {len(self.heap.owned)} arrays>"
 
     def array(self, values: Any) -> np.ndarray:
         """A copy of an array, in a new allocation."""
@@ -38,18 +36,8 @@ class Device:
         host = np.empty(max(given.nbytes, 1), np.uint8)
         array = np.ndarray(given.shape, given.dtype, host)
         array[...] = given
-        self.adopt(address(host), array.view)
+        self.heap.add(address(host), array.view)
         return array.view()  # so that reshaping it in place changes nothing here
-
-    def adopt(self, host_address: int, array: Callable[[], np.ndarray]) -> HeapBlock:
-        """Gives an address to memory that somebody else owns, until it is released."""
-        block = self._owned[host_address] = self.heap.add(array)
-        return block
-
-    def release(self, host_address: int, block: HeapBlock) -> None:
-        self.heap.remove(block)
-        if self._owned.get(host_address) is block:
-            del self._owned[host_address]
 
     def address(self, array: np.ndarray) -> int:
         """The pointer to the first element of one of its arrays, or of a view of one."""
@@ -62,7 +50,7 @@ class Device:
             raise InputError(f"{block.name} is a variable of a module, and cannot be freed")
         if self.address(array) != block.address:
             raise InputError("the array starts inside its allocation; free the one that device.array() returned")
-        self.release(root_address(array), block)
+        self.heap.remove(block)
 
     def tensor_map(self, tensor_map: TensorMap) -> np.ndarray:
         """The descriptor's 128 bytes, in a new allocation, for a kernel that takes it by pointer."""
@@ -81,7 +69,7 @@ class Device:
     def block_of(self, array: np.ndarray) -> HeapBlock:
         if not isinstance(array, np.ndarray):
             raise InputTypeError(f"an array of the device is needed, not a {type(array).__name__}")
-        if (block := self._owned.get(root_address(array))) is None:
+        if (block := self.heap.owned.get(root_address(array))) is None:
             raise InputError(
                 "the array is not in this device's memory, or has been freed; device.array() copies it there"
             )

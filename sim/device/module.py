@@ -22,6 +22,7 @@ from lanewise.sim.simulate import Run, finish, run_staged
 from lanewise.specs.errors import InputError
 
 from .calls import DeviceCall, pointer_argument
+from .host_memory import allocate_on_host
 
 if TYPE_CHECKING:
     from .device import Device
@@ -29,13 +30,13 @@ if TYPE_CHECKING:
 
 class LoadedModule:
     def __init__(self, device: Device, ptx: str, source: str | None = None, module: ir.Module | None = None) -> None:
-        self.device, self._ptx, self._source = device, normalised(ptx), source
-        self._module = module or parse(ptx)
+        self.device, self.ptx, self._source = device, normalised(ptx), source
+        self.module = module or parse(ptx)
         self._kernels: dict[str | None, Kernel] = {}
-        self._declared = lasting_variables(self._module)
-        self.bank = constant_bank(self._module)
+        self._declared = lasting_variables(self.module)
+        self.bank = constant_bank(self.module)
         self._unset = {name for name in self.bank if not self._declared[name].initialiser}  # until it is handed out
-        self.variables = {name: device.array(_zeros(variable)) for name, variable in self._declared.items()}
+        self.variables = {name: self._allocate(variable) for name, variable in self._declared.items()}
         self.initial = {name: initial_bytes(variable, self._locate) for name, variable in self._declared.items()}
         for name, array in self.variables.items():
             block = device.block_of(array)
@@ -43,7 +44,7 @@ class LoadedModule:
             block.bytes()[:] = self.initial[name]
 
     def __repr__(self) -> str:
-        entries = [function.name for function in self._module.functions if function.is_entry]
+        entries = [function.name for function in self.module.functions if function.is_entry]
         return f"<Module with the kernels {entries} and the variables {list(self.variables)}>"
 
     def variable(self, name: str) -> np.ndarray:
@@ -56,7 +57,7 @@ class LoadedModule:
 
     def address(self, function: str) -> int:
         """The pointer to a device function. As on a card, only one whose address the module takes has any."""
-        if function not in (taken := address_taken(self._module)):
+        if function not in (taken := address_taken(self.module)):
             raise InputError(
                 f"the module takes the address of {', '.join(taken) or 'no function'}, not of {function!r}"
             )
@@ -102,7 +103,7 @@ class LoadedModule:
 
     def kernel(self, entry: str | None) -> Kernel:
         if not isinstance(entry, str | None) or entry not in self._kernels:
-            self._kernels[entry] = Kernel(self._module, find_entry(self._module, entry), self._ptx, self._source)
+            self._kernels[entry] = Kernel(self.module, find_entry(self.module, entry), self.ptx, self._source)
         return self._kernels[entry]
 
     def _call(
@@ -122,13 +123,15 @@ class LoadedModule:
         is_pointer = fits and likely_pointers(np.array([int(value) % 2**64], np.uint64).view(np.int64)).size
         return pointer_argument(self.device, int(value)) if is_pointer else value
 
+    def _allocate(self, variable: ir.Variable) -> np.ndarray:
+        dtype = variable.type.dtype or variable.type.raw
+        if any(".managed" in attribute for attribute in variable.attributes):
+            return allocate_on_host(self.device.heap, variable.size).bytes().view(dtype).reshape(variable.shape)
+        return self.device.array(np.zeros(variable.shape, dtype))
+
     def _locate(self, name: str) -> tuple[str | None, int] | None:
         if name in self.bank:
             return "const", self.bank[name]
         if name in self.variables:
             return "global", self.device.address(self.variables[name])
-        return (None, function_address(name)) if any(f.name == name for f in self._module.functions) else None
-
-
-def _zeros(variable: ir.Variable) -> np.ndarray:
-    return np.zeros(variable.shape, variable.type.dtype or variable.type.raw)
+        return (None, function_address(name)) if any(f.name == name for f in self.module.functions) else None

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .faults import FailedAssertion
+from lanewise.ptx.launches.addresses import window_of
+
+from .faults import FailedAssertion, Kind
 from .memory import ABSENT
 from .spaces import Pointer
 
@@ -108,4 +110,29 @@ def assertfail(lanes: Lanes, message: int, file: int, line: int, function: int, 
     raise FailedAssertion(f"{path}:{thread.read(line, 'I', 'local')}: assertion `{claim}` failed{lanes.whereabouts()}")
 
 
-LIBRARY: dict[str, Callable[..., None]] = {"vprintf": vprintf, "__assertfail": assertfail}
+def malloc(lanes: Lanes, result: int, size: int) -> None:
+    for thread in _threads(lanes):
+        one = thread.lanes
+        caller = one.thread((0, 0, int(one.active.argmax())))
+        pointer = one.machine.grid.kernel_heap.allocate(thread.read(size, "Q", "local"), caller)
+        one.store(_uniform(result, "local"), [np.full((1, 1, 1), pointer, np.uint64)])
+    lanes.machine.changed()
+
+
+def free(lanes: Lanes, argument: int) -> None:
+    grid = lanes.machine.grid
+    for thread in _threads(lanes):
+        if pointer := thread.read(argument, "Q", "local"):
+            region = grid.allocation(window := window_of(pointer))
+            why = "has been freed already" if grid.was_freed(window) else "malloc did not return"
+            is_valid = region is not None and region.start == pointer and grid.kernel_heap.free(region)
+            thread.lanes.fault(Kind.INVALID_OPERAND, not is_valid, f"frees {pointer:#x}, which {why}")
+    lanes.machine.changed()
+
+
+LIBRARY: dict[str, Callable[..., None]] = {
+    "vprintf": vprintf,
+    "__assertfail": assertfail,
+    "malloc": malloc,
+    "free": free,
+}

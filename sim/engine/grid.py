@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
+from lanewise.ptx.launches.addresses import window_of, windows_of
 from lanewise.ptx.launches.arrays import raw_bytes
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.memory_image import allocations, pack_parameters
-from lanewise.sim.address_map import WINDOW_BITS, WINDOWS, global_start, plain_name
+from lanewise.sim.address_map import WINDOWS, global_start, plain_name
 from lanewise.sim.initialisers import initial_bytes
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
@@ -17,6 +18,7 @@ from lanewise.specs.errors import InputError
 from . import tensor_maps
 from .binding import Executable
 from .heap import Heap
+from .kernel_heap import KernelHeap
 from .memory import Region
 from .staging import StagedRegion, commit_all
 
@@ -54,6 +56,7 @@ class Grid:
             self._check_resident()
 
         self.globals: dict[int, StagedRegion] = {}  # by window
+        self.kernel_heap = KernelHeap(heap, self._add)
         self.allocations = allocations(launch)
         starts = addresses.place(self.allocations)
         self.staged = [
@@ -74,7 +77,7 @@ class Grid:
             raise InputError(f"a cooperative launch has {ctas} CTAs, and {arch} holds only {most} of these at once")
 
     def _add(self, name: str, data: np.ndarray, start: int, writable: bool = True) -> StagedRegion:
-        region = self.globals[start >> WINDOW_BITS] = StagedRegion(name, data, start, writable, self._marks_reads)
+        region = self.globals[window_of(start)] = StagedRegion(name, data, start, writable, self._marks_reads)
         return region
 
     def _place_variables(self, starts: list[int]) -> None:
@@ -123,19 +126,28 @@ class Grid:
 
     def allocation(self, window: int) -> StagedRegion | None:
         """A device's allocations join the run as it comes to them."""
+        if window in self.kernel_heap.freed:
+            return None
         if window not in self.globals and self.heap and (found := self.heap.at(window)):
             self._add(found.name, found.bytes(), found.address)
         return self.globals.get(window)
 
+    def was_freed(self, window: int) -> bool:
+        return window in self.kernel_heap.freed or bool(self.heap and self.heap.was_freed(window))
+
     def holds(self, addresses: np.ndarray) -> np.ndarray:
         """Whether each global address lies in an allocation."""
         found = np.zeros(addresses.shape, bool)
-        for region in filter(None, map(self.allocation, np.unique(addresses >> WINDOW_BITS).tolist())):
+        for region in filter(None, map(self.allocation, np.unique(windows_of(addresses)).tolist())):
             found |= (addresses >= region.start) & (addresses < region.start + region.size)
         return found
 
     def commit(self) -> None:
         commit_all(self.globals.values())
+        self.kernel_heap.commit()
+        for window, region in self.globals.items() if self.heap else ():
+            if region.is_written and self.heap and (block := self.heap.at(window)):
+                block.changed()
 
 
 def coordinates(numbers: np.ndarray, extents: tuple[int, ...]) -> list[np.ndarray]:

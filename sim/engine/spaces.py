@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, generic_start, plain_name
+from lanewise.ptx.launches.addresses import window_of, windows_of
+from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, generic_start, plain_name
 from lanewise.sim.program.subwords import WORD
 
 from .faults import Kind
@@ -55,7 +56,7 @@ def resolve(
     batch, base = lanes.batch, address.base
     name, keep, origin = space and space.partition("::")[0], -1, 0
     if name in (None, "global"):
-        window = (base.item(0) + address.offset) >> WINDOW_BITS
+        window = window_of(base.item(0) + address.offset)
         name = name or _SPACE_OF_WINDOW.get(window, "global")
         origin = 0 if name == "global" else generic_start(name, lanes.machine.program.arch)
     else:
@@ -111,7 +112,7 @@ def resolve_plainly(
     shape = (*lanes.shape[:2], generic.shape[2] if per_warp else lanes.shape[2])
     generic = np.broadcast_to(generic, shape)
     active = np.broadcast_to(True if active is None and per_warp else lanes.active if active is None else active, shape)
-    windows = generic >> WINDOW_BITS
+    windows = windows_of(generic)
 
     def refuse(kind: Kind, wrong: np.ndarray, region: Region | None, offsets: np.ndarray, why: str) -> None:
         if not wrong.any():
@@ -131,8 +132,7 @@ def resolve_plainly(
         here = active & (windows == window)
         region = None if space == "global" and window in _SPACE_OF_WINDOW else batch.region(window)
         if region is None:
-            heap = lanes.machine.grid.heap
-            why = "which has been freed" if heap and heap.was_freed(window) else "which is in no allocation"
+            why = "which has been freed" if lanes.machine.grid.was_freed(window) else "which is in no allocation"
             refuse(Kind.OUT_OF_BOUNDS, here, None, generic, why)
             continue
         offsets = generic - (0 if region.space == "global" else generic_start(region.space, arch)) - region.start

@@ -27,6 +27,7 @@ class StagedRegion(Region):
     def __init__(self, name: str, data: Array, start: int, writable: bool, marks_reads: bool = False) -> None:
         super().__init__(name, "global", data, start)
         self.original, self.writable, self.is_staged = data, writable, False
+        self.is_read = False  # other than by an atomic
         self._source = self.bytes
         self._pages = np.zeros(self.size // PAGE + 1, np.uint8) if marks_reads else _NO_BYTES
         self._read = self._blank_marks() if marks_reads else _NO_MARKS
@@ -47,6 +48,8 @@ class StagedRegion(Region):
     def touch(self, offsets: Array, size: int, writes: bool) -> None:
         if writes:
             self.stage()
+        else:
+            self.is_read = True
         if self._pages.size:
             copy, marks = self._data if self.is_staged else _NO_BYTES, self._written if writes else self._read
             _touch(self._source, copy, self._pages, marks, offsets.reshape(-1), size)
@@ -89,6 +92,20 @@ def commit_all(regions: Iterable[StagedRegion]) -> None:
         with uninterrupted():
             for region in written:
                 region.commit()
+
+
+@compiled(_nrt=False)
+def write_runs(memory: Array, runs: Array, data: Array) -> bool:
+    """Makes a region's `changes` in place. Says whether any byte changed."""
+    place, differing = 0, 0
+    for run in range(len(runs)):
+        target = memory[runs[run, 0] : runs[run, 1]]
+        source = data[place : place + target.size]
+        for i in range(target.size):
+            differing |= target[i] ^ source[i]
+            target[i] = source[i]
+        place += target.size
+    return differing != 0
 
 
 @compiled(forceinline=True, _nrt=False)

@@ -3,7 +3,8 @@
 from lanewise.ptx.ir import Function
 from lanewise.specs.errors import UnsupportedError
 
-DRIVER_FUNCTIONS = ("vprintf", "__assertfail")  # those that engine/device_calls.py supplies
+HEAP_FUNCTIONS = ("malloc", "free")
+DRIVER_FUNCTIONS = ("vprintf", "__assertfail", *HEAP_FUNCTIONS)  # those that engine/device_calls.py supplies
 CONVERTING = "ptxas::cvt"  # no modifier of the ISA's: sim/ptxas/narrow_stores.py adds it
 
 REFUSED: dict[str, list[str]] = {

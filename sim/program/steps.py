@@ -12,6 +12,7 @@ from lanewise.ptx.launches.addresses import function_address
 from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.refused import HEAP_FUNCTIONS
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import UnsupportedError
 
@@ -139,7 +140,8 @@ class Program:
     @cached_property
     def communicates(self) -> bool:
         """Whether CTAs can signal one another, so that their order matters."""
-        return any(
+        supplied = (routine.function.name for routine in self.routines if routine.function.body is None)
+        return any(name in HEAP_FUNCTIONS for name in supplied) or any(
             access.may_be_global and (step.effects.is_strong or access.mode == "update")
             for step in self.steps
             for access in step.effects.accesses

@@ -80,6 +80,7 @@ def run_apart(
             for window, use in outcome.uses.items():
                 region = machine.grid.allocation(window)
                 assert region is not None
+                region.is_read |= bool(use.read.size)
                 if any(_overlap(use.read, earlier) for earlier in _near(use.read, written.get(window, []))):
                     return False
                 if use.data.size:

@@ -98,8 +98,8 @@ def _block(device: Device, storage: Any, dtype: np.dtype) -> HeapBlock:
             data = memory_at(*extent, True, owner)
             return data if data.size % dtype.itemsize else data.view(dtype)
 
-        mark.block, mark.extent = device.adopt(extent[0], array), extent
-        mark.release = weakref.finalize(storage, device.release, extent[0], mark.block)
+        mark.block, mark.extent = device.heap.add(extent[0], array), extent
+        mark.release = weakref.finalize(storage, device.heap.remove, mark.block)
     return mark.block
 
 

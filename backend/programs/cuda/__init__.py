@@ -1,0 +1,1 @@
+"""Stand-ins for the CUDA runtime and driver, over the simulated device."""

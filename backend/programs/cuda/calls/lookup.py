@@ -1,0 +1,48 @@
+"""Finding the driver's calls by name and version."""
+
+import re
+from collections import defaultdict
+from functools import cache
+
+from ..entry import Call, Release
+from ..table import ApiError, Needs, Pointer, require, serves, write_wanted
+
+_PER_THREAD = 2  # CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, and cudaEnablePerThreadDefaultStream
+
+
+@cache
+def _versions(release: Release) -> dict[str, list[tuple[int, bool, str]]]:
+    """For each call its types in cudaTypedefs.h: the first version that has each, and whether it is per-thread."""
+    found = defaultdict(list)
+    for name in release.ffi.list_types()[0]:
+        if match := re.fullmatch(r"PFN_(\w+)_v(\d+)(_pt[sd][zs])?", name):
+            found[match[1]].append((int(match[2]), bool(match[3]), name))
+    return found
+
+
+@serves("cuGetProcAddress cudaGetDriverEntryPointByVersion", Needs.NOTHING)
+def find(call: Call, name: Pointer, function: Pointer, version: int, flags: int, status: Pointer | None = None) -> None:
+    require(flags <= _PER_THREAD)
+    is_per_thread = flags == _PER_THREAD or (not flags and call.is_per_thread)
+    known = _versions(call.release).get(call.text(name), [])
+    fitting = [each for each in known if each[0] <= version and (is_per_thread or not each[1])]
+    best = max(fitting, key=lambda each: (each[1], each[0]), default=None)
+    function[0] = call.release.function(best[2]) if best else 0
+    if call.text(name) == "cuGetExportTable":  # which has no type there
+        function[0] = call.release.function("cuGetExportTable")
+    outcome = "SUCCESS" if function[0] else "VERSION_NOT_SUFFICIENT" if known else "SYMBOL_NOT_FOUND"
+    write_wanted((status, call.constant(f"CU_GET_PROC_ADDRESS_{outcome}")))
+
+
+@serves("cudaGetDriverEntryPoint", Needs.NOTHING)
+def find_current(call: Call, name: Pointer, function: Pointer, flags: int, status: Pointer | None = None) -> None:
+    find(call, name, function, call.constant("CUDA_VERSION"), flags, status)
+
+
+@serves("cuGetExportTable cudaGetExportTable", Needs.NOTHING)
+def private_interface(call: Call) -> None:
+    from ..command import unserved_library
+
+    with open("/proc/self/maps", errors="replace") as mapped:
+        call.process.give_up(unserved_library(re.findall(r"/(lib[^/]*)$", mapped.read(), re.M)))
+    raise ApiError("NotSupported")

@@ -1,0 +1,113 @@
+"""What a stream or a graph's node can be given to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from lanewise.ptx.launches.arrays import memory_at
+from lanewise.sim.device.boxes import Box
+from lanewise.sim.device.order import Clock, Moment
+from lanewise.sim.engine.heap import HeapBlock
+
+from .allocations import Allocations, Grant
+from .table import require
+
+if TYPE_CHECKING:
+    from .process import Process
+
+
+class Work:
+    """This one does nothing."""
+
+    kind: ClassVar[str] = "Empty"  # the end of a cudaGraphNodeType's name
+
+    @property
+    def is_dependent(self) -> bool:
+        """Whether it may start before the kernel ahead of it ends."""
+        return False
+
+    def follows(self) -> Clock:
+        """What it waits for, besides its stream."""
+        return {}
+
+    def run(self, process: Process, moment: Moment) -> Clock | None:
+        """May return the clock at its end, if that is later than the moment's."""
+        return None
+
+
+def box_at(memory: Allocations, pointer: int, shape: tuple[int, int, int], pitches: tuple[int, int]) -> Box:
+    """Slices of rows of bytes, all in one allocation or all in the host's own memory."""
+    span = (shape[0] - 1) * pitches[0] + (shape[1] - 1) * pitches[1] + shape[2]
+    if found := memory.find(pointer):
+        block, offset = found
+        require(offset + span <= block.array().nbytes)
+        return Box(block, block.bytes(), offset, shape, pitches)
+    require(memory.is_pageable(pointer) and span < 1 << 47)
+    return Box(None, memory_at(pointer, span, True, None), 0, shape, pitches)
+
+
+@dataclass(frozen=True)
+class Transfer(Work):
+    name: str  # of the call
+    target: Box
+    source: Box
+    kind = "Memcpy"
+
+    def run(self, process: Process, moment: Moment) -> None:
+        _require_live(process, self.target, self.source)
+        self.target.write(self.source.view())
+
+
+@dataclass(frozen=True)
+class Fill(Work):
+    name: str
+    target: Box
+    value: np.unsignedinteger
+    kind = "Memset"
+
+    def run(self, process: Process, moment: Moment) -> None:
+        _require_live(process, self.target)
+        self.target.write(self.value)
+
+
+def _require_live(process: Process, *boxes: Box) -> None:
+    """A graph may outlast its memory."""
+    require(all(not box.block or process.device.heap.at(box.block.window) is box.block for box in boxes))
+
+
+@dataclass(frozen=True)
+class HostCall(Work):
+    function: Callable[[], object]
+    kind = "Host"
+
+    def run(self, process: Process, moment: Moment) -> None:
+        if not process.failure:
+            process.wait(moment.clock)  # the program may go on as soon as the function has told it to
+            self.function()
+
+
+@dataclass(frozen=True)
+class Allocate(Work):
+    """A graph's allocation has the same address at each launch."""
+
+    block: HeapBlock
+    grant: Grant
+    kind = "MemAlloc"
+
+    def run(self, process: Process, moment: Moment) -> None:
+        if self.block not in process.memory.grants:
+            process.memory.grant(self.block, self.grant)
+
+
+@dataclass(frozen=True)
+class Deallocate(Work):
+    block: HeapBlock
+    kind = "MemFree"
+
+    def run(self, process: Process, moment: Moment) -> None:
+        require(self.block in process.memory.grants)
+        process.memory.release(self.block)
