@@ -57,6 +57,7 @@ class RunTimeLoop:
     exits: list[Block] = field(default_factory=list)
     complete: bool = False  # the whole body has been seen
     writes: set[int] = field(default_factory=set)  # the allocations that it stores to
+    synchronises: bool = False  # it has an atomic, which may wait for another CTA's stores
     pipeline: Pipeline | None = None
 
 

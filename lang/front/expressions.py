@@ -5,55 +5,29 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from types import FunctionType, MethodType
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
 
-from lanewise import lang
 from lanewise.lang.buffers import Buffer
-from lanewise.lang.codegen.builder import Builder
-from lanewise.lang.values.scalar import Operators, Scalar, known
+from lanewise.lang.values.dtypes import bool_
+from lanewise.lang.values.scalar import Operators, Scalar, is_value, known
 from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
 from .bytecode import ExtraNode
+from .calls import Calls
 from .exactness import exact
-from .frames import PythonFrame, PythonFunction, assigned_names, signature_of
-from .operations import BUILTINS, COMPARISONS, binary, truth, unary
-from .paths import Edge, Paths
-from .source import source_of
-from .state import MUTABLE, Unbound, is_library
+from .frames import PythonFunction, assigned_names, signature_of
+from .generators import Generator
+from .heap import Unbound, can_change
+from .operations import COMPARISONS, UNARY, RunTimeSet, binary, is_run_time, negated
+from .paths import Edge
 
 
-def _is_host_mma(function: FunctionType) -> bool:
-    """Importing lw.mma loads numba, so that waits for a function of its name from outside the language."""
-    if function.__name__ != "mma" or function.__module__.startswith(lang.__name__):
-        return False
-    from lanewise.sim.matmul import mma
-
-    return function is mma
-
-
-class Expressions:
-    """The half of the interpreter that evaluates."""
-
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self.frames: list[PythonFrame] = []
-        self.held: list[dict[str, Any]] = []  # the values of conditional expressions in progress
-        self.paths = Paths(builder, self._roots)
-        self.texts: dict[str, str | None] = {}
-        self.consumed = 0  # calls of next()
-
-    def _roots(self) -> list[Any]:
-        return [*self.held, *(scope.variables for frame in self.frames for scope in frame.chain())]
-
-    @property
-    def frame(self) -> PythonFrame:
-        return self.frames[-1]
+class Expressions(Calls):
+    """The part of the interpreter that evaluates."""
 
     def locate(self, node: ast.AST) -> None:
         frame = self.frame
@@ -69,18 +43,29 @@ class Expressions:
     def evaluate(self, node: ast.AST) -> Any:
         if isinstance(node, ExtraNode):
             return node.run(self)
-        return getattr(self, f"_{type(node).__name__}", self.refuse)(node)
+        mark = len(self.held)
+        value = getattr(self, f"_{type(node).__name__}", self.refuse)(node)
+        del self.held[mark:]
+        if isinstance(value, Unbound):
+            raise InputTypeError(f"{self.text_of(node)} {value.reason}")
+        if can_change(value):
+            self.watch.require_usable(value)
+            self.held.append(value)
+        return value
+
+    def text_of(self, node: ast.AST) -> str:
+        return ast.unparse(node) if self.frame.source.text else "a value in use here"
 
     def assign(self, target: ast.AST, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.frame.write(target.id, value)
             self._name_value(target.id, value)
         elif isinstance(target, ast.Subscript):
-            self.evaluate(target.value)[self.index(target.slice)] = value
+            self.set_item(self.evaluate(target.value), self.index(target.slice), value)
         elif isinstance(target, ast.Attribute):
-            setattr(self.evaluate(target.value), target.attr, value)
+            self.set_attribute(self.evaluate(target.value), target.attr, value)
         elif isinstance(target, ast.Tuple | ast.List):
-            values = list(value)
+            self.held.append(values := list(self.watch.iterate(value)))
             for place, item in enumerate(target.elts):
                 if isinstance(item, ast.Starred) and len(values) >= len(target.elts) - 1:
                     end = len(values) - (len(target.elts) - 1 - place)
@@ -109,7 +94,7 @@ class Expressions:
             inner = self.branch(test.operand)
             return not inner if isinstance(inner, bool) else (inner[1], inner[0])
         if not isinstance(test, ast.BoolOp):
-            condition = known(truth(self.evaluate(test)))
+            condition = known(self.truth(self.evaluate(test)))
             return self.paths.fork(condition) if isinstance(condition, Scalar) else condition
         decisive = isinstance(test.op, ast.Or)  # the outcome that ends the evaluation
         decided: list[Edge] = []
@@ -132,19 +117,16 @@ class Expressions:
         """A conditional expression, of which each thread evaluates one side only."""
         box: dict[str, Any] = {"value": None}
         self.held.append(box)
-        try:
-            outcome = decide()
-            if isinstance(outcome, bool):
-                return chosen() if outcome else other()
-            ends = []
-            for edges, side in zip(outcome, (chosen, other), strict=True):
-                self.paths.join(edges)
-                if self.paths.alive:
-                    box["value"] = side()
-                ends += self.paths.suspend()
-            self.paths.join(ends)
-        finally:
-            self.held.pop()
+        outcome = decide()
+        if isinstance(outcome, bool):
+            return chosen() if outcome else other()
+        ends = []
+        for edges, side in zip(outcome, (chosen, other), strict=True):
+            self.paths.join(edges)
+            if self.paths.alive:
+                box["value"] = side()
+            ends += self.paths.suspend()
+        self.paths.join(ends)
         if isinstance(box["value"], Unbound):
             raise InputTypeError(f"this expression {box['value'].reason}")
         return box["value"]
@@ -158,7 +140,7 @@ class Expressions:
         first = self.evaluate(node.values[0])
         rest = node.values[1] if len(node.values) == 2 else ast.BoolOp(node.op, node.values[1:])
         sides = [lambda: self.evaluate(rest), lambda: first]
-        condition = known(truth(first))
+        condition = known(self.truth(first))
         return self._choose(
             lambda: self.paths.fork(condition) if isinstance(condition, Scalar) else condition,
             *(sides if isinstance(node.op, ast.And) else reversed(sides)),
@@ -169,7 +151,7 @@ class Expressions:
 
     def _Name(self, node: ast.Name) -> Any:
         value = self.frame.read(node.id)
-        if isinstance(value, MUTABLE) and not any(node.id in scope.variables for scope in self.frame.chain()):
+        if can_change(value) and self.frame.is_global(node.id):
             self.paths.adopt(value)
         return value
 
@@ -178,23 +160,66 @@ class Expressions:
         return value
 
     def _Attribute(self, node: ast.Attribute) -> Any:
-        return getattr(self.evaluate(node.value), node.attr)
+        return self.attribute(self.evaluate(node.value), node.attr)
 
     def _BinOp(self, node: ast.BinOp) -> Any:
-        return binary(node.op)(self.evaluate(node.left), self.evaluate(node.right))
+        return self.operate(binary(node.op), self.evaluate(node.left), self.evaluate(node.right))
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return unary(node.op)(self.evaluate(node.operand))
+        operand = self.evaluate(node.operand)
+        if isinstance(node.op, ast.Not):
+            return exact(negated(self.truth(operand)), operand)
+        return self.operate(UNARY[type(node.op)], operand)
 
     def _Compare(self, node: ast.Compare) -> Any:
-        left, result = self.evaluate(node.left), None
-        for op, comparator in zip(node.ops, node.comparators, strict=True):
-            right = self.evaluate(comparator)
-            outcome = exact(COMPARISONS[type(op)](left, right), left, right)
-            left, result = right, outcome if result is None else exact(result & outcome, result, outcome)
-            if known(result) is False:
-                break
+        return self._chain(self.evaluate(node.left), None, list(zip(node.ops, node.comparators, strict=True)))
+
+    def _chain(self, left: Any, result: Any, rest: list[tuple[ast.cmpop, ast.expr]]) -> Any:
+        """What follows a run-time comparison needs no branch, unless evaluating it does something."""
+        (op, comparator), *later = rest
+        doubtful = isinstance(result, Scalar) and not isinstance(comparator, ast.Name | ast.Constant)
+        saved = self.paths.save() if doubtful else None
+        right = self.evaluate(comparator)
+        if saved and not self.is_quiet(saved, loads=False):
+            self.paths.go_back(saved)
+            return self._choose(lambda: self.paths.fork(result), lambda: self._chain(left, None, rest), lambda: False)
+        outcome = exact(self._compared(op, left, right), left, right)
+        result = outcome if result is None else exact(result & outcome, result, outcome)
+        return self._chain(right, result, later) if later and known(result) is not False else result
+
+    def _compared(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if type(op) not in COMPARISONS:
+            result = self.contains(right, left) if isinstance(op, ast.In | ast.NotIn) else self._is(left, right)
+            return negated(result) if isinstance(op, ast.NotIn | ast.IsNot) else result
+        if isinstance(left, Buffer) and isinstance(op, ast.Eq | ast.NotEq):
+            self._is(left, right)
+        result = self.operate(COMPARISONS[type(op)], left, right)
+        if isinstance(result, bool) and (is_run_time(left) or is_run_time(right)):
+            for side in (left, right):
+                if isinstance(side, Number | np.ndarray):
+                    raise InputTypeError(f"cannot compare a run-time value with {side!r}; convert that to a number")
         return result
+
+    def _is(self, left: Any, right: Any) -> Any:
+        if left is right:
+            return True
+        for one, other in ((left, right), (right, left)):
+            if isinstance(one, Scalar) and isinstance(other, bool):
+                return one == other if one.dtype is bool_ else False
+        aliases = self.paths.aliases
+        if isinstance(left, list | dict):
+            unknown = aliases.may_be(left, right)
+        elif is_value(left) and is_value(right):
+            unknown = isinstance(left, Scalar) != isinstance(right, Scalar)
+            unknown |= id(left) in aliases.merged or id(right) in aliases.merged
+        else:
+            alike = type(left) is type(right) or (isinstance(left, Operators) and isinstance(right, Operators))
+            unknown = alike and (id(left) in aliases.merged or id(right) in aliases.merged)
+        if unknown:
+            raise InputTypeError(
+                "whether these are the same object is decided at run time; compare numbers with ==, or keep a flag"
+            )
+        return False
 
     def index(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts):
@@ -208,18 +233,16 @@ class Expressions:
         return slice(*(part and self.index(part) for part in (node.lower, node.upper, node.step)))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        container, key = self.evaluate(node.value), self.index(node.slice)
-        if isinstance(container, dict | np.ndarray):
-            keys = [
-                item.value if isinstance(item, Scalar) else item for item in (key if isinstance(key, tuple) else [key])
-            ]
-            key = tuple(keys) if isinstance(key, tuple) else keys[0]
-        return container[key]
+        return self.item(self.evaluate(node.value), self.index(node.slice))
 
     def _items(self, nodes: Sequence[ast.expr]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            items += self.evaluate(node.value) if isinstance(node, ast.Starred) else [self.evaluate(node)]
+            if isinstance(node, ast.Starred):
+                items += self.watch.iterate(self.evaluate(node.value))
+                self.held.append(tuple(items))
+            else:
+                items.append(self.evaluate(node))
         return items
 
     def _Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
@@ -228,13 +251,14 @@ class Expressions:
     def _List(self, node: ast.List) -> list[Any]:
         return self._items(node.elts)
 
-    def _Set(self, node: ast.Set) -> set[Any]:
-        return set(self._items(node.elts))
+    def _Set(self, node: ast.Set) -> set[Any] | RunTimeSet:
+        items = self._items(node.elts)
+        return RunTimeSet(tuple(items)) if any(map(is_run_time, items)) else set(items)
 
     def _Dict(self, node: ast.Dict) -> dict[Any, Any]:
         result: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
-            result |= {self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value)
+            result |= {self.evaluate(key): self.evaluate(value)} if key else self.watch.call(dict, self.evaluate(value))
         return result
 
     def _JoinedStr(self, node: ast.JoinedStr) -> str:
@@ -243,32 +267,29 @@ class Expressions:
     def _FormattedValue(self, node: ast.FormattedValue) -> str:
         value = known(self.evaluate(node.value))
         if node.conversion != -1:
-            value = {"s": str, "r": repr, "a": ascii}[chr(node.conversion)](value)
-        return format(value, self.evaluate(node.format_spec) if node.format_spec else "")
+            value = self.call({"s": str, "r": repr, "a": ascii}[chr(node.conversion)], value)
+        return self.call(format, value, self.evaluate(node.format_spec) if node.format_spec else "")
 
-    def _comprehend(self, generators: list[ast.comprehension], element: Callable[[], Any]) -> list[Any]:
+    def _comprehend(self, generators: list[ast.comprehension], element: Callable[[], Any]) -> Generator:
         def run(loops: list[ast.comprehension], items: Any) -> Iterator[Any]:
-            for item in items:
+            for item in self.watch.iterate(items):
                 self.assign(loops[0].target, item)
-                if all(self.evaluate(condition) for condition in loops[0].ifs):
+                if all(self.truth(self.evaluate(condition)) for condition in loops[0].ifs):
                     yield from run(loops[1:], self.evaluate(loops[1].iter)) if loops[1:] else [element()]
 
         outermost = self.evaluate(generators[0].iter)
         names = assigned_names([generator.target for generator in generators])
-        self.frames.append(replace(self.frame, parent=self.frame, variables=names))
-        try:
-            return list(run(generators, outermost))
-        finally:
-            self.frames.pop()
+        frame = replace(self.frame, parent=self.frame, variables=names)
+        return Generator(self, frame, run(generators, outermost), outermost)
 
-    def _ListComp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> list[Any]:
+    def _GeneratorExp(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp) -> Generator:
         return self._comprehend(node.generators, lambda: self.evaluate(node.elt))
 
-    def _GeneratorExp(self, node: ast.GeneratorExp) -> Iterator[Any]:
-        return iter(self._ListComp(node))
+    def _ListComp(self, node: ast.ListComp) -> list[Any]:
+        return list(self._GeneratorExp(node))
 
     def _SetComp(self, node: ast.SetComp) -> set[Any]:
-        return set(self._ListComp(node))
+        return set(self._GeneratorExp(node))
 
     def _DictComp(self, node: ast.DictComp) -> dict[Any, Any]:
         return dict(self._comprehend(node.generators, lambda: (self.evaluate(node.key), self.evaluate(node.value))))
@@ -285,50 +306,10 @@ class Expressions:
         callee, args = self.evaluate(node.func), self._items(node.args)
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
-            keywords |= {keyword.arg: self.evaluate(keyword.value)} if keyword.arg else self.evaluate(keyword.value)
-        if callee is next:
-            self.consume()
+            value = self.evaluate(keyword.value)
+            keywords |= {keyword.arg: value} if keyword.arg else self.watch.call(dict, value)
         around = self.builder.location
         self.locate(node)
-        result = self.inlined(callee)(*args, **keywords)
-        if any(callee is builtin for builtin in (min, max, abs, int, float, bool, round)):
-            result = exact(result, *args)
+        result = self.call(callee, *args, **keywords)
         self.builder.location = around
         return result
-
-    def consume(self) -> None:
-        """An iterator cannot be wound back, so a loop that advances one has to stay unrolled."""
-        if self.paths.loops:
-            raise InputTypeError("next() happens once, at compile time, so it cannot be in a run-time loop")
-        self.consumed += 1
-
-    def inlined(self, callee: Any) -> Any:
-        """The user's own functions are interpreted too, so that they can branch on run-time values."""
-        if isinstance(callee, MethodType):
-            return partial(self.inlined(callee.__func__), callee.__self__)
-        if isinstance(callee, partial):
-            return partial(self.inlined(callee.func), *callee.args, **callee.keywords)
-        if not isinstance(callee, FunctionType):
-            return next((ours for native, ours in BUILTINS.items() if callee is native), callee)
-        if is_library(callee.__globals__.get("__name__")):
-            if _is_host_mma(callee):
-                raise InputTypeError("lw.mma multiplies arrays on the host; in a kernel, use lw.mma_sync")
-            return callee
-        if callee.__code__.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
-            return callee
-        try:
-            function = self.function(callee)
-        except UnsupportedError:
-            return callee
-        # Such a helper still serves for work on compile-time values, and for run-time work that does not branch.
-        plain = any(
-            isinstance(node, ast.Try | ast.With | ast.ClassDef | ast.Global) for node in ast.walk(function.tree)
-        )
-        return callee if plain or "__class__" in callee.__code__.co_freevars else function
-
-    def function(self, real: FunctionType) -> PythonFunction:
-        source = source_of(real)
-        self.texts[source.file] = source.text
-        cells = dict(zip(real.__code__.co_freevars, real.__closure__ or (), strict=True))
-        signature = signature_of(source.tree.args, real.__defaults__ or (), real.__kwdefaults__ or {})
-        return PythonFunction(source.tree, signature, PythonFrame(source, real.__globals__, cells), self)

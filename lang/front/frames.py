@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError
 
+from .heap import UNASSIGNED, Interpreted, Unbound
 from .source import Definition, Source
-from .state import Unbound
 
 RESULT = "the result"  # a frame's variable that no program can name
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -33,6 +33,13 @@ class PythonFrame:
         while frame:
             yield frame
             frame = frame.parent
+
+    def scopes(self) -> list[Any]:
+        """The variables that it can name, but for globals."""
+        return [*(frame.variables for frame in self.chain()), *self.cells.values()]
+
+    def is_global(self, name: str) -> bool:
+        return name not in self.cells and not any(name in frame.variables for frame in self.chain())
 
     def read(self, name: str) -> Any:
         for frame in self.chain():
@@ -72,7 +79,9 @@ def assigned_names(nodes: Sequence[ast.AST]) -> dict[str, Any]:
             outer += node.names
         if not isinstance(node, _SCOPES):
             waiting += ast.iter_child_nodes(node)
-    return {name: Unbound() for name in reversed(found) if name not in outer}
+        elif not isinstance(node, Definition):  # a comprehension's := assigns to the function around it
+            found += [inner.target.id for inner in ast.walk(node) if isinstance(inner, ast.NamedExpr)]
+    return {name: UNASSIGNED for name in reversed(found) if name not in outer}
 
 
 def signature_of(arguments: ast.arguments, defaults: Sequence[Any], keyword_defaults: dict[str, Any]) -> Signature:
@@ -92,7 +101,7 @@ def signature_of(arguments: ast.arguments, defaults: Sequence[Any], keyword_defa
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PythonFunction:
+class PythonFunction(Interpreted):
     """A function for the interpreter to run. Ordinary code, such as `map`, can call it too."""
 
     tree: Definition
@@ -106,5 +115,5 @@ class PythonFunction:
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.interpreter.run(self, args, keywords)
 
-    def enclosing_variables(self) -> list[dict[str, Any]]:
-        return [frame.variables for frame in self.scope.chain()]
+    def reaches(self) -> Iterable[Any]:
+        return [*self.scope.scopes(), *(parameter.default for parameter in self.signature.parameters.values())]

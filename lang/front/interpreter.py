@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import importlib
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from itertools import count
+from operator import delitem
 from typing import Any
 
 from lanewise.lang.codegen.builder import RunTimeLoop, TooLarge
@@ -17,15 +17,17 @@ from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from .exactness import marked
 from .expressions import Expressions
 from .frames import RESULT, PythonFrame, PythonFunction, assigned_names
+from .generators import Generator, has_yield, yielded
+from .heap import UNASSIGNED, Snapshot, Unbound
 from .operations import binary
 from .paths import Edge, Range
-from .state import Unbound
 
 UNROLL_BUDGET = 256  # a constant loop that would take more instructions than this runs at run time, if it can
 MAX_UNROLLED = 100_000  # iterations
 MAX_CALL_DEPTH = 40
 
 LoopNode = ast.For | ast.While
+Unrolled = Callable[[Snapshot | None], None]  # given the state before the loop, it may give up
 
 
 class _StayRolled(Exception):
@@ -42,6 +44,8 @@ class Interpreter(Expressions):
     def run_kernel(self, function: PythonFunction, arguments: dict[str, Any]) -> None:
         self.targets = []
         try:
+            for value in (*arguments.values(), *function.scope.cells.values()):
+                self.paths.adopt(value)
             self._run_body(function, arguments, None)
         except RecursionError:
             raise self.located(InputError("the kernel's calls or expressions are nested too deeply")) from None
@@ -49,6 +53,8 @@ class Interpreter(Expressions):
             raise self.located(error) from error.with_traceback(None)  # the interpreter's frames would only be noise
         except Exception as error:
             raise self.located(error) from error
+        finally:
+            self.paths.release()
         if self.paths.alive:
             self.builder.leave("ret")
 
@@ -88,6 +94,7 @@ class Interpreter(Expressions):
             raise InputTypeError(f"the result of {function} {result.reason}")
         if not self.paths.alive:
             raise InputError(f"{function} never returns")
+        self.held.append(result)  # Python's own code may have made the call, and keep the result
         return result
 
     def _run_body(self, function: PythonFunction, arguments: dict[str, Any], caller: Any) -> Any:
@@ -95,6 +102,8 @@ class Interpreter(Expressions):
         body = tree.body if isinstance(tree.body, list) else [ast.copy_location(ast.Return(tree.body), tree.body)]
         variables = assigned_names(body) | arguments | {RESULT: None}
         frame = PythonFrame(scope.source, scope.globals, scope.cells, scope, caller, variables)
+        if has_yield(body[-1]):
+            return Generator(self, frame, self._generate(frame, body[-1]))
         self.frames.append(frame)
         try:
             self.locate(tree)
@@ -103,6 +112,10 @@ class Interpreter(Expressions):
         finally:
             self.frames.pop()
         return variables[RESULT]
+
+    def _generate(self, frame: PythonFrame, body: ast.stmt) -> Iterator[Any]:
+        yield from yielded(self, body)
+        self.paths.land(frame)
 
     def execute(self, body: Sequence[ast.stmt]) -> None:
         for statement in body:
@@ -128,39 +141,50 @@ class Interpreter(Expressions):
             self.assign(node.target, self.evaluate(node.value))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
-        target, combine = node.target, binary(node.op, in_place=True)
+        def combined(old: Any) -> Any:
+            if isinstance(old, Unbound):
+                raise InputTypeError(f"{self.text_of(target)} {old.reason}")
+            self.held.append(old)
+            return self.operate(binary(node.op, in_place=True), old, self.evaluate(node.value))
+
+        target = node.target
         if isinstance(target, ast.Name):
-            self.assign(target, combine(self.frame.read(target.id), self.evaluate(node.value)))
+            self.assign(target, combined(self.frame.read(target.id)))
         elif isinstance(target, ast.Subscript):
             container, key = self.evaluate(target.value), self.index(target.slice)
-            container[key] = combine(container[key], self.evaluate(node.value))
+            self.set_item(container, key, combined(self.item(container, key)))
         else:
             owner = self.evaluate(target.value)
-            setattr(owner, target.attr, combine(getattr(owner, target.attr), self.evaluate(node.value)))
+            self.set_attribute(owner, target.attr, combined(self.attribute(owner, target.attr)))
 
     def _Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
             if isinstance(target, ast.Subscript):
-                operator.delitem(self.evaluate(target.value), self.index(target.slice))
+                self.watch.call(delitem, self.evaluate(target.value), self.index(target.slice))
+            elif isinstance(target, ast.Attribute):
+                self.watch.call(delattr, self.evaluate(target.value), target.attr)
+            elif isinstance(target, ast.Tuple | ast.List):
+                self._Delete(ast.Delete(target.elts))
             else:
-                self.assign(target, Unbound())
+                self.assign(target, UNASSIGNED)
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         function: Any = self._Lambda(node)
         for decorator in reversed(node.decorator_list):
-            function = self.evaluate(decorator)(function)
+            function = self.call(self.evaluate(decorator), function)
         self.frame.write(node.name, function)
 
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:
             package = __import__(alias.name)
             module = importlib.import_module(alias.name) if alias.asname else package
+            self.paths.adopt(module)
             self.frame.write(alias.asname or package.__name__, module)
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
         module = __import__(node.module or "", self.frame.globals, None, [a.name for a in node.names], node.level)
         for alias in node.names:
-            self.frame.write(alias.asname or alias.name, getattr(module, alias.name))
+            self.frame.write(alias.asname or alias.name, self.attribute(module, alias.name))
 
     def _Assert(self, node: ast.Assert) -> None:
         outcome = self.branch(node.test)
@@ -223,22 +247,20 @@ class Interpreter(Expressions):
         elif isinstance(items, range):
             self._loop(
                 node,
-                lambda budget: self._unrolled(node, items, budget),
+                lambda before: self._unrolled(node, items, before),
                 lambda constant: self._rolled(node, items, constant),
             )
         else:
-            self._loop(node, lambda budget: self._unrolled(node, items, budget), None)
+            self._loop(node, lambda before: self._unrolled(node, self.watch.iterate(items), before), None)
 
     def _While(self, node: ast.While) -> None:
         self._loop(
             node,
-            lambda budget: self._unrolled(node, count(), budget),
+            lambda before: self._unrolled(node, count(), before),
             lambda constant: self._rolled(node, None, constant),
         )
 
-    def _loop(
-        self, node: LoopNode, unrolled: Callable[[bool], None] | None, rolled: Callable[[bool], None] | None
-    ) -> None:
+    def _loop(self, node: LoopNode, unrolled: Unrolled | None, rolled: Callable[[bool], None] | None) -> None:
         """A short loop is unrolled. A long one runs at run time, unless it needs its variables at compile time."""
         target = object()
         self.targets.append(target)
@@ -246,7 +268,7 @@ class Interpreter(Expressions):
             if unrolled and rolled:
                 self._either_way(unrolled, rolled)
             elif unrolled:
-                unrolled(False)
+                unrolled(None)
             elif rolled:
                 rolled(False)
         finally:
@@ -255,10 +277,10 @@ class Interpreter(Expressions):
         self.locate(node)
         self.paths.land((target, "break"))
 
-    def _either_way(self, unrolled: Callable[[bool], None], rolled: Callable[[bool], None]) -> None:
+    def _either_way(self, unrolled: Unrolled, rolled: Callable[[bool], None]) -> None:
         saved = self.paths.save()
         try:
-            return unrolled(True)
+            return unrolled(saved.state)
         except _StayRolled as reason:
             constant = isinstance(reason, _TooLong)
             self.paths.go_back(saved)
@@ -270,7 +292,7 @@ class Interpreter(Expressions):
             failure, place = error, self.builder.location
             self.paths.go_back(saved)
         try:
-            unrolled(False)
+            unrolled(None)
         except (_StayRolled, TooLarge):
             self.builder.location = place
             raise failure from failure.__cause__
@@ -280,9 +302,9 @@ class Interpreter(Expressions):
         self.locate(node)
         self.paths.land((self.targets[-1], "continue"))
 
-    def _unrolled(self, node: LoopNode, items: Iterable[Any], budget: bool) -> None:
+    def _unrolled(self, node: LoopNode, items: Iterable[Any], before: Snapshot | None) -> None:
         cost, waiting, exited = self.builder.cost, len(self.paths.pending), self.builder.exited
-        consumed = self.consumed
+        budget, logged = before is not None, len(self.watch.log)
         total = len(items) if isinstance(items, range) and abs(items.stop - items.start) < 1 << 62 else 0
 
         def left() -> bool:
@@ -290,7 +312,9 @@ class Interpreter(Expressions):
             return len(self.paths.pending) > waiting or self.builder.exited is not exited
 
         for done, item in enumerate(items):
-            spent, budget = self.builder.cost - cost, budget and self.consumed == consumed
+            if any(self.paths.is_older(value, before or {}) for value in self.watch.log[logged:]):
+                budget = False  # there is no going back on such a change
+            spent, logged = self.builder.cost - cost, len(self.watch.log)
             if budget and done and (spent * max(total, done) > UNROLL_BUDGET * done or max(total, done) > MAX_UNROLLED):
                 raise _StayRolled if isinstance(node, ast.While) and left() else _TooLong
             if done > MAX_UNROLLED:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NoReturn
 
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.values import arithmetic
 from lanewise.lang.values.casts import cast
 from lanewise.lang.values.dtypes import bool_, f32, i32
-from lanewise.lang.values.scalar import Operators, Scalar, known
+from lanewise.lang.values.scalar import Operators, Scalar, known, refusal
 from lanewise.specs.errors import InputError
 
-from .exactness import exact
+from .exactness import Inexact, exact
 from .paths import Range
 
 _BINARY = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"}
 _BINARY |= {ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.LShift: "lshift", ast.RShift: "rshift"}
 _BINARY |= {ast.BitOr: "or", ast.BitXor: "xor", ast.BitAnd: "and"}
-_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
 COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -29,11 +30,19 @@ COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: _contains(items, item),
-    ast.NotIn: lambda item, items: _negated(_contains(items, item)),
 }
+
+
+@dataclass(frozen=True, eq=False)
+class RunTimeSet:
+    """A set with run-time members, of which some may be equal."""
+
+    members: tuple[Any, ...]
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise refusal("a set of run-time values can only follow `in`; use a list or a tuple")
+
+    __iter__ = __len__ = __eq__ = refuse
 
 
 def is_run_time(value: Any) -> bool:
@@ -46,23 +55,9 @@ def truth(value: Any) -> Scalar | bool:
     return exact(cast(value if isinstance(value, Scalar) else value.item(), bool_), value)
 
 
-def _negated(value: Any) -> Scalar | bool:
+def negated(value: Any) -> Scalar | bool:
     condition = truth(value)
     return ~condition if isinstance(condition, Scalar) else not condition
-
-
-def _any(items: Any) -> Any:
-    return reduce(operator.or_, map(truth, items), False)
-
-
-def _all(items: Any) -> Any:
-    return reduce(operator.and_, map(truth, items), True)
-
-
-def _contains(items: Any, item: Any) -> Any:
-    if isinstance(items, Range | range) and (isinstance(items, Range) or is_run_time(item)) and known(items.step) == 1:
-        return (items.start <= item) & (item < items.stop)
-    return _any(item == other for other in items) if is_run_time(item) else known(item) in items
 
 
 def _extreme(native: Callable[..., Any], function: Callable[[Any, Any], Any], *args: Any, **keywords: Any) -> Any:
@@ -96,24 +91,24 @@ def _converter(native: type, dtype: Any) -> Callable[..., Any]:
     return convert
 
 
+def _is_instance(value: Any, kinds: Any) -> bool:
+    stands_in = isinstance(value, Scalar) and value.is_python  # for the int that it would be in an unrolled loop
+    if stands_in and isinstance(False if value.dtype is bool_ else 0, kinds):
+        raise Inexact
+    return isinstance(value, kinds)
+
+
 BUILTINS: dict[Any, Callable[..., Any]] = {
     min: partial(_extreme, min, arithmetic.minimum),
     max: partial(_extreme, max, arithmetic.maximum),
-    any: _any,
-    all: _all,
     range: _range,
     int: _converter(int, i32),
     float: _converter(float, f32),
     bool: _converter(bool, bool_),
     len: lambda value: value.length if isinstance(value, Buffer) else len(value),
+    isinstance: _is_instance,
 }
 
 
 def binary(op: ast.operator, in_place: bool = False) -> Callable[[Any, Any], Any]:
-    function = getattr(operator, f"__{'i' * in_place}{_BINARY[type(op)]}__")
-    return lambda left, right: exact(function(left, right), left, right)
-
-
-def unary(op: ast.unaryop) -> Callable[[Any], Any]:
-    function: Callable[[Any], Any] = _UNARY.get(type(op), _negated)
-    return lambda operand: exact(function(operand), operand)
+    return getattr(operator, f"__{'i' * in_place}{_BINARY[type(op)]}__")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,27 @@ from lanewise.lang.values import arithmetic, integers
 from lanewise.lang.values.casts import adopt
 from lanewise.lang.values.dtypes import bool_, common_type, i32
 from lanewise.lang.values.facts import Facts
-from lanewise.lang.values.scalar import Scalar, known
+from lanewise.lang.values.scalar import Operators, Scalar, known
 from lanewise.ptx import ir
+from lanewise.ptx.text.locations import base_name
 from lanewise.specs.errors import InputError, InputTypeError
 
-from .state import Carrier, Fixed, Seen, Snapshot, carrier, places, restore, snapshot, source_operand
+from .aliases import Aliases, Pair
+from .heap import (
+    Attributes,
+    Place,
+    Seen,
+    Snapshot,
+    Unbound,
+    can_change,
+    changes,
+    keys_of,
+    put,
+    restore,
+    seen_at,
+    snapshot,
+)
+from .state import Carrier, carrier, source_operand
 
 _MAX_PASSES = 12
 
@@ -57,23 +73,47 @@ class Paths:
         self.loops: tuple[RunTimeLoop, ...] = ()
         self.pending: list[tuple[Any, Edge]] = []  # with where each is going
         self.dynamic = 0  # the blocks behind branches that no unrolling would remove, as bits
-        self.outside: Snapshot = {}  # the global lists and dicts that the kernel has named, as it first saw them
+        self.outside: Snapshot = {}  # what is older than the kernel, as it was first seen
+        self.named: list[Any] = []  # the roots of that
+        self.aliases = Aliases()
+        self.disordered: dict[Hashable, tuple[Any, str]] = {}  # dicts whose order differed between paths, and where
+        self.entries: dict[RunTimeLoop, Snapshot] = {}  # the state before each loop
 
-    def adopt(self, container: Any) -> None:
-        """Follow a container from outside the kernel from now on."""
-        if id(container) not in self.outside:
-            self.outside = snapshot([container]) | self.outside
+    @property
+    def line(self) -> str:
+        place = self.builder.location
+        return f"{base_name(place.file)}:{place.line}" if place else "the kernel's start"
 
-    def _snapshot(self) -> Snapshot:
-        return snapshot([*self.roots(), *(container for container, _ in self.outside.values())])
+    def adopt(self, value: Any) -> None:
+        """Follow an object from outside the kernel from now on."""
+        if can_change(value) and id(value) not in self.outside:
+            self.named.append(value)
+            self.outside = snapshot([value]) | self.outside
+
+    def release(self) -> None:
+        """Take run-time values back out of the objects that outlive the kernel."""
+        for box, first, _ in self.outside.values():
+            now: Any = box.copy() if isinstance(box, Attributes | list | dict) else []
+            for key in keys_of(now):
+                if isinstance(now[key], Unbound | Operators) or id(now[key]) in self.aliases.merged:
+                    if key in keys_of(first):
+                        put(box, key, first[key])
+                    elif isinstance(box, Attributes):
+                        del box[key]
+
+    def is_older(self, value: Any, state: Snapshot) -> bool:
+        return id(value) in state or id(value) in self.outside
+
+    def state(self) -> Snapshot:
+        return snapshot([*self.roots(), *self.named])
 
     def _completed(self, state: Snapshot) -> Snapshot:
         """A state that was taken before some outside container was first named."""
-        return self.outside | state
+        return state if self.outside.keys() <= state.keys() else self.outside | state
 
     def suspend(self) -> list[Edge]:
         """Set the current path aside, if there is one."""
-        edges = [Edge(self.builder.block, self._snapshot())] if self.alive else []
+        edges = [Edge(self.builder.block, self.state())] if self.alive else []
         self.alive = False
         return edges
 
@@ -130,23 +170,50 @@ class Paths:
         for edge in edges:
             self.builder.enter(edge.block)
         meeting = self.builder.meeting([edge.block for edge in edges], self.loops)
-        carried = []
-        if len(edges) > 1:
-            constant = not any(edge.block.dominators & ~meeting.dominators & self.dynamic for edge in edges)
-            carried = [(box, key, seen, carrier(seen, None, constant)) for box, key, seen in places(states)]
-        registers = self._create(meeting, [(container, key, how) for container, key, _, how in carried])
-        for number, edge in enumerate(edges):
+        constant = not any(edge.block.dominators & ~meeting.dominators & self.dynamic for edge in edges)
+        carriers = {
+            place: carrier([seen_at(place, state) for state in states], None, constant)
+            for place in self._changes(states)
+        }
+        registers = self._create(meeting, carriers, states[0], self._may_be_one(carriers, states))
+        for edge, state in zip(edges, states, strict=True):
             self.builder.enter(edge.block)
-            self._cross(meeting, registers, [(how, seen[number]) for *_, seen, how in carried])
+            self._cross(meeting, registers, [(how, seen_at(place, state)) for place, how in carriers.items()])
         self.builder.enter(meeting)
 
-    def _create(self, block: Block, carried: Sequence[tuple[Any, Any, Carrier]]) -> list[ir.Register]:
+    def _changes(self, states: Sequence[Snapshot]) -> list[Place]:
+        if len(states) == 1:
+            return []
+        places = list(changes(states))
+        for identity, (box, first, _) in states[0].items():
+            is_kept = isinstance(box, dict) and all(identity in state for state in states)
+            if is_kept and any(list(state[identity].contents) != list(first) for state in states[1:]):
+                self.disordered[identity] = box, self.line
+        return places
+
+    def _may_be_one(self, carriers: Mapping[Place, Carrier], states: Sequence[Snapshot]) -> set[Pair]:
+        sources: dict[Hashable, list[Any]] = {}
+        for place, how in carriers.items():
+            for state in states:
+                for path, value in how.made_of(seen_at(place, state), place):
+                    if isinstance(value, list | dict):
+                        sources.setdefault(path, []).append(value)
+        return self.aliases.pairs(sources, states)
+
+    def _create(
+        self, block: Block, carriers: Mapping[Place, Carrier], state: Snapshot, aliases: set[Pair]
+    ) -> list[ir.Register]:
         registers: list[ir.Register] = []
+        parts: dict[Hashable, Any] = {}
         with self.builder.at(block):
-            for container, key, how in carried:
-                container[key], made = how.create()
-                self.builder.names.update((register.name, str(key)) for register in made)
+            for place, how in carriers.items():
+                value, made = how.create()
+                put(state[place[0]].box, place[1], value)
+                self.builder.names.update((register.name, str(place[1])) for register in made)
                 registers += made
+                parts.update(how.made_of((value, {}), place))
+        self.aliases.merged.update((id(part), part) for part in parts.values())
+        self.aliases.link(aliases, parts, state)
         return registers
 
     def _cross(
@@ -170,7 +237,7 @@ class Paths:
         builder.leave("bra", target.label)
 
     def save(self) -> Saved:
-        saved = Saved(self.builder.checkpoint(), self._snapshot(), len(self.pending))
+        saved = Saved(self.builder.checkpoint(), self.state(), len(self.pending))
         self.builder.advance()
         return saved
 
@@ -189,14 +256,12 @@ class Paths:
         """
         trips = len(over) if isinstance(over, range) else 0
         saved = self.save()
-        carriers: dict[tuple[int, Any], Carrier] = {}
+        carriers: dict[Place, Carrier] = {}
+        aliases: set[Pair] = set()
         for _ in range(_MAX_PASSES):
-            entry = self._completed(saved.state)
-            carriers = {(id(box), key): carrier(seen) for box, key, seen in places([entry])} | carriers
             loop, header, bounds, counters = self._open(over)
-            entering = self.builder.block
-            variables = [(box, key, carriers[id(box), key], seen[0]) for box, key, seen in places([entry])]
-            registers = self._create(header, [variable[:3] for variable in variables])
+            entering, self.entries[loop] = self.builder.block, saved.state
+            registers = self._create(header, carriers, self._completed(saved.state), aliases)
             self.builder.enter(header)
             self.loops = header.loops
             leaving = self._enter_range(loop, bounds, counters) if counters else []
@@ -204,12 +269,18 @@ class Paths:
                 leaving += body(loop)
             ends = self.suspend()
             self.loops = self.loops[:-1]
-            both = list(places([self._completed(entry), *(edge.state for edge in ends)]))
-            carriers = {(id(box), key): carrier(seen[:1]) for box, key, seen in both} | carriers
-            wider = {(id(box), key): carrier(seen, carriers[id(box), key], constant, trips) for box, key, seen in both}
-            if all(carriers[place] == how for place, how in wider.items()):
+            entry = self._completed(saved.state)
+            states = [entry, *(self._completed(edge.state) for edge in ends)]
+            wider = {}
+            for place in dict.fromkeys([*carriers, *self._changes(states)]):
+                if place[0] in states[-1]:  # or else the body can no longer reach it
+                    seen = [seen_at(place, state) for state in states]
+                    wider[place] = carrier(seen, carriers.get(place) or carrier(seen[:1]), constant, trips)
+            more = self._may_be_one(wider, states)
+            settled = (how == (carriers.get(place) or carrier([seen_at(place, entry)])) for place, how in wider.items())
+            if all(settled) and more <= aliases:
                 break
-            carriers |= wider
+            carriers, aliases = carriers | wider, aliases | more
             self.go_back(saved)
         else:
             raise InputError("the types of this loop's variables do not settle; give each one type with .astype")
@@ -219,13 +290,12 @@ class Paths:
         registers += counters
         counter = loop.counter
         if ends:
-            last = {(id(box), key): seen[1] for box, key, seen in both}
-            values = [(how, last[id(box), key]) for box, key, how, _ in variables if not isinstance(how, Fixed)]
-            steps = [counter.index + counter.step, counter.iteration + 1] if counter else []
+            values = [(how, seen_at(at, states[-1] if at in wider else entry)) for at, how in carriers.items()]
+            steps = [_following(counter), counter.iteration + 1] if counter else []
             self._cross(header, registers, values, steps)
         self.builder.enter(entering)
         starts = [counter.start, integers.number(0, i32)] if counter else []
-        self._cross(header, registers, [(how, seen) for *_, how, seen in variables], starts)
+        self._cross(header, registers, [(how, seen_at(place, entry)) for place, how in carriers.items()], starts)
         return leaving
 
     def _open(self, over: Range | range | None) -> tuple[RunTimeLoop, Block, list[Scalar], list[ir.Register]]:
@@ -262,3 +332,13 @@ class Paths:
         if self.alive:
             loop.top = self.builder.reserve()
         return leaving
+
+
+def _following(counter: LoopCounter) -> Scalar:
+    """The next index. One that would wrap stops at its type's limit instead, which ends the loop."""
+    index, step, (low, high) = counter.index, counter.step, counter.index.dtype.limits
+    if step.facts.high > 0:
+        index = arithmetic.minimum(index, high - arithmetic.maximum(step, 0))
+    if step.facts.low < 0:
+        index = arithmetic.maximum(index, low - arithmetic.minimum(step, 0))
+    return index + step

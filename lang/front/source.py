@@ -73,7 +73,14 @@ def _find(text: str, code: CodeType) -> Definition | None:
     if len(found) > 1:  # lambdas on one line: the innermost whose body holds all the code
         spans = [(line, start) for line, _, start, end in code.co_positions() if line and start and end]
         found = [node for node in found if spans and all(_holds(node, place) for place in spans)][-1:]
-    return found[0] if found else None
+    if not found or (any(map(_is_private, ast.walk(found[0]))) and "." in code.co_qualname):
+        return None
+    return found[0]
+
+
+def _is_private(node: ast.AST) -> bool:
+    """In a class, Python puts the class's name before such an attribute. The bytecode has that done."""
+    return isinstance(node, ast.Attribute) and node.attr.startswith("__") and not node.attr.endswith("__")
 
 
 def _holds(node: Definition, place: tuple[int, int]) -> bool:

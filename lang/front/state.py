@@ -1,15 +1,13 @@
-"""The variables of the functions being run, and how their values are carried where run-time paths meet."""
+"""How values are carried where run-time paths meet."""
 
 from __future__ import annotations
 
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from types import ModuleType
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import current
@@ -21,95 +19,11 @@ from lanewise.ptx import ir
 from lanewise.specs.errors import InputTypeError
 from lanewise.specs.layouts.layout import Layout
 
+from .aliases import is_lost
 from .exactness import Inexact, is_python
+from .heap import UNASSIGNED, Seen, Snapshot, Unbound
 
-Snapshot = dict[int, tuple[Any, Any]]  # each list and dict by its id, with a copy of its contents
-Seen = tuple[Any, Snapshot]  # a value, and the state in which to read the containers in it
-
-_OPAQUE = set, deque, np.ndarray  # their changes are noticed and undone, but cannot be carried
-MUTABLE = list, dict, *_OPAQUE
-_MAX_WATCHED = 1 << 16  # elements of an array
-_NATIVE_PACKAGES = frozenset((*sys.stdlib_module_names, "lanewise", "numpy", "ml_dtypes")) - {"__main__", "test"}
-
-
-@dataclass(frozen=True)
-class Unbound:
-    """What a variable holds when reading it is an error."""
-
-    reason: str = "is used before it is assigned"
-
-
-def is_library(module: str | None) -> bool:
-    """Code from these modules is called as it is, and their objects are not looked into."""
-    package = (module or "").partition(".")[0]
-    return package in _NATIVE_PACKAGES and package in sys.modules and not _is_shadowed(package)
-
-
-def _is_shadowed(package: str) -> bool:
-    """Whether a file of the user's has the name of a module of the standard library."""
-    file = getattr(sys.modules[package], "__file__", None)
-    return package in sys.stdlib_module_names and bool(file) and not str(file).startswith(sys.base_prefix)
-
-
-def snapshot(roots: Iterable[Any]) -> Snapshot:
-    found: Snapshot = {}
-    waiting = list(roots)
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, Scalar | Unbound | int | float | str | type | ModuleType) or id(value) in found:
-            continue
-        if isinstance(value, list | dict):
-            found[id(value)] = value, value.copy()
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, _OPAQUE):
-            if not isinstance(value, np.ndarray) or (value.flags.writeable and value.size <= _MAX_WATCHED):
-                found[id(value)] = value, value.copy()
-        elif isinstance(value, tuple):
-            waiting += value
-        elif hasattr(type(value), "enclosing_variables"):
-            waiting += value.enclosing_variables()
-        elif hasattr(value, "__dict__") and not is_library(type(value).__module__):
-            waiting.append(vars(value))
-    return found
-
-
-def restore(state: Snapshot) -> None:
-    for container, contents in state.values():
-        if isinstance(container, np.ndarray):
-            container[...] = contents
-        elif isinstance(container, dict | set):
-            container.clear()
-            container.update(contents)
-        else:
-            container.clear()
-            container.extend(contents)
-
-
-def _identity(contents: Any) -> Any:
-    if isinstance(contents, np.ndarray):
-        return contents.tobytes()
-    return (set if isinstance(contents, set) else list)(map(id, contents))
-
-
-def places(states: Sequence[Snapshot]) -> Iterator[tuple[Any, Any, list[Seen]]]:
-    """(container, key, its value in each state) for the containers that all the states have."""
-    for identity, (container, _) in states[0].items():
-        if all(identity in state for state in states):
-            contents = [state[identity][1] for state in states]
-            if isinstance(container, _OPAQUE):
-                if any(_identity(each) != _identity(contents[0]) for each in contents[1:]):
-                    raise InputTypeError(
-                        f"a {type(container).__name__} changes in a run-time branch or loop; use a list or a buffer"
-                    )
-                continue
-            keys = [list(each) if isinstance(each, dict) else list(range(len(each))) for each in contents]
-            if any(len(other) != len(keys[0]) or set(other) != set(keys[0]) for other in keys):
-                raise InputTypeError(
-                    f"a {type(container).__name__} changes its size in a run-time branch or loop, and sizes have to be "
-                    "known at compile time; give it all its elements beforehand, or use a buffer"
-                )
-            for key in keys[0]:
-                yield container, key, [(each[key], state) for each, state in zip(contents, states, strict=True)]
+_DICTS = dict, defaultdict, OrderedDict, Counter
 
 
 class Carrier:
@@ -123,6 +37,10 @@ class Carrier:
         """What one path puts in those registers."""
         return []
 
+    def made_of(self, seen: Seen, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """The parts of a value that are made anew at the meeting, the whole among them, each with its path."""
+        yield path, seen[0]
+
 
 @dataclass(frozen=True)
 class Fixed(Carrier):
@@ -130,9 +48,13 @@ class Fixed(Carrier):
 
     value: Any = field(compare=False)
     is_usable: bool = True
+    is_lost: bool = False
 
     def create(self) -> tuple[Any, list[ir.Register]]:
         return self.value, []
+
+    def made_of(self, seen: Seen, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        return iter(())
 
 
 @dataclass(frozen=True)
@@ -174,6 +96,11 @@ class Compound(Carrier):
         pairs = zip(self.parts, children, strict=True)
         return [operand for part, child in pairs for operand in part.sources((child, seen[1]))]
 
+    def made_of(self, seen: Seen, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        yield path, seen[0]
+        for number, (part, child) in enumerate(zip(self.parts, _taken_apart(*seen)[1], strict=True)):
+            yield from part.made_of((child, seen[1]), (*path, number))
+
 
 def _same(a: Any, b: Any) -> bool:
     if a is b:
@@ -187,11 +114,13 @@ def _same(a: Any, b: Any) -> bool:
 
 def _taken_apart(value: Any, state: Snapshot) -> tuple[Any, list[Any], Callable[[list[Any]], Any]]:
     """(what has to agree between paths, the parts that need not, how to put them together again)"""
-    contents = state[id(value)][1] if id(value) in state else value
-    if isinstance(value, tuple | list):
-        return (type(value), len(contents)), list(contents), getattr(value, "_make", type(value))
-    if isinstance(value, dict):
-        return (dict, tuple(contents)), list(contents.values()), lambda parts: dict(zip(contents, parts, strict=True))
+    contents = state[id(value)].contents if id(value) in state and isinstance(value, list | dict) else value
+    if isinstance(value, tuple | list) and not getattr(value, "__dict__", None):
+        rebuild = getattr(value, "_make", None) or partial(_sequence, type(value))
+        return (type(value), len(contents)), list(contents), rebuild
+    if type(value) in _DICTS:
+        signature: Any = type(value), tuple(contents), getattr(value, "default_factory", None)
+        return signature, list(contents.values()), partial(_mapping, value, tuple(contents))
     if isinstance(value, Buffer) and value.space != "register" and value.is_static:
         whole = tuple(extent if isinstance(extent, int) else id(extent) for extent in value.whole)
         signature = value.space, value.dtype, value.layout, whole, value.shape, value.dims, value.steps
@@ -201,6 +130,22 @@ def _taken_apart(value: Any, state: Snapshot) -> tuple[Any, list[Any], Callable[
             lambda parts: replace(value, base=parts[0], origin=tuple(parts[1:])),
         )
     return id(value), [], lambda parts: value
+
+
+def _sequence(kind: Any, parts: list[Any]) -> Any:
+    """Without a subclass's own constructor, which may take anything."""
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    list.extend(made := list.__new__(kind), parts)
+    return made
+
+
+def _mapping(like: dict[Any, Any], keys: tuple[Any, ...], parts: list[Any]) -> dict[Any, Any]:
+    made = copy(like)
+    made.clear()
+    for key, part in zip(keys, parts, strict=True):
+        made[key] = part
+    return made
 
 
 def _unusable(reason: str) -> Fixed:
@@ -213,6 +158,8 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: boo
     `constant` says that these paths would not exist if a loop were unrolled, and `trips` how often it goes round.
     """
     values = [value for value, _ in seen]
+    for value in filter(is_lost, values):
+        return Fixed(value, is_usable=False, is_lost=True)
     if isinstance(previous, Fixed) and not previous.is_usable:
         return previous
     if all(_same(values[0], value) for value in values) and isinstance(previous, Fixed | None):
@@ -220,7 +167,7 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: boo
     for value in values:
         if isinstance(value, Unbound):
             reason = "is not assigned on every path that leads here; give it a value before the branch or the loop"
-            return _unusable(reason if value == Unbound() else value.reason)
+            return _unusable(reason if value is UNASSIGNED else value.reason)
     try:
         for value in values:
             if hasattr(type(value), "carrier_for"):
@@ -236,7 +183,7 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: boo
         return _unusable(str(error))
     signatures, children, rebuilds = zip(*(_taken_apart(*each) for each in seen), strict=True)
     if any(signature != signatures[0] for signature in signatures):
-        different = next(value for value in values if not _same(value, values[0]))
+        different = next((value for value in values if not _same(value, values[0])), values[0])
         return _unusable(
             f"is {_brief(values[0])} on one run-time path and {_brief(different)} on another; only numbers, tiles and "
             "slices of memory can differ between paths"
@@ -250,11 +197,11 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: boo
         for group, before in zip(zip(*children, strict=True), earlier, strict=True)
     )
     broken = [part for part in parts if isinstance(part, Fixed) and not part.is_usable]
-    return broken[0] if broken else Compound(parts, rebuilds[0])
+    return broken[0] if broken and not isinstance(values[0], list | dict) else Compound(parts, rebuilds[0])
 
 
 def _brief(value: Any) -> str:
-    text = repr(value)
+    text = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 

@@ -27,6 +27,7 @@ from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import CopyEnd
 
 from .mbarriers import Mbarrier
+from .overlap import require_apart
 
 _SCOPES = {"tid": "cta", "warpid": "cta", "tid_in_wg": "warpgroup", "wid_in_wg": "warpgroup", "laneid": "warp"}
 _MAX_ALIGNMENT = 128
@@ -105,6 +106,7 @@ def _request(
             raise InputTypeError(f"copy takes two buffers or slices, not {view!r}; to move one element, assign it")
         if not view.is_static:
             raise InputTypeError(f"copy needs static extents, and {view} has others; slice it as [i : i + 16]")
+    require_apart(destination, source)
     engine = None
     if bulk or mbarrier is not None or multicast is not None:
         if scope not in (None, "thread") or trans is not None:

@@ -33,17 +33,25 @@ class AliasGroup:
     def read(self) -> None:
         self.accesses.append(current().block)
 
-    def write(self, scattered: bool = False) -> Block:
-        """A block for a write, with barriers round it if anything else in the kernel turns out to touch this memory."""
+    def write(self, scattered: bool = False, order: str | None = None) -> Block:
+        """A block for a write, with barriers round it if anything else in the kernel turns out to touch this memory.
+
+        An atomic has an `order`. Barriers extend that from the threads that make it to the whole CTA.
+        """
         builder = current()
         before, own, after = (builder.reserve() for _ in range(3))
         location = builder.location
         self.accesses.append(own)
         for loop in own.loops:
             loop.writes.add(self.number)
+            loop.synchronises |= order is not None
 
         def fence() -> None:
-            if sum(block.placed for block in self.accesses) > 1 or (scattered and own.loops):
+            if (
+                sum(block.placed for block in self.accesses) > 1
+                or (scattered and own.loops)
+                or order not in (None, "relaxed")
+            ):
                 for block in (before, after):
                     with builder.at(block, location):
                         barrier()

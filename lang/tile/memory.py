@@ -163,12 +163,17 @@ class _Answers(Tile):
 
 
 def _write_each(
-    array: Array, indices: Any, mask: Any, values: Sequence[Any], write: Callable[[Scalar, list[Scalar], Scalar], Any]
+    array: Array,
+    indices: Any,
+    mask: Any,
+    values: Sequence[Any],
+    write: Callable[[Scalar, list[Scalar], Scalar], Any],
+    order: str | None = None,
 ) -> tuple[Shape, Spread, list[Any]]:
     operands = [*_addressing(array, indices, mask), *(_storable(value, array) for value in values)]
     joint = Elementwise(lambda *each: each[0], operands, array.dtype)  # for the shape and the spread that they share
     rows, results = columns(joint.operands, joint.spread), []
-    with current().at(array.allocation.write(scattered=True)):
+    with current().at(array.allocation.write(scattered=True, order=order)):
         for wanted, *rest in rows:
             address, inside = _element(array, wanted & joint.spread.is_first_holder(), rest[: array.ndim])
             results.append(write(address, rest[array.ndim :], inside))
@@ -195,4 +200,4 @@ def atomic(
     def write(address: Scalar, mine: list[Scalar], inside: Scalar) -> Scalar:
         return update(op, "global", address, mine, order, inside)
 
-    return _Answers(*_write_each(array, indices, mask, operands, write))
+    return _Answers(*_write_each(array, indices, mask, operands, write, order))

@@ -79,7 +79,7 @@ def fetch(window: Window, name: str) -> Staged:
 
 def _is_predictable(window: Window, loop: RunTimeLoop, counter: LoopCounter) -> bool:
     """Whether a later iteration's window is known now, and nothing in the loop can change what is in it."""
-    if not loop.complete or window.array.allocation.number in loop.writes:
+    if not loop.complete or loop.synchronises or window.array.allocation.number in loop.writes:
         return False
     index, step = counter.index, counter.step
     if index.dtype is not i32 or index.is_constant or not (step.is_constant and step.constant > 0):

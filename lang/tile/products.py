@@ -22,7 +22,6 @@ from .shapes import zeros
 from .spread import LANE_BITS, Spread, axis_bits, thread_bits
 from .tiles import Affinity, Rearranged, Tile, as_tile
 
-# matmul accumulates in the first.
 ACCUMULATORS = {f16: (f16, f32), bf16: (f32,), f32: (f32,), f64: (f64,), tf32: (f32,)}
 ACCUMULATORS |= {e4m3: (f16, f32), e5m2: (f16, f32), i8: (i32,), u8: (i32,)}
 _FP8_TARGET = "sm_90"
@@ -206,8 +205,9 @@ def matmul(x: Tile, y: Tile) -> Tile:
     """x @ y in their promoted type. A 1-D x is a row and a 1-D y a column, and that axis is then dropped."""
     x, y = as_tile(x), as_tile(y)
     dtype = promote(x.dtype, y.dtype)
-    accumulator = _accumulators(dtype)[0]
+    natural = _accumulators(dtype)[0]
+    accumulator = f32 if dtype in (e4m3, e5m2) else natural  # in f16, the instruction itself would round twice
     left, right = (x[None, :] if x.ndim == 1 else x).astype(dtype), (y[:, None] if y.ndim == 1 else y).astype(dtype)
     *batch, rows, columns = _result_shape(left, right)
-    result = mma(left, right, zeros((*batch, rows, columns), accumulator)).astype(dtype)
+    result = mma(left, right, zeros((*batch, rows, columns), accumulator)).astype(natural).astype(dtype)
     return result.reshape((*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))

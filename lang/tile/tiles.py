@@ -13,7 +13,8 @@ from enum import IntEnum
 from typing import Any, NoReturn
 
 from lanewise.lang.codegen.builder import Block, current
-from lanewise.lang.front.state import Carrier, Seen, one_type, source_operand
+from lanewise.lang.front.heap import Seen
+from lanewise.lang.front.state import Carrier, one_type, source_operand
 from lanewise.lang.storage import VECTOR_BYTES
 from lanewise.lang.thread.sync import require_everyone
 from lanewise.lang.values.casts import adopt, as_scalar

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partialmethod
 from typing import Any, Self, TypeVar
@@ -16,6 +17,15 @@ from lanewise.specs.types import is_power_of_two
 
 from .dtypes import DType, as_dtype, bool_, f32, f64, is_number, tf32
 from .facts import Facts, log2
+
+RUN_TIME_TEXT = "<run-time "  # how the text of a run-time value starts
+LAST_REFUSAL: ContextVar[InputTypeError | None] = ContextVar("refusal", default=None)
+
+
+def refusal(message: str) -> InputTypeError:
+    """An error for Python's own use of a run-time value. It is remembered, in case the user's code catches it."""
+    LAST_REFUSAL.set(error := InputTypeError(message))
+    return error
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +101,10 @@ class Operators:
     __ne__ = _operator(lambda: arithmetic.not_equal)  # type: ignore[assignment]
 
     def __hash__(self) -> int:
-        return id(self)
+        raise refusal(
+            f"a key of a dict or a set needs a compile-time value, and got {self!r}; "
+            "compare it with each key in an `if`, or keep the table in a buffer"
+        )
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
@@ -159,7 +172,10 @@ class Scalar(Operators):
         return Operators.astype(Scalar(self.dtype, self.terms, self.constant) if self.is_python else self, dtype)
 
     def __repr__(self) -> str:
-        return f"{self.dtype}({self.value})" if self.is_constant else f"<run-time {self.dtype}>"
+        return f"{self.dtype}({self.value})" if self.is_constant else f"{RUN_TIME_TEXT}{self.dtype}>"
+
+    def __hash__(self) -> int:
+        return super().__hash__() if self.terms else hash(self.value)
 
     @property
     def is_constant(self) -> bool:
@@ -168,7 +184,7 @@ class Scalar(Operators):
     @property
     def value(self) -> Any:
         if self.terms:
-            raise InputTypeError(
+            raise refusal(
                 f"this needs a compile-time value, and got a run-time {self.dtype}; pass it as an lw.const parameter, "
                 "or loop over lw.unroll(range(...)). For maths at run time, use functions such as lw.sqrt"
             )
@@ -178,7 +194,7 @@ class Scalar(Operators):
 
     def __bool__(self) -> bool:
         if self.terms:
-            raise InputTypeError(
+            raise refusal(
                 "a run-time value has no truth while the kernel compiles; branch on it with `if` in the kernel or in "
                 "a plain helper function, or use lw.where"
             )

@@ -51,6 +51,13 @@ class Unstructured(ExtraNode, ast.stmt):
 
 
 @dataclass(eq=False)
+class Yield(ExtraNode, ast.stmt):
+    """`generators` runs it."""
+
+    value: ast.expr
+
+
+@dataclass(eq=False)
 class Raw(ExtraNode, ast.expr):
     """What a variable holds, even if it is unbound: bytecode saves, restores and captures such variables."""
 

@@ -10,11 +10,9 @@ from typing import Any, NoReturn
 
 from lanewise.specs.errors import UnsupportedError
 
-from .nodes import Goto, JumpTarget, Unstructured
-from .straight_line import Stack, StraightLine, call, call_method, constant, load, store, variable
+from .nodes import Goto, JumpTarget, Unstructured, Yield
+from .straight_line import Stack, StraightLine, constant, load, store, variable
 from .versions import Operation, read
-
-_YIELDED = "$yielded"  # a generator runs to its end at once, and keeps what it yields in this list
 
 
 def translate(code: CodeType) -> ast.FunctionDef:
@@ -88,7 +86,6 @@ class _Translator(StraightLine):
             self.refuse("a try or a with")
         if self.is_generator:
             self.stack.append(False)  # the value that is sent in at its start
-            self.add(ast.Assign([store(_YIELDED)], ast.List([], ast.Load())))
         self._translate_until(len(self.operations))
         return Unstructured(self.body)
 
@@ -190,11 +187,12 @@ class _Translator(StraightLine):
         self._return(constant(value))
 
     def _return(self, value: ast.expr) -> None:
-        self.add(ast.Return(call(iter, load(_YIELDED)) if self.is_generator else value))
+        self.add(ast.Return(value))
         self.is_reachable = False
 
     def _YIELD_VALUE(self) -> None:
-        self.push(call_method(_YIELDED, "append", self.pop(1)))
+        self.add(Yield(self.pop_one()))
+        self.push(constant(None))
 
     def _RAISE_VARARGS(self, count: int) -> None:
         self.add(ast.Raise(self.pop(count)[0]))

@@ -75,3 +75,37 @@ def test_a_half_filled_register_is_no_uninitialised_read():
     x, out = np.arange(96, dtype=np.float16).reshape(32, 3), np.zeros((32, 3), np.float16)
     run(odd, 1, x, out, clean=True)
     assert (out == x).all()
+
+
+@lw.kernel(threads=64)
+def within(i: lw.i32, views: lw.const):
+    tiles, swizzled = lw.shared((2, 32, 32), lw.f32), lw.shared((64, 32), lw.f32, swizzle=128)
+    lw.copy(*views(tiles, swizzled, i & 1, i & 24))
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda tiles, swizzled, stage, row: (tiles[stage], tiles[stage].T),
+        lambda tiles, swizzled, stage, row: (swizzled[row : row + 16], swizzled[row + 8 : row + 24]),
+        lambda tiles, swizzled, stage, row: (swizzled[row : row + 32], swizzled[:32]),
+        lambda tiles, swizzled, stage, row: (tiles[stage].view((16, 64))[:, :32], tiles[stage, 8:24]),
+        lambda tiles, swizzled, stage, row: (tiles[0, :16].view(512), tiles[0, 8:24].view(512)),
+    ],
+)
+def test_a_copy_between_views_that_always_overlap_is_refused(views):
+    with pytest.raises(lw.LanewiseError, match="the two regions overlap"):
+        within.compile(views=views)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda tiles, swizzled, stage, row: (tiles[stage], tiles[1 - stage].T),
+        lambda tiles, swizzled, stage, row: (swizzled[row : row + 16], swizzled[row + 16 : row + 32]),
+        lambda tiles, swizzled, stage, row: (tiles[stage, 0::2], tiles[stage, 1::2]),
+        lambda tiles, swizzled, stage, row: (tiles[stage].view((16, 64))[:, :32], tiles[stage, 1::2]),
+    ],
+)
+def test_a_copy_between_views_that_can_be_apart_compiles(views):
+    assert "st.shared" in within.compile(views=views).ptx

@@ -119,10 +119,10 @@ def test_matmul_promotes_its_operands(left, right):
 
 
 @pytest.mark.parametrize("dtype", FP8)
-def test_matmul_of_fp8_accumulates_in_f16(dtype):
-    x, y, out = data((16, 16), dtype, 0), data((16, 16), dtype, 1).T, np.zeros((16, 16), dtype)
+def test_matmul_of_fp8_rounds_to_f16_once(dtype):
+    x, y, out = data((64, 16), dtype, 0), data((64, 16), dtype, 1).T, np.zeros((64, 64), dtype)
     run(matmul, 1, x, y, out, (x.shape, y.shape))
-    lw.assert_same_bits(out, lw.mma(x, y, np.zeros((16, 16), np.float16), arch="sm_90").astype(dtype))
+    lw.assert_same_bits(out, lw.mma(x, y, np.zeros((64, 64), lw.f32), arch="sm_90").astype(lw.f16).astype(dtype))
     expected = exact(x, y).astype(np.float16).astype(dtype).astype(np.float64)
     np.testing.assert_allclose(out.astype(np.float64), expected, TOLERANCE[dtype], TOLERANCE[dtype])
 
@@ -218,6 +218,43 @@ def test_a_loop_that_stores_what_it_loads_next_is_not_prefetched():
     for _ in range(3):
         expected = lw.mma(expected, factor, np.zeros_like(factor), arch="sm_90")
     lw.assert_same_bits(chain[48:], expected)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_load_stays_behind_the_atomic_that_waits_for_its_data(arch):
+    @lt.kernel
+    def relay(source, passed, flags, factor, out, n):
+        zero = lt.zeros((1,), lw.i32)
+        if lt.bid(0) == 1:
+            for i in range(n):
+                while lt.atomic("add", flags, (zero + n + i,), zero) == 0:
+                    pass
+                lt.store(passed, (i, 0), lt.load(source, (i, 0), (64, 16)))
+                lt.atomic("exchange", flags, (zero + i,), zero + 1)
+        else:
+            acc, y = lt.zeros((64, 16)), whole(factor, (16, 16))
+            for i in range(n):
+                lt.atomic("exchange", flags, (zero + n + i,), zero + 1)
+                while lt.atomic("add", flags, (zero + i,), zero) == 0:
+                    pass
+                acc = lt.mma(lt.load(passed, (i, 0), (64, 16)), y, acc)
+            lt.store(out, (0, 0), acc)
+
+    source, factor, out = data((192, 16), lw.f16, 0), data((16, 16), lw.f16, 1), np.zeros((64, 16), np.float32)
+    run(
+        relay,
+        2,
+        source,
+        np.zeros_like(source),
+        np.zeros(6, np.int32),
+        factor,
+        out,
+        3,
+        arch=arch,
+        clean=True,
+        twin=False,
+    )
+    lw.assert_same_bits(out, lw.mma(np.hstack(np.split(source, 3)), np.vstack([factor] * 3), 0 * out, arch=arch))
 
 
 def test_explain_gives_each_tiles_layout_and_each_copys_instructions():
