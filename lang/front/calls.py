@@ -29,6 +29,7 @@ from .source import source_of
 from .watch import Watch, known_text
 
 _EXACT = min, max, abs, int, float, bool, round
+_IDENTITIES = id, operator.is_, operator.is_not
 _INTROSPECTING = locals, globals, eval, exec
 _NOT_INTERPRETED = ast.Try, ast.TryStar, ast.With, ast.ClassDef, ast.Global, ast.Match, ast.Yield, ast.YieldFrom
 
@@ -130,9 +131,8 @@ class Calls:
         found = getattr_static(type(owner), name, None)
         if type(found) is property and found.fset:
             self.call(found.fset, owner, value)
-        elif not is_followed(owner):
-            self.watch.call(setattr, owner, name, value)
-            self.watch.changed(owner)
+        elif self.paths.is_conditional and not is_followed(owner):
+            raise InputTypeError(f"an attribute of {type(owner).__name__} cannot change in a run-time branch or loop")
         elif isinstance(found, MemberDescriptorType | None) and not isinstance(type(owner).__setattr__, FunctionType):
             setattr(owner, name, value)
         else:
@@ -224,6 +224,10 @@ class Calls:
     def _own_way(self, callee: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Any] | None:
         if any(callee is builtin for builtin in _INTROSPECTING) or (callee is vars and not args):
             raise UnsupportedError(f"a kernel cannot use {callee.__name__}(); name the variables that it needs")
+        if any(callee is test for test in _IDENTITIES) and self.paths.aliases.merged.keys() & set(map(id, args)):
+            raise InputTypeError(
+                "which object this is, is decided at run time; compare numbers with ==, or keep a flag"
+            )
         if hasattr(type(callee), "cache_info") and _has_run_time([*args, *keywords.values()]):
             return partial(self.call, callee.__wrapped__, *args, **keywords)
         if keywords:

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from lanewise.lang.values.scalar import refusal
+from lanewise.lang.values.scalar import RUN_TIME_TEXT, refusal
 from lanewise.specs.errors import InputTypeError
 
 _MAX_COPIED = 1 << 16  # elements of an array
@@ -44,6 +44,9 @@ class Unbound:
 
     reason: str = "is used before it is assigned"
     is_total: bool = False  # not even the size of the container that holds it is known
+
+    def __repr__(self) -> str:
+        return f"{RUN_TIME_TEXT}value that {self.reason}>"
 
     def refuse(self, *args: Any, **keywords: Any) -> NoReturn:
         raise refusal(f"a value in use here {self.reason}")
@@ -91,7 +94,9 @@ class Attributes:
     def copy(self) -> dict[str, Any]:
         if self.names is not None:
             return {name: self.namespace[name] for name in self.names if name in self.namespace}
-        found = {name: value for name, value in self.namespace.items() if name[:2] != "__" or callable(value)}
+        found = dict(self.namespace)
+        if isinstance(self.owner, type | ModuleType):  # Python keeps caches of its own in these
+            found = {name: value for name, value in found.items() if name[:2] != "__" or callable(value)}
         for name, slot in self.slots.items():
             with suppress(AttributeError, ValueError):
                 found[name] = slot.__get__(self.owner)
@@ -214,7 +219,7 @@ def _looks(kind: Any) -> tuple[Look, ...]:
     package = str(kind.__module__).partition(".")[0]
     if issubclass(kind, Interpreted):
         return (lambda value, found: value.reaches(),)
-    if issubclass(kind, _CONSTANTS) or (package in ("lanewise", "_thread") and not issubclass(kind, tuple)):
+    if issubclass(kind, _CONSTANTS) or (package in ("lanewise", "_thread", "_abc") and not issubclass(kind, tuple)):
         return ()
     for base, look in ((FunctionType, _function), (type, _class), (ModuleType, _module), (CellType, _attributes)):
         if issubclass(kind, base):
@@ -233,7 +238,7 @@ def _looks(kind: Any) -> tuple[Look, ...]:
         return (*(own or [_attributes]), *[_opaque] * is_hidden)
     if hasattr(native, "__next__"):
         return (*own, _opaque, _generator if kind is GeneratorType else _wrapped)
-    is_wrapper = native.__module__ in _WRAPPERS and not issubclass(kind, bytearray | memoryview)
+    is_wrapper = native.__module__ in _WRAPPERS and not issubclass(kind, bytearray)
     return (*own, _wrapped if is_wrapper else _opaque)
 
 
@@ -345,7 +350,7 @@ def changes(states: Sequence[Snapshot]) -> Iterator[Place]:
             continue
         kind = type(box).__name__
         if isinstance(box, set | np.ndarray):
-            raise InputTypeError(f"a {kind} changes in a run-time branch or loop; use a list or a buffer")
+            raise InputTypeError(f"this {kind} changes in a run-time branch or loop; use a list or a buffer")
         if isinstance(box, Attributes):
             names = {name: UNASSIGNED for each in (first, *others) for name in each}
             first, others = names | first, [names | each for each in others]

@@ -101,6 +101,17 @@ class Paths:
                     elif isinstance(box, Attributes):
                         del box[key]
 
+    def require_order(self, value: Any) -> None:
+        if id(value) in self.disordered:
+            raise InputTypeError(
+                f"the order of this dict depends on the run-time path to {self.disordered[id(value)][1]}; "
+                "give it its keys before the branch"
+            )
+
+    @property
+    def is_conditional(self) -> bool:
+        return bool(self.loops or self.builder.block.dominators & self.dynamic)
+
     def is_older(self, value: Any, state: Snapshot) -> bool:
         return id(value) in state or id(value) in self.outside
 
@@ -197,6 +208,7 @@ class Paths:
             for state in states:
                 for path, value in how.made_of(seen_at(place, state), place):
                     if isinstance(value, list | dict):
+                        self.require_order(value)
                         sources.setdefault(path, []).append(value)
         return self.aliases.pairs(sources, states)
 

@@ -120,13 +120,9 @@ class Watch:
 
     def _require_known(self, state: Snapshot, is_users: bool) -> None:
         """The user's code could ask of an unreadable item whether it `is None`, and nothing would notice."""
-        for identity, (box, contents, _) in state.items():
+        for box, contents, _ in state.values():
             self.require_usable(box)
-            if identity in self.paths.disordered:
-                raise InputTypeError(
-                    f"the order of this dict depends on the run-time path to {self.paths.disordered[identity][1]}; "
-                    "give it its keys before the branch"
-                )
+            self.paths.require_order(box)
             if is_users and isinstance(contents, list | dict):
                 for item in contents.values() if isinstance(contents, dict) else contents:
                     if isinstance(item, Unbound):
@@ -152,7 +148,7 @@ class Watch:
     def changed(self, value: Any) -> None:
         if self.paths.loops and self.paths.is_older(value, self.paths.entries[self.paths.loops[-1]]):
             raise InputTypeError(
-                f"this changes a {_kind(value)}, which happens once, at compile time, so not in a run-time loop"
+                f"this {_kind(value)} changes once, at compile time, so it cannot change in a run-time loop"
             )
         self.log.append(value)
         if self._is_current(value):

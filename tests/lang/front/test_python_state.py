@@ -275,7 +275,7 @@ def an_iterator_that_any_left(t):
     return next(numbers, 0)  # here
 
 
-@refused("changes a Random.*not in a run-time loop")
+@refused("this Random.*cannot change in a run-time loop")
 def random_numbers_in_a_loop(t):
     generator = random.Random(1)
     for _ in range(t):
