@@ -97,9 +97,9 @@ class Plan:
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         Scheduler(machine, self._batches(), self.max_instructions, tick).run()
 
-    def _batches(self) -> Iterator[tuple[int, np.ndarray]]:
+    def _batches(self) -> Iterator[np.ndarray]:
         for number in range(self.batch_count):
-            yield number, np.array(self.part(number, 1).clusters)
+            yield np.array(self.part(number, 1).clusters)
 
 
 def _warn_of_wide_arrays(launch: Launch, program: Program) -> None:

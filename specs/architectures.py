@@ -41,11 +41,6 @@ class Architecture:
     def number(self) -> int:
         return target_number(self.name)
 
-    @property
-    def resident_threads(self) -> int:
-        """The card starts no more CTAs until some of this many threads have finished."""
-        return self.multiprocessors * self.warps_per_multiprocessor * WARP_SIZE
-
     def occupancy(self, threads: int, shared_bytes: int, registers: int = 0) -> int:
         """How many CTAs fit on one SM, by the rules of the toolkit's cuda_occupancy.h; 0 if none can be launched.
 

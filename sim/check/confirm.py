@@ -39,7 +39,7 @@ class Garbage(Observer):
         self.roles: dict[int, list[str]] = {}
         for pc, role in watched:
             self.roles.setdefault(pc, []).append(role)
-        self.digests: dict[tuple[int, str], dict[int, Array]] = {key: {} for key in watched}
+        self.digests: dict[tuple[int, str], dict[bytes, Array]] = {key: {} for key in watched}  # by clusters
         self.outcome = hashlib.sha256()  # of the faults, the text printed, and global memory at the end
         self._local_sizes: dict[Batch, int] = {}
         self._absent: Array | None = None
@@ -117,21 +117,19 @@ class Garbage(Observer):
 
     def _digest(self, lanes: Lanes, role: str, values: Array) -> None:
         batch, digests = lanes.batch, self.digests[lanes.step.pc, role]
-        if batch.number not in digests:
-            digests[batch.number] = np.zeros(batch.live.size, np.uint64)
+        if (clusters := batch.clusters.tobytes()) not in digests:
+            digests[clusters] = np.zeros(batch.live.size, np.uint64)
         if values.dtype.names:
             values = values["low"] ^ values["high"] * _MIXER
         threads = lanes.threads[lanes.active]
-        mixed = (digests[batch.number][threads] + np.broadcast_to(values, lanes.shape)[lanes.active] + 1) * _MIXER
-        digests[batch.number][threads] = mixed ^ mixed >> 29
+        mixed = (digests[clusters][threads] + np.broadcast_to(values, lanes.shape)[lanes.active] + 1) * _MIXER
+        digests[clusters][threads] = mixed ^ mixed >> 29
 
-    def differences(self, other: Garbage, key: tuple[int, str]) -> list[tuple[int, Array]]:
-        """For each batch that both runs got to, the threads whose values differed."""
+    def differences(self, other: Garbage, key: tuple[int, str]) -> list[tuple[Array, Array]]:
+        """For each batch that both runs got to, its clusters and the threads whose values differed."""
         mine, theirs = self.digests[key], other.digests[key]
-        found = [
-            (number, np.flatnonzero(mine[number] != theirs[number])) for number in sorted(mine.keys() & theirs.keys())
-        ]
-        return [(number, threads) for number, threads in found if threads.size]
+        found = [(batch, np.flatnonzero(mine[batch] != theirs[batch])) for batch in mine if batch in theirs]
+        return [(np.frombuffer(batch, np.int64), threads) for batch, threads in found if threads.size]
 
 
 def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]) -> list[Finding]:
@@ -165,8 +163,8 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
                 and (matters or suspicion.role == "output")
                 and (differences := zeros.differences(other, key))
             ):
-                number, threads = differences[0]
-                batch = Batch(plan.machine(), number, np.array(plan.part(number, 1).clusters))
+                clusters, threads = differences[0]
+                batch = Batch(plan.machine(), 0, clusters)
                 finding = _finding(log, replace(suspicion, thread=batch.thread_at(threads[0])))
                 findings[suspicion.source] = replace(finding, count=sum(threads.size for _, threads in differences))
     for suspicion in suspicions.values():

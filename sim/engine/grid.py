@@ -52,6 +52,7 @@ class Grid:
         self.exists = threads < self.thread_count
         self.thread_ids = coordinates(threads, launch.block)
 
+        self.resident_ctas = arch.resident_ctas(self.thread_count, self.shared_bytes)
         if launch.cooperative:
             self._check_resident()
 
@@ -73,7 +74,7 @@ class Grid:
 
     def _check_resident(self) -> None:
         arch, ctas = self.program.arch, math.prod(self.launch.grid)
-        if ctas > (most := arch.resident_ctas(self.thread_count, self.shared_bytes)):
+        if ctas > (most := self.resident_ctas):
             raise InputError(f"a cooperative launch has {ctas} CTAs, and {arch} holds only {most} of these at once")
 
     def _add(self, name: str, data: np.ndarray, start: int, writable: bool = True) -> StagedRegion:

@@ -34,12 +34,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, machine: Machine, batches: Iterator[tuple[int, np.ndarray]], limit: int, tick: Callable[[int], None]
+        self, machine: Machine, batches: Iterator[np.ndarray], limit: int, tick: Callable[[int], None]
     ) -> None:
         self.machine, self.batches, self.limit, self.tick = machine, batches, limit, tick
         self.steps = machine.program.steps
         self.groups: list[Group] = []
         self.resident: list[Batch] = []
+        self.next_clusters = next(batches, None)
+        self.started = 0  # batches
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
@@ -48,20 +50,33 @@ class Scheduler:
                 if group:
                     self._advance(group)
                 elif not (self._meet() or self._make_way()):
-                    raise deadlock(self.groups)
+                    raise deadlock(self.groups, self.next_clusters is not None and self._room() == 0)
+
+    def _room(self) -> int:
+        """How many more clusters the card can hold."""
+        grid = self.machine.grid
+        living = sum(int(batch.live.any((1, 2)).sum()) for batch in self.resident)
+        return max((grid.resident_ctas - living) // grid.cluster_size, 0)
 
     def _admit(self) -> bool:
-        for number, clusters in self.batches:
-            batch = Batch(self.machine, number, clusters)
-            group = Group(batch, self.machine.program.routines[0])
-            batch.make_room(group.frame)
-            self.resident.append(batch)
-            self.groups.append(group)
-            if observer := self.machine.observer:
-                observer.start(batch)
-                observer.enter(group)
-            return True
-        return False
+        """Starts the next batch, or as much of it as can be resident if that matters."""
+        clusters = self.next_clusters
+        if clusters is None:
+            return False
+        count = self._room() if self.groups or self.machine.program.may_await_ctas else len(clusters)
+        if not count:
+            return False
+        self.next_clusters = clusters[count:] if count < len(clusters) else next(self.batches, None)
+        batch = Batch(self.machine, self.started, clusters[:count])
+        group = Group(batch, self.machine.program.routines[0])
+        batch.make_room(group.frame)
+        self.started += 1
+        self.resident.append(batch)
+        self.groups.append(group)
+        if observer := self.machine.observer:
+            observer.start(batch)
+            observer.enter(group)
+        return True
 
     def _choose(self) -> Group | None:
         """Merges groups that stand together, and returns the earliest that can run."""
@@ -78,10 +93,7 @@ class Scheduler:
         patient = [group for group in self.groups if group.polls >= PATIENCE]
         for group in patient:
             group.polls = 0
-        resident = sum(int(batch.live.any((1, 2)).sum()) * batch.live[0].size for batch in self.resident)
-        program = self.machine.program
-        admitted = program.communicates and resident < program.arch.resident_threads and self._admit()
-        return admitted or bool(patient)
+        return (self.machine.program.communicates and self._admit()) or bool(patient)
 
     def _advance(self, group: Group) -> None:
         """Runs a group until it splits, blocks, leaves its function or catches up with another."""

@@ -146,3 +146,8 @@ class Program:
             for step in self.steps
             for access in step.effects.accesses
         )
+
+    @cached_property
+    def may_await_ctas(self) -> bool:
+        """Whether one CTA may wait for another, so that it matters which are resident together."""
+        return self.communicates and any(step.poll for step in self.steps)

@@ -180,3 +180,30 @@ def test_half_a_warp_syncs_while_the_other_half_waits_for_more():
 def test_endless_recursion_is_refused():
     with pytest.raises(lw.LanewiseError, match="nested more than 1024 deep"):
         words("call f;", module=".func f() { call f; ret; }")
+
+
+GRID_BARRIER = """setp.ne.u32 %p0, %t, 0; @%p0 bra PAST; mov.u32 %r1, %nctaid.x; red.release.gpu.global.add.u32 [%a0], 1;
+SPIN: ld.acquire.gpu.global.u32 %r0, [%a0]; setp.lt.u32 %p0, %r0, %r1; @%p0 bra SPIN; PAST: bar.sync 0;"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "block", "shared", "most"),
+    [("sm_90", 32, 200_000, 132), ("sm_90", 32, 0, 4224), ("sm_90", 1024, 0, 264), ("sm_80", 1024, 0, 216)],
+)
+def test_a_barrier_across_the_grid_ends_only_if_every_cta_is_resident(arch, block, shared, most):
+    def launch(grid):
+        return snippet(GRID_BARRIER, np.zeros(1, np.uint32), grid=grid, block=block, shared_bytes=shared)
+
+    lw.simulate(launch(most), arch)
+    with pytest.raises(lw.LanewiseError, match=f"(?s)deadlock.*holds at most {most:,} at once"):
+        lw.simulate(launch(most + 1), arch)
+
+
+def test_a_cta_that_exits_makes_room_for_one_more():
+    def launch(grid):
+        body = "setp.eq.u32 %p1, %s0, 0; setp.eq.and.u32 %p2, %t, 0, %p1; @%p2 red.global.add.u32 [%a0], 1; @%p1 ret;"
+        return snippet(body + GRID_BARRIER, np.zeros(1, np.uint32), grid=grid, shared_bytes=200_000)
+
+    lw.simulate(launch(133))
+    with pytest.raises(lw.LanewiseError, match="deadlock"):
+        lw.simulate(launch(134))
