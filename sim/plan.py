@@ -22,6 +22,7 @@ from .engine.grid import Grid
 from .engine.heap import Heap
 from .engine.machine import Machine
 from .engine.observer import Observer
+from .engine.schedule import Schedule
 from .engine.scheduler import Scheduler
 from .program.decode import decode_kernel
 from .program.steps import Program
@@ -31,6 +32,7 @@ MAX_THREADS = 1 << 36
 # Large batches spread Python's cost for each instruction; small ones keep the registers in cache.
 BATCH_BYTES = 16 << 20
 BATCH_THREADS = 1 << 17
+LARGEST_WAVE = 1 << 22  # clusters whose order a schedule changes at once
 
 Ctas = Iterable[int | tuple[int, ...]]
 
@@ -43,6 +45,7 @@ class Plan:
     max_instructions: int
     batch_clusters: int = 1
     heap: Heap | None = None  # memory beyond the launch's own
+    schedule: Schedule | None = None
 
     @staticmethod
     @in_default_mode
@@ -95,7 +98,20 @@ class Plan:
 
     @in_default_mode
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
-        Scheduler(machine, self._batches(), self.max_instructions, tick).run()
+        if self.schedule is None:
+            Scheduler(machine, self._batches(), self.max_instructions, tick).run()
+            return
+        from .engine.seeded import SeededScheduler
+
+        # Cards start CTAs in rising order, and a scan that looks back at earlier ones ends only because they do.
+        grid = machine.grid
+        wave = grid.resident_ctas // grid.cluster_size if machine.program.may_await_ctas else LARGEST_WAVE
+        batches = self.schedule.starts(self.clusters, wave, self.batch_clusters)
+        SeededScheduler(machine, batches, self.max_instructions, tick, self.schedule).run()
+
+    def under(self, seed: int | None) -> Plan:
+        """The same launch under the schedule of that seed, or under the default one."""
+        return replace(self, schedule=None if seed is None else Schedule.of(_integer("schedule", seed)))
 
     def _batches(self) -> Iterator[np.ndarray]:
         for number in range(self.batch_count):
@@ -119,10 +135,18 @@ def _warn_of_wide_arrays(launch: Launch, program: Program) -> None:
 
 
 def positive(name: str, value: Any) -> int:
+    return at_least(1, name, value)
+
+
+def at_least(least: int, name: str, value: Any) -> int:
+    if _integer(name, value) < least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _integer(name: str, value: Any) -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise InputTypeError(f"{name} is an integer, not {value!r}")
-    if value < 1:
-        raise InputError(f"{name} must be at least 1, not {value}")
     return int(value)
 
 

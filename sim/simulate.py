@@ -64,14 +64,16 @@ def simulate(
     ctas: Ctas | None = None,
     executor: Executor | None = None,
     max_instructions: int = MAX_INSTRUCTIONS,
+    schedule: int | None = None,
 ) -> Run:
     """Runs a launch as the card `arch` would, and writes into its arrays. After an error they are as they were.
 
     `workers` is how many cores to use, by default all; the bits do not depend on it. `ctas` runs only those CTAs
     (with the rest of their clusters). `executor` takes the work instead of local processes. A kernel that is still
-    running after `max_instructions` is stopped.
+    running after `max_instructions` is stopped. `schedule` is the seed of another legal order of warps, CTAs and
+    asynchronous operations, which runs on one core.
     """
-    run = run_quietly(launch, arch, workers, ctas, executor, max_instructions)
+    run = finish(*run_staged(Plan.of(launch, arch, ctas, max_instructions).under(schedule), workers, executor))
     print(end=run.printed)
     return run
 
@@ -94,7 +96,7 @@ def run_staged(
     """Runs to the end, or to the error that is returned. The result is in the machine's grid, and not yet committed."""
     workers = available_cores() if workers is None else positive("workers", workers)
     machine = plan.machine()
-    divisible = plan.batch_count > 1 and not machine.program.communicates
+    divisible = plan.batch_count > 1 and not machine.program.communicates and plan.schedule is None
     with Progress(plan.cta_count, "CTAs") as progress:
         try:
             if not (divisible and (executor or workers > 1)):

@@ -9,7 +9,7 @@ from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.engine.broadcast import Broadcast
 from lanewise.sim.engine.faults import Fault, Kind
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan
+from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan, at_least
 from lanewise.sim.program.steps import Program
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import RunError
@@ -29,6 +29,7 @@ from .races.ordering import Ordering
 from .races.release_acquire import ReleaseAcquire
 from .remote import Remote
 from .report import Finding, Incomplete, Log, Report
+from .schedules import under_other_schedules
 from .traffic import Costs
 from .uninitialized import Uninitialized
 from .wgmma import WgmmaRules
@@ -36,23 +37,46 @@ from .wgmma import WgmmaRules
 
 @in_default_mode
 def check(
-    launch: Launch, arch: str = "sm_90", *, ctas: Ctas | None = None, max_instructions: int = MAX_INSTRUCTIONS
+    launch: Launch,
+    arch: str = "sm_90",
+    *,
+    ctas: Ctas | None = None,
+    max_instructions: int = MAX_INSTRUCTIONS,
+    schedules: int | None = None,
 ) -> Report:
-    """Looks for races, hazards, bad addresses and undefined values in a launch. Its arrays are left alone."""
+    """Looks for races, hazards, bad addresses and undefined values in a launch. Its arrays are left alone.
+
+    `schedules` is how many to try beside the default one: by default a few, if the kernel's order can depend on them.
+    """
     plan = Plan.of(launch, arch, ctas, max_instructions)
-    written: set[int] = set()
-    checker = _run(plan, written, follows_signals=False)
-    # Following order through atomics is costly, and can only take races away.
-    suspects = (finding.kind in (Kind.RACE, Kind.ASYNC_HAZARD) for finding in checker.log.findings.values())
-    if checker.model.signals and any(suspects):
-        checker = _run(plan, written, follows_signals=True)
-    log, traffic = checker.log, checker.costs.summarise()
-    undefined = confirmed(plan, log, checker.undefined.suspicions)
+    count = None if schedules is None else at_least(0, "schedules", schedules)
+    examine = _Examiner().examine
+    report = under_other_schedules(plan, examine(plan), count, examine)
     if plan.cta_count < math.prod(launch.grid):
-        log.unchecked.append(f"only {plan.cta_count} of the {math.prod(launch.grid)} CTAs ran")
-    return Report(
-        [*log.findings.values(), *undefined, *checker.fatal], list(log.notes.values()), traffic, log.unchecked
-    )
+        report.unchecked.append(f"only {plan.cta_count} of the {math.prod(launch.grid)} CTAs ran")
+    return report
+
+
+class _Examiner:
+    """Checks one launch under one schedule after another. What a run has found out spares the next a false start."""
+
+    def __init__(self) -> None:
+        self.written: set[int] = set()
+        self.follows_signals = False
+        self.tested: set[tuple[int, str]] = set()  # suspicions of undefined values
+
+    def examine(self, plan: Plan) -> Report:
+        checker = _run(plan, self.written, self.follows_signals)
+        # Following order through atomics is costly, and can only take races away.
+        suspects = (finding.kind in (Kind.RACE, Kind.ASYNC_HAZARD) for finding in checker.log.findings.values())
+        if not self.follows_signals and checker.model.signals and any(suspects):
+            self.follows_signals = True
+            checker = _run(plan, self.written, self.follows_signals)
+        log, traffic = checker.log, checker.costs.summarise()
+        suspicions = {key: found for key, found in checker.undefined.suspicions.items() if key not in self.tested}
+        self.tested.update(suspicions)
+        findings = [*log.findings.values(), *confirmed(plan, log, suspicions), *checker.fatal]
+        return Report(findings, list(log.notes.values()), traffic, log.unchecked)
 
 
 @lru_cache(maxsize=8)

@@ -29,9 +29,13 @@ class Finding:
     message: str
     places: tuple[Place, ...]
     count: int = 1
+    schedule: int | None = None  # a seed for `simulate`, under which the launch goes wrong
+    symptom: str = ""  # what it does then
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.message}" + (f"\n  seen {self.count:,} times" if self.count > 1 else "")
+        seen = f"\n  seen {self.count:,} times" if self.count > 1 else ""
+        shown = f"\n  with schedule={self.schedule} the launch {self.symptom}" if self.symptom else ""
+        return f"{self.kind}: {self.message}{seen}{shown}"
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Report:
     notes: list[Note] = field(default_factory=list)
     traffic: list[Traffic] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # why any part went unchecked
+    schedules: list[int] = field(default_factory=list)  # the seeds that were checked after the default schedule
+    sampled: int | None = None  # how many CTAs those ran, if not all
 
     @property
     def complete(self) -> bool:
@@ -83,6 +89,9 @@ class Report:
         count = len(self.findings)
         verdict = "clean" if self.clean else f"{count or 'no'} finding{'s' * (count != 1)}"
         lines = [*map(str, self.findings), *map(str, self.notes), *(f"incomplete: {why}" for why in self.unchecked)]
+        if self.schedules:
+            part = f", on {self.sampled} of the CTAs" if self.sampled else ""
+            lines.append(f"schedules checked: the default, and {', '.join(map(str, self.schedules))}{part}")
         return "\n".join([*lines, verdict if self.complete else f"{verdict}, and the check is incomplete"])
 
 

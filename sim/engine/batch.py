@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, plain_name, reserved_start
+from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, reserved_start
 from lanewise.specs.architectures import RESERVED_SHARED_BYTES, WARP_SIZE
 from lanewise.specs.errors import RunError
 
 from .barriers import ClusterBarrier, CtaBarriers
 from .faults import Thread
-from .grid import coordinates
+from .grid import coordinates, nearest
 from .group import Frame
 from .memory import Region
 
 if TYPE_CHECKING:
+    from .backlog import Backlog
     from .machine import Machine
 
 MAX_LOCAL_BYTES = 512 << 10  # for one thread, as on a GPU
@@ -64,6 +65,8 @@ class Batch:
         self.local_rows = np.zeros((1, 1, 1), np.int64)
         self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarrier(self)
         self.steps = 0
+        self.team_count = 1
+        self.backlog: Backlog | None = None  # under a seeded schedule
 
     @cached_property
     def mbarrier_history(self) -> np.ndarray:
@@ -100,7 +103,7 @@ class Batch:
 
     def name_place(self, region: Region, offset: int, frame: Frame | None = None) -> str:
         """An offset into one CTA's or thread's part of a region, as the nearest name before it plus bytes."""
-        grid, addresses = self.machine.grid, self.machine.program.addresses
+        addresses = self.machine.program.addresses
         names: list[tuple[int, str]] = []
         if region.space in ("shared", "const"):
             variables = addresses.shared if region.space == "shared" else addresses.constants
@@ -108,11 +111,9 @@ class Batch:
         elif region.space == "param":
             kernel = self.machine.kernel
             names = list(zip(addresses.parameters, (p.name for p in kernel.function.parameters), strict=False))
-        elif region in grid.staged:
-            views = grid.allocations[grid.staged.index(region)].views
-            names = [(start, name) for name, start, _ in views]
+        elif region.space == "global":
+            return self.machine.grid.name_place(region, offset)
         while region.space == "local" and frame:
             names += [(frame.base + start, name) for name, start in frame.routine.offsets.items()]
             frame = frame.caller
-        start, name = max((entry for entry in names if entry[0] <= offset), default=min(names or [(0, region.name)]))
-        return f"{plain_name(name)}{offset - start:+d}"
+        return nearest(names or [(0, region.name)], offset)

@@ -25,7 +25,12 @@ def execute(lanes: Lanes) -> Wait | None:
         lanes.observer.before(lanes)
     operands = [read(lanes) for read in lanes.machine.bound[step.pc].readers]
     form = step.form
-    result = form.meaning(lanes, step.op, *operands) if form.is_effect else form.meaning(step.op, *operands)
+    if not form.is_effect:
+        result = form.meaning(step.op, *operands)
+    elif lanes.batch.backlog and step.effects.is_asynchronous:
+        result = lanes.batch.backlog.issue(lanes, operands)
+    else:
+        result = form.meaning(lanes, step.op, *operands)
     if isinstance(result, Wait):
         return result
     write(lanes, result)

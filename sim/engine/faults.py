@@ -42,5 +42,9 @@ class Fault(RunError):
         return f"{self.kind}: {self.message}"
 
 
+class StillRunning(RunError):
+    """The kernel has used up its instructions."""
+
+
 class FailedAssertion(RunError):
     """The kernel's own assert."""

@@ -143,12 +143,22 @@ class Grid:
             found |= (addresses >= region.start) & (addresses < region.start + region.size)
         return found
 
+    def name_place(self, region: Region, offset: int) -> str:
+        views = self.allocations[self.staged.index(region)].views if region in self.staged else ()
+        return nearest([(start, name) for name, start, _ in views] or [(0, region.name)], offset)
+
     def commit(self) -> None:
         commit_all(self.globals.values())
         self.kernel_heap.commit()
         for window, region in self.globals.items() if self.heap else ():
             if region.is_written and self.heap and (block := self.heap.at(window)):
                 block.changed()
+
+
+def nearest(names: list[tuple[int, str]], offset: int) -> str:
+    """An offset as the nearest name before it, plus bytes."""
+    start, name = max((entry for entry in names if entry[0] <= offset), default=min(names))
+    return f"{plain_name(name)}{offset - start:+d}"
 
 
 def coordinates(numbers: np.ndarray, extents: tuple[int, ...]) -> list[np.ndarray]:

@@ -67,10 +67,28 @@ class Group:
         self.diverged_at: Step | None = None  # where it last split
         self.polls = 0  # laps of polling loops since it last gave way
         self.age = 0  # steps since it last split
+        self.team = 0  # under a seeded schedule, only groups of one team merge
+        self.leads = False  # and some run ahead of the other lanes of their warps
 
     @property
     def position(self) -> tuple[int, ...]:
-        return (self.batch.number, *self.frame.path, self.pc, self.waiting is not None)
+        return (self.batch.number, self.team, *self.frame.path, self.pc, self.waiting is not None, self.leads)
+
+    def is_mate_of(self, other: Group) -> bool:
+        return self.batch is other.batch and self.team == other.team
+
+    def _copy(self) -> Group:
+        other = copy.copy(self)
+        other.registers, other.laps = list(self.registers), dict(self.laps)
+        other.suspended = [(list(registers), dict(laps)) for registers, laps in self.suspended]
+        return other
+
+    def part(self, rows: np.ndarray, columns: np.ndarray) -> Group:
+        """A new group of the lanes in some of its CTAs and warps."""
+        part = self._copy()
+        part._reshape(self.ctas[rows], self.warps[columns], rows, columns)
+        part.mask = None if part.mask is None or part.mask.all() else part.mask
+        return part
 
     def split(self, chosen: np.ndarray) -> tuple[Group | None, Group | None]:
         """The lanes in `chosen` and the rest. When all fall on one side, that side is this very group."""
@@ -80,9 +98,7 @@ class Group:
         if not inside.any():
             return None, self
         self.age = 0
-        other = copy.copy(self)
-        other.registers, other.laps = list(self.registers), dict(self.laps)
-        other.suspended = [(list(registers), dict(laps)) for registers, laps in self.suspended]
+        other = self._copy()
         self.mask, other.mask = inside, outside
         return self, other
 

@@ -240,10 +240,25 @@ class Lanes:
     # Asynchronous groups
 
     def commit(self) -> None:
-        if self.observer and (queue := self.step.effects.commits):
+        queue = self.step.effects.commits
+        assert queue is not None
+        if self.batch.backlog:
+            self.batch.backlog.commit(self, queue)
+        if self.observer:
             self.observer.commit(self, queue)
 
-    def wait(self, pending: int, reads_only: bool = False) -> None:
-        """All but the latest `pending` committed groups are complete."""
-        if self.observer and (queue := self.step.effects.waits):
-            self.observer.wait(self, queue, pending, reads_only)
+    def wait(self, pending: int, reads_only: bool = False) -> Wait | None:
+        """All but the latest `pending` committed groups are complete. Only a wait for wgmma can block."""
+        queue, backlog = self.step.effects.waits, self.batch.backlog
+        assert queue is not None
+
+        def complete(lanes: Lanes) -> None:
+            if backlog:
+                backlog.wait(lanes, queue, pending, reads_only)
+            if lanes.observer:
+                lanes.observer.wait(lanes, queue, pending, reads_only)
+
+        if backlog and queue == "wgmma":
+            return backlog.await_warpgroup(self, pending, complete)
+        complete(self)
+        return None

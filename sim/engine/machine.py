@@ -36,6 +36,7 @@ class Machine:
         self.blank = self.executable.blank_with_shadows if self._shadows else self.executable.blank
         self.writes = 0  # how often memory has changed
         self.events = 0  # how often anything has happened that a blocked lane might be waiting for
+        self.steps = 0  # of the batches that have finished
         self.printed: list[str] = []
         _keep_freed_memory()
 

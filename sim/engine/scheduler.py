@@ -1,8 +1,9 @@
-"""Decides which lanes run next. The schedule depends on the launch alone."""
+"""Decides which lanes run next. This schedule depends on the launch alone; seeded.py has others."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -17,14 +18,13 @@ from .batch import Batch
 from .deadlock import deadlock
 from .device_calls import LIBRARY
 from .execute import absent, execute, guard_of, meet, members_of, write
-from .faults import Kind
+from .faults import Kind, StillRunning
 from .group import Frame, Group, Lap
 from .lanes import Lanes
 from .machine import Machine
 
 MAX_CALL_DEPTH = 1024
-PATIENCE = 64  # laps of a polling loop, after which other lanes get a turn
-_NO_STOP = 1 << 62
+NO_STOP = 1 << 62
 
 
 class Scheduler:
@@ -32,6 +32,8 @@ class Scheduler:
 
     `tick` is called often, with the number of CTAs that have just finished, and may raise to end the run.
     """
+
+    patience = 64  # laps of a polling loop, after which other lanes get a turn
 
     def __init__(
         self, machine: Machine, batches: Iterator[np.ndarray], limit: int, tick: Callable[[int], None]
@@ -42,6 +44,8 @@ class Scheduler:
         self.resident: list[Batch] = []
         self.next_clusters = next(batches, None)
         self.started = 0  # batches
+        self.fresh_laps = 0  # those in which something changed
+        self.stuck: deque[Hashable] = deque(maxlen=64)  # the latest states in which no lane could go on
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
@@ -72,28 +76,54 @@ class Scheduler:
         batch.make_room(group.frame)
         self.started += 1
         self.resident.append(batch)
-        self.groups.append(group)
         if observer := self.machine.observer:
             observer.start(batch)
             observer.enter(group)
+        self.groups += self._begin(group)
         return True
 
+    def _begin(self, group: Group) -> list[Group]:
+        """The groups in which a batch starts, given all its lanes as one."""
+        return [group]
+
     def _choose(self) -> Group | None:
-        """Merges groups that stand together, and returns the earliest that can run."""
+        """Merges groups that stand together, and returns one that can run."""
         if len(self.groups) > 1:
             merged: dict[tuple[int, ...], Group] = {}
             for group in self.groups:
                 if (first := merged.setdefault(group.position, group)) is not group:
                     first.absorb(group)
             self.groups = [merged[position] for position in sorted(merged)]
-        return next((g for g in self.groups if g.blocked_at != self.machine.events and g.polls < PATIENCE), None)
+        return self._pick(g for g in self.groups if g.blocked_at != self.machine.events and g.polls < self.patience)
+
+    def _pick(self, ready: Iterator[Group]) -> Group | None:
+        return next(ready, None)
 
     def _make_way(self) -> bool:
         """Starts more CTAs for the blocked ones to wait on, and lets those that gave way run again."""
-        patient = [group for group in self.groups if group.polls >= PATIENCE]
+        patient = self._hear_again()
+        return (self.machine.program.communicates and self._admit()) or patient or self._go_round_again()
+
+    def _hear_again(self) -> bool:
+        patient = [group for group in self.groups if group.polls >= self.patience]
         for group in patient:
             group.polls = 0
-        return (self.machine.program.communicates and self._admit()) or bool(patient)
+        return bool(patient)
+
+    def _go_round_again(self) -> bool:
+        """A loop in which nothing changes may still hold a barrier, for warps in which something does."""
+        state = self.machine.writes, self.fresh_laps, tuple(group.position for group in self.groups)
+        if state in self.stuck or not any(group.waiting for group in self.groups):
+            return False
+        self.stuck.append(state)
+        loops = [self.steps[group.spins.next : group.spins.pc] for group in self.groups if group.spins]
+        self.machine.events += 1
+        return any(step.effects.releases or step.control is Control.CALL for loop in loops for step in loop)
+
+    def _stop(self, group: Group) -> int:
+        """The step at which a group catches up with another."""
+        ahead = (g.pc for g in self.groups if g.is_mate_of(group) and g.frame.path == group.frame.path)
+        return min((pc for pc in ahead if pc > group.pc), default=NO_STOP)
 
     def _advance(self, group: Group) -> None:
         """Runs a group until it splits, blocks, leaves its function or catches up with another."""
@@ -101,9 +131,7 @@ class Scheduler:
         if group.waiting:
             self._resume(group)
             return
-        ahead = (g.pc for g in self.groups if g.batch is group.batch and g.frame.path == group.frame.path)
-        stop = min((pc for pc in ahead if pc > group.pc), default=_NO_STOP)
-        lanes, steps, count = Lanes(group), self.steps, 0
+        lanes, steps, count, stop = Lanes(group), self.steps, 0, self._stop(group)
         registers, blank = group.registers, self.machine.blank[group.frame.routine]
         going = True
         while going and group.pc < stop:
@@ -124,8 +152,8 @@ class Scheduler:
             group.pc = step.next
         group.age += count
         group.batch.steps += count
-        if group.batch.steps > self.limit:
-            raise RunError(
+        if group.batch.steps > self.limit * group.batch.team_count:
+            raise StillRunning(
                 f"the kernel is still running after {self.limit:,} instructions; if it does end, raise "
                 f"max_instructions\n  at {lanes.place}"
             )
@@ -188,11 +216,11 @@ class Scheduler:
 
     def _meet(self) -> bool:
         """Lets lanes at different copies of one warp-level instruction complete it together."""
-        alike: dict[tuple[int, int], list[Group]] = {}
+        alike: dict[tuple[int, int, int], list[Group]] = {}
         for group in self.groups:
             step = self.steps[group.pc]
-            if step.form.sync == "members" and not group.waiting and group.polls < PATIENCE:
-                alike.setdefault((group.batch.number, id(step.op)), []).append(group)
+            if step.form.sync == "members" and not group.waiting and group.polls < self.patience:
+                alike.setdefault((group.batch.number, group.team, id(step.op)), []).append(group)
         for groups in alike.values():
             steps = [self.steps[group.pc] for group in groups]
             if len(groups) > 1 and (done := meet(groups, steps)) is not None:
@@ -246,22 +274,31 @@ class Scheduler:
         kept = list(group.registers) if quiet or latch.poll else None
         group.laps[latch.pc] = Lap(writes, group.ctas, group.warps, group.mask, kept)
         group.polls += latch.poll is not None
+        self.fresh_laps += 1
 
     def _exit(self, lanes: Lanes) -> None:
         batch = lanes.batch
         self.groups.remove(lanes.group)
         self.machine.events += 1
         if any(group.batch is batch for group in self.groups):
-            batch.live.flat[lanes.threads[lanes.active]] = False
-            batch.barriers.settle()
-            batch.cluster_barrier.settle()
-            return
+            self._leave(lanes)
+        else:
+            lanes.group.why = None
+            self._finish(batch)
+
+    def _leave(self, lanes: Lanes) -> None:
+        batch = lanes.batch
+        batch.live.flat[lanes.threads[lanes.active]] = False
+        batch.barriers.settle()
+        batch.cluster_barrier.settle()
+
+    def _finish(self, batch: Batch) -> None:
         self.resident.remove(batch)
-        if lanes.observer:
-            lanes.observer.finish(batch)
+        if observer := self.machine.observer:
+            observer.finish(batch)
         # Without these cycles the batch's memory is freed now, and not whenever Python next collects.
         del batch.barriers, batch.cluster_barrier
-        lanes.group.why = None
+        self.machine.steps += batch.steps
         self.tick(batch.cta_count)
 
     def _dispatch(self, lanes: Lanes, step: Step) -> None:

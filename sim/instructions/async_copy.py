@@ -1,4 +1,4 @@
-"""cp.async, bulk copies, and stores that signal an mbarrier. All take effect when issued."""
+"""cp.async, bulk copies, and stores that signal an mbarrier."""
 
 from __future__ import annotations
 
@@ -130,10 +130,17 @@ def delivery(op: Op) -> Mode:
 
 def deliver(lanes: Lanes, op: Op, element: ElementType, to: Array | Pointer, words: Any, **how: Any) -> None:
     """Stores words, or reduces them into memory as `element` if the instruction has an operation."""
-    if op.operation:
-        atomic.apply(lanes, op.operation, element, to, words, **how)
+
+    def write(lanes: Lanes) -> None:
+        if op.operation:
+            atomic.apply(lanes, op.operation, element, to, words, **how)
+        else:
+            lanes.store(to, words, **how)
+
+    if lanes.batch.backlog:
+        lanes.batch.backlog.write(lanes, write)
     else:
-        lanes.store(to, words, **how)
+        write(lanes)
 
 
 def signal_bytes(lanes: Lanes, signal: Pointer, size: Array | int) -> None:
@@ -147,7 +154,7 @@ def _bulk_copies(op: Op) -> Effects:
         Access("to", delivery(op), op.to, "size", CHUNK, queue, "async"),
         Access("source", "read", op.source, "size", CHUNK, queue, "async"),
     )
-    return Effects(ends if queue == "bulk" else (*ends, mbarrier_at("signal", op.to)))
+    return Effects(ends if queue == "bulk" else (*ends, mbarrier_at("signal", op.to)), commutes=atomic.commutes(op))
 
 
 def _bulk_reduction(op: Op) -> None:
@@ -236,7 +243,7 @@ def _remote_reduction(op: Op) -> None:
 
 def _signalling(op: Op) -> Effects:
     accesses = vector_access(op, delivery(op), "mbarrier"), mbarrier_at("signal", op.space)
-    return Effects(accesses, strength="atomic" if op.operation else "weak")
+    return Effects(accesses, strength="atomic" if op.operation else "weak", commutes=atomic.commutes(op))
 
 
 @effect(

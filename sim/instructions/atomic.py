@@ -48,6 +48,12 @@ def check_operation(op: Op) -> None:
         raise Illegal(f".{op.operation} takes {TYPES_OF[op.operation]}")
 
 
+def commutes(op: Op) -> bool:
+    """A copy through a tensor map has no type of its own, and may be of floats."""
+    is_exact = op.type is not None and op.type.kind != "float"
+    return op.operation in ("min", "max", "and", "or", "xor") or (op.operation == "add" and is_exact)
+
+
 @derives("compares")
 def _legal(op: Op) -> None:
     check_operation(op)
@@ -68,7 +74,7 @@ def _evidence(op: Op) -> Evidence:
 def _effects(op: Op) -> Effects:
     access = replace(vector_access(op, "update"), confined="global" if op.vector else None)
     effects = ordered(op.order, op.scope, access, default="relaxed")
-    return replace(effects, update=_UPDATES.get(op.operation), polls=True)
+    return replace(effects, update=_UPDATES.get(op.operation), commutes=commutes(op), polls=True)
 
 
 def apply(

@@ -110,8 +110,13 @@ def arrive(lanes: Lanes, op: Op, a: Pointer, count: Array | None) -> Array:
     effects=lambda op: replace(_uses_own(op), arrives="cp.async"),
 )
 def arrive_after_copies(lanes: Lanes, op: Op, a: Pointer) -> None:
-    """The copies are already done. Without .noinc the arrival only cancels one that the instruction added."""
-    Found.at(lanes, a).update(lanes, int(op.noinc))
+    """Without .noinc the arrival only cancels one that the instruction adds."""
+    found, backlog = Found.at(lanes, a), lanes.batch.backlog
+    if not (backlog and backlog.is_late):
+        found.update(lanes, int(op.noinc))
+        return
+    found.update(lanes, 0 if op.noinc else -1)
+    backlog.after_copies(lanes, lambda lanes: found.update(lanes, 1))
 
 
 @derives("phase")

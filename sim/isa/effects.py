@@ -12,8 +12,8 @@ from lanewise.specs.architectures import WARP_SIZE
 Mode = Literal["read", "write", "update", "sync"]  # an update is atomic; "sync" is any use of an mbarrier
 Proxy = Literal["generic", "async", "tensormap"]
 
-# Asynchronous operations take effect at once, which is one of the orders that the ISA allows. Their queue tells
-# observers how late that could have been: at the wait for their group, or when their mbarrier's phase completes.
+# An asynchronous operation's queue says how late it can take effect: at the wait for its group, or when its mbarrier's
+# phase completes. A seeded schedule calls its meaning then, and any other at once.
 Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier"]
 
 # Scopes, from narrow to wide. One GPU is all there is, so .sys is no wider.
@@ -78,6 +78,7 @@ class Effects:
     releases: bool = False
     scope: int = GPU
     update: Literal["exchange", "compare", "count"] | None = None  # with the operand `b`; None for any other atomic
+    commutes: bool = False  # its updates leave the same bits in any order
     fence: Proxy | Literal["alias", "registers"] | None = None  # the proxy that it orders; "registers" are wgmma's
     fenced_spaces: tuple[str, ...] = ("shared", "global")
     barrier: Literal["aligned", "unaligned"] | None = None  # a CTA's; an operand `threads` may limit who takes part
@@ -106,6 +107,10 @@ class Effects:
     @cached_property
     def modes(self) -> frozenset[Mode]:
         return frozenset(access.mode for access in self.accesses)
+
+    @cached_property
+    def is_asynchronous(self) -> bool:
+        return any(access.queue for access in self.accesses)
 
     @cached_property
     def issues(self) -> Queue | None:

@@ -22,6 +22,7 @@ Cases = Annotated[list[Path], typer.Argument(help="Launch files, or folders of t
 Workers = Annotated[int | None, typer.Option(min=1, help="How many cores to use. By default, all.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")]
 Chosen = Annotated[list[str] | None, typer.Option(metavar="X[,Y[,Z]]", help="Run only this CTA. May be repeated.")]
+Seed = Annotated[int | None, typer.Option(metavar="SEED", help="Run in another legal order.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Stop a kernel that runs longer than this.")]
 
 

@@ -97,7 +97,7 @@ class Witnesses:
         """The launch, if the checker finds that the instruction races with itself there."""
         launch = self.at(point).launch
         cta = tuple(evaluate_all(self.world.cta, point))
-        findings = check(launch, self.arch, ctas=[cta]).findings if launch else ()
+        findings = check(launch, self.arch, ctas=[cta], schedules=0).findings if launch else ()
         lines = ({place.ptx_line for place in finding.places} for finding in findings if finding.kind == Kind.RACE)
         return launch if {instruction.line} in lines else None
 

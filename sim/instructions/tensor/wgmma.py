@@ -1,6 +1,6 @@
 """wgmma: a warpgroup's asynchronous matrix product, with operands in shared memory.
 
-Each warp works out its own 16 rows, and does so at issue, which is one of the orders that the ISA allows.
+Each warp works out its own 16 rows.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.lanes import Lanes, Wait
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.isa.effects import Access, Effects
 from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect
@@ -187,5 +187,5 @@ def commit_group(lanes: Lanes, op: Op) -> None:
 @effect(
     "wgmma.wait_group.sync.aligned", "#pending", evidence=Evidence.MEASURED, effects=Effects(waits="wgmma"), **WARPGROUP
 )
-def wait_group(lanes: Lanes, op: Op, pending: int) -> None:
-    lanes.wait(pending)
+def wait_group(lanes: Lanes, op: Op, pending: int) -> Wait | None:
+    return lanes.wait(pending)

@@ -45,13 +45,17 @@ def check(
     cta: Chosen = None,
     scheduler: Scheduler = None,
     max_instructions: Limit = None,
+    schedules: Annotated[
+        int | None, typer.Option(min=0, help="How many other schedules to try. By default 3, if they can matter.")
+    ] = None,
 ) -> None:
     """Find races, async hazards, bad addresses and undefined values.
 
     Exit code 0 clean, 1 findings, 2 bad input, 3 incomplete.
     """
     cases, codes = launch_files(paths), set()
-    options = {"ctas": chosen_ctas(cta)} | ({"max_instructions": max_instructions} if max_instructions else {})
+    options: dict[str, Any] = {"ctas": chosen_ctas(cta), "schedules": schedules}
+    options |= {"max_instructions": max_instructions} if max_instructions else {}
     for path, code, report in over_files(
         check_one, cases, scheduler, arch, options, load=lambda path: given.launch(path, arch)
     ):

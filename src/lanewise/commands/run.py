@@ -16,6 +16,7 @@ from lanewise.options import (
     Chosen,
     Limit,
     Scheduler,
+    Seed,
     Workers,
     chosen_ctas,
     executor_at,
@@ -40,6 +41,7 @@ def run(
     workers: Workers = None,
     scheduler: Scheduler = None,
     max_instructions: Limit = None,
+    schedule: Seed = None,
 ) -> None:
     """Simulate a launch, and show the buffers that it changed."""
     import numpy as np
@@ -56,7 +58,9 @@ def run(
     started = time.perf_counter()
     with executor_at(scheduler) as executor:
         limit = max_instructions or MAX_INSTRUCTIONS
-        result = simulate(launch, arch, workers, ctas=chosen_ctas(cta), executor=executor, max_instructions=limit)
+        result = simulate(
+            launch, arch, workers, ctas=chosen_ctas(cta), executor=executor, max_instructions=limit, schedule=schedule
+        )
     print(f"{launch.kernel.name}: ran on a simulated {arch} in {time.perf_counter() - started:.2f} s")
     if str(result):
         print(f"note: {result}")
@@ -77,7 +81,7 @@ def run(
             save_array(launch.buffers[name], target)
 
 
-def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[int, str]:
+def replay_one(launch: Launch, arch: str | None, workers: int | None, schedule: int | None = None) -> tuple[int, str]:
     """The exit code and the line for one recording."""
     from lanewise.backend.compare import compare
     from lanewise.sim.simulate import simulate
@@ -86,7 +90,8 @@ def replay_one(launch: Launch, arch: str | None, workers: int | None) -> tuple[i
         raise InputError("it holds no recorded outputs; `lanewise record` adds them")
     card = launch.notes.get("recorded")
     started = time.perf_counter()
-    result = simulate(launch, arch or (card.get("arch") if isinstance(card, dict) else None) or "sm_90", workers)
+    arch = arch or (card.get("arch") if isinstance(card, dict) else None) or "sm_90"
+    result = simulate(launch, arch, workers, schedule=schedule)
     seconds = time.perf_counter() - started
     if difference := compare(launch.buffers, launch.recorded, "GPU"):
         return 1, f"DIFFERS: {difference}" + (f" ({result})" if str(result) else "")
@@ -98,11 +103,12 @@ def replay(
     arch: Annotated[str | None, typer.Option(help="The card to model. By default, the one that was recorded.")] = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    schedule: Seed = None,
 ) -> None:
     """Simulate recorded launches and compare every bit. Exit code 1 on any difference, 2 on bad input."""
     cases = launch_files(paths)
     codes = []
-    for path, code, text in over_files(replay_one, cases, scheduler, arch, workers):
+    for path, code, text in over_files(replay_one, cases, scheduler, arch, workers, schedule):
         print(f"{path}: {text}", flush=True)
         codes.append(code)
     print(f"{codes.count(0)} of {len(cases)} have the GPU's bits")

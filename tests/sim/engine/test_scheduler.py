@@ -182,7 +182,8 @@ def test_endless_recursion_is_refused():
         words("call f;", module=".func f() { call f; ret; }")
 
 
-GRID_BARRIER = """setp.ne.u32 %p0, %t, 0; @%p0 bra PAST; mov.u32 %r1, %nctaid.x; red.release.gpu.global.add.u32 [%a0], 1;
+GRID_BARRIER = """setp.ne.u32 %p0, %t, 0; @%p0 bra PAST; mov.u32 %r1, %nctaid.x;
+red.release.gpu.global.add.u32 [%a0], 1;
 SPIN: ld.acquire.gpu.global.u32 %r0, [%a0]; setp.lt.u32 %p0, %r0, %r1; @%p0 bra SPIN; PAST: bar.sync 0;"""
 
 
