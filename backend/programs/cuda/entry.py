@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import importlib
 import inspect
@@ -31,21 +30,13 @@ _FINDER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)
 _kept: list[object] = []  # C holds the addresses of these
 
 
-class _Python(ctypes.Structure):
-    _fields_ = (("find", _FINDER), ("has_ended", ctypes.c_int))
-
-
 def attach(address: int, is_embedded: bool) -> None:
-    """Called by loader.c, with the address of its `python`."""
+    """Called by loader.c, with the address of its `find`."""
     inherited_installation()
-    shared = _Python.from_address(address)
-    if is_embedded:
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # importing `signal` took Ctrl-C from the program
-    else:
-        atexit.register(setattr, shared, "has_ended", 1)
+    if is_embedded and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # importing `signal` took Ctrl-C from the program
     _kept.append(finder := _FINDER(_find))
-    shared.find = finder
+    ctypes.c_void_p.from_address(address).value = ctypes.cast(finder, ctypes.c_void_p).value
 
 
 def _find(name: bytes, release: int) -> int | None:

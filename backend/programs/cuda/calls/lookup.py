@@ -1,12 +1,17 @@
 """Finding the driver's calls by name and version."""
 
+import ctypes
+import os
 import re
 from collections import defaultdict
 from functools import cache
 
+from ..command import unserved_library
 from ..entry import Call, Release
 from ..table import ApiError, Needs, Pointer, require, serves, write_wanted
 
+_COMPILERS = ("libnvrtc", "libnvJitLink", "libnvvm", "libnvfatbin")
+_MOST_FRAMES = 256
 _PER_THREAD = 2  # CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, and cudaEnablePerThreadDefaultStream
 
 
@@ -41,8 +46,15 @@ def find_current(call: Call, name: Pointer, function: Pointer, flags: int, statu
 
 @serves("cuGetExportTable cudaGetExportTable", Needs.NOTHING)
 def private_interface(call: Call) -> None:
-    from ..command import unserved_library
-
-    with open("/proc/self/maps", errors="replace") as mapped:
-        call.process.give_up(unserved_library(re.findall(r"/(lib[^/]*)$", mapped.read(), re.M)))
+    """NVIDIA's compilers ask too, and do without."""
+    callers = _libraries_on_the_stack()
+    if not any(name.startswith(_COMPILERS) for name in callers):
+        call.process.give_up(unserved_library(callers))
     raise ApiError("NotSupported")
+
+
+def _libraries_on_the_stack() -> list[str]:
+    libc, frames = ctypes.CDLL(None), (ctypes.c_void_p * _MOST_FRAMES)()
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    places = map(ctypes.c_void_p, frames[: libc.backtrace(frames, _MOST_FRAMES)])
+    return [os.path.basename(os.fsdecode(found[0] or b"")) for place in places if libc.dladdr(place, found)]

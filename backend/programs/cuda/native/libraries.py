@@ -128,15 +128,15 @@ def _build(folder: Path, headers: dict[int, list[Path]]) -> None:
 
 
 def _exports(calls: Iterable[Prototype], release: int) -> str:
-    lines = ["int lanewise_find(void **, const char *, int);"]
+    lines = ["int lanewise_find(void **, const char *, int, int *);"]
     for call in calls:
         is_code = call.result in ("cudaError_t", "CUresult", "int", "unsigned")
         failure = "code_" if is_code else '"no simulated card"' if "char" in call.result and "*" in call.result else ""
         failure = failure or ("" if call.result == "void" else f"({call.result}){{0}}")
         lines.append(
             f"#undef {call.name}\n{call.result} {call.name}({call.parameters}) {{\n"
-            f'    static void *f_; int code_ = lanewise_find(&f_, "{call.name}", {release});\n'
-            f"    if (code_) return {failure};\n"
+            f"    static void *f_; int code_;\n"
+            f'    if (!lanewise_find(&f_, "{call.name}", {release}, &code_)) return {failure};\n'
             f"    return (({call.result} (*)({call.parameters}))f_)({call.arguments});\n}}"
         )
     return "\n".join(lines)

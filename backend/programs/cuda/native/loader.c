@@ -10,7 +10,8 @@
 
 #define PYTHON(type, name, ...) ((type(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
-static struct { void *(*find)(const char *, int); int has_ended; } python;  /* which entry.py writes */
+static void *(*find)(const char *, int);  /* which entry.py sets */
+static int (*is_running)(void);
 static int is_embedded, has_failed;
 
 static void start_python(void) {
@@ -35,20 +36,24 @@ static void attach(void) {
              "exec('''try: from lanewise.backend.programs.cuda.entry import attach; attach(%p, %d)\\n"
              "except Exception as error: import sys; "
              "print(f\"lanewise: {sys.executable} has no simulated card: {error}\", file=sys.stderr)''', {})",
-             (void *)&python, is_embedded);
+             (void *)&find, is_embedded);
     int state = PYTHON(int, PyGILState_Ensure, void)();
     PYTHON(int, PyRun_SimpleString, const char *)(code);
     PYTHON(void, PyGILState_Release, int)(state);
-    has_failed = !python.find;
+    is_running = PYTHON(int, Py_IsInitialized, void);
+    has_failed = !find;
 }
 
-/* Returns 0 once `*function` can be called, or else the code for a runtime that is unloading, or for no device. */
-int lanewise_find(void **function, const char *name, int release) {
+/* Says whether `*function` can be called. If not, `*code` is what the call returns: that there is no device, or, once
+   Python has ended, success. Only destructors run then, and some abort at any error. */
+int lanewise_find(void **function, const char *name, int release, int *code) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (python.has_ended) return 4;
-    if (*function) return 0;
+    *code = 0;
+    if (is_running && !is_running()) return 0;
+    if (*function) return 1;
+    *code = 100;
     pthread_once(&once, start_python);
-    if (!python.find && !has_failed) attach();
-    if (python.find) *function = python.find(name, release);
-    return *function ? 0 : 100;
+    if (!find && !has_failed) attach();
+    if (find) *function = find(name, release);
+    return *function != NULL;
 }
