@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import textwrap
 from dataclasses import asdict, dataclass
+from functools import cache
 from types import FrameType
 from typing import Literal
 
@@ -35,13 +36,16 @@ class LaunchEvent:
 
     def __str__(self) -> str:
         if not self.kernel:
-            return f"{self.what}: {self.message}"
+            return "\n".join([f"{self.kind or self.what}: {self.message}", *self._whence("called")])
         launch = f"launch {self.number}," if self.number else "an autotuner's trial"
         kernel = ", with ".join(filter(None, (demangled(self.kernel), self.constants)))
         lines = [f"{self.kind or self.what}: {self.message}", f"  in {launch} of {kernel}"]
-        lines += ["  launched at {}:{}".format(*self.host)] if self.host else []
-        lines += [f"  by the test {self.test}"] if self.test else []
+        lines += self._whence("launched")
         return "\n".join([*lines, f"  saved as {self.saved}"] if self.saved else lines)
+
+    def _whence(self, verb: str) -> list[str]:
+        lines = ["  {} at {}:{}".format(verb, *self.host)] if self.host else []
+        return [*lines, f"  by the test {self.test}"] if self.test else lines
 
     def to_line(self) -> bytes:
         return (json.dumps(asdict(self) if self.message else {"what": self.what}) + "\n").encode()
@@ -53,6 +57,7 @@ class LaunchEvent:
         return LaunchEvent(**fields | {"host": fields.get("host") and tuple(fields["host"])})
 
 
+@cache
 def demangled(kernel: str) -> str:
     """As C++ wrote it, where c++filt is installed, as it is beside any compiler."""
     if not (kernel.startswith("_Z") and shutil.which("c++filt")):

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from lanewise.sim.device.order import HostOrder
 from lanewise.specs.errors import InputError
 
 from .settings import VARIABLE, Settings
@@ -40,6 +41,7 @@ class Installation(importlib.abc.MetaPathFinder):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.order = HostOrder()
         self.inherited = settings if settings.journal else None
         self._waiting = {name: partial(self._adapt, adapter) for name, adapter in _ADAPTERS.items()}
         sys.meta_path.insert(0, self)

@@ -26,6 +26,7 @@ from . import triton_cublas, triton_timing
 
 if TYPE_CHECKING:
     from lanewise.sim.device.module import LoadedModule
+    from lanewise.sim.device.order import Moment
 
     from .hooks import Installation
 
@@ -205,9 +206,18 @@ class _Launcher:
             with self.installation.session.attempt(metadata.name, self.constants):
                 kernel = function.module.kernel(metadata.name)
                 launch = launch_of(kernel, self.src, metadata, (int(x), int(y), int(z)), args, self._pointer)
-                self.installation.session.launch(DeviceCall(function.module, launch), self.constants)
+                moment = self._moment(bool(getattr(metadata, "launch_pdl", False)))
+                self.installation.session.launch(DeviceCall(function.module, launch), moment, self.constants)
         if exit_hook:
             exit_hook(launch_metadata)
+
+    def _moment(self, is_dependent: bool) -> Moment:
+        order = self.installation.session.order
+        if "torch" not in sys.modules:
+            return order.default.advance(order.clock, is_kernel=True, is_dependent=is_dependent)
+        from .torch.streams import current_stream
+
+        return current_stream().timeline.advance(order.clock, is_kernel=True, is_dependent=is_dependent)
 
     def _pointer(self, name: str, value: Any) -> Any:
         from lanewise.sim.device.calls import pointer_argument

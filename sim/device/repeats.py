@@ -51,6 +51,9 @@ class KnownResult:
 class Repeats:
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
+        self.clear()
+
+    def clear(self) -> None:
         self._known: dict[Hashable, KnownResult] = {}
         self._runs: dict[Hashable, int] = {}  # since the launch was last skipped
         self._digests: weakref.WeakKeyDictionary[HeapBlock, tuple[int | None, bytes]] = weakref.WeakKeyDictionary()
@@ -64,15 +67,18 @@ class Repeats:
         self._forget(key)
         return None
 
-    def apply(self, key: Hashable, known: KnownResult) -> None:
-        self._runs[key] = 1
+    def apply(self, key: Hashable, known: KnownResult) -> bool:
+        """Says whether any byte changed."""
+        self._runs[key], changes = 1, False
         for output in known.outputs:
             block = output.block()
             assert block is not None
             if block.version is None or block.version != output.version:
                 if write_runs(block.bytes(), output.runs, output.data):
                     block.changed()
+                    changes = True
                 output.version = block.version
+        return changes
 
     def keep(self, key: Hashable, machine: Machine, seconds: float, note: Any) -> None:
         """After a run that succeeded, and before its commit."""

@@ -27,6 +27,9 @@ class MemoryKind(Enum):
     REGISTERED = auto()  # the program's own, which kernels reach at another address
 
 
+_MAKERS = {MemoryKind.DEVICE: "cudaMalloc", MemoryKind.MANAGED: "cudaMallocManaged"}
+
+
 @dataclass(frozen=True)
 class Grant:
     kind: MemoryKind
@@ -65,6 +68,8 @@ class Allocations:
         self.heap.restore(block)
         self.grants[block] = grant
         self.used += grant.size * (grant.kind is MemoryKind.DEVICE)
+        if grant.kind in _MAKERS and (history := self.session.history):
+            history.shadows.start(block, _MAKERS[grant.kind])
 
     def release(self, block: HeapBlock) -> Grant:
         self.heap.remove(block)

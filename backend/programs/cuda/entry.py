@@ -122,7 +122,7 @@ class Call:
     def code(self, error: ApiError) -> int:
         was_dropped = error.code == "InvalidConfiguration" and self.release.major >= 13
         code = self.constant(f"cudaError{error.driver if self.is_driver or was_dropped else error.code}")
-        if not self.is_driver:
+        if not self.is_driver and error.code != "NotReady":
             self.process.thread.last_error = code
         return code
 

@@ -77,7 +77,7 @@ class RunGraph(Work):
     def follows(self) -> Clock:
         return self.runnable.clock
 
-    def run(self, process: Process, moment: Moment) -> Clock:
+    def submit(self, process: Process, moment: Moment) -> Clock:
         runnable, moments = self.runnable, dict[GraphNode, Moment]()
         clocks: dict[GraphNode, Clock] = {}
         for node in runnable.order:
@@ -85,6 +85,6 @@ class RunGraph(Work):
             kernels = [each for each in node.after if each.work.kind == "Kernel"] if node.work.is_dependent else []
             overlaps = moments[kernels[0]] if kernels else None
             moments[node] = Moment.after(clock, runnable.chains[node], f"a graph in {moment.where}", overlaps)
-            clocks[node] = (node.is_enabled and node.work.run(process, moments[node])) or moments[node].clock
+            clocks[node] = (node.work if node.is_enabled else Work()).submit(process, moments[node])
         runnable.clock = joined(moment.clock, *clocks.values())
         return runnable.clock

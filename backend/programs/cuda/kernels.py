@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lanewise.backend.programs.events import demangled
+from lanewise.backend.programs.session import Submission
 from lanewise.ptx import ir
 from lanewise.ptx.launches.addresses import POINTER_BYTES, is_lasting, window_of
 from lanewise.ptx.launches.launch import Dim3, Launch
@@ -54,6 +55,7 @@ class RunKernel(Work):
     function: CudaFunction
     configuration: Configuration
     parameters: tuple[bytes, ...]
+    may_stall: bool = field(default=True, compare=False)
     kind = "Kernel"
 
     @staticmethod
@@ -77,11 +79,15 @@ class RunKernel(Work):
     def is_dependent(self) -> bool:
         return self.configuration.is_dependent
 
+    def at_last(self) -> Work:
+        return replace(self, may_stall=False)
+
     def run(self, process: Process, moment: Moment) -> None:
         if process.failure:
             return
         try:
-            error = process.session.submit(self, self._call(process), moment, process.printed.append)
+            given = Submission(moment, process.printed.append, key=self, may_stall=self.may_stall)
+            error = process.session.submit(self.function.name, partial(self._call, process), given)
         except LanewiseError as refusal:
             process.give_up(f"a launch of {demangled(self.function.name)} was not simulated: {refusal}")
             process.failure = "NotSupported"
@@ -91,15 +97,12 @@ class RunKernel(Work):
             if not (process.session.installation.settings.check and isinstance(error, Fault)):  # or it is a finding
                 process.say(f"the kernel {demangled(self.function.name)} failed: {error}")
 
-    def _call(self, process: Process) -> Callable[[], DeviceCall]:
-        def call() -> DeviceCall:
-            function, given = self.function, self.configuration
-            args = [_argument(process, *pair) for pair in zip(function.kernel.parameters, self.parameters, strict=True)]
-            sizes = given.shared_bytes, given.cluster or function.required_cluster, function.module.contracts
-            launch = Launch(function.kernel, given.grid, given.block, args, *sizes, cooperative=given.is_cooperative)
-            return DeviceCall(function.module.loaded, launch)
-
-        return call
+    def _call(self, process: Process) -> DeviceCall:
+        function, given = self.function, self.configuration
+        args = [_argument(process, *pair) for pair in zip(function.kernel.parameters, self.parameters, strict=True)]
+        sizes = given.shared_bytes, given.cluster or function.required_cluster, function.module.contracts
+        launch = Launch(function.kernel, given.grid, given.block, args, *sizes, cooperative=given.is_cooperative)
+        return DeviceCall(function.module.loaded, launch)
 
 
 def _pairs(address: int) -> list[tuple[int, int]]:

@@ -8,10 +8,12 @@ import threading
 from typing import Any, TypeVar
 
 from lanewise.backend.programs.session import Session
+from lanewise.sim.device.order import Clock, joined
 from lanewise.sim.engine.heap import HeapBlock
 from lanewise.specs.architectures import architecture
 
 from .allocations import Allocations
+from .backlog import Backlog
 from .handles import CudaContext, Handled
 from .streams import CudaStream, Streams
 from .table import ApiError, Needs, require
@@ -38,6 +40,7 @@ class Process:
         self.primary = self.add(CudaContext())
         self.is_initialised = False
         self.memory, self.streams = Allocations(session), Streams(session)
+        self.backlog = Backlog(self)
         self.reserved: dict[int, HeapBlock] = {}  # by the nodes of graphs, which allocate them at each launch
         self.settings: dict[Any, int] = {}  # flags, limits and preferences, which are only kept and given back
         self.failure: str | None = None  # a kernel's error, which stays once the host has waited for the kernel
@@ -71,9 +74,18 @@ class Process:
         if needs is Needs.CONTEXT and self._has_failed:
             raise ApiError(str(self.failure))
 
-    def wait(self, *clocks: Any) -> None:
-        """The host waits for some work. That is when it learns of a kernel's failure, and gets what kernels printed."""
-        self.session.order.wait(*clocks)
+    def wait(self, *clocks: Clock) -> None:
+        self.backlog.finish(clock := joined(*clocks))
+        self.learn(clock)
+
+    def query(self, *clocks: Clock) -> None:
+        self.backlog.retry()
+        require(not self.backlog.holds(joined(*clocks)), "NotReady")
+        self.wait(*clocks)
+
+    def learn(self, clock: Clock) -> None:
+        """The host knows that some work is done. Only then does it get a kernel's failure, and what kernels printed."""
+        self.session.order.wait(clock)
         if self.printed:
             text, libc = "".join(self.printed).encode(), ctypes.CDLL(None)
             self.printed.clear()
@@ -83,10 +95,11 @@ class Process:
             raise ApiError(self.failure)
 
     def wait_for_all(self) -> None:
-        self.wait(*(stream.clock for stream in self.streams.all))
+        self.wait(*(stream.timeline.clock for stream in self.streams.all))
 
     def recover(self) -> None:
         """As a context ends."""
+        self.backlog.finish(None)
         self.failure, self._has_failed = None, False
         self.wait_for_all()
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lanewise.sim.device.order import Clock, Moment, joined
+from lanewise.sim.device.order import Clock, Moment, Timeline, joined
 
 from .graphs import CudaGraph, GraphNode
 from .handles import Handled
@@ -24,12 +24,9 @@ _CAPTURES = itertools.count(1)
 
 
 class CudaStream(Handled):
-    def __init__(self, number: int, flags: int, priority: int) -> None:
+    def __init__(self, timeline: Timeline, flags: int, priority: int) -> None:
         super().__init__()
-        self.number, self.flags, self.priority = number, flags, priority
-        self.name = f"stream {number}" if number else "the default stream"
-        self.clock: Clock = {}
-        self.last_kernel: Moment | None = None  # if nothing has come after it
+        self.timeline, self.flags, self.priority = timeline, flags, priority
         self.attributes: dict[int, bytes] = {}
         self.capture: Capture | None = None
         self.tail: list[GraphNode] = []  # what the next captured node will follow
@@ -54,7 +51,7 @@ class CudaEvent(Handled):
     def __init__(self, is_timed: bool) -> None:
         super().__init__()
         self.is_timed = is_timed
-        self.time: float | None = None
+        self.time = 0.0
         self.clock: Clock = {}
         self.capture: Capture | None = None  # in which it was last recorded
         self.tail: list[GraphNode] = []
@@ -65,8 +62,12 @@ class Record(Work):
     event: CudaEvent
     kind = "EventRecord"
 
+    def submit(self, process: Process, moment: Moment) -> Clock:
+        self.event.clock, self.event.capture = moment.clock, None
+        return super().submit(process, moment)
+
     def run(self, process: Process, moment: Moment) -> None:
-        self.event.time, self.event.clock, self.event.capture = time.perf_counter(), moment.clock, None
+        self.event.time = time.perf_counter()
 
 
 @dataclass(frozen=True)
@@ -84,22 +85,22 @@ class _ThreadMode(threading.local):
 
 class Streams:
     def __init__(self, session: Session) -> None:
-        self._order, self._numbers = session.order, itertools.count(1)
-        self.legacy = CudaStream(0, 0, 0)
-        self.all = [self.legacy]
+        self._order = session.order
+        self.legacy = CudaStream(session.order.default, 0, 0)
+        self._ended = [CudaStream(Timeline(is_default=True), flags, 0) for flags in range(2)]
+        self.all = [self.legacy, *self._ended]
         self.captures: list[Capture] = []
         self.modes = _ThreadMode()
 
     def create(self, flags: int = 0, priority: int = 0) -> CudaStream:
-        self.all.append(stream := CudaStream(next(self._numbers), flags, priority))
+        self.all.append(stream := CudaStream(Timeline(), flags, priority))
         return stream
 
     def destroy(self, stream: CudaStream) -> None:
-        """It stays for as long as the host has not waited for its work."""
-        self.all = [each for each in self.all if each is not stream or not self._is_done(each)]
-
-    def _is_done(self, stream: CudaStream) -> bool:
-        return stream.clock.get(stream.number, 0) <= self._order.clock.get(stream.number, 0)
+        """Its work goes on, so it stays in the one stream that stands for all ended ones of its kind."""
+        self.all.remove(stream)
+        ended = self._ended[stream.flags].timeline
+        ended.clock = joined(ended.clock, stream.timeline.clock)
 
     def pending(self, stream: CudaStream) -> Clock:
         """All that its next operation comes after. The legacy stream and the blocking ones wait for each other."""
@@ -107,22 +108,19 @@ class Streams:
             for capture in self.captures:
                 if any(each.capture is capture and not each.flags for each in self.all):
                     raise capture.spoil("StreamCaptureImplicit")
-            others = [each.clock for each in self.all if not each.flags]
+            others = [each.timeline.clock for each in self.all if not each.flags]
         else:
-            others = [] if stream.flags else [self.legacy.clock]
-        return joined(stream.clock, self._order.clock, *others)
+            others = [] if stream.flags else [self.legacy.timeline.clock]
+        return joined(stream.timeline.clock, *others)
 
     def submit(self, process: Process, stream: CudaStream, work: Work) -> None:
         if capture := stream.capture:
             require(capture.is_valid, "StreamCaptureInvalidated")
             stream.tail = [process.add(capture.graph.add(work, stream.tail))]
             return
-        clock = joined(self.pending(stream), work.follows())
-        last = stream.last_kernel if work.is_dependent else None
-        overlaps = last if last and not last.is_in(self._order.clock) else None
-        moment = Moment.after(clock, stream.number, stream.name, overlaps)
-        stream.last_kernel = moment if work.kind == "Kernel" else None
-        stream.clock = work.run(process, moment) or moment.clock
+        timeline, clocks = stream.timeline, (self._order.clock, self.pending(stream), work.follows())
+        moment = timeline.advance(*clocks, is_kernel=work.kind == "Kernel", is_dependent=work.is_dependent)
+        timeline.clock = work.submit(process, moment)
 
     def record(self, process: Process, stream: CudaStream, event: CudaEvent, is_external: bool) -> None:
         """An external record or wait is a node of the graph, and not an edge."""
@@ -142,7 +140,7 @@ class Streams:
             stream.capture, stream.tail = event.capture, list(dict.fromkeys((*stream.tail, *event.tail)))
         elif is_external or not stream.capture:
             self.submit(process, stream, Await(event))
-        elif event.time is not None:
+        elif event.clock:
             raise stream.capture.spoil("StreamCaptureIsolation")
 
     def begin_capture(self, stream: CudaStream, graph: CudaGraph, mode: str, tail: list[GraphNode]) -> None:

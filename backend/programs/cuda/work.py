@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -34,9 +34,21 @@ class Work:
         """What it waits for, besides its stream."""
         return {}
 
-    def run(self, process: Process, moment: Moment) -> Clock | None:
-        """May return the clock at its end, if that is later than the moment's."""
-        return None
+    def submit(self, process: Process, moment: Moment) -> Clock:
+        """Returns the clock at its end."""
+        process.backlog.put(self, moment)
+        return moment.clock
+
+    def run(self, process: Process, moment: Moment) -> None:
+        pass
+
+    def for_later(self) -> Work:
+        """The same, when it cannot run before its call returns."""
+        return self
+
+    def at_last(self) -> Work:
+        """The same, when it may not stall any more."""
+        return self
 
 
 def box_at(memory: Allocations, pointer: int, shape: tuple[int, int, int], pitches: tuple[int, int]) -> Box:
@@ -59,7 +71,13 @@ class Transfer(Work):
 
     def run(self, process: Process, moment: Moment) -> None:
         _require_live(process, self.target, self.source)
+        process.session.follow(lambda history: history.transfer(self.name, moment, self.target, self.source))
         self.target.write(self.source.view())
+
+    def for_later(self) -> Work:
+        """The program may reuse pageable memory as soon as the call returns."""
+        source = self.source
+        return self if source.block else replace(self, source=replace(source, memory=source.memory.copy()))
 
 
 @dataclass(frozen=True)
@@ -71,6 +89,7 @@ class Fill(Work):
 
     def run(self, process: Process, moment: Moment) -> None:
         _require_live(process, self.target)
+        process.session.follow(lambda history: history.transfer(self.name, moment, self.target, self.value))
         self.target.write(self.value)
 
 
@@ -86,7 +105,7 @@ class HostCall(Work):
 
     def run(self, process: Process, moment: Moment) -> None:
         if not process.failure:
-            process.wait(moment.clock)  # the program may go on as soon as the function has told it to
+            process.learn(moment.clock)  # the program may go on as soon as the function has told it to
             self.function()
 
 
@@ -101,6 +120,7 @@ class Allocate(Work):
     def run(self, process: Process, moment: Moment) -> None:
         if self.block not in process.memory.grants:
             process.memory.grant(self.block, self.grant)
+        process.session.follow(lambda history: history.claim("its allocation", moment, self.block))
 
 
 @dataclass(frozen=True)
@@ -110,4 +130,5 @@ class Deallocate(Work):
 
     def run(self, process: Process, moment: Moment) -> None:
         require(self.block in process.memory.grants)
+        process.session.follow(lambda history: history.claim("cudaFreeAsync", moment, self.block))
         process.memory.release(self.block)

@@ -22,17 +22,18 @@ from lanewise.specs.architectures import (
 )
 from lanewise.specs.errors import InputError, UnsupportedError
 
-from . import autocast
+from . import autocast, streams
 from .memory import holds, is_on_card, put_on_card
+from .placement import CARD, CPU, is_card
 from .streams import DEFAULT_STREAM, CardEvent, Stream, current_stream, for_any_device, set_stream
-from .tensors import CARD, CPU, OnCard, Propagation, is_card
+from .tensors import OnCard, Propagation
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation
 
 _DEFAULT_SHARED_BYTES = 48 << 10
 _DO_NOTHING = (
-    "init synchronize empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats "
+    "init empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats "
     "reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction set_sync_debug_mode"
 )
 _ZERO = (
@@ -47,6 +48,7 @@ _TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
 def install(installation: Installation) -> None:
     arch, mode = architecture(installation.settings.arch), OnCard(installation)
     installation.mode = mode
+    streams.install(installation.order)
     answers = {name: _own(name, answer) for name, answer in _answers(arch).items()}
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.cuda.streams):
         for name in answers.keys() & vars(module).keys():
@@ -112,6 +114,7 @@ def _answers(arch: Architecture) -> dict[str, Any]:
         "memory_stats": lambda device=None: defaultdict(int),
         "memory_summary": constant("lanewise's simulated card keeps no memory statistics"),
         "memory_snapshot": lambda *args, **kwargs: [],
+        "synchronize": streams.synchronize,
         "current_stream": current_stream,
         "default_stream": about_card(DEFAULT_STREAM),
         "set_stream": set_stream,
@@ -284,6 +287,7 @@ def _enter_everywhere(mode: OnCard) -> None:
                 g.cuda() if moves and g is not None else g for g, moves in zip(gradients, on_card, strict=True)
             )
             with Propagation(mode) if any(on_card) else nullcontext():
+                streams.synchronize()  # a card's pass orders itself with the streams of the forward one
                 return run_backward(outputs, gradients, *args, **kwargs)
 
     threading.Thread._bootstrap_inner = start_in_mode  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from torch._subclasses.meta_utils import MetaTensorDescriber
 
 from .memory import is_on_card
 from .patching import wraps_attribute
-from .tensors import CARD, TRACED_CARD
+from .placement import CARD, TRACED_CARD
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .patching import wraps_attribute
-from .tensors import CARD, TRACED_CARD
+from .placement import CARD, TRACED_CARD
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation

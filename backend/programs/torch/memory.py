@@ -63,6 +63,11 @@ def is_reachable(tensor: Any) -> bool:
     return storage is not None and (mark_of(storage) is not None or not storage.nbytes())
 
 
+def block_of(device: Device, tensor: Any) -> HeapBlock:
+    with DisableTorchFunction():
+        return _block(device, storage_of(tensor), _dtype(tensor.dtype))
+
+
 def address_of(device: Device, tensor: Any) -> int:
     with DisableTorchFunction():
         if not tensor.numel():

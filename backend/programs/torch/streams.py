@@ -1,4 +1,4 @@
-"""Streams and events. Each launch ends before the next starts, so they order nothing."""
+"""Streams and events. Work is done when it is launched, so their order matters only to a check."""
 
 from __future__ import annotations
 
@@ -6,38 +6,60 @@ import threading
 import time
 from typing import Any
 
-from .tensors import CARD, is_card
+from lanewise.sim.device.order import Clock, HostOrder, Timeline
+
+from .placement import CARD, is_card
+
+
+class _Ordering:
+    host: HostOrder  # the installation's
+    timelines: list[Timeline]
+
+
+ordering = _Ordering()
+
+
+def install(host: HostOrder) -> None:
+    ordering.host, ordering.timelines, DEFAULT_STREAM.timeline = host, [host.default], host.default
+
+
+def synchronize(device: object = None) -> None:
+    ordering.host.wait(*(timeline.clock for timeline in ordering.timelines))
 
 
 class CardEvent:
-    """Work is done when it is launched. Times are the simulator's."""
+    """Times are the simulator's."""
 
     device, cuda_event = CARD, 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._time = 0.0
+        self._clock: Clock = {}
 
-    def record(self, stream: object = None) -> None:
+    def record(self, stream: Stream | None = None) -> None:
         self._time = time.perf_counter()
+        self._clock = (stream or current_stream()).timeline.advance(ordering.host.clock).clock
 
     def elapsed_time(self, end: CardEvent) -> float:
         return 1000 * (end._time - self._time)
 
     def query(self) -> bool:
+        self.synchronize()
         return True
 
-    def wait(self, stream: object = None) -> None:
-        pass
+    def wait(self, stream: Stream | None = None) -> None:
+        (stream or current_stream()).timeline.advance(ordering.host.clock, self._clock)
 
     def synchronize(self) -> None:
-        pass
+        ordering.host.wait(self._clock)
 
 
 class Stream:
     device, device_index, device_type, cuda_stream, stream_id, priority = CARD, 0, 1, 0, 0, 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
+        self.timeline = Timeline()
+        ordering.timelines.append(self.timeline)
 
     def __enter__(self) -> Stream:
         _streams.entered.append(self)
@@ -48,22 +70,27 @@ class Stream:
 
     def record_event(self, event: CardEvent | None = None) -> CardEvent:
         event = event or CardEvent()
-        event.record()
+        event.record(self)
         return event
 
+    def wait_event(self, event: CardEvent) -> None:
+        event.wait(self)
+
+    def wait_stream(self, other: Stream) -> None:
+        other.record_event().wait(self)
+
     def query(self) -> bool:
+        self.synchronize()
         return True
 
     def is_capturing(self) -> bool:
         return False
 
-    def synchronize(self, other: object = None) -> None:
-        pass
-
-    wait_stream = wait_event = synchronize
+    def synchronize(self) -> None:
+        ordering.host.wait(self.timeline.clock)
 
 
-DEFAULT_STREAM = Stream()
+DEFAULT_STREAM = Stream.__new__(Stream)  # whose timeline is the installation's
 
 
 class _Streams(threading.local):

@@ -24,20 +24,20 @@ from lanewise.specs.errors import InputError, InputTypeError, RunError, Unsuppor
 from .accumulation import call_widened
 from .autocast import autocast_for
 from .memory import address_of, holds, is_on_card, is_reachable, mark_of, put_on_card, storage_of
+from .placement import CARD, CPU, TRACED_CARD, is_card
+from .watch import EMPTY, Watcher
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation
 
 Tensor = torch.Tensor
-CARD, CPU = torch.device("cuda", 0), torch.device("cpu")
-# What torch.compile calls the card while it traces, since a build without CUDA cannot trace a backward pass on cuda:0.
-TRACED_CARD = torch.device("cpu", 1)
 
 # These never return a new tensor, and are asked so often that it pays to let them straight through.
 _PLAIN = {
     *(getattr(Tensor, name).__get__ for name in ("dtype", "shape", "ndim", "requires_grad", "layout")),
     *(getattr(Tensor, name) for name in ("size", "stride", "numel", "dim", "element_size", "is_contiguous", "item")),
 }
+_TO_HOST = {Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__repr__}
 # Besides the pointwise operators, those that a card refuses to give tensors of two devices.
 _ONE_DEVICE = (
     "matmul mm bmm addmm baddbmm mv dot outer einsum tensordot linear conv1d conv2d conv3d cat concat stack hstack "
@@ -52,15 +52,6 @@ class _Depth(threading.local):
 
 
 _depth = _Depth()
-
-
-def is_card(device: Any) -> bool:
-    if not isinstance(device, str | int | torch.device) or isinstance(device, bool):
-        return False
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    if device.type == "cuda" and device.index:
-        raise RunError(f"CUDA error: invalid device ordinal; there is one simulated card, and no {device}")
-    return bool(device.type == "cuda" or device == TRACED_CARD)
 
 
 def _tensors(values: Any, found: list[Any]) -> list[Any]:
@@ -104,7 +95,7 @@ class _Copy(torch.autograd.Function):  # type: ignore[misc]
         return _Copy.apply(gradient, not context.to_card), None
 
 
-def _moved(tensor: Any, to_card: bool, *args: Any, **kwargs: Any) -> Any:
+def _moved(mode: OnCard, tensor: Any, to_card: bool, *args: Any, **kwargs: Any) -> Any:
     """`tensor.to(*args, **kwargs)`, which names no device, on the given side."""
     if tensor.is_meta or storage_of(tensor) is None:
         if to_card:
@@ -112,7 +103,11 @@ def _moved(tensor: Any, to_card: bool, *args: Any, **kwargs: Any) -> Any:
                 f"a tensor of layout {tensor.layout} on {tensor.device} cannot go to the simulated card"
             )
         return tensor.to(CPU, *args, **kwargs)
-    result = (tensor if is_on_card(tensor) == to_card else _Copy.apply(tensor, to_card)).to(*args, **kwargs)
+    if is_on_card(tensor) != to_card:
+        mode.watcher.to_host(tensor, Tensor.cpu)
+        tensor = _Copy.apply(tensor, to_card)
+    with mode.watcher.over(Tensor.to, [storage_of(tensor)]):
+        result = tensor.to(*args, **kwargs)
     if to_card:
         put_on_card(storage_of(result))
     return result
@@ -144,7 +139,7 @@ def _is_fake(args: Any) -> bool:
 class OnCard(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, installation: Installation) -> None:
         super().__init__()
-        self.installation = installation
+        self.installation, self.watcher = installation, Watcher(installation)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -152,6 +147,8 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _TO_HOST and not _is_fake(args):
+            self.watcher.to_host(args[0], func)
         if func in _PLAIN or _is_fake(args):
             return func(*args, **kwargs)
         _depth.calls += 1
@@ -178,11 +175,13 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
         else:
             if not all(map(holds, storages)):
                 _require_one_device(func, tensors)
-            with Propagation(self) if _is_custom(func) else nullcontext(), autocast_for(True):
+            with Propagation(self) if _is_custom(func) else self.watcher.over(func, storages), autocast_for(True):
                 result = call_widened(func, args, kwargs)
             _mark_new(result, storages)
         if pinned:
             put_on_card(storage_of(result), is_pinned=True)
+        if device is not None or func in EMPTY:
+            self.watcher.placed(func, result)
         return result
 
     def _placed(self, func: Any, args: Any, kwargs: dict[str, Any], to_card: bool, given: list[Any]) -> Any:
@@ -231,7 +230,7 @@ class Propagation(TorchDispatchMode):  # type: ignore[misc]
             with self.mode.resumed():
                 return func._handle.redispatch_boxed(torch._C.DispatchKeySet(key), *args, **kwargs)
         with torch._C.DisableTorchFunction():
-            result = func(*args, **kwargs)
+            result = self.mode.watcher.operator(func, args, kwargs) if on_card else func(*args, **kwargs)
             if marks and (on_card or not storages):
                 _mark_new(result, storages)
         return result
@@ -298,12 +297,12 @@ def _data_ptr(mode: OnCard, tensor: Any) -> Any:
 def _cuda(mode: OnCard, tensor: Any, device: Any = None, non_blocking: bool = False, **format: Any) -> Any:
     if device is not None and not is_card(device):
         raise InputError(f"Invalid device, must be cuda device, not {device}")
-    return _moved(tensor, True, tensor.dtype, **format)
+    return _moved(mode, tensor, True, tensor.dtype, **format)
 
 
 @_handles(Tensor.cpu)
 def _cpu(mode: OnCard, tensor: Any, **format: Any) -> Any:
-    return _moved(tensor, False, tensor.dtype, **format) if is_on_card(tensor) else NotImplemented
+    return _moved(mode, tensor, False, tensor.dtype, **format) if is_on_card(tensor) else NotImplemented
 
 
 @_handles(Tensor.to)
@@ -319,7 +318,7 @@ def _to(mode: OnCard, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     options = {name: value for name, value in kwargs.items() if name not in ("device", "tensor")}
     dtype = (rest[0] if rest else options.pop("dtype", None)) or tensor.dtype
-    return _moved(tensor, is_card(device), dtype, *rest[1:], **options)
+    return _moved(mode, tensor, is_card(device), dtype, *rest[1:], **options)
 
 
 @_handles(Tensor.type_as)
@@ -334,7 +333,7 @@ def _type(mode: OnCard, tensor: Any, dtype: Any = None, *args: Any, **kwargs: An
     if isinstance(dtype, torch.dtype):
         return NotImplemented
     name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
-    return _moved(tensor, ".cuda." in name, getattr(torch, name.rpartition(".")[2]).dtype)
+    return _moved(mode, tensor, ".cuda." in name, getattr(torch, name.rpartition(".")[2]).dtype)
 
 
 @_handles(Tensor.pin_memory)

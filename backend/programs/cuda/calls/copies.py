@@ -56,7 +56,7 @@ def _submit(call: Call, work: Work, stream: CudaStream | None) -> None:
     stream = stream or call.stream()
     process.streams.submit(process, stream, work)
     if waits:
-        process.wait(stream.clock)
+        process.wait(stream.timeline.clock)
 
 
 @serves(_both("cudaMemcpy"))

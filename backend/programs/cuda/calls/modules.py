@@ -43,6 +43,7 @@ def end_registration(call: Call) -> None:
 
 @serves("__cudaUnregisterFatBinary", Needs.NOTHING, is_code=False)
 def unregister_module(call: Call) -> None:
+    call.process.backlog.finish(None)
     if any(call.process.printed):
         call.process.say("a kernel printed, but nothing waited for it, so as on a card its text is lost")
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from lanewise.sim.device.order import Clock
+
 from ..entry import Call
 from ..graphs import CudaGraph, GraphNode
 from ..streams import CudaEvent, CudaStream
@@ -35,7 +37,7 @@ def priorities(call: Call, least: Pointer | None, greatest: Pointer | None) -> N
 @serves("cudaStreamGetFlags cuStreamGetFlags cudaStreamGetPriority cuStreamGetPriority cudaStreamGetId cuStreamGetId")
 @serves("cudaStreamGetDevice cuStreamGetDevice")
 def describe(call: Call, stream: CudaStream, value: Pointer) -> None:
-    known = {"Flags": stream.flags, "Priority": stream.priority, "Id": stream.number + 1, "Device": 0}
+    known = {"Flags": stream.flags, "Priority": stream.priority, "Id": stream.timeline.number + 1, "Device": 0}
     value[0] = known[call.name.partition("Get")[2]]
 
 
@@ -55,11 +57,15 @@ def get_attribute(call: Call, stream: CudaStream, attribute: int, value: Pointer
     room[:] = stream.attributes.get(attribute, bytes(len(room)))
 
 
+def _wait_or_query(call: Call, clock: Clock) -> None:
+    (call.process.query if call.name.endswith("Query") else call.process.wait)(clock)
+
+
 @serves("cudaStreamSynchronize cuStreamSynchronize cudaStreamQuery cuStreamQuery")
 def synchronise(call: Call, stream: CudaStream) -> None:
     if stream.capture:
         raise stream.capture.spoil("StreamCaptureUnsupported")
-    call.process.wait(call.process.streams.pending(stream))
+    _wait_or_query(call, call.process.streams.pending(stream))
 
 
 @serves("cudaLaunchHostFunc cuLaunchHostFunc")
@@ -98,14 +104,13 @@ def await_event(call: Call, stream: CudaStream, event: CudaEvent, is_external: i
 def synchronise_event(call: Call, event: CudaEvent) -> None:
     if event.capture:
         raise event.capture.spoil("CapturedEvent")
-    call.process.wait(event.clock)
+    _wait_or_query(call, event.clock)
 
 
 @serves("cudaEventElapsedTime cuEventElapsedTime")
 def elapsed(call: Call, milliseconds: Pointer, start: CudaEvent, end: CudaEvent) -> None:
-    if not (start.is_timed and end.is_timed and start.time and end.time):
-        raise ApiError("InvalidResourceHandle")
-    call.process.wait(start.clock, end.clock)
+    require(start.is_timed and end.is_timed and start.clock and end.clock, "InvalidResourceHandle")
+    call.process.query(start.clock, end.clock)
     milliseconds[0] = (end.time - start.time) * 1000 or _LEAST_MILLISECONDS * (start is not end)
 
 

@@ -1,0 +1,157 @@
+"""What an operation touched of a device's memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lanewise.ptx.ir import Instruction
+from lanewise.ptx.kernel import Kernel
+from lanewise.ptx.launches.addresses import window_of
+from lanewise.sim.check.report import Log, Place
+from lanewise.sim.engine.batch import Batch
+from lanewise.sim.engine.faults import Thread
+from lanewise.sim.engine.heap import Heap
+from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.machine import Machine
+from lanewise.sim.engine.memory import Span
+from lanewise.sim.engine.observer import Observer
+from lanewise.sim.isa.effects import Access
+from lanewise.sim.plan import Plan
+from lanewise.sim.program.steps import Step
+from lanewise.sim.progress import Progress
+from lanewise.specs.errors import RunError
+
+from .runs import merged, runs_at
+
+_MOST_PIECES = 256  # that wait to be merged
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    window: int
+    runs: Array
+    reads: bool
+    writes: bool
+    kernel: Kernel | None = None
+    instruction: Instruction | None = None
+    is_strong: bool = False
+    polls: bool = False  # the kernel gets to see what a strong access read
+    is_early: bool = False  # no thread of its CTA had yet waited for the launch before
+    is_late: bool = False  # a thread of its CTA had let the next launch start
+    element_bytes: int = 1
+
+    def at(self, thread: Thread | None = None) -> str:
+        """The lines of a message that say where it is in its kernel."""
+        return Log(self.kernel).at("  at", self.instruction, thread) if self.kernel and self.instruction else ""
+
+    def places(self, thread: Thread | None = None) -> tuple[Place, ...]:
+        return (Log(self.kernel).place(self.instruction, thread),) if self.kernel and self.instruction else ()
+
+
+class _Key(NamedTuple):
+    window: int
+    step: Step
+    mode: str
+    is_early: bool
+    is_late: bool
+
+
+class Footprints(Observer):
+    def __init__(self) -> None:
+        self.steps = 0
+        self._pieces: dict[_Key, list[Array]] = defaultdict(list)
+        self._element_bytes: dict[Step, int] = {}
+        self._passed: dict[tuple[Batch, str], Array] = {}  # the CTAs that have executed each kind of griddepcontrol
+
+    def finish(self, batch: Batch) -> None:
+        self._passed = {key: ctas for key, ctas in self._passed.items() if key[0] is not batch}
+
+    def before(self, lanes: Lanes) -> None:
+        self.steps += 1
+        if action := lanes.step.effects.grids:
+            passed = self._passed.setdefault((lanes.batch, action), np.zeros(len(lanes.batch.numbers), bool))
+            passed[lanes.ctas[lanes.active.any((1, 2))]] = True
+
+    def _have(self, lanes: Lanes, action: str) -> Array:
+        passed = self._passed.get((lanes.batch, action))
+        return np.zeros(1, bool) if passed is None else passed[lanes.ctas[lanes.active.any((1, 2))]]
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        for span in spans:
+            if span.region.space == "global":
+                phase = not self._have(lanes, "wait").any(), bool(self._have(lanes, "launch_dependents").all())
+                pieces = self._pieces[_Key(window_of(span.region.start), lanes.step, access.mode, *phase)]
+                pieces.append(runs_at(np.ascontiguousarray(span.offsets).reshape(-1), size))
+                if len(pieces) > _MOST_PIECES and sum(map(len, pieces[1:])) > len(pieces[0]):
+                    pieces[:] = [merged(pieces)]
+
+    def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
+        self._element_bytes[lanes.step] = words.itemsize
+
+    def touches(self, kernel: Kernel, heap: Heap) -> list[Touch]:
+        return [
+            Touch(
+                window,
+                runs,
+                mode != "write",
+                mode != "read",
+                kernel,
+                step.instruction,
+                step.effects.is_strong or mode == "update",
+                step.effects.is_strong and bool(step.writes) and (step.effects.update is not None or mode == "read"),
+                is_early,
+                is_late,
+                self._element_bytes.get(step, 1),
+            )
+            for (window, step, mode, is_early, is_late), pieces in self._pieces.items()
+            if heap.at(window) and len(runs := merged(pieces))
+        ]
+
+
+def run_with_footprints(plan: Plan) -> tuple[Machine, RunError | None, list[Touch], int]:
+    """As `run_staged`, with what the launch touched and the number of its steps."""
+    assert plan.heap is not None
+    footprints, error = Footprints(), None
+    machine = plan.machine(footprints)
+    try:
+        with Progress(plan.cta_count, "CTAs") as progress:
+            plan.run(machine, progress)
+    except RunError as stopped:
+        error = stopped
+    return machine, error, footprints.touches(machine.kernel, plan.heap), footprints.steps
+
+
+class _Found(Exception):
+    pass
+
+
+class _Seeker(Observer):
+    def __init__(self, touch: Touch, offset: int) -> None:
+        self.touch, self.offset = touch, offset
+
+    def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
+        for span in spans if lanes.step.instruction is self.touch.instruction else ():
+            hits = (span.offsets > max(self.offset - size, -1)) & (span.offsets <= self.offset)
+            is_there = span.region.space == "global" and window_of(span.region.start) == self.touch.window
+            if is_there and (index := lanes.first(hits.any(2, keepdims=True) if per_warp else hits)):
+                raise _Found(lanes.thread(index))
+
+
+Seek = Callable[[Touch, int], Thread | None]
+
+
+def thread_that(plan: Plan, touch: Touch, offset: int) -> Thread | None:
+    """Runs a launch that is not yet committed again, as far as that touch of that byte."""
+    try:
+        with suppress(RunError):
+            plan.run(plan.machine(_Seeker(touch, offset)))
+    except _Found as found:
+        return found.args[0]
+    return None
