@@ -95,23 +95,32 @@ class Kernel:
     def describe(self, instruction: Instruction) -> str:
         """How messages name a place: "k.py:12 `x = y` (PTX line 80: add.f32 %f3, %f1, %f2)"."""
         ptx = f"PTX line {instruction.line}: {_shortened(print_instruction(instruction)[:-1])}"
-        place = self.user_location(instruction)
-        if place is None:
-            return ptx
+        quoted = list(map(self._quoted, self._user_frames(instruction)))
+        return ", called from ".join([f"{quoted[0]} ({ptx})", *quoted[1:]]) if quoted else ptx
+
+    def _quoted(self, place: Location) -> str:
         text = "".join(self._lines(place.file)[place.line - 1 : place.line]).strip()
-        quote = f" `{_shortened(text)}`" if text else ""
-        return f"{_shortened(base_name(place.file))}:{place.line}{quote} ({ptx})"
+        return f"{_shortened(base_name(place.file))}:{place.line}" + (f" `{_shortened(text)}`" if text else "")
 
     def user_location(self, instruction: Instruction) -> Location | None:
         """The innermost place in the user's own code, past any library code that was inlined there."""
+        return next(iter(self._user_frames(instruction)), None)
+
+    def _user_frames(self, instruction: Instruction) -> list[Location]:
+        """That place, and the user's lines that it was inlined at, innermost first."""
         chain = frames(instruction.location)
-        for frame in chain:
-            if frame.file == self._main_file or (not _LIBRARY.search(frame.file) and self._lines(frame.file)):
-                return frame
-        return chain[-1] if chain else None
+        own = (f for f in chain if f.file == self.main_file or (not _LIBRARY.search(f.file) and self._lines(f.file)))
+        return list({(frame.file, frame.line): frame for frame in own}.values()) or chain[-1:]
 
     @cached_property
-    def _main_file(self) -> str | None:
+    def decorator(self) -> str:
+        """The line above the entry's `def` that says how to compile it, if its source is Python."""
+        lines = self._lines(self.main_file) if self.main_file else []
+        start = next((frames(i.location)[-1].line for i in self.function.instructions if i.location), 0)
+        return next((line for line in reversed(lines[:start]) if re.match(r"\s*@.*jit", line)), "")
+
+    @cached_property
+    def main_file(self) -> str | None:
         for statement in self.function.body or ():
             if isinstance(statement, Instruction) and statement.location:
                 return frames(statement.location)[-1].file
@@ -119,7 +128,7 @@ class Kernel:
 
     def _lines(self, file: str) -> list[str]:
         if file not in self._file_lines:
-            text = self.source if file == self._main_file else None
+            text = self.source if file == self.main_file else None
             if text is None:
                 try:
                     # Devices and the files of /proc have no size, and reading one may never end.

@@ -16,10 +16,12 @@ from lanewise.specs.errors import RunError
 from lanewise.specs.host import in_default_mode
 
 from .advice import Advice
+from .barriers import ClusterBarrier, CountedBarriers
 from .bounds import Bounds
 from .confirm import confirmed
 from .convergence import Convergence
 from .dependence import Dependence
+from .dependent import DependentLaunch
 from .provenance import Provenance
 from .races.clocks import Agent, Clocks
 from .races.detector import Races, StartAgain
@@ -27,9 +29,13 @@ from .races.mbarriers import MAX_MBARRIERS, MbarrierPhases
 from .races.memory_model import MemoryModel
 from .races.ordering import Ordering
 from .races.release_acquire import ReleaseAcquire
+from .races.relevance import Excuses, excuses_for
+from .registers import RegisterPool
 from .remote import Remote
 from .report import Finding, Incomplete, Log, Report
 from .schedules import under_other_schedules
+from .spaces import Spaces
+from .tensor_maps import TensorMaps
 from .traffic import Costs
 from .uninitialized import Uninitialized
 from .wgmma import WgmmaRules
@@ -72,6 +78,8 @@ class _Examiner:
         if not self.follows_signals and checker.model.signals and any(suspects):
             self.follows_signals = True
             checker = _run(plan, self.written, self.follows_signals)
+        if checker.races.has_racy_loads and (excuses := excuses_for(plan, checker.model, self.written)):
+            checker = _run(plan, self.written, self.follows_signals, excuses)
         log, traffic = checker.log, checker.costs.summarise()
         suspicions = {key: found for key, found in checker.undefined.suspicions.items() if key not in self.tested}
         self.tested.update(suspicions)
@@ -82,7 +90,8 @@ class _Examiner:
 @lru_cache(maxsize=8)
 def _analysed(program: Program) -> tuple[Dependence, Provenance, MemoryModel]:
     dependence = Dependence(program)
-    return dependence, Provenance(dependence), MemoryModel(program, dependence)
+    provenance = Provenance(dependence)
+    return dependence, provenance, MemoryModel(program, provenance)
 
 
 class Checker(Broadcast):
@@ -90,7 +99,7 @@ class Checker(Broadcast):
 
     shadows = True
 
-    def __init__(self, plan: Plan, written: set[int], follows_signals: bool) -> None:
+    def __init__(self, plan: Plan, written: set[int], follows_signals: bool, excuses: Excuses | None = None) -> None:
         launch, program = plan.launch, plan.program()
         dependence, provenance, self.model = _analysed(program)
         log = self.log = Log(launch.kernel)
@@ -100,19 +109,19 @@ class Checker(Broadcast):
         clusters = math.prod(launch.grid) // size if follows_signals and program.communicates else 0
         threads = -(-math.prod(launch.block) // 32) * 32 * size
         clocks = Clocks(threads, MAX_MBARRIERS * size, self.model.agents, clusters)
-        ordering = Ordering(clocks, self.model, ReleaseAcquire(clocks, self.model) if follows_signals else None)
+        ordering = Ordering(clocks, self.model, ReleaseAcquire(clocks) if follows_signals else None)
         phases = MbarrierPhases(ordering, log)
         self.undefined, self.costs = Uninitialized(log), Costs(log)
         observers: list[Observer] = [ordering, Bounds(provenance, log), Convergence(ordering, dependence, log)]
-        observers += [
-            Races(ordering, phases, log, written),
-            phases,
-            self.undefined,
-            self.costs,
-            Advice(dependence, log),
-        ]
-        observers += [WgmmaRules(ordering, program.steps, log)] if Agent.WGMMA in self.model.agents else []
+        self.races, steps = Races(ordering, phases, log, written, excuses or {}), program.steps
+        observers += [Spaces(log)] if Spaces.is_needed(launch, steps) else []
         observers += [Remote(ordering, log)] if size > 1 else []
+        observers += [self.races, phases, self.undefined, self.costs, Advice(dependence, log), ClusterBarrier(log)]
+        observers += [WgmmaRules(ordering, steps, log)] if Agent.WGMMA in self.model.agents else []
+        observers += [CountedBarriers(ordering, log)] if CountedBarriers.is_needed(steps) else []
+        observers += [TensorMaps(self.races, log)] if TensorMaps.is_needed(steps) else []
+        observers += [DependentLaunch(ordering, log)] if DependentLaunch.is_needed(launch, steps) else []
+        observers += [RegisterPool(steps, log)] if any(step.effects.registers for step in steps) else []
         super().__init__(observers)
 
     def finding(self, fault: Fault) -> Finding:
@@ -123,9 +132,9 @@ class Checker(Broadcast):
         return True
 
 
-def _run(plan: Plan, written: set[int], follows_signals: bool) -> Checker:
+def _run(plan: Plan, written: set[int], follows_signals: bool, excuses: Excuses | None = None) -> Checker:
     while True:
-        checker = Checker(plan, written, follows_signals)
+        checker = Checker(plan, written, follows_signals, excuses)
         try:
             with Progress(plan.cta_count, "CTAs checked") as progress:
                 plan.run(plan.machine(checker), progress)

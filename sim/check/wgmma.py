@@ -12,6 +12,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.program.steps import Step
+from lanewise.specs.architectures import WARP_SIZE
 
 from .races.clocks import Agent
 from .races.ordering import Ordering
@@ -93,10 +94,17 @@ class WgmmaRules(Observer):
         used = (slot for slots in lanes.step.reads.values() for slot in slots)
         for mark in dict.fromkeys(state.flying[slot] for slot in used if slot in state.flying):
             headline = "an accumulator is read while the wgmma that writes it may still be running"
-            fix = "put wgmma.commit_group and wgmma.wait_group before the read"
+            fix = self._wait_before_the_read(lanes, mark)
             self._report(lanes, mark.values > done, headline, ("wgmma at", mark.step), "read at", fix)
         if not state.flying.keys().isdisjoint(lanes.step.writes):
             self._mark(lanes, state.flying, 0)
+
+    def _wait_before_the_read(self, lanes: Lanes, mark: Mark) -> str:
+        knowledge, words = self.ordering.batches[lanes.batch], self.log.language
+        thread, wait = int(lanes.threads.flat[0]), words.waits["wgmma"]
+        if "wgmma" in words.commits and knowledge.committed("wgmma", thread) < mark.values.flat[thread // WARP_SIZE]:
+            return f"put {words.commits['wgmma']} before the read, and {wait} between the two"
+        return f"put a {wait} that leaves fewer groups pending before the read"
 
     def _check_fenced(self, lanes: Lanes, state: Accumulators) -> None:
         fix = "put wgmma.fence before the wgmma"
@@ -116,7 +124,7 @@ class WgmmaRules(Observer):
         def describe() -> Finding:
             lines = (log.at(other[0], earlier[0]) if other else "") + log.at(label, instruction, thread)
             places = tuple(log.place(i, thread) for i in (*earlier, instruction))
-            return Finding(Kind.ASYNC_HAZARD, f"{headline}{lines}\n  fix: {fix}", places)
+            return Finding(Kind.ASYNC_HAZARD, f"{headline}{lines}\n  fix: {log.language.unless_automatic(fix)}", places)
 
         log.add((headline, log.cause([*earlier, instruction][0])), int((wrong & self._warps(lanes)).sum()), describe)
 

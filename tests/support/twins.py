@@ -19,6 +19,11 @@ def wait(barrier, parity):
     return f"{{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [{barrier}], {parity}; @!p bra W; }}"
 
 
+def used(register):
+    """A load races only if its value reaches something."""
+    return f"st.global.u32 [%w1+2048], {register};"
+
+
 def twins(text, *args, **options):
     """The fixed launch and the faulty one. Their arguments default to an input and an output of 1024 words."""
 
@@ -28,6 +33,16 @@ def twins(text, *args, **options):
         return snippet(SHARED + body, *given, **options).copy()
 
     return build(1), build(2)
+
+
+def only_finding(text, *args, **options):
+    """The faulty twin's one finding, which needs no other schedule, after a check that the fixed one is clean."""
+    fixed, faulty = twins(text, *args, **options)
+    report = lw.check(fixed)
+    assert report.clean, str(report)
+    report = lw.check(faulty, schedules=0)
+    assert len(report.findings) == 1, str(report)
+    return report.findings[0]
 
 
 def verdict(text, *args, **options):

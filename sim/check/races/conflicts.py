@@ -17,19 +17,22 @@ from lanewise.sim.numerics.compiled import compiled
 from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent
-from .history import LAST_ITEM, READS, STRONG, WRITES, Lists, new_entry, prune, remove
+from .history import LAST_ITEM, READS, STRONG, WRITES, Lists, granule_at, new_entry, prune, remove
 from .memory_model import SAFE, Strength
+from .pools import BRANCH_BITS, BRANCHES
 
 # What is kept of the conflicts with one earlier site, for one reason: how many lanes had one, and an example.
 CONFLICT = np.dtype(
-    [(name, np.int64) for name in ("count", "last_item", "item", "offset", "cluster", "thread", "distance")]
+    [(name, np.int64) for name in ("count", "last_item", "item", "offset", "cluster", "thread", "stamp", "distance")]
 )
-UNORDERED, UNFENCED = range(2)
+# Nothing orders them. Or something does, but the later is a read in the async proxy with no proxy fence, a write in
+# that proxy with none, or a read that passes by the launch's writes.
+REASONS = UNORDERED, UNFENCED_READ, UNFENCED_WRITE, INCOHERENT = range(4)
 
 _NOBODY = -1
 _THREAD, _COPY, _FENCED, _WGMMA = int(Agent.THREAD), int(Agent.COPY), int(Agent.FENCED_THREAD), int(Agent.WGMMA)
-_PLAIN, _SAFE = int(Strength.PLAIN), int(SAFE)
-_MANY_TWINS = 32
+_PLAIN, _VOLATILE_WRITE = int(Strength.PLAIN), int(Strength.VOLATILE_WRITE)
+_LONG = 32  # entries; a longer list is not searched to its end by every access
 _PRUNED_FROM = 16
 
 Entry = Any  # a record of history.ENTRY
@@ -42,6 +45,8 @@ class Order(NamedTuple):
     clock: Array
     own: Array
     rows: Array
+    trees: Array
+    levels: int
     starts: Array
     clusters: Array
     per_cta: int
@@ -67,6 +72,7 @@ class _Item(NamedTuple):
 
     number: int
     offset: int
+    place: int  # the offset of the granule
     granule: int
     thread: int  # in the batch
     local: int  # the same thread, counted in its cluster
@@ -77,6 +83,8 @@ class _Item(NamedTuple):
 def record(lists: Lists, order: Order, new: Items, conflicts: Array, scratch: Array) -> None:
     """Adds accesses to a history, item after item, and counts their races in `conflicts`, by site and reason."""
     writes, width = lists.sites[new.site].writes, new.offsets.shape[1]
+    # Neighbours mostly read one place and know the same, so what a long search found is tried again first.
+    seen_granule, seen_write, passed = _NOBODY, 0, (_NOBODY, _NOBODY, _NOBODY)
     for warp in range(len(new.offsets)):
         row = new.threads[warp, 0] // order.per_cluster
         for i in range(width):
@@ -84,15 +92,21 @@ def record(lists: Lists, order: Order, new: Items, conflicts: Array, scratch: Ar
             if offset == ABSENT:
                 continue
             thread, stamp, column = _at(new.threads, warp, i), _at(new.stamps, warp, i), _at(new.columns, warp, i)
-            start = offset + lists.skew
-            for granule in range(start >> lists.shift, (start + new.size) >> lists.shift):
-                item = _Item(
-                    warp * width + i, offset, granule, thread, thread - row * order.per_cluster, order.clusters[row]
-                )
+            local, cluster = thread - row * order.per_cluster, order.clusters[row]
+            for part in range(new.size >> lists.shift):
+                place = offset + (part << lists.shift)
+                granule = granule_at(lists, place + lists.skew)
+                item = _Item(warp * width + i, offset, place, granule, thread, local, cluster)
+                meets_strong = new.meets_strong
                 if not writes:
-                    _check_read(lists, order, new, item, conflicts)
+                    likely = seen_write if granule == seen_granule else 0
+                    seen_granule, seen_write = granule, _check_read(lists, order, new, item, conflicts, likely)
+                    if meets_strong and lists.entries[lists.heads[granule, STRONG]].depth > _LONG:
+                        reader = (granule, int(order.clock[thread]), int(cluster))
+                        if reader == passed or _follows_strong_writes(lists, order, item):
+                            passed, meets_strong = reader, False
                 twinned = False
-                for which in range(WRITES if writes else STRONG, STRONG + new.meets_strong):
+                for which in range(WRITES if writes else STRONG, STRONG + meets_strong):
                     twinned = _check_list(lists, order, new, item, conflicts, which, twinned)
                 _add(lists, new, item, stamp, column, scratch)
 
@@ -112,8 +126,9 @@ def _find(order: Order, entry: Entry, agent: int, item: _Item, known: bool) -> i
     """The first of an entry's threads whose access, as `agent`, the item does (`known`) or does not come after."""
     row, local, lanes = order.clock[item.thread], item.local, entry.lanes
     if entry.cluster != item.cluster:
-        far = order.starts[-1] + entry.cluster
-        row, local = order.rows[row, far] if far < order.rows.shape[1] else 0, _NOBODY
+        row, local = order.rows[row, -1] if order.levels else 0, _NOBODY
+        for level in range(order.levels - 1, -1, -1):
+            row = order.trees[row, entry.cluster >> level * BRANCH_BITS & BRANCHES - 1]
     if agent > _WGMMA:  # the whole entry has its mbarrier's column
         return (
             entry.thread + trailing_zeros(lanes) if (order.rows[row, entry.column] >= entry.stamp) == known else _NOBODY
@@ -133,38 +148,59 @@ def _find(order: Order, entry: Entry, agent: int, item: _Item, known: bool) -> i
 
 
 @_inlined
-def _note(lists: Lists, item: _Item, found: Any, entry: Entry, other: int) -> None:
+def _note(item: _Item, found: Any, entry: Entry, other: int) -> None:
     """The example kept is of the threads furthest apart, since what orders those orders the rest."""
+    if other == _NOBODY:
+        return
     distance = 3 if entry.cluster != item.cluster else 1 + (other // WARP_SIZE != item.local // WARP_SIZE)
     if distance > found.distance:
-        found.distance, found.item, found.offset = distance, item.number, (item.granule << lists.shift) - lists.skew
-        found.cluster, found.thread = entry.cluster, other
+        found.distance, found.item, found.offset = distance, item.number, item.place
+        found.cluster, found.thread, found.stamp = entry.cluster, other, entry.stamp
     if not found.count or found.last_item != item.number:
         found.count, found.last_item = found.count + 1, item.number
 
 
 @_inlined
-def _check_read(lists: Lists, order: Order, new: Items, item: _Item, conflicts: Array) -> None:
-    """A read need follow only one of the writes that gave the same value."""
-    index = culprit = lists.heads[item.granule, WRITES]
-    why, other = UNORDERED, _NOBODY
+def _check_read(lists: Lists, order: Order, new: Items, item: _Item, conflicts: Array, likely: int) -> int:
+    """A read need follow only one of the writes that gave the same value. Returns that one, if there is one."""
+    site, head = lists.sites[new.site], lists.heads[item.granule, WRITES]
+    index, culprit, why, other = likely or head, head, UNORDERED, _NOBODY
     while index:
         entry = lists.entries[index]
         agent = lists.sites[entry.site].agent
         writer = _find(order, entry, agent, item, True)
+        if writer != _NOBODY and not site.is_coherent:
+            culprit, why, other = index, INCOHERENT, writer
+            break
         if writer != _NOBODY:
-            crosses_proxies = (
-                lists.sites[new.site].needs_proxy_fence and agent <= _COPY and entry.cluster == item.cluster
-            )
+            crosses_proxies = site.needs_proxy_fence and agent <= _COPY and entry.cluster == item.cluster
             if not crosses_proxies or _find(order, entry, agent + _FENCED, item, True) != _NOBODY:
-                return
-            culprit, why, other = index, UNFENCED, writer
-        index = entry.next
+                return index
+            culprit, why, other = index, UNFENCED_READ, writer
+        if site.has_raced and entry.depth > _LONG:
+            break
+        index, likely = head if likely else entry.next, 0
     if culprit:
         entry = lists.entries[culprit]
         if why == UNORDERED:
             other = _find(order, entry, lists.sites[entry.site].agent, item, False)
-        _note(lists, item, conflicts[entry.site, why], entry, other)
+            site.has_raced = True
+        _note(item, conflicts[entry.site, why], entry, other)
+    return 0
+
+
+@_inlined
+def _follows_strong_writes(lists: Lists, order: Order, item: _Item) -> bool:
+    """Whether any thread with the item's clock comes after them all."""
+    anyone = _Item(item.number, item.offset, item.place, item.granule, item.thread, _NOBODY, item.cluster)
+    index = lists.heads[item.granule, STRONG]
+    while index:
+        entry = lists.entries[index]
+        earlier = lists.sites[entry.site]
+        if earlier.writes and _find(order, entry, earlier.agent, anyone, False) != _NOBODY:
+            return False
+        index = entry.next
+    return True
 
 
 @_inlined
@@ -173,6 +209,7 @@ def _check_list(
 ) -> bool:
     """A plain write replaces every entry, except those that are unordered with it and a twin. Returns `twinned`."""
     site = lists.sites[new.site]
+    replaces = _list_of(site) == WRITES
     index, previous, observed = lists.heads[item.granule, which], 0, False
     while index:
         entry = lists.entries[index]
@@ -180,16 +217,21 @@ def _check_list(
         other = _rival(order, entry, earlier, site, item)
         if observed and earlier.writes:
             other = _NOBODY  # a later entry read what this one wrote, and this thread comes after that
-        elif which == STRONG and site.strength == _PLAIN and earlier.observes:
+        elif which == STRONG and earlier.observes and site.strength in (_PLAIN, _VOLATILE_WRITE):
             observed |= _find(order, entry, earlier.agent, item, False) == _NOBODY
         if other != _NOBODY and earlier.writes:
             twinned = earlier.strength == site.strength and _has_same_bytes(lists, new, item, entry)
-            if twinned and entry.depth > _MANY_TWINS:
+            if twinned and entry.depth > _LONG:
                 break
         if other != _NOBODY and not twinned:
-            _note(lists, item, conflicts[entry.site, UNORDERED], entry, other)
-        if _list_of(site) == WRITES and not (twinned and other != _NOBODY):
+            _note(item, conflicts[entry.site, UNORDERED], entry, other)
+            site.has_raced = True
+        elif site.needs_proxy_fence and which != STRONG and earlier.agent == _THREAD and entry.cluster == item.cluster:
+            _note(item, conflicts[entry.site, UNFENCED_WRITE], entry, _find(order, entry, _FENCED, item, False))
+        if replaces and not (twinned and other != _NOBODY):
             remove(lists, item.granule, which, previous, index)
+        elif not replaces and (observed or (site.has_raced and entry.depth > _LONG)):
+            break
         else:
             previous = index
         index = following
@@ -206,7 +248,7 @@ def _rival(order: Order, entry: Entry, earlier: Any, site: Any, item: _Item) -> 
     read_in_own_warp = not earlier.writes and earlier.agent == _THREAD and other // WARP_SIZE == item.local // WARP_SIZE
     if near and read_in_own_warp and entry.stamp <= order.own[_THREAD, item.thread]:
         return _NOBODY  # the warp has been together since
-    if site.strength + earlier.strength >= _SAFE:
+    if SAFE[site.strength, earlier.strength]:
         scope = min(site.scope, earlier.scope)
         if scope > CLUSTER or (near and (scope > CTA or other // order.per_cta == item.local // order.per_cta)):
             return _NOBODY
@@ -219,7 +261,7 @@ def _has_same_bytes(lists: Lists, new: Items, item: _Item, entry: Entry) -> bool
     if len(new.values) == 0:
         return False
     word, twin = new.size // len(new.values), (entry.item - lists.items) & LAST_ITEM
-    start = (item.granule << lists.shift) - lists.skew - item.offset
+    start = item.place - item.offset
     for byte in range(start, start + (1 << lists.shift)):
         row, part = divmod(byte, word)
         old = new.values[row, twin * word + part] if twin < item.number else new.memory[item.offset + byte]

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.check.report import Finding, Log, Note
+from lanewise.sim.check.report import Finding, Log
 from lanewise.sim.engine.batch import Batch
-from lanewise.sim.engine.faults import Kind, Thread
+from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.isa.effects import Access
+from lanewise.sim.isa.effects import CLUSTER, CTA, GPU, Access
 from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from . import conflicts
 from .clocks import Agent
-from .history import SITE, History
-from .knowledge import active_threads
+from .explanations import Clash, Side
+from .history import SITE, SITE_FACTS, History
+from .knowledge import active_threads, over_batch
 from .mbarriers import MbarrierPhases
-from .memory_model import Site, Strength
+from .memory_model import SAFE, Site, Strength, queue_of
 from .ordering import Ordering
+from .relevance import Excuses
 
 _NO_VALUES = np.zeros((0, 0), np.uint8)
-_SIGNAL_FIX = (
-    "if a lock or a flag is meant to order them, fence (or release) to set it and fence (or acquire) to see it"
-)
-_WAITS = {
-    Agent.COPY: "commit the copy and wait for it (cp.async.commit_group, then cp.async.wait_group or wait_all)",
-    Agent.WGMMA: "commit the wgmma and wait for it (wgmma.commit_group, then wgmma.wait_group)",
-    Agent.BULK_READ: "commit the copy and wait for it (cp.async.bulk.commit_group, then cp.async.bulk.wait_group.read)",
-    Agent.BULK: "commit the copy and wait for it (cp.async.bulk.commit_group, then cp.async.bulk.wait_group)",
-    Agent.MBARRIER: "wait for the phase of the copy's mbarrier that counts its bytes",
-}
 
 
 class StartAgain(Exception):
@@ -53,13 +46,20 @@ class Touch:
     access: Access
     per_warp: bool
     values: Array = field(default_factory=lambda: _NO_VALUES)
+    is_increment: bool = False  # it stores what its thread loaded there, plus something; so equal stores lose one
 
 
 class Races(Observer):
-    """`written` names the global allocations known to be written. Reads of the others need no record."""
+    """`written` names the global allocations known to be written. Reads of the others need no record.
 
-    def __init__(self, ordering: Ordering, phases: MbarrierPhases, log: Log, written: set[int]) -> None:
-        self.ordering, self.phases, self.log, self.written = ordering, phases, log, written
+    Nor do the loads in `excuses`. `has_racy_loads` says whether any finding might go if those were worked out.
+    """
+
+    def __init__(
+        self, ordering: Ordering, phases: MbarrierPhases, log: Log, written: set[int], excuses: Excuses
+    ) -> None:
+        self.ordering, self.phases, self.log, self.written, self.excuses = ordering, phases, log, written, excuses
+        self.has_racy_loads = False
         self.model, self.clocks = ordering.model, ordering.clocks
         self.histories: dict[Region, History] = {}
         self.sites: list[Site] = []
@@ -67,29 +67,50 @@ class Races(Observer):
         self._table = np.zeros(0, SITE)
         self._unrecorded: set[int] = set()
         self._unsignalled: list[Touch] = []  # made by a copy that has yet to name its mbarrier
+        self._terms = {load for loads in self.model.increments.values() for load in loads}
+        self._loaded: dict[Batch, dict[Step, tuple[Region, Array]]] = {}  # where those last read, counted from 1
+        self._keys: dict[Hashable, Hashable] = {}  # the finding of each pair of sites
+
+    def start(self, batch: Batch) -> None:
+        self._loaded[batch] = {}
 
     def finish(self, batch: Batch) -> None:
         """Shared memory ends with its CTA, which must therefore outlive the copies that read it."""
         self.histories.pop(batch.shared, None)
+        del self._loaded[batch]
         knowledge, log = self.ordering.batches[batch], self.log
         unfinished = np.flatnonzero(knowledge.issued.get("bulk", 0) > knowledge.own[Agent.BULK_READ])
         if unfinished.size:
             instruction = batch.machine.program.steps[knowledge.issued_by["bulk"][unfinished[0]]].instruction
             thread = batch.thread_at(unfinished[0])
+            words, fix = log.language, f"wait for the copy ({log.language.waits['bulk read']}) before the kernel ends"
+            if (
+                "bulk" in words.commits
+                and knowledge.committed("bulk", unfinished[0]) < knowledge.issued["bulk"][unfinished[0]]
+            ):
+                fix = f"commit the copy ({words.commits['bulk']}), and {fix}"
             message = "a CTA may exit while a bulk copy still reads its shared memory"
-            message += log.at("copy at", instruction, thread)
-            finding = Finding(
-                Kind.ASYNC_HAZARD, f"{message}\n  fix: {_WAITS[Agent.BULK_READ]}", (log.place(instruction, thread),)
-            )
+            message += f"{log.at('copy at', instruction, thread)}\n  fix: {words.unless_automatic(fix)}"
+            finding = Finding(Kind.ASYNC_HAZARD, message, (log.place(instruction, thread),))
             log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
-        for span in spans:
-            if access.mode in ("read", "update"):
-                self._take(Touch(lanes, span, size, access, per_warp))
+        for span in spans if access.mode in ("read", "update") else ():
+            if lanes.step in self._terms:
+                self._loaded[lanes.batch][lanes.step] = span.region, over_batch(lanes, span.offsets + 1)
+            self._take(Touch(lanes, span, size, access, per_warp))
 
     def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
-        self._take(Touch(lanes, span, len(words) * words.itemsize, access, per_warp, words))
+        size = len(words) * words.itemsize
+        self._take(Touch(lanes, span, size, access, per_warp, words, self._is_increment(lanes, span)))
+
+    def _is_increment(self, lanes: Lanes, span: Span) -> bool:
+        loaded = self._loaded[lanes.batch]
+        return any(
+            ((lanes.take(loaded[load][1]) == span.offsets + 1) & (span.offsets != ABSENT)).any()
+            for load in self.model.increments.get(lanes.step, ())
+            if load in loaded and loaded[load][0] is span.region
+        )
 
     def before(self, lanes: Lanes) -> None:
         if queue := lanes.step.effects.issues:
@@ -115,31 +136,61 @@ class Races(Observer):
             self.written.add(region.start)
             if region.start in self._unrecorded:
                 raise StartAgain
-        if touch.access.queue == "mbarrier":
+        if queue_of(lanes.step, touch.access) == "mbarrier":
             self._unsignalled.append(touch)
             return
-        self._record(touch)
+        for part in self._parts_that_matter(touch):
+            self._record(part)
         if self.ordering.signals and lanes.step.effects.is_strong:
             self.ordering.signals.access(
                 lanes, self.ordering.batches[lanes.batch], touch.span, touch.access.mode, self.ordering.now
             )
 
+    def _parts_that_matter(self, touch: Touch) -> list[Touch]:
+        lanes, span = touch.lanes, touch.span
+        if touch.access.mode == "read" and not touch.per_warp and self.ordering.now in self.excuses:
+            spared = [lanes.take(mask) for mask in self.excuses[self.ordering.now]]
+        elif not touch.per_warp and self.model.spares_bytes(lanes.step):
+            spared = self._bytes_left_alone(lanes, touch.size)
+        else:
+            return [touch]
+        spared = spared[:1] if all(np.array_equal(mask, spared[0]) for mask in spared[1:]) else spared
+        size, absent = touch.size // len(spared), ~lanes.present(span)
+        offsets = (np.where(mask | absent, ABSENT, span.offsets + i * size) for i, mask in enumerate(spared))
+        return [replace(touch, span=Span(span.region, part), size=size) for part in offsets]
+
+    def _bytes_left_alone(self, lanes: Lanes, size: int) -> list[Array]:
+        """A byte that an atomic puts back as it found it, in one step, is as good as untouched."""
+        step, operand = lanes.step, lanes.source("b")[0].view(f"u{size}")
+        if step.effects.update == "compare":
+            changes = operand ^ lanes.source("c").view(operand.dtype)
+            if not (step.overhangs or step in self.model.swap_loops):
+                changes = np.where(changes == 0, ~changes, changes)  # then it serves as a load
+        elif step.op.operation in ("and", "or", "xor", "add"):
+            changes = ~operand if step.op.operation == "and" else operand
+        else:
+            changes = ~np.zeros_like(operand)
+        return [changes >> 8 * byte & 0xFF == 0 for byte in range(size)]
+
     def _site(self, touch: Touch) -> int:
         key = (touch.lanes.step, touch.access, touch.span.region.space)
         if key not in self._numbers:
-            self._numbers[key] = len(self.sites)
-            site = self.model.site(*key)
-            self.sites.append(site)
-            row = (
-                site.writes,
-                site.strength,
-                site.step.effects.scope,
-                site.agent,
-                site.needs_proxy_fence,
-                site.observes,
-            )
-            self._table = np.append(self._table, np.array(row, SITE))
+            number = self._numbers[key] = len(self.sites)
+            self.sites.append(self.model.site(*key))
+            if number == len(self._table):
+                self._table = np.concatenate([self._table, np.zeros(number + 16, SITE)])
+            self._table[number] = *(getattr(self.sites[number], fact) for fact in SITE_FACTS), False
         return self._numbers[key]
+
+    def _meets_strong(self, site: Site, past: History, batch: Batch) -> bool:
+        """Whether any strong access that the region has had could race with this site's."""
+        wide = GPU if past.region.space == "global" else CLUSTER if batch.cluster_size > 1 else CTA
+        if site.strength is not Strength.PLAIN:
+            past.strong_kinds.add((site.strength, site.scope, site.writes))
+        return any(
+            (writes or site.writes) and not (SAFE[strength, site.strength] and min(scope, site.scope) >= wide)
+            for strength, scope, writes in past.strong_kinds
+        )
 
     def _record(self, touch: Touch, columns: Array | None = None) -> None:
         lanes, region, number = touch.lanes, touch.span.region, self._site(touch)
@@ -147,7 +198,7 @@ class Races(Observer):
         threads, active = lanes.threads, lanes.active
         if touch.per_warp:
             threads, active = threads[..., :1] + active.argmax(2)[..., None], np.asarray(active.any(2, keepdims=True))
-        offsets, values = touch.span.offsets, touch.values if columns is None else _NO_VALUES
+        offsets, values = touch.span.offsets, touch.values if columns is None and not touch.is_increment else _NO_VALUES
         shape = (*lanes.shape[:2], offsets.shape[2] if touch.per_warp else WARP_SIZE)
         if offsets.shape != shape:
             if values.size:
@@ -158,26 +209,28 @@ class Races(Observer):
         if site.agent in (Agent.THREAD, Agent.MBARRIER):
             stamps = np.full((len(threads), 1), self.ordering.now, np.int32)
         else:
-            stamps = knowledge.issued[touch.access.queue or ""][threads]
+            stamps = knowledge.issued[site.queue or ""][threads]
         columns = knowledge.column(site.agent, threads) if columns is None else columns.reshape(len(threads), -1)
 
         past = self.histories.get(region) or self.histories.setdefault(region, History(region))
-        lists = past.prepared(self._table, touch.size, offsets.size)
+        lists = past.prepared(self._table, offsets, touch.size)
         order = conflicts.Order(
-            knowledge.clock,
+            # Volatile accesses pass by the cache, so code in CUDA's manual puts no fence between a flag and them.
+            knowledge.awareness(slice(None)) if site.step.effects.strength == "volatile" else knowledge.clock,
             knowledge.own,
             self.clocks.rows,
+            self.clocks.trees.rows,
+            self.clocks.trees.levels,
             self.clocks.starts,
             lanes.batch.clusters,
             knowledge.per_cta,
             knowledge.per_cluster,
         )
-        meets_strong = site.strength is not Strength.ATOMIC or self.model.has_narrow_scopes
         offsets = offsets.reshape(len(threads), -1)
         items = conflicts.Items(
             number,
             touch.size,
-            meets_strong,
+            self._meets_strong(site, past, lanes.batch),
             offsets,
             threads,
             stamps,
@@ -185,80 +238,51 @@ class Races(Observer):
             values.view(np.uint8),
             region.bytes,
         )
-        tally = np.zeros((len(self.sites), 2), conflicts.CONFLICT)
+        tally = np.zeros((len(self.sites), len(conflicts.REASONS)), conflicts.CONFLICT)
         conflicts.record(lists, order, items, tally, np.empty((64, 2), np.int64))
         for other, why in zip(*np.nonzero(tally["count"]), strict=True):
             found = tally[other, why]
             thread = np.broadcast_to(threads, offsets.shape).flat[found["item"]]
-            self._report(lanes, region, self.sites[other], site, thread, found, why == conflicts.UNFENCED)
+            self._report(touch, self.sites[other], site, thread, found, why)
 
-    def _report(
-        self, lanes: Lanes, region: Region, earlier: Site, later: Site, index: int, found: Array, unfenced: bool
-    ) -> None:
-        log, batch = self.log, lanes.batch
-        one, two = earlier.step.instruction, later.step.instruction
-        if unfenced and earlier.agent is Agent.COPY:
-            if "proxy" not in log.notes:
-                message = f"a {later.noun} follows a cp.async with no fence.proxy.async. Triton relies on this, and the"
-                message += f" ISA does not promise it{log.at('cp.async at', one)}{log.at('read at', two)}"
-                log.notes["proxy"] = Note("proxy-fence", message, log.place(two))
+    def _report(self, touch: Touch, earlier: Site, later: Site, index: int, found: Array, why: int) -> None:
+        log, batch, region = self.log, touch.lanes.batch, touch.span.region
+        one, two, knowledge = earlier.step.instruction, later.step.instruction, self.ordering.batches[batch]
+        if why == conflicts.UNFENCED_WRITE or (why == conflicts.UNFENCED_READ and earlier.agent is Agent.COPY):
+            self._note_proxies(earlier, later)
             return
-
-        def describe() -> Finding:
-            other = Batch(lanes.machine, 0, found["cluster"][None]).thread_at(int(found["thread"]))
-            thread, offset = batch.thread_at(index), int(found["offset"])
-            name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
-            is_async = unfenced or earlier.agent is not Agent.THREAD or later.agent is not Agent.THREAD
-            kind = Kind.ASYNC_HAZARD if is_async else Kind.RACE
-            headline, fix = _explain(earlier, later, other, thread, region.space, unfenced)
-            if (
-                kind is Kind.RACE
-                and log.cause(one) == log.cause(two)
-                and earlier.writes != later.writes
-                and not (earlier.strength or later.strength)
-            ):
-                fix += ". If several threads update this one element, use an atomic instead"
-            if kind is Kind.RACE and self.model.waits_on_memory:
-                fix = f"{_SIGNAL_FIX}. Otherwise, {fix}"
-            message = (
-                f"{headline.format(name)}{log.at(f'{earlier.noun} at', one, other)}"
-                f"{log.at(f'{later.noun} at', two, thread)}\n  fix: {fix}"
-            )
-            return Finding(kind, message, (log.place(one, other), log.place(two, thread)))
-
-        key = ("race", frozenset((log.cause(one), log.cause(two))), region.name)
-        log.add(key, int(found["count"]), describe, int(found["distance"]))
-
-
-def _explain(earlier: Site, later: Site, a: Thread, b: Thread, space: str, unfenced: bool) -> tuple[str, str]:
-    """The first line of a finding, with a gap for the address, and what would order the two accesses."""
-    if unfenced:
-        return (
-            f"the {later.noun} of {{}} is in the async proxy, and no proxy fence lets it see an earlier write",
-            "put fence.proxy.async after the write, before the barrier that leads to the read",
+        is_replica = earlier is later and region.space == "shared" and found["stamp"] == self.ordering.now
+        if is_replica and log.language.is_automatic and not touch.is_increment:
+            text = "threads that hold copies of one element store different bits, as sums taken in other orders can"
+            log.note("replicas", f"{text}; which copy is kept is not defined", two)
+            return
+        is_near = found["cluster"] == batch.clusters[index // knowledge.per_cluster]
+        other = int(found["thread"]) + (index - index % knowledge.per_cluster if is_near else 0)
+        # CUTLASS waits for its loads to have read a tensor map as it would for stores.
+        is_map_of_load = earlier.access.proxy == "tensormap" and earlier.agent is Agent.MBARRIER
+        if is_map_of_load and is_near and knowledge.drained_at[other] > found["stamp"]:
+            return
+        self.has_racy_loads |= any(site.agent is Agent.THREAD and not site.writes for site in (earlier, later))
+        pair, rank = (earlier, later, why, int(found["distance"])), int(found["distance"])
+        if pair in self._keys:
+            log.count(self._keys[pair], int(found["count"]))
+            return
+        a = Side(earlier, Batch(batch.machine, 0, found["cluster"][None]).thread_at(int(found["thread"])), other)
+        b, offset = Side(later, batch.thread_at(index), index), int(found["offset"])
+        clash = Clash(self.ordering, log, knowledge, a, b, is_near, int(found["stamp"]), region.space)
+        told = clash.explain(why, touch.is_increment)
+        name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
+        message = (
+            f"{told.headline.format(name)}{log.at(f'{earlier.noun} at', one, a.thread)}"
+            f"{log.at(f'{later.noun} at', two, b.thread)}\n  fix: {told.fix}"
         )
-    if earlier.agent is not Agent.THREAD:
-        then = (
-            ""
-            if a == b or earlier.agent is Agent.MBARRIER
-            else ", before the barrier or arrival that lets the other thread on"
-        )
-        return f"the {later.noun} of {{}} does not wait for the {earlier.noun} before it", _WAITS[earlier.agent] + then
-    if a.cta != b.cta:
-        who = "CTAs"
-        fix = "put a cluster barrier between them" if space == "shared" else (
-            "give each CTA its own elements, use atomics, or signal with a release and an acquire (or fences)"
-        )  # fmt: skip
-        if min(earlier.strength, later.strength) is Strength.ATOMIC:
-            fix = "widen the scope of both to one that holds both CTAs"
-    elif a.warp != b.warp:
-        who, fix = "warps", "put a barrier (__syncthreads, bar.sync) between them"
-    else:
-        who, fix = (
-            "lanes",
-            "put a warp barrier (__syncwarp, bar.warp.sync) between them, or a CTA barrier if other warps join in",
-        )
-    if earlier.step is later.step and a.cta == b.cta:
-        fix = "give each thread its own element, or use an atomic; in a loop, put a barrier between the rounds"
-    both = f"two {later.noun}s" if earlier.noun == later.noun else f"the {earlier.noun} and the {later.noun}"
-    return f"{both} of {{}} by different {who} are not ordered", fix
+        finding = Finding(told.kind, message, (log.place(one, a.thread), log.place(two, b.thread)))
+        self._keys[pair] = log.add_pair(finding, (one, two), told.remedy, int(found["count"]), rank)
+
+    def _note_proxies(self, earlier: Site, later: Site) -> None:
+        """The ISA asks for a proxy fence here, but the libraries that everyone uses leave it out."""
+        log, user = self.log, "Triton relies" if earlier.agent is Agent.COPY else "Libraries rely"
+        if ("proxy", user) not in log.notes and not (log.language.is_automatic and later.writes):
+            message = f"the {later.noun} follows the {earlier.noun} with no {log.language.proxy_fence}. {user} on this,"
+            message += f" and the ISA does not promise it{log.at(f'{earlier.noun} at', earlier.step.instruction)}"
+            log.note("proxy-fence", message, later.step.instruction, f"{later.noun} at", ("proxy", user))

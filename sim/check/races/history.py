@@ -1,8 +1,9 @@
 """The accesses to one region that a later one could race with.
 
-Memory is cut into granules as large as the accesses allow. Each has three lists of entries: its latest plain
-writes (several, if they wrote the same value), the plain reads since, and the strong accesses since. An entry
-stands for some lanes of one warp at one moment; for wgmma, whose agents are warps, for some of 32 warps.
+Memory is cut into granules as large as the accesses allow, and only the pages that are touched have any. Each has
+three lists of entries: its latest plain writes (several, if they wrote the same value), the plain reads since, and the
+strong accesses since. An entry stands for some lanes of one warp at one moment; for wgmma, whose agents are warps, for
+some of 32 warps.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.check.report import Incomplete
-from lanewise.sim.engine.memory import Region
+from lanewise.sim.engine.memory import ABSENT, Region
 from lanewise.sim.numerics.compiled import compiled
 from lanewise.specs.architectures import WARP_SIZE
 
 MAX_BYTES = 6 << 30
 LAST_ITEM = 0x7FFFFFFF
 WRITES, READS, STRONG = range(3)
+PAGE_SHIFT = 8
 
 # Entry 0 ends a list. Its `next` starts the free list, and its `depth` counts the entries ever used.
 ENTRY = np.dtype(
@@ -36,14 +38,14 @@ ENTRY = np.dtype(
     ]
 )
 # A `Site`, for compiled code.
-SITE = np.dtype(
-    [(name, np.int32) for name in ("writes", "strength", "scope", "agent", "needs_proxy_fence", "observes")]
-)
+SITE_FACTS = ("writes", "strength", "scope", "agent", "needs_proxy_fence", "observes", "is_coherent")
+SITE = np.dtype([(name, np.int32) for name in (*SITE_FACTS, "has_raced")])
 
 
 class Lists(NamedTuple):
-    """A history, for compiled code. A byte's granule is (offset + skew) >> shift."""
+    """A history, for compiled code. A byte's granule is `granule_at(lists, offset + skew)`."""
 
+    pages: Array  # where each page's granules are, counted in pages; 0 if it is untouched
     heads: Array  # by granule and list
     entries: Array
     sites: Array
@@ -55,20 +57,45 @@ class Lists(NamedTuple):
 class History:
     def __init__(self, region: Region) -> None:
         self.region, self.skew, self.shift = region, region.start % 16, 4
-        self.heads = np.zeros(((region.bytes.size + 31) // 16, 3), np.int32)
+        self.pages = np.zeros((region.bytes.size >> PAGE_SHIFT) + 2, np.int32)
+        self._page_count = 1
+        if region.space == "shared":  # which is small, and mostly used
+            self.pages[:] = np.arange(1, self.pages.size + 1)
+            self._page_count += self.pages.size
+        self.heads = np.zeros((self._granules, 3), np.int32)
         self.entries = np.zeros(1, ENTRY)
         self.items = 0
+        self.strong_kinds: set[tuple[int, int, bool]] = set()  # the strength, scope and `writes` of those made
 
-    def prepared(self, sites: Array, size: int, count: int) -> Lists:
-        """With room for `count` more accesses of `size` bytes."""
+    def prepared(self, sites: Array, offsets: Array, size: int) -> Lists:
+        """With room for accesses of `size` bytes at these offsets."""
         shift = min(self.shift, (size & -size).bit_length() - 1)
         if shift < self.shift:
-            factor = 1 << self.shift - shift
-            self._reserve(self._used * (factor - 1), self.heads.nbytes * factor)
-            self.heads, self.shift = _refined(self.heads, self.entries, factor), shift
-        self._reserve(count * (size >> self.shift), self.heads.nbytes)
-        before, self.items = self.items, self.items + count & LAST_ITEM
-        return Lists(self.heads, self.entries, sites, self.skew, self.shift, before)
+            factor, heads = 1 << self.shift - shift, self.heads[: self._granules]
+            self._reserve(self._used * (factor - 1), heads.nbytes * factor)
+            self.heads, self.shift = _refined(heads, self.entries, factor), shift
+        count = offsets.size
+        if self.region.space != "shared":
+            self._page_count, count = _allot(self.pages, self._page_count, offsets.reshape(-1), self.skew, size)
+        self._reserve(count * (size >> self.shift), self._granules * self.heads[0].nbytes)
+        if self._granules > len(self.heads):
+            most = self.pages.size + 1 << PAGE_SHIFT - self.shift
+            grown = np.zeros((min(8 * self._granules, most), 3), np.int32)
+            grown[: len(self.heads)] = self.heads
+            self.heads = grown
+        before, self.items = self.items, self.items + offsets.size & LAST_ITEM
+        return Lists(self.pages, self.heads, self.entries, sites, self.skew, self.shift, before)
+
+    def latest_writes(self, offsets: Array, size: int) -> Array:
+        """The entry of the latest plain write to the bytes at each offset. Its stamp is 0 if there was none."""
+        places = offsets[:, None] + self.skew + np.arange(0, size, 1 << self.shift)
+        within = (places & (1 << PAGE_SHIFT) - 1) >> self.shift
+        found = self.entries[self.heads[self.pages[places >> PAGE_SHIFT] << PAGE_SHIFT - self.shift | within, WRITES]]
+        return found[np.arange(len(found)), found["stamp"].argmax(1)]
+
+    @property
+    def _granules(self) -> int:
+        return self._page_count << PAGE_SHIFT - self.shift
 
     @property
     def _used(self) -> int:
@@ -82,6 +109,24 @@ class History:
             grown = np.empty(4 * (used + count), ENTRY)  # pages that are never used cost nothing
             grown.view(np.uint8)[: used * ENTRY.itemsize] = self.entries[:used].view(np.uint8)
             self.entries = grown
+
+
+@compiled(_nrt=False)
+def _allot(pages: Array, used: int, offsets: Array, skew: int, size: int) -> tuple[int, int]:
+    """Numbers the pages that are touched for the first time. Returns how many are used, and how many accesses."""
+    count = 0
+    for offset in offsets:
+        if offset != ABSENT:
+            count += 1
+            for page in range((offset + skew) >> PAGE_SHIFT, ((offset + skew + size - 1) >> PAGE_SHIFT) + 1):
+                if not pages[page]:
+                    pages[page], used = used, used + 1
+    return used, count
+
+
+@compiled(forceinline=True, _nrt=False)
+def granule_at(lists: Lists, place: int) -> int:
+    return (lists.pages[place >> PAGE_SHIFT] << PAGE_SHIFT | place & (1 << PAGE_SHIFT) - 1) >> lists.shift
 
 
 @compiled(forceinline=True, _nrt=False)
@@ -134,8 +179,8 @@ def prune(lists: Lists, granule: int, which: int, seen: Array) -> None:
     while index:
         entry = lists.entries[index]
         following, site = entry.next, lists.sites[entry.site]
-        kind = site.writes + 2 * site.strength + 8 * site.scope + 32 * site.observes
-        key = (np.int64(entry.cluster) << 20 | entry.column) << 6 | kind
+        kind = site.writes + 2 * site.strength + 16 * site.scope + 64 * site.observes
+        key = (np.int64(entry.cluster) << 20 | entry.column) << 7 | kind
         slot = (entry.thread // WARP_SIZE + 7 * entry.cluster + 13 * kind) % len(seen)
         if seen[slot, 0] != key:
             seen[slot, 0], seen[slot, 1] = key, 0

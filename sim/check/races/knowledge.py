@@ -10,12 +10,24 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
+from lanewise.specs.architectures import WARP_SIZE
 
-from .clocks import Agent, Clocks, runs
+from .clocks import Agent, Clocks
+from .pools import runs
 
 
 def active_threads(lanes: Lanes) -> Array:
     return lanes.threads.reshape(-1) if lanes.mask is None else lanes.threads[lanes.active]
+
+
+def over_batch(lanes: Lanes, values: Array) -> Array:
+    """These lanes' values, in a shape that broadcasts over their batch. Its other warps get zeros."""
+    shape = lanes.batch.live.shape
+    if lanes.shape == shape:
+        return values
+    spread = np.zeros((*shape[:2], values.shape[2]), values.dtype)
+    spread[lanes.ctas[:, None], lanes.warps] = values
+    return spread
 
 
 class Knowledge:
@@ -34,6 +46,8 @@ class Knowledge:
         self.issued: dict[str, Array] = defaultdict(self._zeros)  # operations so far, by queue
         self.issued_by: dict[str, Array] = defaultdict(self._zeros)  # the step of the latest
         self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first
+        self.partial_barrier = np.zeros((2, self.count), np.int32)  # the time and step of the latest for part of a CTA
+        self.drained_at = self._zeros()  # when each thread last waited for all its bulk copies
         # By scope: the clock and the time at the latest fence, and what relaxed reads have seen since.
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
         self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
@@ -60,12 +74,33 @@ class Knowledge:
         rows = clocks.copies(clocks.join_groups(groups, self.clock[threads] if clock is None else clock, count))
         flat, base = rows.reshape(-1), groups * rows.shape[1]
         for agent in clocks.agents:
-            if agent is not Agent.MBARRIER:
+            if agent < Agent.MBARRIER:
                 places = base + self.column(agent, threads)
                 np.maximum.at(
                     flat, places, np.asarray(now, np.int32) if agent is Agent.THREAD else self.own[agent, threads]
                 )
         return clocks.add(rows)
+
+    def awareness(self, threads: Array | slice) -> Array:
+        """What each thread would know after a fence: what has happened, whether or not it is visible yet."""
+        clock = self.clock[threads]
+        for observed in self.observed.values():
+            clock = self.clocks.join(clock, observed[threads])
+        return clock
+
+    def causes(self, threads: Array, groups: Array, count: int, now: int) -> Array:
+        """What a signal tells though it releases nothing: how far the warps and the mbarriers' phases have got."""
+        clocks = self.clocks
+        known = clocks.join_groups(groups, self.awareness(threads), count)
+        rows, phases = clocks.copies(np.zeros(count, np.int32)), clocks.columns(Agent.MBARRIER)
+        rows[:, phases], rows[:, clocks.columns(Agent.PROGRESS)] = clocks.rows[known, phases], clocks.progress(known)
+        rows[groups, self.column(Agent.PROGRESS, threads)] = now
+        return clocks.add(rows)
+
+    def at_exit(self) -> Array:
+        """For each CTA, what its threads know between them when all have ended."""
+        ctas = np.arange(self.count) // self.per_cta
+        return self.clocks.join_groups(ctas, self.awareness(slice(None)), self.batch.cta_count)
 
     def published_at_fence(self, scope: int, threads: Array, groups: Array, count: int) -> Array:
         """What a relaxed operation publishes: the same, as it stood at the last fence."""
@@ -89,6 +124,15 @@ class Knowledge:
 
     def learn(self, threads: Array, clocks: Array) -> None:
         self.clock[threads] = self.clocks.join(self.clock[threads], clocks)
+
+    def pass_on(self, threads: Array, sources: Array | None) -> None:
+        """Each thread learns what its source has acquired, or without sources what any of its warp has."""
+        for clock in (self.clock, *self.observed.values()):
+            if sources is None:
+                warps, group = np.unique(threads // WARP_SIZE, return_inverse=True)
+                clock[threads] = self.clocks.join_groups(group, clock[threads], warps.size)[group]
+            else:
+                clock[threads] = self.clocks.join(clock[threads], clock[sources])
 
     def meet(self, threads: Array, keys: Array, now: int) -> None:
         """Threads with equal keys share all that they know."""
@@ -114,6 +158,10 @@ class Knowledge:
         latest = self.issued[queue][threads]
         for commit in commits:
             commit[threads], latest = latest, commit[threads]
+
+    def committed(self, queue: str, thread: int) -> int:
+        commits = self._commits[queue]
+        return int(commits[0][thread]) if commits else 0
 
     def complete(self, queue: str, agent: Agent, threads: Array, pending: int) -> None:
         if 0 <= pending < len(self._commits[queue]):

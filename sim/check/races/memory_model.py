@@ -6,25 +6,33 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from lanewise.ptx.ir import Immediate
-from lanewise.sim.check.dependence import Dependence
-from lanewise.sim.isa.effects import GPU, Access, Queue
+import numpy as np
+
+from lanewise.ptx.ir import Address, Immediate
+from lanewise.sim.check.dependence import is_private
+from lanewise.sim.check.provenance import Origin, Provenance
+from lanewise.sim.isa.effects import Access, Queue
 from lanewise.sim.program.steps import Program, Step
+from lanewise.sim.program.subwords import WORD
 
 from .clocks import Agent
 
 
 class Strength(IntEnum):
-    """Two accesses race unless they are ordered, or their strengths add up to `SAFE`."""
+    """Two accesses, one of them a write, race unless they are ordered or `SAFE` holds for their strengths."""
 
     PLAIN = 0
-    VOLATILE_PEEK = 1  # a volatile load that steers a branch, though nothing waits on it
-    VOLATILE = 2
-    ATOMIC = 3
+    PEEK = 1  # a volatile load that only steers branches, though nothing waits on it
+    POLL = 2  # a volatile load that a loop waits on
+    VOLATILE_WRITE = 3
+    ATOMIC = 4
+    COUNT = 5  # an atomic that adds, so that a peek sees only part of the sum
 
 
-SAFE = 2 * Strength.VOLATILE
-
+SAFE = np.zeros((len(Strength), len(Strength)), bool)
+SAFE[Strength.POLL :, Strength.POLL :] = True
+SAFE[Strength.VOLATILE_WRITE, Strength.VOLATILE_WRITE] = False
+SAFE[Strength.PEEK, Strength.ATOMIC] = SAFE[Strength.ATOMIC, Strength.PEEK] = True
 
 _AGENTS: dict[Queue | None, Agent] = {
     None: Agent.THREAD,
@@ -36,9 +44,14 @@ _AGENTS: dict[Queue | None, Agent] = {
 _MAX_COMMIT_DEPTH = 64
 
 
-def agent_of(access: Access) -> Agent:
+def agent_of(queue: Queue | None, mode: str) -> Agent:
     """Who must be known to have got past an access."""
-    return Agent.BULK_READ if (access.queue, access.mode) == ("bulk", "read") else _AGENTS[access.queue]
+    return Agent.BULK_READ if (queue, mode) == ("bulk", "read") else _AGENTS[queue]
+
+
+def queue_of(step: Step, access: Access) -> Queue | None:
+    """A copy may read its tensor map as late as its data."""
+    return step.effects.accesses[0].queue if access.proxy == "tensormap" else access.queue
 
 
 @dataclass(frozen=True)
@@ -55,81 +68,136 @@ class Site:
         return self.access.mode != "read"
 
     @property
+    def scope(self) -> int:
+        return self.step.effects.scope
+
+    @property
+    def is_coherent(self) -> bool:
+        return self.access.is_coherent
+
+    @cached_property
+    def queue(self) -> Queue | None:
+        return queue_of(self.step, self.access)
+
+    @cached_property
     def agent(self) -> Agent:
-        return agent_of(self.access)
+        return agent_of(self.queue, self.access.mode)
 
     @property
     def observes(self) -> bool:
         """Whether its thread learns the value there, and so comes after the atomics that made that value."""
-        return self.strength >= Strength.VOLATILE and self.step.result_is_used
+        return self.strength >= Strength.POLL and self.step.result_is_used
 
     @property
     def noun(self) -> str:
         verb = "atomic" if self.access.mode == "update" else self.access.mode
         if self.agent is Agent.THREAD:
             return verb
-        return f"{self.access.queue if self.agent in (Agent.COPY, Agent.WGMMA) else 'asynchronous'} {verb}"
+        if self.access.proxy == "tensormap":
+            return "read of a tensor map"
+        return f"{self.queue if self.agent in (Agent.COPY, Agent.WGMMA) else 'asynchronous'} {verb}"
 
 
 class MemoryModel:
     """The parts of the memory model that a program uses. The checker pays for no others."""
 
-    def __init__(self, program: Program, dependence: Dependence) -> None:
-        self.dependence = dependence
-        steps = program.steps
-        accesses = {access for step in steps for access in step.effects.accesses}
+    def __init__(self, program: Program, provenance: Provenance) -> None:
+        self.provenance, self.dependence = provenance, provenance.dependence
+        steps = self.steps = program.steps
+        self._accesses = accesses = {access for step in steps for access in step.effects.accesses}
         self.uses_async_proxy = any(access.proxy == "async" for access in accesses)
         self.agents = _agents(accesses, self.uses_async_proxy)
         self.commit_depth = 1 + min(max(map(_groups_left_pending, steps)), _MAX_COMMIT_DEPTH)
         self._fences_global_proxy = any(
             step.effects.fence == "async" and "global" in step.effects.fenced_spaces for step in steps
         )
-
-        strong = [step for step in steps if step.effects.is_strong]
-        self.signals = bool(strong)
-        self.waits_on_memory = any(map(dependence.is_spin, strong))
-        self.has_narrow_scopes = any(step.effects.scope < GPU for step in strong)
-        self._compares = any(step.effects.update == "compare" for step in strong)
-
-        # Waiting on a volatile flag is synchronisation. Passing data through volatile memory is not.
-        volatile = [step for step in strong if step.effects.strength == "volatile" and "read" in step.effects.modes]
-        spins = any(map(dependence.is_spin, volatile))
-        self._volatile_data = {step for step in volatile if not (spins and step in dependence.steering)}
-
-    @property
-    def reads_imply_fences(self) -> bool:
-        """Volatile loads pass by the cache, so code in CUDA's manual puts no fence between a flag and them."""
-        return bool(self._volatile_data)
+        self.strong = [step for step in steps if step.effects.is_strong]
+        self.signals = bool(self.strong)
 
     def site(self, step: Step, access: Access, space: str) -> Site:
         """`space` is where the access landed. Proxy fences for global memory are not followed, but trusted."""
         needs_fence = access.proxy == "async" and (space == "shared" or not self._fences_global_proxy)
-        return Site(step, access, self._strength(step, access), needs_fence)
+        return Site(step, access, self.strength(step, access), needs_fence)
 
-    def _strength(self, step: Step, access: Access) -> Strength:
-        if step in self._volatile_data:
-            return Strength.VOLATILE_PEEK if step in self._guarding else Strength.PLAIN
-        if step.effects.strength == "volatile":
-            return Strength.VOLATILE
-        if step.effects.is_strong or access.mode == "update" or self._starts_a_swap(step):
-            return Strength.ATOMIC
-        return Strength.PLAIN
+    def strength(self, step: Step, access: Access) -> Strength:
+        effects = step.effects
+        if effects.strength != "volatile":
+            is_atomic = effects.is_strong or access.mode == "update"
+            return Strength.COUNT if effects.update == "count" else Strength.ATOMIC if is_atomic else Strength.PLAIN
+        if access.mode != "read":
+            return Strength.VOLATILE_WRITE
+        # Waiting on a volatile flag is synchronisation. Passing data through volatile memory is not.
+        if self.is_poll(step):
+            return Strength.POLL
+        return Strength.PLAIN if step in self._giving_data else Strength.PEEK
 
-    def _starts_a_swap(self, step: Step) -> bool:
-        """A compare-and-swap loop starts from a plain load, and the swap fails if that was stale."""
-        return self._compares and not step.form.sync and step in self._compared
+    def is_poll(self, step: Step) -> bool:
+        return step in self._polls
+
+    def is_heeded(self, wait: Step) -> bool:
+        """Whether anything hangs on a wait's result. If not, the thread goes on whether or not the phase is over."""
+        return wait in self.dependence.deciding
+
+    def spares_bytes(self, step: Step) -> bool:
+        """Whether this atomic may stand for one on part of its word, beside accesses to the other parts."""
+        swaps = step.effects.update == "compare" and step.op.type.size <= 2 * WORD
+        return "update" in step.effects.modes and (swaps or step.overhangs) and self._has_narrow_accesses
 
     @cached_property
-    def _guarding(self) -> set[Step]:
-        return self.dependence.feeding(lambda use, role: role == "guard")
-
-    @cached_property
-    def _compared(self) -> set[Step]:
+    def swap_loops(self) -> set[Step]:
+        """The steps that give a compare-and-swap the value that it expects."""
         return self.dependence.feeding(lambda use, role: use.effects.update == "compare" and role == "b")
+
+    @cached_property
+    def relays(self) -> set[Step]:
+        """The shuffles and votes by which one lane tells the others what it has polled."""
+        polls = [step for step in self.steps if step.effects.polls and step.result_is_used]
+        exchanges = {step for step in self.steps if step.form.sync == "members" and step.writes}
+        if not (polls and exchanges):
+            return set()
+        return exchanges.intersection(step for step, _ in self.dependence.uses(*polls))
+
+    @cached_property
+    def increments(self) -> dict[Step, list[Step]]:
+        """The stores of a sum, each with the loads of its terms that may be from the same place."""
+        found = {}
+        for store in self.steps:
+            if store.effects.modes == {"write"} and "b" in store.reads and not is_private(store):
+                origins, terms = self._origins(store), self.dependence.terms(store, "b")
+                if loads := [load for load in terms if _may_meet(origins, self._origins(load))]:
+                    found[store] = loads
+        return found
+
+    @cached_property
+    def _has_narrow_accesses(self) -> bool:
+        narrow = (access for access in self._accesses if isinstance(access.size, int) and access.size < WORD)
+        return any(not (access.space or "").startswith(("local", "param", "const")) for access in narrow)
+
+    @cached_property
+    def _polls(self) -> set[Step]:
+        """Compilers peel a loop's first test, so a load counts too if it steers by the memory that a loop waits on."""
+        steering = [step for step in self.strong if step.effects.polls and step in self.dependence.steering]
+        awaited = {self._origins(step) for step in steering if self.dependence.is_spin(step)}
+        return {step for step in steering if any(_may_meet(self._origins(step), origins) for origins in awaited)}
+
+    @cached_property
+    def _giving_data(self) -> set[Step]:
+        passes_on = self.dependence.passes_on
+        return self.dependence.feeding(
+            lambda use, role: role != "guard" and bool(use.effects.accesses) and not passes_on(use)
+        )
+
+    def _origins(self, step: Step) -> frozenset[Origin]:
+        address = step.operands.get(step.effects.accesses[0].role or "")
+        return self.provenance.of(step, address) if isinstance(address, Address) else frozenset()
+
+
+def _may_meet(a: frozenset[Origin], b: frozenset[Origin]) -> bool:
+    return not a or not b or not a.isdisjoint(b)
 
 
 def _agents(accesses: set[Access], uses_async_proxy: bool) -> list[Agent]:
-    found = {Agent.THREAD, *map(agent_of, accesses)}
+    found = {Agent.THREAD, Agent.PROGRESS, *(agent_of(access.queue, access.mode) for access in accesses)}
     if any(access.mode == "sync" for access in accesses):
         found.add(Agent.MBARRIER)
     if uses_async_proxy:

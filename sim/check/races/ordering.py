@@ -6,9 +6,10 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.batch import Batch
-from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import CLUSTER
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent, Clocks
@@ -24,6 +25,7 @@ class Ordering(Observer):
         self.clocks, self.model, self.signals = clocks, model, signals
         self.batches: dict[Batch, Knowledge] = {}
         self.now = 0
+        self.executors: dict[Step, Array] = {}  # of each strong access: whether a thread of that number has made it
 
     def start(self, batch: Batch) -> None:
         self.batches[batch] = Knowledge(batch, self.clocks)
@@ -40,9 +42,18 @@ class Ordering(Observer):
             else:
                 whole = (lanes.active == lanes.take(lanes.batch.live)).all(2, keepdims=True)
                 converged.flat[lanes.threads[lanes.active & whole]] = self.now
-        if self.clocks.is_cluttered:
+        step = lanes.step
+        if step.effects.is_strong:
+            executors = self.executors.setdefault(step, np.zeros(lanes.batch.live[0].size, bool))
+            executors.reshape(-1, WARP_SIZE)[lanes.warps] |= lanes.active.any(0)
+        elif step.effects.barrier and step.operands.get("threads") is not None:
+            self._mark_partial_barrier(lanes)
+        if self.clocks.is_cluttered or self.clocks.trees.is_cluttered:
             roots = [root for knowledge in self.batches.values() for root in knowledge.roots()]
             self.clocks.collect([*roots, self.signals.roots()] if self.signals else roots)
+
+    def _mark_partial_barrier(self, lanes: Lanes) -> None:
+        self.batches[lanes.batch].partial_barrier[:, active_threads(lanes)] = [[self.now], [lanes.step.pc]]
 
     def commit(self, lanes: Lanes, queue: str) -> None:
         self.batches[lanes.batch].commit(queue, active_threads(lanes), self.model.commit_depth)
@@ -50,6 +61,13 @@ class Ordering(Observer):
     def wait(self, lanes: Lanes, queue: str, pending: int, reads_only: bool) -> None:
         for agent in _QUEUE_AGENTS[queue][: 1 if reads_only else None]:
             self.batches[lanes.batch].complete(queue, agent, active_threads(lanes), pending)
+        if queue == "bulk" and not pending:
+            self.batches[lanes.batch].drained_at[active_threads(lanes)] = self.now
+
+    def exchange(self, lanes: Lanes, members: Array, source: Array | None) -> None:
+        if lanes.step in self.model.relays:
+            sources = None if source is None else (lanes.threads - LANE + source)[lanes.active]
+            self.batches[lanes.batch].pass_on(active_threads(lanes), sources)
 
     def fence(self, lanes: Lanes) -> None:
         knowledge, threads, effects = self.batches[lanes.batch], active_threads(lanes), lanes.step.effects
@@ -68,6 +86,7 @@ class Ordering(Observer):
 
     def warp_sync(self, lanes: Lanes, members: Array) -> None:
         threads = active_threads(lanes)
+        self._mark_partial_barrier(lanes)
         masks = np.broadcast_to(members, lanes.shape)[lanes.active]
         self.batches[lanes.batch].meet(threads, threads // WARP_SIZE << 32 | masks, self.now)
 
@@ -82,7 +101,8 @@ class Ordering(Observer):
         numbers = 0 if barrier is None else np.broadcast_to(barrier, lanes.shape)[lanes.active]
         keys, groups = np.unique(threads // size * 16 + numbers, return_inverse=True)
         if not lanes.step.effects.releases:
-            clocks = knowledge.published_at_fence(CLUSTER, threads, groups, keys.size)
+            fenced = knowledge.published_at_fence(CLUSTER, threads, groups, keys.size)
+            clocks = self.clocks.join(fenced, knowledge.causes(threads, groups, keys.size, self.now))
         else:
             clocks = knowledge.published(threads, groups, keys.size, self.now)
         knowledge.deposit([(name, *divmod(key, 16)) for key in keys.tolist()], clocks)

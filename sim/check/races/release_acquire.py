@@ -11,14 +11,13 @@ from lanewise.sim.isa.effects import CLUSTER, CTA, GPU
 
 from .clocks import Clocks
 from .knowledge import Knowledge
-from .memory_model import MemoryModel
 
 
 class ReleaseAcquire:
     """For each location and scope, what the writes that led to its value have released."""
 
-    def __init__(self, clocks: Clocks, model: MemoryModel) -> None:
-        self.clocks, self.model = clocks, model
+    def __init__(self, clocks: Clocks) -> None:
+        self.clocks = clocks
         self.held: dict[tuple[int, int, int, int], int] = {}  # by region, scope, the CTA or cluster, and offset
 
     def roots(self) -> Array:
@@ -32,11 +31,10 @@ class ReleaseAcquire:
         everyone, effects = np.arange(threads.size), step.effects
         # An acquire whose value nobody looks at orders things by luck alone.
         reads = step.result_is_used
-        acquires = effects.acquires or self.model.reads_imply_fences
         released = knowledge.published(threads, everyone, threads.size, now) if effects.releases else None
 
         scopes = [CTA, CLUSTER] if batch.cluster_size > 1 else [CTA]
-        scopes += [GPU] if span.region.space == "global" and clocks.rows.shape[1] > clocks.foreign else []
+        scopes += [GPU] if span.region.space == "global" and clocks.trees.levels else []
         for scope in (scope for scope in scopes if scope <= effects.scope):
             domains = (batch.numbers.flat[threads // knowledge.per_cta], clusters, 0 * clusters)[scope]
             unique, location = np.unique(np.stack([domains, offsets], 1), axis=0, return_inverse=True)
@@ -62,7 +60,7 @@ class ReleaseAcquire:
                 )
             if reads and seen.any():
                 seen = clocks.imported(seen, clusters) if scope == GPU else seen
-                if acquires:
+                if effects.acquires:
                     knowledge.learn(threads, seen)
                 else:
                     knowledge.observed[scope][threads] = clocks.join(knowledge.observed[scope][threads], seen)

@@ -141,7 +141,9 @@ def test_a_place_is_the_users_innermost_line(tmp_path):
     inlined = ", function_name name, inlined_at"
     body = f".loc 1 2 1\n.loc 1 1 5{inlined} 1 2 1\n.loc 2 70 1{inlined} 1 1 5\nexit;"
     kernel = kernel_of(body, before=f'.file 1 "{tmp_path}/k.cu" .file 2 "/cuda/include/x.h"')
-    assert kernel.describe(instructions(kernel)[0]) == "k.cu:1 `void helper() { library(); }` (PTX line 8: exit)"
+    assert kernel.describe(instructions(kernel)[0]) == (
+        "k.cu:1 `void helper() { library(); }` (PTX line 8: exit), called from k.cu:2 `void k() { helper(); }`"
+    )
     assert kernel_of().describe(instructions(kernel_of())[0]) == "PTX line 6: ret"
 
 

@@ -61,7 +61,7 @@ def test_a_buffer_released_while_wgmma_still_reads_it():
     finding = verdict(
         f"""@%p9 mbarrier.init.shared.b64 [m], 1; @%p9 mbarrier.init.shared.b64 [m+8], 128; bar.sync 0;
         setp.lt.u32 %p0, %t, 128; @%p0 bra CONSUME; setp.ne.u32 %p0, %t, 128; @%p0 ret;
-        {load} {wait("m+8", 0)} {load} ret;
+        {load} {wait("m+8", 0)} {load} {wait("m", 1)} ret;
         CONSUME: {wait("m", 0)} {WGMMA} «{WGMMA_WAIT}» mbarrier.arrive.shared.b64 _, [m+8]; «¦{WGMMA_WAIT}»""",
         block=160,
     )

@@ -11,7 +11,7 @@ from lanewise.sim import plan
 from lanewise.sim.check import traffic
 from lanewise.sim.check.races import clocks
 from support.snippets import snippet
-from support.twins import SHARED, SIGNAL, verdict, wait
+from support.twins import SHARED, SIGNAL, used, verdict, wait
 
 SPIN = "L: {load}.u32 %r0, [%a1+4092]; setp.eq.u32 %p1, %r0, 0; @%p1 bra L;"
 MESSAGE = """setp.ne.u32 %p0, %s0, 2; @%p0 bra READ;
@@ -78,7 +78,7 @@ CASES = {
             "%g; bar.sync", "%g; «membar.gl;» bar.sync"
         ),
         {"grid": 3, "block": 64},
-        "race: if a lock or a flag is meant",
+        "race: releases nothing",
     ),
     "a volatile read of a counter that is still rising": (
         """st.shared.u32 [s], 0; bar.sync 0; red.shared.add.u32 [s], 1; «bar.sync 0;»
@@ -112,7 +112,8 @@ CASES = {
     "stores of different values": ("st.global.u32 [%a1], «7¦%t»;", {"grid": 70, "block": 64}, "race: two writes"),
     "neighbouring bytes": (
         """mad.wide.u32 %d0, %t, 1, %a1; st.global.u32 [%a1+1024], 1; st.global.u8 [%d0], %t;
-        «bar.warp.sync -1;» ld.global.u32 %r0, [%a1];""",
+        «bar.warp.sync -1;» ld.global.u32 %r0, [%a1];"""
+        + used("%r0"),
         {},
         "race: by different lanes",
     ),
@@ -123,27 +124,29 @@ CASES = {
     ),
     "a named barrier that leaves a warp out": (
         """st.shared.u32 [%r61], %t; shr.u32 %r0, %t, 6; bar.sync %r0, 64;
-        xor.b32 %r1, %r61, «128¦256»; ld.shared.u32 %r2, [%r1];""",
+        xor.b32 %r1, %r61, «128¦256»; ld.shared.u32 %r2, [%r1];"""
+        + used("%r2"),
         {"block": 128},
         "race: by different warps",
     ),
     "a warp barrier that leaves lanes out": (
         """st.shared.u32 [%r61], %t; setp.lt.u32 %p0, %t, 16; selp.b32 %r0, 0xffff, 0xffff0000, %p0; bar.warp.sync %r0;
-        xor.b32 %r1, %r61, «32¦64»; ld.shared.u32 %r2, [%r1];""",
+        xor.b32 %r1, %r61, «32¦64»; ld.shared.u32 %r2, [%r1];"""
+        + used("%r2"),
         {},
         "race: by different lanes",
     ),
     "a producer that writes after it arrives": (
-        """setp.lt.u32 %p0, %t, 32; @%p0 bra P; bar.sync 1, 64; ld.shared.u32 %r0, [%r61+-128]; ret;
+        f"""setp.lt.u32 %p0, %t, 32; @%p0 bra P; bar.sync 1, 64; ld.shared.u32 %r0, [%r61+-128]; {used("%r0")} ret;
         P: «st.shared.u32 [%r61], 1;» bar.arrive 1, 64; «¦st.shared.u32 [%r61], 1;»""",
         {"block": 64},
         "race: by different warps",
     ),
     "a peer's shared memory read too early": (
         f"""st.shared.u32 [%r61], %g; «{CLUSTER_SYNC}¦bar.sync 0;» {PEER} ld.shared::cluster.u32 %r3, [%r2];
-        {CLUSTER_SYNC}""",
+        {used("%r3")} {CLUSTER_SYNC}""",
         {"grid": 4, "cluster": 2},
-        "race: cluster barrier",
+        "race: cluster barrier between",
     ),
     "a peer that may have exited": (
         f"st.shared.u32 [%r61], %g; {CLUSTER_SYNC} {PEER} ld.shared::cluster.u32 %r3, [%r2]; «{CLUSTER_SYNC}»",
@@ -158,20 +161,22 @@ CASES = {
     "a wait that leaves the wrong group pending": (
         """cp.async.ca.shared.global [%r61], [%w0], 4; cp.async.commit_group;
         cp.async.ca.shared.global [%r61+512], [%w0], 4; cp.async.commit_group;
-        cp.async.wait_group 1; ld.shared.u32 %r0, [%r61«¦+512»];""",
+        cp.async.wait_group 1; ld.shared.u32 %r0, [%r61«¦+512»];"""
+        + used("%r0"),
         {},
         "async-hazard: cp.async.wait_group",
     ),
     "a copy tracked by an mbarrier that nobody waits on": (
         f"""@%p9 mbarrier.init.shared.b64 [m], 64; bar.sync 0; cp.async.ca.shared.global [%r61], [%w0], 4;
-        cp.async.mbarrier.arrive.noinc.shared.b64 [m]; «{wait("m", 0)}¦bar.sync 0;» ld.shared.u32 %r0, [s];""",
+        cp.async.mbarrier.arrive.noinc.shared.b64 [m]; «{wait("m", 0)}¦bar.sync 0;» ld.shared.u32 %r0, [s];"""
+        + used("%r0"),
         {"block": 64},
         "async-hazard: cp.async write",
     ),
     "a bulk load read on the wrong parity": (
         f"""@%p9 mbarrier.init.shared.b64 [m], 1; bar.sync 0; @%p9 mbarrier.arrive.expect_tx.shared.b64 _, [m], 128;
         @%p9 cp.async.bulk.shared::cluster.global.{SIGNAL} [s], [%a0], 128, [m]; «{wait("m", 0)}¦bar.sync 0;»
-        ld.shared.u32 %r0, [%r61];""",
+        ld.shared.u32 %r0, [%r61]; {used("%r0")}""",
         {},
         "async-hazard: the phase of the copy's mbarrier",
     ),
@@ -315,6 +320,7 @@ def test_races_are_those_of_a_search_through_every_pair(actions):
     for i, (action, flip, size) in enumerate(actions):
         body += f"xor.b32 %r0, %t, {flip}; mad.lo.u32 %r0, %r0, 8, %r60; mad.wide.u32 %d0, %t, 16, {i + 1};"
         body += {"ld": f"ld.shared.b{8 * size} %d1, [%r0];", "st": f"st.shared.b{8 * size} [%r0], %d0;"}.get(action, "")
+        body += "cvt.u32.u64 %r1, %d1; st.global.u32 [%w0], %r1;" * (action == "ld")
         body += {"bar": "bar.sync 0;", "warp": "bar.warp.sync -1;"}.get(action, "")
         barriers, warp_barriers = barriers + (action == "bar"), warp_barriers + (action == "warp")
         accesses += [(action, flip, barriers, warp_barriers)] * (action in ("ld", "st"))
@@ -323,4 +329,5 @@ def test_races_are_those_of_a_search_through_every_pair(actions):
         for a in accesses
         for b in accesses
     )
-    assert bool(lw.check(snippet(SHARED + body, block=64)).findings) == racy
+    report = lw.check(snippet(SHARED + body, np.zeros(64, np.uint32), block=64), schedules=0)
+    assert any(finding.kind == "race" for finding in report.findings) == racy

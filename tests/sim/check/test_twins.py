@@ -16,7 +16,7 @@ FAULTS = {
     "guarded_mma": ("divergence", {8, 9}, "needs all 32 lanes"),
     "ldmatrix_row": ("misaligned", {10}, "tile+24"),
     "read_past_end": ("out-of-bounds", {6}, "x+1000"),
-    "scratch_reuse": ("race", {7, 9}, "__syncthreads"),
+    "scratch_reuse": ("race", {7, 9, 13, 15}, "__syncthreads"),
     "shared_halo": ("out-of-bounds", {7}, "tile+260"),
     "shared_raw": ("race", {8, 10}, "__syncthreads"),
     "shared_war": ("race", {9, 11}, "__syncthreads"),
