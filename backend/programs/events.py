@@ -5,20 +5,17 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
-import subprocess
 import sys
 import sysconfig
-import textwrap
 from dataclasses import asdict, dataclass
-from functools import cache
 from types import FrameType
 from typing import Literal
+
+from lanewise.ptx.names import demangled
 
 What = Literal["launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete"]
 
 _LIBRARIES = ("lanewise", "triton", "torch")
-_LONGEST_NAME = 200
 
 
 @dataclass(frozen=True)
@@ -55,15 +52,6 @@ class LaunchEvent:
         fields = json.loads(line)
         fields["places"] = tuple(map(tuple, fields.get("places", ())))
         return LaunchEvent(**fields | {"host": fields.get("host") and tuple(fields["host"])})
-
-
-@cache
-def demangled(kernel: str) -> str:
-    """As C++ wrote it, where c++filt is installed, as it is beside any compiler."""
-    if not (kernel.startswith("_Z") and shutil.which("c++filt")):
-        return kernel
-    name = subprocess.run(["c++filt", "-p", kernel], capture_output=True, text=True).stdout.strip() or kernel
-    return textwrap.shorten(name, _LONGEST_NAME, placeholder="...")
 
 
 def current_test() -> str | None:

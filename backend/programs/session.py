@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from lanewise.ptx.names import demangled
 from lanewise.sim.check.report import Finding
 from lanewise.sim.device.calls import DeviceCall
 from lanewise.sim.device.device import Device
@@ -25,7 +26,7 @@ from lanewise.sim.simulate import Run, run_staged
 from lanewise.specs.errors import RunError, SetupError, UnsupportedError
 
 from .copies import Copies
-from .events import LaunchEvent, current_test, demangled, host_line
+from .events import LaunchEvent, current_test, host_line
 from .examiner import Examiner
 from .replayed_heap import with_replayed_heap
 from .shapes import outcome_of, shape_of

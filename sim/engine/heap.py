@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lanewise.ptx.launches.addresses import END_WINDOW, FIRST_WINDOW, window_address, window_of
+from lanewise.ptx.names import demangled
 from lanewise.specs.errors import RunError
 
 KERNEL_HEAP_BYTES = 8 << 20  # what malloc in kernels can hand out, unless the program sets another limit
@@ -29,6 +30,11 @@ class HeapBlock:
 
     def bytes(self) -> np.ndarray:
         return self.array().reshape(-1).view(np.uint8)
+
+    def place(self, offset: int) -> str:
+        """For messages. A parameter of nvcc's has only a number, so its kernel is named too."""
+        kernel, is_numbered, number = self.name.rpartition("_param_")
+        return f"param_{number}+{offset} of {demangled(kernel)}" if is_numbered else f"{demangled(self.name)}+{offset}"
 
     def changed(self) -> None:
         if self.version is not None:

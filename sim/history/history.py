@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.address_map import plain_name
 from lanewise.sim.check.report import Finding, Log, Place
 from lanewise.sim.device.boxes import Box
 from lanewise.sim.device.order import HostOrder, Moment
@@ -91,7 +90,7 @@ class History:
 
     def cause(self, block: HeapBlock, offset: int, reader: str = "", places: tuple[Place, ...] = ()) -> Cause:
         """Why a byte is undefined. `reader` has read it."""
-        what = f"{plain_name(block.name)}+{offset}, which nothing has written since {self.shadows[block].maker}"
+        what = f"{block.place(offset)}, which nothing has written since {self.shadows[block].maker}"
         return self.shadows.cause(block, offset) or Cause(what, reader, places)
 
     @staticmethod
@@ -104,7 +103,7 @@ class History:
     def _seen_by_host(self, block: HeapBlock, offsets: Array, use: str) -> list[Finding]:
         if not (offsets := self.shadows.beyond_padding(block, offsets)).size:
             return []
-        use = f"{use} ({offsets.size:,} bytes, from {plain_name(block.name)}+{offsets[0]})"
+        use = f"{use} ({offsets.size:,} bytes, from {block.place(int(offsets[0]))})"
         return [self.finding(self.cause(block, int(offsets[0])), use)]
 
     def transfer(self, name: str, moment: Moment, target: Box, source: Box | np.unsignedinteger) -> list[Finding]:

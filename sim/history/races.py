@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from numpy import ndarray as Array
 
-from lanewise.sim.address_map import plain_name
 from lanewise.sim.check.report import Finding
 from lanewise.sim.device.order import HostOrder, Moment
 from lanewise.sim.engine.faults import Kind
@@ -17,7 +16,7 @@ from lanewise.sim.engine.heap import Heap
 from .footprints import Seek, Touch
 from .runs import common
 
-_BY_EVENT = "record an event after the first and make the other stream wait for it, or put both in one stream"
+_BY_EVENT = "put both in one stream, or make the second wait for the first, by an event or a graph's edge"
 _BY_WAIT = "move the access after the kernel's griddepcontrol.wait (cudaGridDependencySynchronize, gdc_wait)"
 
 
@@ -100,10 +99,10 @@ class StreamRaces:
     def _finding(self, operation: Operation, touch: Touch, record: _Record, offset: int) -> Finding:
         block, thread = self._heap.at(touch.window), operation.seek(touch, offset)
         is_dependent = record.moment.key == operation.moment.overlaps
-        how = "across a dependent launch" if is_dependent else "in different streams"
+        how = " across a dependent launch" * is_dependent
         first, second = ("write" if each.writes else "read" for each in (record.touch, touch))
         message = (
-            f"the {first} and the {second} of {plain_name(block.name) if block else 'memory'}+{offset} {how} are not "
+            f"the {first} and the {second} of {block.place(offset) if block else 'memory'}{how} are not "
             f"ordered\n  {first} by {record.name}, in {record.moment.where}{record.touch.at()}"
             f"\n  {second} by {operation.name}, in {operation.moment.where}{touch.at(thread)}"
             f"\n  fix: {_BY_WAIT if is_dependent else _BY_EVENT}"

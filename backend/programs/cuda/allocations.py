@@ -43,6 +43,7 @@ class Allocations:
         self.total = architecture(session.device.arch).product["memory_bytes"]
         self.used = 0
         self.grants: dict[HeapBlock, Grant] = {}
+        self.reserved: dict[int, HeapBlock] = {}  # by window: those that graphs allocate at each launch
         self._registered: list[HeapBlock] = []
 
     def allocate(self, size: int, kind: MemoryKind, flags: int = 0) -> HeapBlock:
@@ -87,7 +88,7 @@ class Allocations:
 
     def find(self, pointer: int) -> tuple[HeapBlock, int] | None:
         """The allocation that a pointer is in, and how far."""
-        block = self.heap.at(window_of(pointer))
+        block = self.heap.at(window_of(pointer)) or self.reserved.get(window_of(pointer))
         if block and 0 <= pointer - block.address < block.array().nbytes:
             return block, pointer - block.address
         for block in self._registered:

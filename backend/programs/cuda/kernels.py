@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lanewise.backend.programs.events import demangled
 from lanewise.backend.programs.session import Submission
 from lanewise.ptx import ir
 from lanewise.ptx.launches.addresses import POINTER_BYTES, is_lasting, window_of
 from lanewise.ptx.launches.launch import Dim3, Launch
 from lanewise.ptx.launches.values import Argument, Struct
 from lanewise.ptx.limits import MAX_BLOCK, MAX_CLUSTER_CTAS, MAX_GRID, PORTABLE_CLUSTER_CTAS
+from lanewise.ptx.names import demangled
 from lanewise.sim.device.calls import DeviceCall, pointer_argument
 from lanewise.sim.device.order import Moment
 from lanewise.sim.engine.faults import FailedAssertion, Fault, Kind

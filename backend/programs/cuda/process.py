@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from lanewise.backend.programs.session import Session
 from lanewise.sim.device.order import Clock, joined
-from lanewise.sim.engine.heap import HeapBlock
 from lanewise.specs.architectures import architecture
 
 from .allocations import Allocations
@@ -41,7 +40,6 @@ class Process:
         self.is_initialised = False
         self.memory, self.streams = Allocations(session), Streams(session)
         self.backlog = Backlog(self)
-        self.reserved: dict[int, HeapBlock] = {}  # by the nodes of graphs, which allocate them at each launch
         self.settings: dict[Any, int] = {}  # flags, limits and preferences, which are only kept and given back
         self.failure: str | None = None  # a kernel's error, which stays once the host has waited for the kernel
         self._has_failed = False

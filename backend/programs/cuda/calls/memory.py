@@ -1,7 +1,6 @@
 """Allocating and freeing, and what a program can ask of a pointer."""
 
 from lanewise.sim.address_map import align_up
-from lanewise.sim.engine.heap import HeapBlock
 
 from ..allocations import MemoryKind
 from ..entry import Call
@@ -180,13 +179,14 @@ def reserved(call: Call, size: int, kind: MemoryKind = MemoryKind.DEVICE) -> All
     """An address now, for memory that is there once the work has run."""
     memory = call.process.memory
     block = memory.allocate(size, kind)
-    call.process.reserved[block.address] = block
+    memory.reserved[block.window] = block
     return Allocate(block, memory.release(block))
 
 
 def to_free(call: Call, pointer: int) -> Deallocate:
-    block: HeapBlock | None = call.process.reserved.get(pointer)
-    return Deallocate(block or call.process.memory.owned(pointer, *MemoryKind))
+    memory = call.process.memory
+    block, offset = memory.require(pointer)
+    return Deallocate(block if block.window in memory.reserved and not offset else memory.owned(pointer, *MemoryKind))
 
 
 @serves("cudaMallocAsync cuMemAllocAsync")
@@ -199,7 +199,7 @@ def allocate_in_order(
         call.process.streams.submit(call.process, stream, work)
         pointer[0] = work.block.address
         if not stream.capture:
-            del call.process.reserved[work.block.address]
+            del call.process.memory.reserved[work.block.window]
 
 
 @serves("cudaMallocFromPoolAsync cuMemAllocFromPoolAsync")
@@ -271,7 +271,7 @@ def graph_memory(call: Call, device: int, attribute: int, value: int) -> None:
     require_device(device)
     require(value)
     grants = call.process.memory.grants
-    live = (grants[block].size for block in call.process.reserved.values() if block in grants)
+    live = (grants[block].size for block in call.process.memory.reserved.values() if block in grants)
     call.ffi.cast("uint64_t *", value)[0] = sum(live)
 
 
