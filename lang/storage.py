@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lanewise.ptx import ir
+from lanewise.ptx.flow import ends_block, reads, writes
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import TYPES, ElementType
 
@@ -19,6 +20,7 @@ from .values.scalar import Scalar, compute
 
 VECTOR_BYTES = 16  # the most that one thread moves with one instruction
 MAX_REGISTER_BYTES = 8192  # for each thread; far beyond the hardware's 255 registers
+_LOOK_BACK = 64  # instructions
 
 Space = Literal[
     "global", "shared", "shared::cluster", "register"
@@ -37,6 +39,7 @@ class Storage:
     words: tuple[ir.Register, ...] = ()  # of registers
     zeroed: set[ir.Register] = field(default_factory=set)
     is_named: bool = False
+    latest: tuple[ir.Statement, int, Scalar] | None = None  # the last write to part of a word: its place and value
 
     def call(self, name: str) -> None:
         """Take the name of the first variable that holds it."""
@@ -57,12 +60,35 @@ class Storage:
         if dtype.bits >= 32:
             builder.emit(f"mov.{word.type}", word, value.register if value.terms else ir.Immediate(value.constant))
             return
+        if dtype.is_float and dtype.bits == 16 and (other := self._take_back(word, 1 - place, dtype)) is not None:
+            builder.emit("mov.b32", word, pack([other, value] if place else [value, other]))
+            return
         if word not in self.zeroed:  # the rest of the word is about to be read
             self.zeroed.add(word)
             with builder.at(self.home):
                 builder.emit("mov.b32", word, ir.Immediate(0))
         position = ir.Immediate(place * dtype.bits), ir.Immediate(dtype.bits)
         builder.emit("bfi.b32", word, _bits(value).operand, word, *position)
+        self.latest = builder.block.statements[-1], place, value
+
+    def _take_back(self, word: ir.Register, place: int, dtype: DType) -> Scalar | None:
+        """Undo the latest write if it was to this half and nothing has used it, and give its value.
+
+        ptxas converts two floats at once only if they are packed at once. Otherwise it may also serialise wgmma.
+        """
+        statements = current().block.statements
+        if self.latest is None or self.latest[1] != place or self.latest[2].dtype is not dtype:
+            return None
+        for index in reversed(range(max(len(statements) - _LOOK_BACK, 0), len(statements))):
+            statement = statements[index]
+            if not isinstance(statement, ir.Instruction) or ends_block(statement):
+                return None
+            if word in reads(statement) + writes(statement):
+                if statement is not self.latest[0] or statement.operands[0] != word:
+                    return None
+                del statements[index]
+                return self.latest[2]
+        return None
 
     def _locate(self, slot: int, dtype: DType) -> tuple[ir.Register, int]:
         word, place = divmod(slot, max(4 // dtype.size, 1))
