@@ -107,7 +107,7 @@ def _recorded_launches() -> Iterator[dict[Launch, CompiledKernel | None]]:
 
 def _outline(launch: Launch) -> tuple[Any, ...]:
     """Launches that differ only in their data have one proof."""
-    arguments = [(a.shape, a.strides) if isinstance(a, np.ndarray) else a for a in launch.args]
+    arguments = [(a.shape, a.strides) if isinstance(a, np.ndarray) else repr(a) for a in launch.args]
     return launch.kernel.ptx, launch.grid, launch.block, launch.shared_bytes, *arguments
 
 
@@ -206,11 +206,13 @@ def _shared_accesses(
 ) -> Proof:
     """For any grid and any integer arguments. This also checks the run-time origins that the copies assume."""
     passed = {name: kind for name, kind in kernel.types.items() if kind is not const}
-    arguments = [
+    arguments: list[Any] = [
         scalar_argument(0, k, name) if isinstance(k, DType) else np.zeros(16, np.uint8) for name, k in passed.items()
     ]
     symbolic = {name: list(passed).index(name) for name in _integers(kernel)}
-    launch = kernel.make_launch(program, 1, arguments)
+    arguments += [wanted.stand_in() for wanted in program.tensor_maps]
+    cluster = program.kernel.directive("reqnctapercluster") or 1
+    launch = Launch(program.kernel, cluster, program.block, arguments, program.shared_bytes)
     world = SymbolicLaunch(launch, symbolic, _ANY_GRID, {}, None, assume, timeout, arch)
     proof = _brief(prove_world(world, timeout, only="shared"))
     assumptions = tuple(text for text in world.assumptions.statements if not text.startswith(_ANY_GRID))

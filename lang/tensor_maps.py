@@ -119,6 +119,11 @@ class MapParameter:
         with builder.at(builder.prologue):
             return builder.pure("cvta.param.u64", u64.holder, builder.pure("mov.u64", u64.holder, symbol))
 
+    def stand_in(self) -> TensorMap:
+        """A map with the same boxes, for a proof that has no arrays."""
+        assert self.boxes is not None
+        return TensorMap(np.zeros(self.boxes.box, f"u{self.itemsize}"), self.boxes.box, self.boxes.swizzle)
+
     def made_for(self, arguments: Sequence[Any]) -> TensorMap:
         assert self.boxes is not None
         point = {_argument(n): int(value) for n, value in enumerate(arguments) if isinstance(value, int | np.integer)}
