@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from lanewise.ptx.ir import Operand
+from lanewise.ptx.ir import Immediate, Operand, Vector
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, MODES
 from lanewise.verify.copies.claim import CopyClaim
 from lanewise.verify.copies.operands import prove_operand
 from lanewise.verify.copies.placement import Corner, address_of, elements_in
 from lanewise.verify.copies.prove import CopyProof
-from lanewise.verify.layouts.descriptors import describe, find_descriptor, split_start, with_start
+from lanewise.verify.layouts.descriptors import ADDRESS_BITS, describe, find_descriptor, split_start
 from lanewise.verify.terms.evaluation import evaluate
 from lanewise.verify.terms.solver import DEFAULT_TIMEOUT
+from lanewise.verify.terms.terms import Value
 
 from .bulk import corners, unswizzled
 from .call import Declined
@@ -30,6 +31,14 @@ class Descriptors:
     attempt: Attempt
     descriptors: dict[Corner, Operand]
     trans: bool
+
+
+def _assembled(out: TermWriter, address: Value, rest: int) -> Operand:
+    """From two halves, since ptxas 13.0 crashes on some descriptors that are sums of 64 bits."""
+    skipped = CHUNK_BYTES.bit_length() - 1
+    start = out.compute("bfe.u32", "b32", out.value(address, 32), skipped, ADDRESS_BITS - skipped)
+    high, low = divmod(rest, 1 << 32)
+    return out.compute("mov.b64", "b64", Vector((out.compute("or.b32", "b32", start, low), Immediate(high))))
 
 
 @lru_cache(maxsize=256)
@@ -57,7 +66,7 @@ def describe_operand(claim: CopyClaim, extent: int) -> Descriptors:
         first, (start, rest) = first or found, split_start(found)
         address = address_of(claim, unswizzled(tile), corner)
         address += start - evaluate(address - claim.base(tile), claim.sample)
-        descriptors[corner] = out.value(with_start(rest, address), 64)
+        descriptors[corner] = _assembled(out, address, rest)
     proof = prove_operand(claim, out.code, descriptors, extent, trans, DEFAULT_TIMEOUT)
     if not proof:
         raise Declined(

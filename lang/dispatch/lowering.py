@@ -36,7 +36,7 @@ class TermWriter:
     def append(self, spelling: str, *operands: Operand, guard: Register | Not | None = None) -> None:
         self.code.append(Instruction.of(spelling, *operands, guard=guard))
 
-    def _compute(self, spelling: str, type: str, *sources: Operand | int) -> Register:
+    def compute(self, spelling: str, type: str, *sources: Operand | int) -> Register:
         operands = tuple(Immediate(source) if isinstance(source, int) else source for source in sources)
         if (spelling, operands) not in self._written:
             result = self._written[spelling, operands] = self.register(type)
@@ -57,7 +57,7 @@ class TermWriter:
         if not constant and len(pairs) == 1 and pairs[0][1] in self._inputs and pairs[0][0] == pairs[0][1].operands[1]:
             return self._input(pairs[0][1], bits)
         if bits == 64 and fits(term):
-            return self._compute("cvt.s64.s32", type, self.value(term, 32))
+            return self.compute("cvt.s64.s32", type, self.value(term, 32))
         if term is self.claim.thread:
             return self._thread()
         if operator == "unknown":
@@ -69,30 +69,30 @@ class TermWriter:
         if operator in ("div", "mod"):
             return self._divide(operator, term.operands[0], term.operands[1], bits)
         if operator in ("and", "or", "xor"):
-            return self._compute(f"{operator}.{type}", type, *(self.value(operand, bits) for operand in term.operands))
+            return self.compute(f"{operator}.{type}", type, *(self.value(operand, bits) for operand in term.operands))
         condition, a, b = term.operands if operator == "choose" else (term, 1, 0)
-        return self._compute(f"selp.{type}", type, self.value(a, bits), self.value(b, bits), self._predicate(condition))
+        return self.compute(f"selp.{type}", type, self.value(a, bits), self.value(b, bits), self._predicate(condition))
 
     def _input(self, term: Term, bits: int) -> Operand:
         operand = self._inputs[term]
         if not isinstance(operand, Register):
-            return self._compute(f"mov.u{bits}", f"b{bits}", operand)
+            return self.compute(f"mov.u{bits}", f"b{bits}", operand)
         if operand.type.bits == bits:
             return operand
         kind = "s" if term.low < 0 else "u"
-        return self._compute(f"cvt.{kind}{bits}.{kind}{operand.type.bits}", f"b{bits}", operand)
+        return self.compute(f"cvt.{kind}{bits}.{kind}{operand.type.bits}", f"b{bits}", operand)
 
     def _thread(self) -> Operand:
         threads, block = self.claim.threads, self.claim.block
         if threads == WARP_SIZE:
-            return self._compute("mov.u32", "b32", Special("%laneid"))
+            return self.compute("mov.u32", "b32", Special("%laneid"))
         linear = None
         for axis, extent in reversed(list(zip("xyz", block, strict=True))):
             if extent > 1 or (axis == "x" and linear is None):
-                id = self._compute("mov.u32", "b32", Special(f"%tid.{axis}"))
-                linear = id if linear is None else self._compute("mad.lo.s32", "b32", linear, extent, id)
+                id = self.compute("mov.u32", "b32", Special(f"%tid.{axis}"))
+                linear = id if linear is None else self.compute("mad.lo.s32", "b32", linear, extent, id)
         assert linear is not None
-        return linear if math.prod(block) == threads else self._compute("and.b32", "b32", linear, threads - 1)
+        return linear if math.prod(block) == threads else self.compute("and.b32", "b32", linear, threads - 1)
 
     def _divide(self, operator: str, a: Value, b: Value, bits: int) -> Operand:
         wide = 32 if fits(a) and fits(b) else 64
@@ -104,19 +104,19 @@ class TermWriter:
             spelling, amount = (
                 (f"and.{type}", b - 1) if operator == "mod" else (f"shr.{kind}{wide}", b.bit_length() - 1)
             )
-            result = self._compute(spelling, type, self.value(a, wide), amount)
+            result = self.compute(spelling, type, self.value(a, wide), amount)
         elif bounds(a)[0] >= 0:
             opcode = "div" if operator == "div" else "rem"
-            result = self._compute(f"{opcode}.u{wide}", type, self.value(a, wide), self.value(b, wide))
+            result = self.compute(f"{opcode}.u{wide}", type, self.value(a, wide), self.value(b, wide))
         else:
             # PTX rounds towards zero, so a negative remainder is brought up by one divisor.
             x, y = self.value(a, wide), self.value(b, wide)
-            result = self._compute(f"rem.s{wide}", type, x, y)
-            lift = self._compute(f"and.{type}", type, self._compute(f"shr.s{wide}", type, result, wide - 1), y)
-            result = self._compute(f"add.s{wide}", type, result, lift)
+            result = self.compute(f"rem.s{wide}", type, x, y)
+            lift = self.compute(f"and.{type}", type, self.compute(f"shr.s{wide}", type, result, wide - 1), y)
+            result = self.compute(f"add.s{wide}", type, result, lift)
             if operator == "div":
-                result = self._compute(f"div.s{wide}", type, self._compute(f"sub.s{wide}", type, x, result), y)
-        return result if wide == bits else self._compute(f"cvt.s{bits}.s{wide}", f"b{bits}", result)
+                result = self.compute(f"div.s{wide}", type, self.compute(f"sub.s{wide}", type, x, result), y)
+        return result if wide == bits else self.compute(f"cvt.s{bits}.s{wide}", f"b{bits}", result)
 
     def add(self, start: Operand | None, value: Value, bits: int) -> Operand:
         """start + value. What depends on the thread alone is summed first, so that it can leave the kernel's loops."""
@@ -134,7 +134,7 @@ class TermWriter:
             start = self._multiply(term, scale, start, bits)
         if start is None:
             return self.value(constant, bits)
-        return self._compute(f"add.s{bits}", f"b{bits}", start, self.value(constant, bits)) if constant else start
+        return self.compute(f"add.s{bits}", f"b{bits}", start, self.value(constant, bits)) if constant else start
 
     def _unscaled(self, coefficient: int, term: Term) -> tuple[int, Value]:
         """The same product, in terms of what an input register holds."""
@@ -163,15 +163,13 @@ class TermWriter:
             spelling, operands = "wide.s32", [self.value(a, 32), self.value(b, 32)]
         elif b == 1:
             return (
-                self.value(a, bits)
-                if start is None
-                else self._compute(f"add.s{bits}", type, start, self.value(a, bits))
+                self.value(a, bits) if start is None else self.compute(f"add.s{bits}", type, start, self.value(a, bits))
             )
         else:
             spelling, operands = f"lo.s{bits}", [self.value(a, bits), self.value(b, bits)]
         if start is None:
-            return self._compute(f"mul.{spelling}", type, *operands)
-        return self._compute(f"mad.{spelling}", type, *operands, start)
+            return self.compute(f"mul.{spelling}", type, *operands)
+        return self.compute(f"mad.{spelling}", type, *operands, start)
 
     def guard(self, condition: Value) -> Register | Not | None:
         if not isinstance(condition, Term):
@@ -181,14 +179,14 @@ class TermWriter:
 
     def _predicate(self, condition: Term) -> Register:
         if condition.operator == "not":
-            return self._compute("not.pred", "pred", self._predicate(condition.operands[0]))
+            return self.compute("not.pred", "pred", self._predicate(condition.operands[0]))
         if condition.operator == "all":
             result, *others = map(self._predicate, condition.operands)
             for other in others:
-                result = self._compute("and.pred", "pred", result, other)
+                result = self.compute("and.pred", "pred", result, other)
             return result
         constant = parts(condition.operands[0])[0]
         rest = condition.operands[0] - constant
         bits = 32 if fits(rest) and fits(constant) else 64
         relation = "lt" if condition.operator == "negative" else "eq"
-        return self._compute(f"setp.{relation}.s{bits}", "pred", self.value(rest, bits), -constant)
+        return self.compute(f"setp.{relation}.s{bits}", "pred", self.value(rest, bits), -constant)

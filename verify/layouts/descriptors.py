@@ -92,10 +92,6 @@ def split_start(descriptor: Any) -> tuple[Any, Any]:
     return field * CHUNK_BYTES, descriptor - field
 
 
-def with_start(rest: int, address: Any) -> Any:
-    return rest + (address // CHUNK_BYTES & _FIELD)
-
-
 def operand_addresses(descriptor: int, extent: int, size: int, trans: bool, sparse: bool = False) -> np.ndarray:
     """The address of each element of an operand, by [M or N, K]."""
     from lanewise.sim.instructions.tensor.descriptors import row_addresses
@@ -128,9 +124,10 @@ def find_descriptor(
         ]
         choices = (dict.fromkeys([like >> shift & _FIELD, *gaps]) for shift in (16, 32))
         for leading, stride in itertools.product(*choices):
-            found = with_start(-mode % 4 << 62 | (stride & _FIELD) << 32 | (leading & _FIELD) << 16, int(plain[0, 0]))
+            fields = (int(plain[0, 0]) // CHUNK_BYTES, leading, stride)
+            found = -mode % 4 << 62 | sum((field & _FIELD) << 16 * i for i, field in enumerate(fields))
             if (operand_addresses(found, len(wanted), size, trans, sparse) == wanted).all():
-                return int(found)
+                return found
     return None
 
 
