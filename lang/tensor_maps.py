@@ -35,7 +35,13 @@ def _argument(position: int, is_pointer: bool = False) -> Any:
 
 
 def _at_launch(value: Any, what: str) -> Value:
-    """A run-time integer as a term in the kernel's arguments."""
+    """A number, or a run-time integer as a term in the kernel's arguments."""
+    if not isinstance(known(value), Scalar):
+        return known(value)
+    return semantics.as_type(_low_bits(value, what), value.dtype.element)
+
+
+def _low_bits(value: Scalar, what: str) -> Value:
     builder, terms = current(), {}
 
     def refuse(*_: object) -> Value:
@@ -48,8 +54,7 @@ def _at_launch(value: Any, what: str) -> Value:
             terms.update(semantics.results(builder.definitions[operand], read, refuse) or {})
         return terms[operand] if operand in terms else refuse()
 
-    value = known(value)
-    return semantics.as_type(read(value.register), value.dtype.element) if isinstance(value, Scalar) else value
+    return read(value.register)
 
 
 def as_strided(view: Buffer) -> Layout | None:
@@ -91,9 +96,7 @@ class MapParameter:
         if any(extent is None for extent in view.whole):
             raise NoMap(f'the length of {name} is not known; name it in the annotation, as in lw.f32["n"]')
         assert view.base is not None
-        base = _at_launch(view.base.bitcast(u64), f"the start of {name}")
-        if getattr(base, "operator", "") == "mod":
-            base = base.operands[0]  # type: ignore[union-attr]
+        base = _low_bits(view.base, f"the start of {name}")
         pointers = {_argument(*argument): argument[0] for argument in current().arguments.values() if argument[1]}
         pointer = next((term for scale, term in parts(base)[1] if term in pointers and scale == 1), None)
         if pointer is None or pointers.keys() & unknowns(base - pointer):

@@ -143,7 +143,8 @@ def _forward_copies(code: Code) -> Code:
             original.clear()
         elif isinstance(statement, ir.Instruction):
             written = writes(statement)
-            if original and any(register in original for register in reads(statement)):
+            # A wgmma goes on reading after it is issued, when the original may change.
+            if original and statement.opcode != "wgmma" and any(register in original for register in reads(statement)):
                 statement = statement.mapped(lambda operand: original.get(operand, operand), skip=bool(written))
             for register in written:
                 for stale in (register, *copies.pop(register, ())):

@@ -65,7 +65,9 @@ class Canonical:
         self._assumptions: list[str] = []
         self._values = self._run_time_values((destination, source))
         regions = self._region(destination), self._region(source)
-        if destination.base is not None and destination.base == source.base and self._values:
+        spaces = {destination.space, source.space}
+        may_be_one_cta = "shared::cluster" in spaces and spaces <= {"shared", "shared::cluster"}
+        if may_be_one_cta or (destination.base is not None and destination.base == source.base and self._values):
             self._assumptions.append("the two regions do not overlap")
         inputs, assumptions = tuple(self._inputs.items()), tuple(dict.fromkeys(self._assumptions))
         self.claim = CopyClaim(*regions, active, block, inputs, assumptions=assumptions, strides_keep_apart=True)

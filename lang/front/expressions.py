@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.lang.buffers import Buffer
+from lanewise.lang.thread.mbarriers import Mbarrier
 from lanewise.lang.values.dtypes import bool_
 from lanewise.lang.values.scalar import Operators, Scalar, is_value, known
 from lanewise.ptx.ir import Location
@@ -83,6 +84,8 @@ class Expressions(Calls):
             return
         if isinstance(value, Buffer):
             value.storage.call(name)
+        elif isinstance(value, Mbarrier):
+            value.cells.storage.call(name)
         elif isinstance(value, Operators) and not value.name:
             value.name = name
             if isinstance(value, Scalar) and len(value.terms) == 1 and (value.terms[0][1], value.constant) == (1, 0):

@@ -9,13 +9,11 @@ import numpy as np
 from lanewise.lang import dispatch
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import current
-from lanewise.lang.dispatch.bulk import MAP, MBARRIER, RANKS
 from lanewise.lang.layouts import span
 from lanewise.lang.scopes import scope_threads
 from lanewise.lang.storage import guard_of, realigned
-from lanewise.lang.tensor_maps import MapParameter, NoMap, as_strided
-from lanewise.lang.values.casts import as_scalar, cast
-from lanewise.lang.values.dtypes import bool_, u32
+from lanewise.lang.tensor_maps import as_strided
+from lanewise.lang.values.dtypes import bool_
 from lanewise.lang.values.integers import facts_here
 from lanewise.lang.values.scalar import Scalar, known
 from lanewise.ptx import ir
@@ -26,6 +24,7 @@ from lanewise.specs.layouts.swizzle import MODES, Swizzle
 from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import CopyEnd
 
+from . import bulk_copies
 from .mbarriers import Mbarrier
 from .overlap import require_apart
 
@@ -57,7 +56,7 @@ def copy(
     """
     request = _request(destination, source, scope, variant, trans, asynchronous, bulk, mbarrier, multicast)
     if request.bulk:
-        return _issue(request, destination, source, mbarrier, multicast, None)
+        return bulk_copies.issue(request, destination, source, mbarrier, multicast, None)
     attempt = dispatch.copy(current(), request)
     current().record(attempt)
     return attempt
@@ -86,7 +85,7 @@ def tma_where(
 ) -> dispatch.Attempt:
     """A TMA copy by the threads in which `condition` holds, in straight-line code."""
     request = _request(destination, source, None, "tma", None, False, True, mbarrier, None)
-    return _issue(request, destination, source, mbarrier, None, guard_of(condition))
+    return bulk_copies.issue(request, destination, source, mbarrier, None, guard_of(condition))
 
 
 def _request(
@@ -113,7 +112,7 @@ def _request(
             raise InputError(
                 "one thread starts a bulk copy, so it takes no scope or trans; put it under `if lw.elect():`"
             )
-        scope, engine = "thread", _bulk(destination, source, mbarrier, multicast)
+        scope, engine = "thread", bulk_copies.checked(destination, source, mbarrier, multicast)
     elif scope is None:
         named = [_SCOPES[axis] for axis in _SCOPES for view in views if axis in view.layout.axes]
         scope = named[0] if named else "thread" if any(view.space == "register" for view in views) else "cta"
@@ -122,62 +121,6 @@ def _request(
     return dispatch.Request(
         to, origin, scope, builder.arch, builder.shape, active, variant, trans, asynchronous, engine
     )
-
-
-def _bulk(destination: Buffer, source: Buffer, mbarrier: Mbarrier | None, multicast: Any) -> dispatch.Bulk:
-    if not isinstance(mbarrier, Mbarrier | None):
-        raise InputTypeError(f"mbarrier= takes what lw.mbarrier gives, not {mbarrier!r}")
-    if (mbarrier is None) == destination.space.startswith("shared"):
-        raise InputError("a bulk copy takes mbarrier= if it is to shared memory, and only then")
-    if mbarrier is not None and mbarrier.cells.space != destination.space:
-        raise InputError(
-            "a copy counts on an mbarrier of the CTA that gets the data; take .remote of both or of neither"
-        )
-    if multicast is not None:
-        ranks, most = as_scalar(multicast), (1 << current().cluster_size) - 1
-        if (source.space, destination.space) != ("global", "shared"):
-            raise InputError("a multicast goes from global memory to a buffer that is not .remote")
-        if not ranks.dtype.is_integer or (ranks.is_constant and not 1 <= ranks.constant <= most):
-            raise InputError(f"multicast has a bit for each CTA of the cluster: 1 to {most}, not {multicast!r}")
-    try:
-        _map_of(destination, source)
-    except NoMap as reason:
-        return dispatch.Bulk(multicast is not None, str(reason))
-    return dispatch.Bulk(multicast is not None)
-
-
-def _map_of(destination: Buffer, source: Buffer) -> MapParameter:
-    if "global" not in (destination.space, source.space):
-        raise NoMap("neither end is in global memory")
-    is_written = destination.space == "global"
-    return MapParameter.of(destination if is_written else source, is_written)
-
-
-def _issue(
-    request: dispatch.Request,
-    destination: Buffer,
-    source: Buffer,
-    mbarrier: Mbarrier | None,
-    multicast: Any,
-    guard: ir.Register | None,
-) -> dispatch.Attempt:
-    builder = current()
-
-    def operands(attempt: dispatch.Attempt) -> dict[ir.Operand, ir.Operand]:
-        found: dict[ir.Operand, ir.Operand] = {}
-        if attempt.result and attempt.result.tensor_map:
-            found[MAP] = _map_of(destination, source).register(attempt.result.tensor_map)
-        if mbarrier is not None:
-            found[MBARRIER] = mbarrier.address.register
-        if multicast is not None:
-            found[RANKS] = builder.pure("cvt.u16.u32", RANKS.type, cast(multicast, u32).register)
-        return found
-
-    attempt = dispatch.copy(builder, request, operands, guard)
-    if mbarrier is None:
-        builder.emit("cp.async.bulk.commit_group", guard=guard)
-    builder.record(attempt)
-    return attempt
 
 
 def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
@@ -228,14 +171,14 @@ def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
 
 
 def _require_uniform(value: Scalar, what: str, scope: str, threads: int) -> None:
-    if threads > 1 and _varies(value, threads):
+    if threads > 1 and varies(value, threads):
         raise InputError(
             f"{what} differs between the threads of one {scope}, which all have to name the same views; "
             'slice out what the whole scope copies, or pass scope="thread"'
         )
 
 
-def _varies(value: Scalar, threads: int) -> bool:
+def varies(value: Scalar, threads: int) -> bool:
     """Whether a value was computed from something that differs within a scope."""
     active = current().block.active
     scopes = np.flatnonzero(active) // threads

@@ -117,8 +117,6 @@ def _set_up() -> None:
                 builder.emit("mbarrier.init.shared::cta.b64", cell.address.address, ir.Immediate(arrivals), guard=first)
     if made:
         with builder.at(builder.prologue, made[0][2]):
-            exited, builder.exited = builder.exited, builder.exited & False
             builder.emit("fence.mbarrier_init.release.cluster")
             builder.emit("fence.proxy.async.shared::cta")
             barrier(_scope())
-            builder.exited = exited

@@ -315,3 +315,24 @@ def test_inline_ptx_takes_numbers_addresses_and_registers():
         [5] * 32,
     ]
     assert out.tolist() == np.array(expected).tolist()
+
+
+def test_a_fragment_that_was_filled_from_another_is_its_own_while_wgmma_runs():
+    @lw.kernel(threads=128)
+    def reused(a: lw.tf32[2, 64, 8], b: lw.tf32[8, 8], c: lw.f32[64, 8]):
+        loaded, left = (lw.fragment("a", (64, 8), lw.tf32, scope="warpgroup") for _ in range(2))
+        right, d = staged(b, 32, False).T, lw.fragment("c", (64, 8), lw.f32, scope="warpgroup")
+        lw.copy(loaded, a[0])
+        lw.copy(left, loaded)
+        lw.wgmma(d, left, right, accumulate=False)
+        lw.copy(loaded, a[1])
+        lw.wgmma(d, loaded, right)
+        lw.wgmma_wait()
+        lw.copy(c, d)
+
+    a, b, c = noise((2, 64, 8), lw.tf32), noise((8, 8), lw.tf32, 1), np.zeros((64, 8), np.float32)
+    code = run(reused, 1, a, b, c).kernel.function.instructions
+    first, second = (instruction.operands[1] for instruction in code if "mma_async" in instruction.modifiers)
+    assert not set(first.items) & set(second.items)
+    expected = lw.mma(np.hstack(a), np.vstack([b.T, b.T]), np.zeros_like(c), arch="sm_90", instruction="wgmma")
+    lw.assert_same_bits(c, expected)

@@ -1,7 +1,5 @@
 """What the calls for Hopper refuse, and that the checker finds the faults of ordering that they leave to the user."""
 
-# ruff: noqa: F821 (it takes the quoted extents for names of types)
-
 import numpy as np
 import pytest
 
@@ -16,8 +14,8 @@ def load(destination, source, **options):
     lw.copy(destination, source, mbarrier=lw.mbarrier(), **options)
 
 
-def multiply(a, b, total=lw.f32, scope="warpgroup"):
-    lw.wgmma(lw.fragment("c", (a.shape[0], b.shape[1]), total, scope=scope), a, b)
+def multiply(a, b, total=lw.f32, scope="warpgroup", accumulate=True):
+    lw.wgmma(lw.fragment("c", (a.shape[0], b.shape[1]), total, scope=scope), a, b, accumulate)
 
 
 def in_half_a_warpgroup(x, n):
@@ -73,6 +71,7 @@ REFUSED = {
     "its descriptors are refuted: with": lambda x, n: multiply(tile((64, 128))[:, 8 * n : 8 * n + 16], tile()[:16]),
     "its descriptors are refuted: if second starts at": swapped_buffers,
     "differs between the threads of one warpgroup": lambda x, n: multiply(tile((8, 64, 64))[lw.warp_id() % 8], tile()),
+    "accumulate differs": lambda x, n: multiply(tile(), tile(), accumulate=lw.lane_id() < 16),
     "is not that of operand d": lambda x, n: multiply(tile(), tile(), scope="warp"),
     "multiples of 64, 8 and 16": lambda x, n: multiply(tile()[:, :8], tile()[:8]),
     "accumulates in f32": lambda x, n: multiply(tile(dtype=lw.bf16), tile(dtype=lw.bf16), lw.f16),
