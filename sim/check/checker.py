@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 
 from lanewise.ptx.launches.launch import Launch
@@ -12,6 +13,7 @@ from lanewise.sim.engine.observer import Observer
 from lanewise.sim.plan import MAX_INSTRUCTIONS, Ctas, Plan, at_least
 from lanewise.sim.program.steps import Program
 from lanewise.sim.progress import Progress
+from lanewise.sim.ptxas.refusals import refusals
 from lanewise.specs.errors import RunError
 from lanewise.specs.host import in_default_mode
 
@@ -60,7 +62,19 @@ def check(
     report = under_other_schedules(plan, examine(plan), count, examine)
     if plan.cta_count < math.prod(launch.grid):
         report.unchecked.append(f"only {plan.cta_count} of the {math.prod(launch.grid)} CTAs ran")
+    report.findings[:0] = _refused(plan)
     return report
+
+
+def _refused(plan: Plan) -> Iterator[Finding]:
+    """These come first, as no card would get further."""
+    program, log = plan.program(), Log(plan.launch.kernel)
+    for refusal in refusals(program.kernel, program.arch, program.addresses):
+        where = [refusal.instruction] if refusal.instruction else []
+        message = (
+            refusal.cause + "".join(log.at("at", at) for at in where) + f"\n  fix: {refusal.fix}" * bool(refusal.fix)
+        )
+        yield Finding(Kind.INVALID_OPERAND, message, tuple(map(log.place, where)))
 
 
 class _Examiner:

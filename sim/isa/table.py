@@ -187,6 +187,11 @@ class Form:
             self.legal(op)
         return op
 
+    def written(self, modifiers: tuple[str, ...]) -> dict[str, str]:
+        """The word that these modifiers, which are of this form, put in each field that leaves a choice."""
+        chosen = ((self.fields[place], word) for place, word in (self._assign(modifiers, {}, -1) or {}).items())
+        return {field.name: word for field, word in chosen if field.optional or field.is_choice}
+
     def _assign(self, words: tuple[str, ...], chosen: dict[int, str], last_ordered: int) -> dict[int, str] | None:
         if not words:
             return chosen if all(f.optional or i in chosen for i, f in enumerate(self.fields)) else None
