@@ -75,6 +75,7 @@ class Report:
     unchecked: list[str] = field(default_factory=list)  # why any part went unchecked
     schedules: list[int] = field(default_factory=list)  # the seeds that were checked after the default schedule
     sampled: int | None = None  # how many CTAs those ran, if not all
+    varies: int | None = None  # one of them that gives other bits, as the order of this kernel's atomics may
 
     @property
     def complete(self) -> bool:
@@ -98,6 +99,8 @@ class Report:
         if self.schedules:
             part = f", on {self.sampled} of the CTAs" if self.sampled else ""
             lines.append(f"schedules checked: the default, and {', '.join(map(str, self.schedules))}{part}")
+        if self.varies:
+            lines.append(f"schedule {self.varies} gives other bits, which the order of atomics may explain")
         return "\n".join([*lines, verdict if self.complete else f"{verdict}, and the check is incomplete"])
 
 

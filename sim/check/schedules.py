@@ -9,15 +9,18 @@ from dataclasses import replace
 import numpy as np
 
 from lanewise.sim.engine.faults import Fault, Kind, StillRunning
+from lanewise.sim.engine.schedule import MOST_TEAMS
 from lanewise.sim.isa.effects import Depends
 from lanewise.sim.plan import Plan
 from lanewise.sim.program.steps import Program, Step
+from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import UnsupportedError
 
 from .endings import Ending, writer_of
 from .report import Finding, Log, Report
 
 HOSTILE = 3  # seeds, from 1, that a kernel which synchronises gets
+MOST_HOSTILE, SMALL_STEPS, SMALL_THREADS = 8, 8_000, 1 << 14  # a small launch gets more, while they take so few steps
 MOST_CTAS = 128  # that they run, of a launch whose CTAs cannot signal one another
 WITNESSES = 20  # seeds that may be tried to show a finding
 WITNESS_STEPS = 100_000  # after which no more are, beyond the hostile ones
@@ -57,9 +60,8 @@ def under_other_schedules(plan: Plan, report: Report, count: int | None, examine
     """Adds to the report of the default schedule. `examine` makes such a report of any plan."""
     if count == 0:
         return report
-    if report.clean:
-        count = HOSTILE * synchronises(plan.program()) if count is None else count
-        report = _hostile(plan, report, count, examine) if count else report
+    if report.clean and (count or synchronises(plan.program())):
+        report = _hostile(plan, report, count, examine)
     return _witnessed(plan, report, max(count or 0, WITNESSES))
 
 
@@ -76,17 +78,24 @@ def _bounded(plan: Plan, usual: Ending) -> Plan:
     return replace(plan, max_instructions=min(plan.max_instructions, 10 * usual.machine.steps + 10_000))
 
 
-def _hostile(whole: Plan, report: Report, count: int, examine: Callable[[Plan], Report]) -> Report:
+def _affords_another(plan: Plan, usual: Ending, spent: int) -> bool:
+    warps = plan.cta_count * usual.machine.grid.warp_count
+    return warps * WARP_SIZE <= SMALL_THREADS and spent + usual.machine.steps * min(warps, MOST_TEAMS) <= SMALL_STEPS
+
+
+def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[Plan], Report]) -> Report:
     """Each seed runs twice: with asynchronous operations late, and under the observers, which need them prompt."""
     plan = _sample(whole)
     usual = Ending(plan)
-    if usual.error:
-        return report
     plan, compares = _bounded(plan, usual), not order_may_show(plan)
     report = replace(report, sampled=plan.cta_count if plan.cta_count < whole.cta_count else None)
-    for seed in range(1, count + 1):
+    spent = 0
+    for seed in range(1, (count or MOST_HOSTILE) + 1):
+        if not count and seed > HOSTILE and not _affords_another(plan, usual, spent):
+            break
         report = replace(report, schedules=[*report.schedules, seed])
         late = Ending(plan.under(seed))
+        spent += late.machine.steps
         if isinstance(late.error, StillRunning | UnsupportedError):
             return replace(report, unchecked=[*report.unchecked, f"under schedule {seed}, {late.error}"])
         observed = examine(plan.under(seed))
@@ -94,14 +103,27 @@ def _hostile(whole: Plan, report: Report, count: int, examine: Callable[[Plan], 
         findings = [f for f in observed.findings if f.kind is not Kind.DIVERGENCE or not observed.complete]
         if any(finding.kind in _TIMING for finding in findings):  # a read that comes too soon finds nothing written
             findings = [finding for finding in findings if finding.kind is not Kind.UNINITIALIZED]
-        if not findings and (late.error or (compares and late.difference(usual))):
-            findings = [_symptom(plan.under(seed), late, usual)]
+        if not findings and (late.error or late.difference(usual)):
+            if late.error or compares or (report.varies is None and _only_lateness_shows(plan, usual)):
+                findings = [_symptom(plan.under(seed), late, usual)]
+            else:
+                report = replace(report, varies=report.varies or seed)
         unchecked = [f"under schedule {seed}, {why}" for why in observed.unchecked if not late.error]
         if findings or unchecked:
             where = f"\n  found under schedule {seed}; the default one hides it"
             findings = [replace(finding, message=finding.message + where) for finding in findings]
             return replace(report, findings=findings, unchecked=[*report.unchecked, *unchecked])
     return report
+
+
+def _only_lateness_shows(plan: Plan, usual: Ending) -> bool:
+    """Whether the order of threads, and so that of their atomics, changes no bit while nothing is late."""
+    endings = (Ending(plan.under(-seed)) for seed in range(1, MOST_HOSTILE + 1))
+    return _is_asynchronous(plan) and not any(ending.error or ending.difference(usual) for ending in endings)
+
+
+def _is_asynchronous(plan: Plan) -> bool:
+    return any(step.effects.is_asynchronous for step in plan.program().steps)
 
 
 def _symptom(plan: Plan, late: Ending, usual: Ending) -> Finding:
@@ -149,7 +171,7 @@ def _witnessed(plan: Plan, report: Report, count: int) -> Report:
         return report
     plan, spent, best = _bounded(plan, usual), 0, None
     is_unsure = order_may_show(plan)
-    signs = (1, -1) if any(step.effects.is_asynchronous for step in plan.program().steps) else (1,)
+    signs = (1, -1) if _is_asynchronous(plan) else (1,)
     seeds = dict.fromkeys([*report.schedules[-1:], *range(1, count + 1)])
     for seed in (sign * seed for seed in seeds for sign in signs):
         ending = Ending(plan.under(seed))

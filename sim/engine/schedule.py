@@ -8,7 +8,10 @@ from typing import Literal
 
 import numpy as np
 
+from lanewise.specs.architectures import WARP_SIZE
+
 Order = Literal["falling", "rising", "shuffled"]
+MOST_TEAMS = 32  # in a batch
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Schedule:
     order: Order  # of CTAs, of warps, and of the copies that land
     warp_sets: int
     cta_sets: int
-    restlessness: float = 0  # the chance that the teams' order is drawn afresh at each turn
+    is_restless: bool = False  # the teams' order is drawn afresh at each turn
+    stalls: float = 0  # the chance that a team comes last after its turn
     pauses_at_memory: bool = False  # turns end after each access to memory, and not only after those that signal
     parts_lanes: bool = False  # some lanes of a warp run ahead of the others
     parts_strangers: bool = True  # CTAs are apart even if they have no means to signal one another
@@ -32,16 +36,32 @@ class Schedule:
 
     @staticmethod
     def of(seed: int) -> Schedule:
-        """The first three are the extremes, which `check` tries. A negative seed makes nothing late."""
+        """The first five are extremes, and three of those are cheap. A negative seed makes nothing late."""
         if seed < 0:
             return replace(Schedule.of(-seed), is_late=False)
         if seed in (1, 2):
             return Schedule(seed, "falling" if seed == 1 else "rising", 4, 3, parts_strangers=False)
         if seed == 3:
-            return Schedule(seed, "shuffled", 2, 2, restlessness=1, parts_strangers=False, alternates=True)
-        draw = np.random.default_rng(seed)
-        sets = int(draw.choice([2, 4, 8])), int(draw.choice([2, 3, 4]))
-        return Schedule(seed, "shuffled", *sets, (0, 0.1, 1)[seed % 3], seed % 4 < 2, seed % 2 == 0)
+            return Schedule(seed, "shuffled", 2, 2, is_restless=True, parts_strangers=False, alternates=True)
+        if seed in (4, 5):
+            return Schedule(seed, "falling" if seed == 4 else "rising", MOST_TEAMS, MOST_TEAMS, parts_lanes=True)
+        sets = (MOST_TEAMS, MOST_TEAMS) if seed <= 8 else np.random.default_rng(seed).choice([2, 3, 4, 8], 2).tolist()
+        return Schedule(
+            seed, "shuffled", sets[0], sets[1], seed % 3 == 2, (0.15, 0.4, 0)[seed % 3], seed % 4 < 2, seed % 2 == 0
+        )
+
+    def sets(self, ctas: int, warps: int) -> tuple[int, int]:
+        """How many of each there are in a batch. Each set of CTAs makes a team with each set of warps."""
+        ctas, warps = min(ctas, self.cta_sets), min(warps, self.warp_sets)
+        while ctas * warps > MOST_TEAMS:
+            ctas, warps = (ctas - 1, warps) if ctas >= warps else (ctas, warps - 1)
+        return ctas, warps
+
+    def leaders(self, draw: np.random.Generator) -> np.ndarray:
+        """The lanes of a warp that run ahead: about half, in runs as long as a tile may be."""
+        run = int(draw.choice([1, 1, 1, 2, 4, 8, 16]))
+        chosen = (draw.permutation(WARP_SIZE // run) % 2 == 0).repeat(run)
+        return chosen if self.order == "shuffled" or chosen[0] == (self.order == "rising") else ~chosen
 
     def random(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, purpose])

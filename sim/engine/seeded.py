@@ -9,7 +9,6 @@ import numpy as np
 
 from lanewise.sim.isa.effects import Control, Depends
 from lanewise.sim.program.steps import Step
-from lanewise.specs.architectures import WARP_SIZE
 
 from .backlog import Backlog
 from .batch import Batch
@@ -85,8 +84,9 @@ class SeededScheduler(Scheduler):
         batch, schedule = group.batch, self.schedule
         batch.backlog = Backlog(batch, self.holders, self.is_late, schedule.late)
         apart = schedule.parts_strangers or self.machine.program.communicates or batch.cluster_size > 1
-        cta_sets = schedule.deal(batch.cta_count, schedule.cta_sets if apart else 1, self.draw)
-        warp_sets = schedule.deal(batch.warp_count, schedule.warp_sets, self.draw)
+        across, down = schedule.sets(batch.cta_count if apart else 1, batch.warp_count)
+        cta_sets = schedule.deal(batch.cta_count, across, self.draw)
+        warp_sets = schedule.deal(batch.warp_count, down, self.draw)
         if schedule.order == "falling":  # as the clusters already are
             warp_sets.reverse()
             if batch.cluster_size > 1:
@@ -105,7 +105,7 @@ class SeededScheduler(Scheduler):
         return super()._choose()
 
     def _pick(self, ready: Iterator[Group]) -> Group | None:
-        if self.draw.random() < self.schedule.restlessness:
+        if self.schedule.is_restless:
             self.ranks = dict(zip(self.ranks, self.draw.random(len(self.ranks)).tolist(), strict=True))
         return min(ready, key=lambda g: (self.ranks[g.batch.number, g.team], g.team, not g.leads), default=None)
 
@@ -118,6 +118,8 @@ class SeededScheduler(Scheduler):
             backlog.products.settle([other for other in self.groups if other.is_mate_of(group)])
         if self.schedule.parts_lanes and not (group.leads or group.waiting) and group.blocked_at is None:
             self._part_lanes(group)
+        if self.draw.random() < self.schedule.stalls:
+            self.ranks[group.batch.number, group.team] = max(self.ranks.values()) + 1
         super()._advance(group)
 
     def _start(self, group: Group) -> None:
@@ -130,15 +132,13 @@ class SeededScheduler(Scheduler):
         return _next(self.meetings, group.pc - 1)
 
     def _part_lanes(self, group: Group) -> None:
-        """Leaves about half of the lanes behind, in runs as long as a tile may be, if that can matter."""
+        """Leaves some lanes behind, if that can matter."""
         meeting = self._meeting(group)
         if self.steps[group.pc].form.sync or _next(self.accesses, group.pc - 1) >= meeting:
             return
         if any(other.is_mate_of(group) and group.pc < other.pc <= meeting for other in self.groups):
             return  # these are the lanes that were left behind
-        run = int(self.draw.choice([1, 1, 1, 2, 4, 8, 16]))
-        chosen = self.draw.permutation(WARP_SIZE // run) % 2 == 0
-        ahead, behind = group.split(chosen.repeat(run).reshape(1, 1, -1))
+        ahead, behind = group.split(self.schedule.leaders(self.draw).reshape(1, 1, -1))
         if ahead and behind:
             ahead.leads = True
             self.groups.append(behind)

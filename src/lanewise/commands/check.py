@@ -46,7 +46,7 @@ def check(
     scheduler: Scheduler = None,
     max_instructions: Limit = None,
     schedules: Annotated[
-        int | None, typer.Option(min=0, help="How many other schedules to try. By default 3, if they can matter.")
+        int | None, typer.Option(min=0, help="How many other schedules to try. By default 3 to 8, if they can matter.")
     ] = None,
 ) -> None:
     """Find races, async hazards, bad addresses and undefined values.

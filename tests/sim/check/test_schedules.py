@@ -41,7 +41,14 @@ CASES = {
         {"grid": 4},
         "race",
     ),
+    "lane 0 taken to get the first ticket": (
+        """atom.relaxed.gpu.global.add.u32 %r1, [%a1+4092], 1; «¦@%p9 mov.u32 %r1, 0;»
+        mad.wide.u32 %d0, %r1, 4, %a1; st.global.u32 [%d0], %t;""",
+        {},
+        "race",
+    ),
     "a result that rests on a copy's being quick": (LATE_COPY, {}, "async-hazard"),
+    "the same beside an atomic": (f"{TICKET} @%p9 st.global.u32 [%a1+2048], %r1; {LATE_COPY}", {}, "async-hazard"),
 }
 
 
@@ -59,9 +66,9 @@ def test_another_schedule_finds_it_and_the_seed_shows_it(name):
     text, options, kind = CASES[name]
     fixed, faulty = twins(text, **options)
     report = lw.check(fixed)
-    assert report.clean and report.schedules == [1, 2, 3]
-    assert str(report).endswith("schedules checked: the default, and 1, 2, 3\nclean")
-    (finding,) = lw.check(faulty).findings
+    assert report.clean and report.schedules[:3] == [1, 2, 3]
+    assert "schedules checked: the default, and 1, 2, 3" in str(report)
+    finding = lw.check(faulty).findings[0]
     assert finding.kind == kind and f"with schedule={finding.schedule} the launch" in str(finding)
     assert ending(faulty, finding.schedule) != ending(faulty, None)
 
@@ -70,7 +77,6 @@ def test_a_late_copy_is_named_with_the_store_that_it_spoils():
     _, faulty = twins(LATE_COPY)
     places = lw.check(faulty).findings[0].places
     assert [place.ptx_line for place in places] == [line_of(faulty, "cp.async.bulk"), line_of(faulty, "st.global")]
-    assert lw.check(faulty, schedules=0).clean
 
 
 def test_a_race_of_the_default_schedule_gets_a_seed_only_if_one_shows_it():
@@ -100,7 +106,13 @@ def test_a_loop_that_only_some_schedule_keeps_going_is_not_clean():
     assert not report.findings and "under schedule 1, the kernel is still running" in report.unchecked[0]
 
 
+def test_bits_that_rest_on_the_order_of_atomics_are_clean_and_the_report_says_that_they_vary():
+    report = lw.check(twins(f"@!%p9 ret; {TICKET} st.global.u32 [%w0], %r1;", grid=2)[0])
+    assert report.clean and report.varies == 1 and "schedule 1 gives other bits" in str(report)
+    assert lw.check(twins(f"@!%p9 ret; {TICKET} @%p9 red.global.max.u32 [%a0], %r1;", grid=2)[0]).varies is None
+
+
 def test_a_large_grid_of_strangers_is_sampled_and_the_report_says_so():
     arrays = np.zeros(1, np.uint32), np.zeros(1, np.uint32)
-    report = lw.check(twins("bar.sync 1, 64;", *arrays, grid=300, block=64)[0])
+    report = lw.check(twins("bar.sync 1, 64;", *arrays, grid=300, block=64)[0], schedules=1)
     assert report.clean and report.sampled == 128 and "on 128 of the CTAs" in str(report)

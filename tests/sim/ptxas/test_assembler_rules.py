@@ -17,7 +17,7 @@ CASES = [
     ("redux.sync.add.u32 %r0, %t, -1; elect.sync %r0|%p0, -1;", {"target": "sm_75"}, "sm_90", "needs .target sm_90"),
     ("mov.u32 %r0, %cluster_ctarank;", {"target": "sm_80"}, "sm_80", "%cluster_ctarank under .target sm_80"),
     ("shfl.idx.b32 %r0, %t, 0, 31;", {"target": "sm_80"}, "sm_80", "use its .sync form"),
-    ("ld.volatile.global.cg.u32 %r0, [%a0];", {}, "sm_90", "it takes no ld with .cg and .volatile"),
+    ("ld.volatile.global.cg.u32 %r0, [%a0];", {}, "sm_90", "it takes no ld with .volatile and .cg"),
     ("bar.arrive 1;", {}, "sm_90", "no bar with .arrive and no threads operand"),
     ("", {"module": ".func other() { fence.proxy.async; }", "target": "sm_80"}, "sm_80", "needs .target sm_90"),
     ("", {}, "sm_80", "sm_90a, which an A100 cannot run"),
