@@ -27,7 +27,7 @@ def test_the_reserved_shared_memory_is_apart_from_the_kernels(arch, begin):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_a_kernel_with_no_shared_variable_counts_from_zero(arch):
-    launch = snippet(REVERSE, np.zeros(512, np.uint32), block=512, shared_bytes=2048)
+    launch = snippet(REVERSE, np.zeros(512, np.uint32), block=512, shared_bytes=2048, target="sm_80")
     assert lw.check(launch, arch).clean and lw.prove_launch(launch, arch=arch)
     lw.simulate(launch, arch)
     assert launch.buffers["arg0"].tolist() == list(range(511, -1, -1))
@@ -35,7 +35,7 @@ def test_a_kernel_with_no_shared_variable_counts_from_zero(arch):
 
 @pytest.mark.parametrize(("arch", "shared_bytes"), [("sm_80", 2044), ("sm_90", 1020), ("sm_90", 0)])
 def test_it_still_has_only_what_the_card_gives_it(arch, shared_bytes):
-    launch = snippet(REVERSE, np.zeros(512, np.uint32), block=512, shared_bytes=shared_bytes)
+    launch = snippet(REVERSE, np.zeros(512, np.uint32), block=512, shared_bytes=shared_bytes, target="sm_80")
     assert lw.check(launch, arch).findings[0].kind == "out-of-bounds" and not lw.prove_launch(launch, arch=arch)
 
 
