@@ -29,7 +29,7 @@ class Difference:
         return f"gives other bits than by default, in {self.count:,} byte{'s' * (self.count != 1)} from {self.first}"
 
 
-class Ending:
+class RunEnd:
     """A run whose writes are not committed."""
 
     def __init__(self, plan: Plan, observer: Observer | None = None) -> None:
@@ -40,7 +40,7 @@ class Ending:
         except (RunError, UnsupportedError) as error:
             self.error = error
 
-    def difference(self, other: Ending) -> Difference | None:
+    def difference(self, other: RunEnd) -> Difference | None:
         """Costs what the two runs wrote. Scratch memory is no result."""
         grid = self.machine.grid
         scratch = [region for region, given in zip(grid.staged, grid.allocations, strict=True) if given.is_scratch]
@@ -87,5 +87,5 @@ class _Watch(Observer):
 def writer_of(difference: Difference, plan: Plan) -> tuple[Step, Thread] | None:
     """Who last writes the first byte that differs."""
     watch = _Watch(difference)
-    Ending(plan, watch)
+    RunEnd(plan, watch)
     return watch.latest

@@ -16,7 +16,7 @@ from lanewise.sim.program.steps import Program, Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import UnsupportedError
 
-from .endings import Ending, writer_of
+from .endings import RunEnd, writer_of
 from .report import Finding, Log, Report
 
 HOSTILE = 3  # seeds, from 1, that a kernel which synchronises gets
@@ -73,12 +73,12 @@ def _sample(plan: Plan) -> Plan:
     return replace(plan, clusters=np.array([plan.clusters[index] for index in chosen.tolist()]))
 
 
-def _bounded(plan: Plan, usual: Ending) -> Plan:
+def _bounded(plan: Plan, usual: RunEnd) -> Plan:
     """So that a loop which never ends under some schedule is soon given up."""
     return replace(plan, max_instructions=min(plan.max_instructions, 10 * usual.machine.steps + 10_000))
 
 
-def _affords_another(plan: Plan, usual: Ending, spent: int) -> bool:
+def _affords_another(plan: Plan, usual: RunEnd, spent: int) -> bool:
     warps = plan.cta_count * usual.machine.grid.warp_count
     return warps * WARP_SIZE <= SMALL_THREADS and spent + usual.machine.steps * min(warps, MOST_TEAMS) <= SMALL_STEPS
 
@@ -86,7 +86,7 @@ def _affords_another(plan: Plan, usual: Ending, spent: int) -> bool:
 def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[Plan], Report]) -> Report:
     """Each seed runs twice: with asynchronous operations late, and under the observers, which need them prompt."""
     plan = _sample(whole)
-    usual = Ending(plan)
+    usual = RunEnd(plan)
     plan, compares = _bounded(plan, usual), not order_may_show(plan)
     report = replace(report, sampled=plan.cta_count if plan.cta_count < whole.cta_count else None)
     spent = 0
@@ -94,7 +94,7 @@ def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[
         if not count and seed > HOSTILE and not _affords_another(plan, usual, spent):
             break
         report = replace(report, schedules=[*report.schedules, seed])
-        late = Ending(plan.under(seed))
+        late = RunEnd(plan.under(seed))
         spent += late.machine.steps
         if isinstance(late.error, StillRunning | UnsupportedError):
             return replace(report, unchecked=[*report.unchecked, f"under schedule {seed}, {late.error}"])
@@ -116,9 +116,9 @@ def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[
     return report
 
 
-def _only_lateness_shows(plan: Plan, usual: Ending) -> bool:
+def _only_lateness_shows(plan: Plan, usual: RunEnd) -> bool:
     """Whether the order of threads, and so that of their atomics, changes no bit while nothing is late."""
-    endings = (Ending(plan.under(-seed)) for seed in range(1, MOST_HOSTILE + 1))
+    endings = (RunEnd(plan.under(-seed)) for seed in range(1, MOST_HOSTILE + 1))
     return _is_asynchronous(plan) and not any(ending.error or ending.difference(usual) for ending in endings)
 
 
@@ -126,7 +126,7 @@ def _is_asynchronous(plan: Plan) -> bool:
     return any(step.effects.is_asynchronous for step in plan.program().steps)
 
 
-def _symptom(plan: Plan, late: Ending, usual: Ending) -> Finding:
+def _symptom(plan: Plan, late: RunEnd, usual: RunEnd) -> Finding:
     """A finding for a run that went wrong, though no observer saw why."""
     log, error, program = Log(plan.launch.kernel), late.error, plan.program()
     if isinstance(error, Fault):
@@ -149,13 +149,13 @@ def _symptom(plan: Plan, late: Ending, usual: Ending) -> Finding:
     return Finding(kind, message, tuple(places))
 
 
-def _late_cause(plan: Plan, usual: Ending, compares: bool) -> Step | None:
+def _late_cause(plan: Plan, usual: RunEnd, compares: bool) -> Step | None:
     """An asynchronous step that is enough to spoil the run, if it alone is late."""
     schedule = plan.schedule
     assert schedule is not None
 
     def spoils(late: list[Step]) -> bool:
-        ending = Ending(replace(plan, schedule=replace(schedule, late=frozenset(step.pc for step in late))))
+        ending = RunEnd(replace(plan, schedule=replace(schedule, late=frozenset(step.pc for step in late))))
         return bool(ending.error or (compares and ending.difference(usual)))
 
     steps = [step for step in plan.program().steps if step.effects.is_asynchronous and step.effects.issues != "wgmma"]
@@ -167,14 +167,14 @@ def _late_cause(plan: Plan, usual: Ending, compares: bool) -> Step | None:
 def _witnessed(plan: Plan, report: Report, count: int) -> Report:
     """Gives the findings that are about timing a seed under which the launch goes wrong, if one is found."""
     timed = [f for f in report.findings if f.kind in _TIMING or report.schedules]
-    if not timed or (usual := Ending(plan)).error:
+    if not timed or (usual := RunEnd(plan)).error:
         return report
     plan, spent, best = _bounded(plan, usual), 0, None
     is_unsure = order_may_show(plan)
     signs = (1, -1) if _is_asynchronous(plan) else (1,)
     seeds = dict.fromkeys([*report.schedules[-1:], *range(1, count + 1)])
     for seed in (sign * seed for seed in seeds for sign in signs):
-        ending = Ending(plan.under(seed))
+        ending = RunEnd(plan.under(seed))
         if ending.error and not isinstance(ending.error, StillRunning | UnsupportedError):
             hangs = isinstance(ending.error, Fault) and ending.error.kind is Kind.DEADLOCK
             best = seed, "hangs" if hangs else f"stops: {str(ending.error).splitlines()[0]}"

@@ -24,7 +24,7 @@ _WRITES = "bulk writes"  # of the bulk copies that have read their source
 
 
 @dataclass(eq=False)
-class Operation:
+class Held:
     lanes: Lanes | None  # those for which it has yet to happen
     action: Callable[[Lanes], Any]
     groups: Array  # for each thread of the batch, how many groups it had committed before
@@ -53,10 +53,10 @@ class Backlog:
     def __init__(self, batch: Batch, holders: TicketHolders, is_late: bool, only: frozenset[int] | None) -> None:
         self.batch, self.is_late, self.only = batch, is_late, only
         self.products = LateProducts(holders)
-        self.signalling: list[Operation] = []  # those that end at an mbarrier
-        self.queues: dict[tuple[str, int], list[Operation]] = defaultdict(list)  # by kind and team
+        self.signalling: list[Held] = []  # those that end at an mbarrier
+        self.queues: dict[tuple[str, int], list[Held]] = defaultdict(list)  # by kind and team
         self.committed: dict[str, Array] = defaultdict(lambda: np.zeros(batch.live.shape, np.int32))
-        self._reading: Operation | None = None
+        self._reading: Held | None = None
 
     def issue(self, lanes: Lanes, operands: list[Any]) -> Any:
         """Stands in for the meaning of an asynchronous step."""
@@ -74,7 +74,7 @@ class Backlog:
 
     def _hold(self, queue: str, lanes: Lanes, action: Callable[[Lanes], Any], groups: Array) -> None:
         held = self.signalling if queue == "mbarrier" else self.queues[queue, lanes.group.team]
-        held.append(Operation(copy.copy(lanes), action, groups))
+        held.append(Held(copy.copy(lanes), action, groups))
         if len(held) > MOST_HELD:
             held.pop(0).land()
 
