@@ -1,110 +1,70 @@
-"""Times examples/tile_matmul.py at 4096³ on a GPU, beside Triton's sm_80 PTX for the same product and cuBLAS.
+"""Times examples/tile_matmul.py at 4096³ on an sm_90 card, beside cuBLAS and Triton's sm_80 PTX for the same product.
 
     python bench/tile_matmul.py [FOLDER]
 
-Needs torch with CUDA. Compiled kernels are kept in FOLDER and reused, so one machine can compile (it needs z3) and
-another can time. Exits with 1 if the example is under half as fast as Triton's kernel.
+Needs torch with CUDA. The launches are kept in FOLDER and reused, so one machine can compile (it needs z3) and another
+can time. Exits with 1 if a result differs from Triton's in any bit, if a sample of it differs from lw.mma, or if the
+example has under 0.7 of cuBLAS's speed.
 """
 
-import json
 import runpy
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from card import CALLS, ROUNDS, launcher, median_milliseconds
 
-SIZE, TILE, THREADS = 4096, 128, 128
-ROUNDS, CALLS = 9, 20
+import lanewise as lw
+import lanewise.tile as lt
+
+SIZE, TILE, GOAL = 4096, 128, 0.7
+SAMPLE = np.s_[::61]  # the rows and the columns that are compared with lw.mma
 HERE = Path(__file__).parent
-TRITON_SHARED_BYTES = 32768
+TRITON_THREADS, TRITON_SHARED_BYTES = 128, 32768
 
 
-def compile_example(folder):
+def compile_into(folder):
+    folder.mkdir(parents=True, exist_ok=True)
     matmul = runpy.run_path(str(HERE.parent / "examples/tile_matmul.py"))["matmul"]
+    arrays, grid = {name: np.zeros((SIZE, SIZE), np.float16) for name in "abc"}, (SIZE // TILE,) * 2
+    triton, args = lw.load_ptx(HERE / "kernels/matmul_sm80.ptx"), [*arrays.values(), SIZE, SIZE, SIZE, None, None]
+    lw.Launch(triton, grid, TRITON_THREADS, args, TRITON_SHARED_BYTES, buffers=arrays).save(folder / "triton_sm_80.zip")
+    wider = lt.kernel(matmul.function, warps=8, stages=4)
+    wider.launch((grid[0], grid[1] // 2), **arrays, TN=2 * TILE, TK=64).save(folder / "tile_sm_90_wide.zip")
     for arch in ("sm_80", "sm_90"):
-        launch = matmul.launch(1, *(np.zeros((SIZE, SIZE), np.float16) for _ in "abc"), arch=arch)
-        names = [parameter.name for parameter in launch.kernel.parameters]
-        args = [name if name in launch.buffers else int(arg) for name, arg in zip(names, launch.args, strict=True)]
-        record = {"ptx": launch.kernel.ptx, "args": args, "shared_bytes": launch.shared_bytes}
-        (folder / f"tile_{arch}.json").write_text(json.dumps(record))
-
-
-def checked(status, *results):
-    if status:
-        raise SystemExit(f"the CUDA driver answered {status!r}")
-    return results[0] if results else None
-
-
-def launcher(record, tensors, target):
-    from cuda.bindings import driver
-
-    from lanewise.backend.compilers.ptxas import assemble
-
-    module = checked(*driver.cuModuleLoadData(assemble(record["ptx"], target, True)))
-    function = checked(*driver.cuModuleGetFunction(module, b"matmul"))
-    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(*driver.cuFuncSetAttribute(function, limit, record["shared_bytes"]))
-    # Each argument gets 8 little-endian bytes, of which the driver reads as many as its parameter has.
-    values = np.array([tensors[arg].data_ptr() if arg in tensors else arg for arg in record["args"]], np.uint64)
-    grid = SIZE // TILE, SIZE // TILE, 1
-
-    def launch():
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
-        checked(
-            *driver.cuLaunchKernel(function, *grid, THREADS, 1, 1, record["shared_bytes"], 0, pointers.ctypes.data, 0)
-        )
-
-    return launch
-
-
-def milliseconds(torch, call):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(CALLS):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / CALLS
+        matmul.launch(grid, **arrays, arch=arch).save(folder / f"tile_{arch}.zip")
 
 
 def main(folder):
-    if not (folder / "tile_sm_90.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        compile_example(folder)
+    if not (folder / "tile_sm_90.zip").exists():
+        compile_into(folder)
     try:
         import torch
     except ImportError:
         raise SystemExit(f"compiled into {folder}; timing needs torch with CUDA") from None
+    if not torch.cuda.is_available():
+        raise SystemExit(f"compiled into {folder}; timing needs a card")
     a, b, c = (torch.randn(SIZE, SIZE, dtype=torch.float16, device="cuda") for _ in range(3))
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    triton = {"ptx": (HERE / "kernels/matmul_sm80.ptx").read_text(), "shared_bytes": TRITON_SHARED_BYTES}
-    records = {"triton_sm_80": triton | {"args": ["a", "b", "c", SIZE, SIZE, SIZE, 0, 0]}}
-    records |= {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-    calls = {
-        name: launcher(record, {"a": a, "b": b, "c": c}, target)
-        for name, record in records.items()
-        if name[-5:] <= target
-    }
-    results = {}
+    tensors, results = {"a": a, "b": b, "c": c}, {}
+    calls = {path.stem: launcher(lw.Launch.load(path), tensors) for path in sorted(folder.glob("*.zip"))}
     for name, call in calls.items():
         c.zero_()
         call()
-        results[name] = c.clone()
-    calls["cublas"] = lambda: torch.matmul(a, b, out=c)
-    rounds = [{name: milliseconds(torch, call) for name, call in calls.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(each[name] for each in rounds) for name in calls}
+        results[name] = c.cpu().numpy()
+    times = median_milliseconds(calls | {"cublas": lambda: torch.matmul(a, b, out=c)})
+    same = {name: result.tobytes() == results["triton_sm_80"].tobytes() for name, result in results.items()}
     print(f"{torch.cuda.get_device_name()}, {SIZE}³, median of {ROUNDS} interleaved rounds of {CALLS} calls")
     for name, time in times.items():
-        same = torch.equal(results[name], results["triton_sm_80"]) if name in results else "not compared"
         print(
-            f"{name:14} {time:.3f} ms {2e-9 * SIZE**3 / time:4.0f} TFLOP/s  {times['triton_sm_80'] / time:.2f} "
-            f"of Triton's speed, {times['cublas'] / time:.2f} of cuBLAS's; same bits as Triton: {same}"
+            f"{name:16} {time:.3f} ms {2e-9 * SIZE**3 / time:4.0f} TFLOP/s  {times['cublas'] / time:.2f} of cuBLAS's "
+            f"speed; the same bits as Triton: {same.get(name, 'not compared')}"
         )
-    right = all(torch.equal(result, results["triton_sm_80"]) for result in results.values())
-    return int(not right or times["tile_sm_80"] > 2 * times["triton_sm_80"])
+    sample = results["tile_sm_90"][SAMPLE, SAMPLE]
+    expected = lw.mma(a[SAMPLE].cpu().numpy(), b[:, SAMPLE].cpu().numpy(), np.zeros(sample.shape, "f"), arch="sm_90")
+    right = sample.tobytes() == expected.astype(np.float16).tobytes()
+    print(f"{sample.size} elements have the bits of lw.mma: {right}")
+    return int(not (right and all(same.values())) or times["cublas"] < GOAL * times["tile_sm_90"])
 
 
 if __name__ == "__main__":

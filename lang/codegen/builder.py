@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 MAX_INSTRUCTIONS = 200_000
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
+_NUMBERS = count()  # across kernels, so that a value that outlives one is never taken for another's
 
 
 class TooLarge(InputError):
@@ -54,7 +55,9 @@ class RunTimeLoop:
     preheader: Block  # the last block before it, into which code is hoisted
     counter: LoopCounter | None = None  # a `while` has none
     top: Block | None = None  # the start of the body
+    bottom: Block | None = None  # the end of the body, if any path goes round
     exits: list[Block] = field(default_factory=list)
+    idle: list[Block] = field(default_factory=list)  # where the threads would only wait for the tensor cores
     complete: bool = False  # the whole body has been seen
     writes: set[int] = field(default_factory=set)  # the allocations that it stores to
     synchronises: bool = False  # it has an atomic, which may wait for another CTA's stores
@@ -120,7 +123,6 @@ class Builder:
         self.stages = 1  # the buffers that a loop keeps for each load that it prefetches
         self.exited = np.zeros(self.threads, bool)  # threads that may have returned
         self.cost = 0  # about how many instructions there are, or will be
-        self._numbers = count()
         self._block_numbers = count(1)
         self._homes: dict[str, Block] = {}
         self._known: dict[tuple[str, tuple[ir.Operand, ...]], list[ir.Register]] = {}
@@ -138,12 +140,12 @@ class Builder:
 
     def register(self, type: ElementType) -> ir.Register:
         """A fresh register, which belongs to the current block."""
-        register = ir.Register(f"%r{next(self._numbers)}", type)
+        register = ir.Register(f"%r{next(_NUMBERS)}", type)
         self._homes[register.name] = self.block
         return register
 
     def depth(self, register: ir.Register) -> int:
-        return len(self._homes[register.name].loops)
+        return len(self._homes.get(register.name, self.prologue).loops)
 
     def is_outside(self, register: ir.Register, loop: RunTimeLoop) -> bool:
         return loop not in self._homes[register.name].loops
@@ -163,7 +165,7 @@ class Builder:
 
     def new_label(self) -> ir.Symbol:
         """For a branch within one block."""
-        return ir.Symbol(f"$W{next(self._numbers)}")
+        return ir.Symbol(f"$W{next(_NUMBERS)}")
 
     def place(self, label: ir.Symbol) -> None:
         self.block.statements.append(ir.Label(label.name))

@@ -181,7 +181,7 @@ class Calls:
         if not steps and any(self.watch.has_changed_since(entry.box, saved.checkpoint) for entry in before.values()):
             return False
         # The tile level's temporaries are the compiler's own business.
-        private = {"shared", "sync"} if all(storage.uses is not None for storage in builder.shared) else set()
+        private = {"shared", "sync", "async"} if all(storage.uses is not None for storage in builder.shared) else set()
         blocks = builder.blocks[saved.checkpoint.blocks :]
         with builder.at(saved.checkpoint.block):
             for step in (step for block in blocks for step in block.statements if isinstance(step, ir.Instruction)):

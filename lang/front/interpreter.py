@@ -216,6 +216,8 @@ class Interpreter(Expressions):
             return
         if value is not None:
             raise InputTypeError("a kernel returns nothing; store its results in an array")
+        for loop in self.paths.loops:
+            loop.exits.append(self.builder.block)
         self.builder.exited = self.builder.exited | self.builder.block.active
         self.builder.leave("ret")
         self.paths.alive = False

@@ -298,10 +298,11 @@ class Paths:
             raise InputError("the types of this loop's variables do not settle; give each one type with .astype")
 
         loop.complete = True
-        loop.exits = [edge.block for edge in (*leaving, *(edge for _, edge in self.pending[saved.pending :]))]
+        loop.exits += [edge.block for edge in (*leaving, *(edge for _, edge in self.pending[saved.pending :]))]
         registers += counters
         counter = loop.counter
         if ends:
+            loop.bottom = ends[0].block
             values = [(how, seen_at(at, states[-1] if at in wider else entry)) for at, how in carriers.items()]
             steps = [_following(counter), counter.iteration + 1] if counter else []
             self._cross(header, registers, values, steps)

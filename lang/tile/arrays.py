@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
+from lanewise.lang.buffers import Buffer
 from lanewise.lang.codegen.builder import Block, current
-from lanewise.lang.storage import VECTOR_BYTES
+from lanewise.lang.storage import VECTOR_BYTES, Storage
 from lanewise.lang.thread.sync import barrier
 from lanewise.lang.values.casts import cast, constant
 from lanewise.lang.values.dtypes import DType, bool_, i64, u64
 from lanewise.lang.values.facts import log2
 from lanewise.lang.values.scalar import Scalar, known
 from lanewise.specs.errors import InputError
+from lanewise.specs.layouts.layout import Layout
 
 from .errors import TileTypeError
 from .spread import LANE_BITS, Shape, Spread, axis_bits, gathered
@@ -29,6 +31,7 @@ class AliasGroup:
 
     number: int
     accesses: list[Block] = field(default_factory=list)
+    is_written: bool = False
 
     def read(self) -> None:
         self.accesses.append(current().block)
@@ -42,6 +45,7 @@ class AliasGroup:
         before, own, after = (builder.reserve() for _ in range(3))
         location = builder.location
         self.accesses.append(own)
+        self.is_written = True
         for loop in own.loops:
             loop.writes.add(self.number)
             loop.synchronises |= order is not None
@@ -70,6 +74,7 @@ class Array:
     shape: tuple[Scalar, ...]
     strides: tuple[Scalar, ...]
     allocation: AliasGroup
+    has_map: bool  # a tensor map can describe it
 
     def __repr__(self) -> str:
         return f"{self.name} (a {self.ndim}-D array of {self.dtype})"
@@ -137,6 +142,20 @@ class Window:
         """The bits of the tile's index, from the nearest neighbours in memory to the farthest."""
         axes = sorted(range(len(self.shape)), key=lambda n: (n != self.adjacent_axis, -n))
         return [bit for axis in axes for bit in axis_bits(self.shape)[axis]]
+
+    @property
+    def staging(self) -> tuple[list[int], int]:
+        """`order`, and how many of its bits make a row."""
+        assert self.adjacent_axis is not None
+        return self.order, log2(self.shape[self.adjacent_axis])
+
+    def view(self) -> Buffer:
+        """As the thread level has a slice of an array."""
+        array, storage = self.array, Storage(self.array.name, "global", is_named=True)
+        layout = Layout.strided([1] * array.ndim, list(map(known, array.strides)))
+        whole = Buffer.over(storage, array.dtype, array.base, array.shape, layout)
+        origin = tuple(known(at * size) for at, size in zip(self.index, self.shape, strict=True))
+        return replace(whole, origin=origin, shape=self.shape)
 
     def run(self, cut: bool = False) -> int:
         """log2 of the most elements that one aligned access can move. With `cut`, the array's edge may split one."""

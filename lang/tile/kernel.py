@@ -10,11 +10,13 @@ import numpy as np
 
 from lanewise.lang.codegen.builder import current
 from lanewise.lang.program import CompiledKernel, Decorated, Parameters, alignment_of, const, scalar_argument
+from lanewise.lang.storage import VECTOR_BYTES
 from lanewise.lang.values.casts import constant
 from lanewise.lang.values.dtypes import ArrayType, DType, as_dtype, dtype_of, f32, f64, i32, i64, is_integer, is_number
 from lanewise.lang.values.facts import Facts
 from lanewise.ptx.launches.arrays import as_array, is_array
 from lanewise.ptx.launches.launch import Launch
+from lanewise.ptx.launches.tensor_map import TensorMap
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.host import methods_in_default_mode
@@ -107,7 +109,16 @@ class TileKernel(Decorated):
             constant(1, i64) if step == 1 else number(f"{name}_stride{n}", step, i64, -(1 << 40))
             for n, step in enumerate(stride // array.itemsize for stride in array.strides)
         ]
-        return Array(name, dtype, base, tuple(shape), tuple(strides), allocation)
+        return Array(name, dtype, base, tuple(shape), tuple(strides), allocation, _has_map(array))
+
+
+def _has_map(array: np.ndarray) -> bool:
+    ordered = array.transpose(np.argsort([stride == array.itemsize for stride in array.strides], kind="stable"))
+    try:
+        TensorMap(ordered, [1] * (array.ndim - 1) + [VECTOR_BYTES // array.itemsize])
+    except InputError:
+        return False
+    return min(array.strides) > 0
 
 
 def _allocations(arrays: dict[str, np.ndarray]) -> dict[str, AliasGroup]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from lanewise.lang import storage
@@ -68,11 +69,18 @@ class _Loaded(Tile):
         report(f"{self.window.array.name} to registers", first)
         return [found[index] for index in spread.indices]
 
-    def stage(self) -> Staged:
+    @cached_property
+    def _is_fetched(self) -> bool:
         zero = self.padding.is_constant and not self.padding.constant
-        if zero and current().arch.has("sm_80") and can_fetch(self.window):
-            return fetch(self.window, self.name or f"{self.window.array.name}_tile")
-        return super().stage()
+        return zero and current().arch.has("sm_80") and can_fetch(self.window)
+
+    def staging(self) -> tuple[Sequence[int], int]:
+        return self.window.staging if self._is_fetched else super().staging()
+
+    def stage(self) -> Staged:
+        return (
+            fetch(self.window, self.name or f"{self.window.array.name}_tile") if self._is_fetched else super().stage()
+        )
 
 
 def load(array: Array, index: Any, shape: Any, padding: Any = None, order: Any = None) -> Tile:
@@ -156,8 +164,11 @@ class _Answers(Tile):
     def compute(self, spread: Spread) -> list[Scalar]:
         return self.staged().read(spread) if None in spread.threads else self.answers
 
+    def staging(self) -> tuple[Sequence[int], int]:
+        return self.bits, 0
+
     def stage(self) -> Staged:
-        staged = Staged.allocate("answers", self.dtype, self.bits, 0)
+        staged = Staged.allocate("answers", self.dtype, *self.staging())
         staged.write(self.spread, self.answers)
         return staged
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, product
 from typing import Any
 
 from lanewise.lang.codegen.builder import current
 from lanewise.lang.storage import values_of, word_type, words_of
 from lanewise.lang.thread.matrix import emit_mma, widest_form
+from lanewise.lang.thread.warpgroups import wgmma, wgmma_wait
 from lanewise.lang.values.arithmetic import fma
 from lanewise.lang.values.casts import select
 from lanewise.lang.values.dtypes import DType, bf16, e4m3, e5m2, f16, f32, f64, i8, i32, promote, tf32, u8
@@ -21,12 +23,14 @@ from .errors import TileTypeError, TileUnsupportedFeatureError
 from .shapes import zeros
 from .spread import LANE_BITS, Spread, axis_bits, thread_bits
 from .tiles import Affinity, Rearranged, Tile, as_tile
+from .warpgroups import GROUP_BITS, SharedOperand, fragment, suits
 
 ACCUMULATORS = {f16: (f16, f32), bf16: (f32,), f32: (f32,), f64: (f64,), tf32: (f32,)}
 ACCUMULATORS |= {e4m3: (f16, f32), e5m2: (f16, f32), i8: (i32,), u8: (i32,)}
 _FP8_TARGET = "sm_90"
 
 Bit = tuple[str, int]  # bit i of the batch ("b"), the row ("m"), the column ("n") or the summed index ("k")
+Left = dict[str, list[Bit]]  # by axis, the bits that one instruction does not cover
 
 
 def _subsets(bits: Sequence[Bit]) -> list[list[Bit]]:
@@ -92,22 +96,59 @@ class _Product(Tile):
         left = {
             axis: [(axis, i) for i in range(log2(covered.get(axis, 1)), log2(size))] for axis, size in sizes.items()
         }
-        threads = _share_among_warps(left, _is_chained(x)) if self.form else _share_among_threads(left)
+        self.x, self.y, self.acc = x, y, acc
+        self.shared: tuple[SharedOperand | None, SharedOperand] | None = None  # what wgmma reads, if it is used
+        chained = _is_chained(x)
+        threads = self._share(
+            left, partial(_share_among_warps, whole_rows=chained) if self.form else _share_among_threads
+        )
+        spread = self.sides[2].spread
+        if self.form and (right := SharedOperand.of(y, 0)):
+            # From registers, wgmma takes the rows as the warps have them. From shared memory, it has its own order.
+            own = None if chained or x.affinity is not Affinity.LOOSE else SharedOperand.of(x, 1)
+            other = threads if chained else _share_among_warpgroups({axis: list(bits) for axis, bits in left.items()})
+            if suits(x, y, acc, other, x_in_registers=own is None):
+                self.shared = own, right
+                if not chained:
+                    self._share(left, _share_among_warpgroups)
+                    spread = replace(self.sides[2].spread, twin=spread)
+        if self.shared:
+            self.start, self.meanwhile = current().reserve(), current().reserve()
+        super().__init__(acc.shape, acc.dtype, [x, y, acc], spread, Affinity.TENSOR)
+        current().spend(len(self.spread.indices) << len(self.steps))
+
+    def _share(self, bits: Left, share: Callable[[Left], list[Bit | None]]) -> list[Bit | None]:
+        """Give some of the bits to threads, and lay the three matrices out for that."""
+        left = {axis: list(each) for axis, each in bits.items()}
+        threads = share(left)
         self.steps, self.outer = left["k"], [*left["n"], *left["m"], *left["b"]]
         self.sides = []
-        for tile, axes, role in ((x, "mk", "a"), (y, "kn", "b"), (acc, "mn", "c")):
+        for tile, axes, role in ((self.x, "mk", "a"), (self.y, "kn", "b"), (self.acc, "mn", "c")):
             inner: list[Bit] = []
             lanes: list[Bit] = []
             if self.form:
                 inner, lanes = _fragment_bits(
-                    self.form.c(acc.dtype.element) if role == "c" else getattr(self.form, role), axes
+                    self.form.c(self.acc.dtype.element) if role == "c" else getattr(self.form, role), axes
                 )
             outer = [*self.outer, *self.steps] if role == "b" and not self.form else [*self.steps, *self.outer]
             self.sides.append(_Side(tile, axes, inner, [*lanes, *threads], outer))
-        super().__init__(acc.shape, acc.dtype, [x, y, acc], self.sides[2].spread, Affinity.TENSOR)
-        current().spend(len(self.spread.indices) << len(self.steps))
+        return threads
 
     def compute(self, spread: Spread) -> list[Scalar]:
+        return self._by_warpgroups(spread, *self.shared) if self.shared else self._by_warps(spread)
+
+    def _by_warpgroups(self, spread: Spread, x: SharedOperand | None, y: SharedOperand) -> list[Scalar]:
+        a, b, _ = self.sides
+        with current().at(self.start):
+            left = x.part(a.spread) if x else fragment(self.x, a.spread, self.x.values(a.spread, as_operand=True))
+            right, total = y.part(b.spread), fragment(self, spread, self.acc.values(spread))
+            wgmma(total, left, right)
+        if self.meanwhile.loops:
+            self.meanwhile.loops[-1].idle.append(self.meanwhile)
+        wgmma_wait()
+        return values_of(total.storage.words, self.dtype)
+
+    def _by_warps(self, spread: Spread) -> list[Scalar]:
         a, b, c = self.sides
         left, right = (side.tile.values(side.spread, as_operand=True) for side in (a, b))
         result = list(c.tile.values(spread))
@@ -146,7 +187,7 @@ def _is_chained(x: Tile) -> bool:
     return x.affinity is Affinity.TENSOR or (x.block is not None and len(x.block.loops) < len(current().block.loops))
 
 
-def _share_among_warps(left: dict[str, list[Bit]], whole_rows: bool) -> list[Bit | None]:
+def _share_among_warps(left: Left, whole_rows: bool) -> list[Bit | None]:
     """Warps take the highest bits, and get squarish parts. With `whole_rows`, a row's reduction stays in one warp."""
     taken: list[Bit | None] = []
     for _ in range(thread_bits() - LANE_BITS):
@@ -157,7 +198,15 @@ def _share_among_warps(left: dict[str, list[Bit]], whole_rows: bool) -> list[Bit
     return taken[::-1]
 
 
-def _share_among_threads(left: dict[str, list[Bit]]) -> list[Bit | None]:
+def _share_among_warpgroups(left: Left) -> list[Bit | None]:
+    """The warps of one take 64 neighbouring rows. Warpgroups take the highest bits, and keep rows whole if they can."""
+    warps = min(thread_bits(), GROUP_BITS) - LANE_BITS
+    inner = [left["m"].pop(0) if left["m"] else None for _ in range(warps)]
+    outer = [bits.pop() if (bits := left["m"] or left["n"]) else None for _ in range(thread_bits() - GROUP_BITS)]
+    return [*inner, *outer[::-1]]
+
+
+def _share_among_threads(left: Left) -> list[Bit | None]:
     """Each thread takes up to four neighbouring columns, and eight threads cover 32 of them."""
     run = max(min(2, len(left["b"] + left["m"] + left["n"]) - thread_bits()), 0)
     order = [*left["n"][run : run + 3], *left["m"], *left["n"][run + 3 :], *left["b"]][: thread_bits()]

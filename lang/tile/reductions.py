@@ -92,11 +92,12 @@ class _Reduced(Tile):
                 values = [arithmetic.where(value == value, value, worst) for value in values]
             mine = spread.coordinate(self.gone)
             items = [(value, mine + gathered(i, self.gone)) for value, i in zip(values, spread.indices, strict=True)]
-        for _ in ("within warps", "across them"):
-            for bit in (*spread.slots, *spread.threads[:LANE_BITS]):
-                if bit is not None and bit in self.gone:
-                    items, spread = [combine(*pair) for pair in _pairs(items, spread, bit)], spread.without([bit])
-            items, spread = _into_slots(items, spread, self.gone)
+        plain = spread.twin or spread
+        for bit in (*plain.slots, *plain.threads):
+            if bit is not None and bit in self.gone:
+                if bit in spread.threads[LANE_BITS:]:
+                    items, spread = _into_slots(items, spread, self.gone)
+                items, spread = [combine(*pair) for pair in _pairs(items, spread, bit)], spread.without([bit])
         return [cast(item[-1], self.dtype) for item in items]
 
 

@@ -83,9 +83,7 @@ class _Joined(Tile):
         self.halves, self.bit = (first, second), axis_bits(shape)[axis][-1]
         lead = max(self.halves, key=lambda tile: tile.affinity)
         spread = lead.spread.renamed(lambda bit: bit + (bit >= self.bit))
-        super().__init__(
-            shape, first.dtype, self.halves, Spread((*spread.slots, self.bit), spread.threads), lead.affinity
-        )
+        super().__init__(shape, first.dtype, self.halves, spread.with_slot(self.bit), lead.affinity)
 
     def compute(self, spread: Spread) -> list[Scalar]:
         inner = spread.without([self.bit])
@@ -119,11 +117,12 @@ class _Extracted(Tile):
         axes = list(zip(axis_bits(source.shape), index, shape, strict=True))
         self.kept = sorted(bit for bits, _, extent in axes for bit in bits[: log2(extent)])
         self.fixed = {bit: at >> n & 1 for bits, at, extent in axes for n, bit in enumerate(bits[log2(extent) :])}
-        self.is_local = all(bit in source.spread.slots and value.is_constant for bit, value in self.fixed.items())
-        spread = source.spread.without(list(self.fixed)).renamed(self.kept.index)
+        plain = source.spread.twin or source.spread
+        self.is_local = all(bit in plain.slots and value.is_constant for bit, value in self.fixed.items())
+        self.home = source.spread if self.fixed.keys() <= set(source.spread.slots) else plain
+        spread = self.home.without(list(self.fixed)).renamed(self.kept.index)
         affinity = max(source.affinity, Affinity.FIRM) if self.is_local else Affinity.LOOSE
         super().__init__(shape, source.dtype, [source], spread if self.is_local else None, affinity)
-        self.home = source.spread
 
     def compute(self, spread: Spread) -> list[Scalar]:
         outer = spread.renamed(self.kept.__getitem__)
@@ -131,6 +130,7 @@ class _Extracted(Tile):
             values, chosen = self.source.values(self.home), sum(v.constant << bit for bit, v in self.fixed.items())
             return [values[self.home.slot(index | chosen)] for index in outer.indices]
         staged = self.source.staged()
+        staged.readers.add("threads")
         mine = outer.coordinate(staged.order)
         mine += sum(value * gathered(1 << bit, staged.order) for bit, value in self.fixed.items())
         return [load("shared", staged.address(mine, index), self.dtype)[0] for index in outer.indices]

@@ -7,7 +7,7 @@ the number of the slot, or into the number of the thread. Reshaping then changes
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from lanewise.lang.codegen.builder import current
@@ -46,6 +46,8 @@ def gathered(number: int, bits: Sequence[int]) -> int:
 class Spread:
     slots: tuple[int, ...]  # the index's bit for each bit of the slot, lowest first
     threads: tuple[int | None, ...]  # and of the thread; None where threads hold the same elements
+    # Where wgmma chose this spread, the one that mma would have. Sums keep its order, and so their bits.
+    twin: Spread | None = field(default=None, compare=False)
 
     @classmethod
     def blocked(cls, order: Sequence[int], run: int = 0) -> Spread:
@@ -73,7 +75,11 @@ class Spread:
     def renamed(self, rename: Callable[[int], int | None]) -> Spread:
         """Bits that become None are dropped from the slots, and replicated over the threads."""
         slots = tuple(bit for bit in map(rename, self.slots) if bit is not None)
-        return Spread(slots, tuple(None if bit is None else rename(bit) for bit in self.threads))
+        threads = tuple(None if bit is None else rename(bit) for bit in self.threads)
+        return Spread(slots, threads, self.twin and self.twin.renamed(rename))
+
+    def with_slot(self, bit: int) -> Spread:
+        return Spread((*self.slots, bit), self.threads, self.twin and self.twin.with_slot(bit))
 
     def without(self, bits: Sequence[int]) -> Spread:
         return self.renamed(lambda bit: None if bit in bits else bit)

@@ -16,7 +16,7 @@ from lanewise.lang.codegen.builder import Block, current
 from lanewise.lang.front.heap import Seen
 from lanewise.lang.front.state import Carrier, one_type, source_operand
 from lanewise.lang.storage import VECTOR_BYTES
-from lanewise.lang.thread.sync import require_everyone
+from lanewise.lang.thread.sync import barrier, proxy_fence, require_everyone
 from lanewise.lang.values.casts import adopt, as_scalar
 from lanewise.lang.values.dtypes import DType, is_integer
 from lanewise.lang.values.facts import log2
@@ -134,9 +134,23 @@ class Tile(Operators):
                 self._staged = builder.block, self.stage()
         return self._staged[1]
 
+    def staged_for_wgmma(self) -> Staged:
+        staged = self.staged()
+        if "wgmma" not in staged.readers and not staged.is_prefetched:
+            assert self._staged
+            with current().at(self._staged[0]):
+                proxy_fence()
+                barrier()
+        staged.readers.add("wgmma")
+        return staged
+
+    def staging(self) -> tuple[Sequence[int], int]:
+        """The index's bits as they would lie in shared memory, nearest first, and how many of them make a row."""
+        return self.bits, log2(self.shape[-1]) if self.shape else 0
+
     def stage(self) -> Staged:
         values = self.values(self.spread)
-        staged = Staged.allocate(self.name or "tile", self.dtype, self.bits, log2(self.shape[-1]) if self.shape else 0)
+        staged = Staged.allocate(self.name or "tile", self.dtype, *self.staging())
         staged.write(self.spread, values)
         return staged
 

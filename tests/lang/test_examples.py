@@ -15,7 +15,9 @@ def test_an_example_is_right_and_has_no_bank_conflicts(name, arch, monkeypatch):
     module.main(arch)
     ((launch, report),) = module.launches
     assert not [note.message for note in report.notes if note.kind == "bank-conflict"]
-    if name in PIPELINED:
+    if name in PIPELINED and name.startswith("tile_") and arch == "sm_90":
+        assert all(opcode in launch.kernel.ptx for opcode in ("wgmma.mma_async", "cp.async.bulk.tensor"))
+    elif name in PIPELINED:
         assert all(opcode in launch.kernel.ptx for opcode in ("mma.sync", "ldmatrix", "cp.async"))
 
 
