@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from lanewise.ptx.kernel import read_text
 from lanewise.sim.engine.faults import Kind
 from lanewise.specs.errors import InputError
 
@@ -35,6 +34,8 @@ def _parts(path: str) -> tuple[str, ...]:
 
 
 def read_accepted(path: Path) -> list[Accepted]:
+    from lanewise.ptx.kernel import read_text
+
     found = []
     for number, line in enumerate(read_text(path).removeprefix("\ufeff").splitlines(), 1):
         if not (text := re.sub(r"(^|\s)#.*", "", line).strip()):

@@ -55,7 +55,7 @@ class DeviceCall:
 
     def plan(self, max_instructions: int = MAX_INSTRUCTIONS) -> Plan:
         """Pointers go as plain numbers, and the run finds their memory if it ever uses them."""
-        args = [self._raw(argument) for argument in self.given.args]
+        args = [np.uint64(self._address(a)) if isinstance(a, np.ndarray) else self._raw(a) for a in self.given.args]
         launch = self._placed(self.given.unchecked(args), {}, self._variables())
         return replace(Plan.of(launch, self.device.arch, None, max_instructions), heap=self.device.heap)
 

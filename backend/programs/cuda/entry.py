@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import inspect
 import json
@@ -27,14 +28,17 @@ if TYPE_CHECKING:
     from .streams import CudaStream
 
 _FINDER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)
+_COLLECTED_AFTER = 50_000  # new objects; at Python's 700, a fifth of the start goes on looking for garbage
 _kept: list[object] = []  # C holds the addresses of these
 
 
 def attach(address: int, is_embedded: bool) -> None:
     """Called by loader.c, with the address of its `find`."""
     inherited_installation()
-    if is_embedded and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # importing `signal` took Ctrl-C from the program
+    if is_embedded:
+        gc.set_threshold(_COLLECTED_AFTER)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # importing `signal` took Ctrl-C from the program
     _kept.append(finder := _FINDER(_find))
     ctypes.c_void_p.from_address(address).value = ctypes.cast(finder, ctypes.c_void_p).value
 

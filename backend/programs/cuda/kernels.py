@@ -6,7 +6,7 @@ import ctypes
 import math
 import struct
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -98,11 +98,19 @@ class RunKernel(Work):
                 process.say(f"the kernel {demangled(self.function.name)} failed: {error}")
 
     def _call(self, process: Process) -> DeviceCall:
-        function, given = self.function, self.configuration
-        args = [_argument(process, *pair) for pair in zip(function.kernel.parameters, self.parameters, strict=True)]
-        sizes = given.shared_bytes, given.cluster or function.required_cluster, function.module.contracts
-        launch = Launch(function.kernel, given.grid, given.block, args, *sizes, cooperative=given.is_cooperative)
+        function = self.function
+        pairs = zip(function.kernel.parameters, self.parameters, strict=True)
+        blank = _blank_launch(function, self.configuration, function.required_cluster)
+        (launch := blank.unchecked(_argument(process, *pair) for pair in pairs)).hold({}, ())
         return DeviceCall(function.module.loaded, launch)
+
+
+@lru_cache(maxsize=256)
+def _blank_launch(function: CudaFunction, given: Configuration, cluster: tuple[int, ...] | None) -> Launch:
+    """Its sizes are checked once, however often the program launches it."""
+    args = [bytes(parameter.size) for parameter in function.kernel.parameters]
+    sizes = given.shared_bytes, given.cluster or cluster, function.module.contracts
+    return Launch(function.kernel, given.grid, given.block, args, *sizes, cooperative=given.is_cooperative)
 
 
 def _pairs(address: int) -> list[tuple[int, int]]:

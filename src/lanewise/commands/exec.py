@@ -26,7 +26,7 @@ def exec(
     sarif: Annotated[Path | None, option("Write the results as SARIF.", "FILE")] = None,
     max_instructions: Annotated[int | None, typer.Option(min=1, help="Stop a kernel that runs longer.")] = None,
 ) -> None:
-    """Run a Python program or test suite with a simulated card in place of a real one.
+    """Run a CUDA or Python program, a .cu file, or a test suite, with a simulated card in place of a real one.
 
     The exit code is the command's. If that is 0, it is 1 for a finding or a difference, and 3 for an incomplete check.
     """
@@ -34,7 +34,6 @@ def exec(
     from lanewise.backend.programs.command import checked_settings, run_command
     from lanewise.backend.programs.formats import as_json, as_sarif
     from lanewise.backend.programs.summary import Summary
-    from lanewise.ptx.launches.writer import replacing
 
     reports = [(path, form) for path, form in ((json_file, as_json), (sarif, as_sarif)) if path]
     for path, _ in reports:
@@ -49,6 +48,8 @@ def exec(
     code = run_command(command, summary)
     print(summary, file=sys.stderr)
     for path, form in reports:
+        from lanewise.ptx.launches.writer import replacing  # which needs numpy, and most commands do not
+
         with replacing(path) as file:
             file.write(json.dumps(form(summary, code), indent=1).encode())
     raise typer.Exit(code or summary.exit_code)
