@@ -12,7 +12,8 @@ from lanewise.lang.values.dtypes import DType, as_dtype, bool_
 from lanewise.lang.values.scalar import Scalar, compute
 from lanewise.ptx import ir
 from lanewise.ptx.flow import leaves
-from lanewise.ptx.text.parser import parse
+from lanewise.ptx.text.parser import normalised, parse
+from lanewise.ptx.text.scanner import without_comments
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.types import TYPES, ElementType
 
@@ -49,7 +50,7 @@ def asm(text: str, *operands: Any, returns: Any = None) -> Any:
         names = ", ".join(register.name for register in stand_ins)
         return f"{{{names}}}" if is_vector[number] else names
 
-    code = _OPERAND.sub(spelled, text)
+    code = _OPERAND.sub(spelled, without_comments(normalised(text)))
     if unused := [n for n, result in enumerate(results) if result not in actual.values()]:
         raise InputError(f"the PTX never names its result %{unused[0]}")
     _emit(_parsed(code, list(actual)), actual)
@@ -91,11 +92,18 @@ def _result(register: ir.Register, dtype: DType, sources: tuple[Scalar, ...]) ->
     return Scalar.of(register, dtype, sources=sources)
 
 
+def _as_written(error: Exception) -> str:
+    return re.sub(rf"{re.escape(_PREFIX)}(\d+)_\d+", r"%\1", str(error))
+
+
 def _parsed(code: str, registers: list[ir.Register]) -> tuple[ir.Statement, ...]:
     """The wrapping is all on the first line, so that an error counts the user's own lines."""
     declarations = " ".join(f".reg .{register.type} {register.name};" for register in registers)
     head = f".version 8.7 .target {current().arch} .address_size 64 .entry inline() {{ {declarations} "
-    module = parse(f"{head}{code}\n}}")
+    try:
+        module = parse(f"{head}{code}\n}}")
+    except InputError as error:
+        raise InputError(f"in the inline {_as_written(error)}") from None
     (function, *others), plain = module.functions, (ir.Instruction, ir.Label)
     body = function.body or ()
     if others or module.variables or function.variables or not all(isinstance(item, plain) for item in body):
@@ -132,7 +140,6 @@ def _check(instruction: ir.Instruction) -> None:
     try:
         decode(instruction, current().arch)
     except (OperandMismatch, MissingFeature) as error:
-        message = re.sub(rf"{re.escape(_PREFIX)}(\d+)_\d+", r"%\1", str(error))
-        raise InputError(f"{instruction.spelling}: {message}") from None
+        raise InputError(f"{instruction.spelling}: {_as_written(error)}") from None
     except UnsupportedError:
         pass

@@ -18,6 +18,7 @@ from . import ids
 from .sync import barrier
 
 MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
+MAX_MBARRIERS = 1024  # from one call; one thread sets them up
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +92,10 @@ def mbarrier(arrivals: int = 1, count: int = 1) -> Mbarrier:
     """`count` mbarriers, each of whose phases takes `arrivals` arrivals. They are ready when the kernel starts."""
     builder, arrivals, count = current(), known(arrivals), known(count)
     builder.arch.require("sm_90", "lw.mbarrier")
-    if not (is_integer(arrivals) and is_integer(count) and 1 <= arrivals <= MAX_COUNT and count >= 1):
+    if not (is_integer(arrivals) and is_integer(count) and 1 <= arrivals <= MAX_COUNT and 1 <= count <= MAX_MBARRIERS):
         raise InputError(
-            f"mbarriers take compile-time counts: 1 to {MAX_COUNT} arrivals, not {arrivals!r}, and at least one "
-            f"mbarrier, not {count!r}"
+            f"mbarriers take compile-time counts: 1 to {MAX_COUNT} arrivals, not {arrivals!r}, and 1 to "
+            f"{MAX_MBARRIERS} mbarriers, not {count!r}"
         )
     if builder.block.loops:
         raise InputError("an mbarrier is set up once, when the kernel starts; make it before the loop")

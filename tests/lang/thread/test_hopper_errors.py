@@ -81,6 +81,7 @@ REFUSED = {
     "names %2, and there are 2": lambda x, n: lw.asm("add.s32 %0, %1, %2;", n, returns=lw.i32),
     "never names its result %0": lambda x, n: lw.asm("nanosleep.u32 %1;", n, returns=lw.i32),
     "add.s64: ": lambda x, n: lw.asm("add.s64 %0, %1, 1;", n, returns=lw.i32),
+    "in the inline PTX line 2: register %r5 is not declared": lambda x, n: lw.asm("// 100%9\r\nnanosleep.u32 %r5;"),
     "for memory, pass a buffer": lambda x, n: lw.asm("} .entry other() {"),
 }
 
