@@ -26,6 +26,8 @@ class Advice(Observer):
         for step in dependence.program.steps:
             if step.effects.multiplies:
                 self._check_operands(step)
+            if step.effects.arrives and step.effects.may_complete:
+                self._check_state(step)
             if _is_tf32(step) or _leaves_rows(step) or self._only_names_members(step):
                 self._watched.add(step)
 
@@ -77,6 +79,13 @@ class Advice(Observer):
         if not users or any(role != "membermask" for _, role in users):
             return False
         return not any("update" in user.effects.modes for user, _ in self.dependence.uses(step))
+
+    def _check_state(self, arrival: Step) -> None:
+        users = (user for slot in arrival.writes for user, _ in self.dependence.users.get((arrival.routine, slot), ()))
+        for user in users:
+            if "pending_count" in user.op.modifiers:
+                text = "the ISA defines the pending count only of the state from an arrival with .noComplete"
+                self.log.note("undefined", text, user.instruction)
 
     def _check_operands(self, step: Step) -> None:
         """A fragment that has one register twice, while a register loaded with it is never read."""

@@ -14,6 +14,7 @@ from lanewise.sim.engine.faults import Kind, Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.program.steps import Step
+from lanewise.specs.architectures import WARP_SIZE
 
 from .races.knowledge import active_threads
 from .races.ordering import Ordering
@@ -125,7 +126,7 @@ class CountedBarriers(Observer):
 
 
 class ClusterBarrier(Observer):
-    """Each thread arrives and waits by turns."""
+    """Each thread arrives and waits by turns, and a warp as one if the instruction is aligned."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
@@ -140,6 +141,17 @@ class ClusterBarrier(Observer):
     def arrive(self, lanes: Lanes, barrier: Array | None) -> None:
         if barrier is None:
             self._turn(lanes, True, "arrives at the cluster's barrier again without a wait", "put a wait between them")
+
+    def cluster_release(self, batch: Batch, clusters: Array) -> None:
+        arrived, steps = self._arrived[batch].reshape(-1, WARP_SIZE), batch.machine.program.steps
+        complete = np.isin(np.arange(len(arrived)) // (batch.warp_count * batch.cluster_size), clusters)
+        apart = complete[:, None] & (arrived != 0) & (arrived != arrived.max(1, keepdims=True))
+        for warp, lane in np.argwhere(apart)[:1]:
+            ends = [(steps[arrived[warp, at] - 1], warp * WARP_SIZE + at) for at in (lane, arrived[warp].argmax())]
+            if any(step.op.aligned for step, _ in ends):
+                parts = (("arrival at", step.instruction, batch.thread_at(thread)) for step, thread in ends)
+                headline = "lanes of one warp arrive at the cluster's barrier by different instructions"
+                self.log.fault(Kind.DIVERGENCE, headline, "drop .aligned, or move it out of the condition", *parts)
 
     def cluster_wait(self, lanes: Lanes) -> None:
         self._turn(lanes, False, "waits at the cluster's barrier without arriving", "put an arrival before it")

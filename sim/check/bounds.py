@@ -29,13 +29,28 @@ class Extent:
     name: str
     start: int
     end: int
-    holes: Array | None = None  # of a strided view: for each byte of the region, whether it lies between elements
+    axes: tuple[tuple[int, int], ...] = ()  # of a view with gaps: each stride and length, down to an element's bytes
 
     def holds(self, offsets: Array, size: int) -> Array:
         inside = (offsets >= self.start) & (offsets <= self.end - size)
-        if self.holes is None:
-            return inside
-        return inside & ~self.holes.take(offsets, mode="clip") & ~self.holes.take(offsets + size - 1, mode="clip")
+        for byte in {0, size - 1} if self.axes else ():
+            rest = offsets + (byte - self.start)
+            for stride, length in self.axes:
+                index, rest = np.divmod(rest, stride)
+                inside = inside & (index < length)
+        return inside
+
+
+def _axes(array: Array) -> tuple[tuple[int, int], ...]:
+    """Empty if the axes interleave, as then no division finds an element."""
+    axes = [(abs(stride), length) for stride, length in zip(array.strides, array.shape, strict=True)]
+    axes = sorted([(stride, length) for stride, length in axes if stride and length > 1] + [(1, array.itemsize)])
+    reach = 0
+    for stride, length in axes:
+        if stride <= reach:
+            return ()
+        reach += stride * (length - 1)
+    return tuple(reversed(axes))
 
 
 class Bounds(Observer):
@@ -71,7 +86,7 @@ class Bounds(Observer):
         origins = self.provenance.of(lanes.step, address)
         extents = [self._extent(lanes, region, origin) for origin in sorted(origins, key=str)]
         known = [extent for extent in extents if extent]
-        whole = any(e.start == 0 and e.end == region.size and e.holes is None for e in known)
+        whole = any(e.start == 0 and e.end == region.size and not e.axes for e in known)
         return [] if whole or (region.space == "shared" and len(known) < len(extents)) else known
 
     def _extent(self, lanes: Lanes, region: Region, origin: Origin) -> Extent | None:
@@ -96,13 +111,8 @@ class Bounds(Observer):
                 view, allocation, region = homes[launch.name_of(argument)]
                 if any(other.nbytes == region.size and other.name not in passed for other in allocation.views):
                     continue  # the launch has the whole allocation as a buffer, and its arguments only point into it
-                holes = None
-                if argument.nbytes < view.nbytes:
-                    holes = np.ones(region.size, np.uint8)
-                    elements = allocation.view_of(argument, holes)
-                    elements[...] = np.zeros((), elements.dtype)
-                    holes = holes.view(bool)
-                found[region.start, parameter] = Extent(view.name, view.offset, view.offset + view.nbytes, holes)
+                axes = _axes(argument) if argument.nbytes != view.nbytes else ()
+                found[region.start, parameter] = Extent(view.name, view.offset, view.offset + view.nbytes, axes)
         return found
 
     def _report(

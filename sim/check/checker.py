@@ -87,12 +87,13 @@ class _Examiner:
 
     def examine(self, plan: Plan) -> Report:
         checker = _run(plan, self.written, self.follows_signals)
+        excuses = excuses_for(plan, checker.model, self.written) if checker.races.has_racy_loads else {}
+        if excuses:
+            checker = _run(plan, self.written, self.follows_signals, excuses)
         # Following order through atomics is costly, and can only take races away.
         suspects = (finding.kind in (Kind.RACE, Kind.ASYNC_HAZARD) for finding in checker.log.findings.values())
         if not self.follows_signals and checker.model.signals and any(suspects):
             self.follows_signals = True
-            checker = _run(plan, self.written, self.follows_signals)
-        if checker.races.has_racy_loads and (excuses := excuses_for(plan, checker.model, self.written)):
             checker = _run(plan, self.written, self.follows_signals, excuses)
         log, traffic = checker.log, checker.costs.summarise()
         suspicions = {key: found for key, found in checker.undefined.suspicions.items() if key not in self.tested}

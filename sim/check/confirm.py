@@ -145,7 +145,8 @@ def confirmed(plan: Plan, log: Log, suspicions: dict[tuple[int, str], Suspicion]
         except (RunError, UnsupportedError) as error:
             garbage.outcome.update(str(error).encode())
         for region in machine.grid.staged:
-            garbage.outcome.update(region.current().data if region.is_written else b"")
+            for part in region.changes() if region.is_written else ():
+                garbage.outcome.update(part.tobytes())
         garbage.outcome.update("".join(machine.printed).encode())
         return garbage
 

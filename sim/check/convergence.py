@@ -81,7 +81,7 @@ class Convergence(Observer):
         step, first = self.steps[pcs[0]], (cta, *present[0])
         if batch in self._writes and is_for_whole_cta(step):
             self._check_absent(batch, first, step, times.min())
-        for a in np.unique(pcs, return_index=True)[1]:
+        for a in np.unique(pcs, return_index=True)[1] if (pcs != pcs[0]).any() else ():
             if is_aligned(self.steps[pcs[a]]):
                 bound = is_for_whole_cta(self.steps[pcs[a]]) | (present[:, 0] == present[a, 0])
                 for b in np.flatnonzero(bound & (pcs != pcs[a]))[:1]:

@@ -15,6 +15,7 @@ from lanewise.sim.program.steps import Program, Routine, Step
 Slot = tuple[Routine, int]  # a register; or, counted from -1 downwards, one of the routine's formals
 
 _TERMS = {"add": "ab", "sub": "a", "fma": "c", "mad": "c"}
+_CARRIERS = ("cvt", "min", "max", "and", "selp")  # a sum that is converted, clamped or wrapped is still one
 _LONGEST_SUM = 8
 
 
@@ -133,6 +134,12 @@ class Dependence:
             for loop in loops
         )
 
+    def is_constant(self, step: Step, role: str) -> bool:
+        writers = (
+            writer for slot in step.reads.get(role, ()) for writer in self._writers.get((step.routine, slot), ())
+        )
+        return all(writer.effects.moves and not writer.used for writer in writers)
+
     def terms(self, step: Step, role: str) -> list[Step]:
         """The plain loads whose values are terms of an operand, if that is a sum."""
         found, frontier = [], {(slot, False) for slot in step.reads[role]}
@@ -142,7 +149,7 @@ class Dependence:
             frontier = {
                 (slot, added or writer.op.opcode in _TERMS)
                 for writer, added in writers
-                for name in _TERMS.get(writer.op.opcode, "ab" * (writer.effects.moves or writer.op.opcode == "cvt"))
+                for name in _TERMS.get(writer.op.opcode, "ab" * (writer.effects.moves or writer.op.opcode in _CARRIERS))
                 for slot in writer.reads.get(name, ())
             }
         return [load for load in dict.fromkeys(found) if not load.form.sync]

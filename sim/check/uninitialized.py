@@ -106,11 +106,12 @@ class Uninitialized(Observer):
     def before(self, lanes: Lanes) -> None:
         step, registers, count = lanes.step, lanes.group.registers, len(lanes.step.routine.registers)
         self._results, self._separate = None, False
-        self._inputs = {
-            role: [registers[count + slot] for slot in slots]
-            for role, slots in step.reads.items()
-            if any(registers[count + slot] is not CLEAN for slot in slots)
-        }
+        self._inputs = {}
+        for name, slots in step.reads.items():
+            for slot in slots:
+                if registers[count + slot] is not CLEAN:
+                    self._inputs[name] = [registers[count + slot] for slot in slots]
+                    break
         if not self._inputs or not step.form.is_effect:
             return
         if (keep := step.effects.accumulates) and (sums := step.form.results[0].name) in self._inputs:
@@ -224,6 +225,10 @@ class Uninitialized(Observer):
 
     def after(self, lanes: Lanes) -> None:
         step, registers, count = lanes.step, lanes.group.registers, len(lanes.step.routine.registers)
+        if not (self._results or self._inputs) and step.guard is None and lanes.mask is lanes.group.mask:
+            for slot in step.writes:  # as nearly always
+                registers[count + slot] = CLEAN
+            return
         results = self._results or [CLEAN]
         if self._inputs and not (step.effects.barrier or "update" in step.effects.modes):
             mixed = self._mix(lanes)

@@ -20,6 +20,11 @@ class Broadcast(Observer):
 
     def __init__(self, observers: list[Observer]) -> None:
         self.observers = observers
+        # Most observers ignore the events that come with every step.
+        self._before, self._after, self._guard = (
+            [getattr(o, event) for o in observers if getattr(type(o), event) is not getattr(Observer, event)]
+            for event in ("before", "after", "guard")
+        )
 
     def start(self, batch: Batch) -> None:
         for observer in self.observers:
@@ -34,16 +39,16 @@ class Broadcast(Observer):
             observer.enter(group)
 
     def guard(self, lanes: Lanes) -> None:
-        for observer in self.observers:
-            observer.guard(lanes)
+        for hook in self._guard:
+            hook(lanes)
 
     def before(self, lanes: Lanes) -> None:
-        for observer in self.observers:
-            observer.before(lanes)
+        for hook in self._before:
+            hook(lanes)
 
     def after(self, lanes: Lanes) -> None:
-        for observer in self.observers:
-            observer.after(lanes)
+        for hook in self._after:
+            hook(lanes)
 
     def advise(self, lanes: Lanes, kind: str, text: str) -> None:
         for observer in self.observers:

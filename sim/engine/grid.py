@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import weakref
+from functools import partial
 
 import numpy as np
 
@@ -57,7 +59,8 @@ class Grid:
             self._check_resident()
 
         self.globals: dict[int, StagedRegion] = {}  # by window
-        self.kernel_heap = KernelHeap(heap, self._add)
+        # A cycle would keep the staged copies until Python next collects.
+        self.kernel_heap = KernelHeap(heap, partial(Grid._add, weakref.proxy(self)))
         self.allocations = allocations(launch)
         starts = addresses.place(self.allocations)
         self.staged = [

@@ -16,6 +16,7 @@ from lanewise.sim.check.races.detector import Races, StartAgain
 from lanewise.sim.check.races.mbarriers import MbarrierPhases
 from lanewise.sim.check.races.ordering import Ordering
 from lanewise.sim.check.report import Incomplete
+from lanewise.sim.engine.broadcast import Broadcast
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.isa.effects import Access
@@ -93,7 +94,8 @@ class _StrictRaces(Checker):
     def __init__(self, plan: Plan, written: set[int], builder: GraphBuilder) -> None:
         super().__init__(plan, written, follows_signals=False)
         self.builder = builder
-        self.observers = [*(o for o in self.observers if isinstance(o, Ordering | Races | MbarrierPhases)), builder]
+        kept = (o for o in self.observers if isinstance(o, Ordering | Races | MbarrierPhases))
+        Broadcast.__init__(self, [*kept, builder])
 
     def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
         shape, size = span.offsets.shape, len(words) * words.itemsize

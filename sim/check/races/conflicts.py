@@ -97,17 +97,15 @@ def record(lists: Lists, order: Order, new: Items, conflicts: Array, scratch: Ar
                 place = offset + (part << lists.shift)
                 granule = granule_at(lists, place + lists.skew)
                 item = _Item(warp * width + i, offset, place, granule, thread, local, cluster)
-                meets_strong = new.meets_strong
-                if not writes:
+                if writes:
+                    twinned = False
+                    for which in range(WRITES, STRONG + new.meets_strong):
+                        twinned = _check_list(lists, order, new, item, conflicts, which, twinned)
+                else:
                     likely = seen_write if granule == seen_granule else 0
                     seen_granule, seen_write = granule, _check_read(lists, order, new, item, conflicts, likely)
-                    if meets_strong and lists.entries[lists.heads[granule, STRONG]].depth > _LONG:
-                        reader = (granule, int(order.clock[thread]), int(cluster))
-                        if reader == passed or _follows_strong_writes(lists, order, item):
-                            passed, meets_strong = reader, False
-                twinned = False
-                for which in range(WRITES if writes else STRONG, STRONG + meets_strong):
-                    twinned = _check_list(lists, order, new, item, conflicts, which, twinned)
+                    if new.meets_strong:
+                        passed = _check_strong_writes(lists, order, new, item, conflicts, passed)
                 _add(lists, new, item, stamp, column, scratch)
 
 
@@ -189,6 +187,19 @@ def _check_read(lists: Lists, order: Order, new: Items, item: _Item, conflicts: 
     return 0
 
 
+@compiled(_nrt=False)
+def _check_strong_writes(
+    lists: Lists, order: Order, new: Items, item: _Item, conflicts: Array, passed: tuple[int, int, int]
+) -> tuple[int, int, int]:
+    """For a read. `passed`, and the result, are a granule, a clock and a cluster that are known to be in the clear."""
+    reader = (item.granule, order.clock[item.thread] + 0, item.cluster)
+    is_long = lists.sites[new.site].is_coherent and lists.entries[lists.heads[item.granule, STRONG]].depth > _LONG
+    if is_long and (reader == passed or _follows_strong_writes(lists, order, item)):
+        return reader
+    _check_list(lists, order, new, item, conflicts, STRONG, False)
+    return passed
+
+
 @_inlined
 def _follows_strong_writes(lists: Lists, order: Order, item: _Item) -> bool:
     """Whether any thread with the item's clock comes after them all."""
@@ -221,10 +232,13 @@ def _check_list(
             observed |= _find(order, entry, earlier.agent, item, False) == _NOBODY
         if other != _NOBODY and earlier.writes:
             twinned = earlier.strength == site.strength and _has_same_bytes(lists, new, item, entry)
-            if twinned and entry.depth > _LONG:
-                break
+        if other != _NOBODY and twinned and entry.depth > _LONG:
+            break
         if other != _NOBODY and not twinned:
             _note(item, conflicts[entry.site, UNORDERED], entry, other)
+            site.has_raced = True
+        elif earlier.writes and not site.is_coherent:
+            _note(item, conflicts[entry.site, INCOHERENT], entry, _find(order, entry, earlier.agent, item, True))
             site.has_raced = True
         elif site.needs_proxy_fence and which != STRONG and earlier.agent == _THREAD and entry.cluster == item.cluster:
             _note(item, conflicts[entry.site, UNFENCED_WRITE], entry, _find(order, entry, _FENCED, item, False))

@@ -28,6 +28,7 @@ from .mbarriers import MbarrierPhases
 from .memory_model import SAFE, Site, Strength, queue_of
 from .ordering import Ordering
 from .relevance import Excuses
+from .subwords import Subwords
 
 _NO_VALUES = np.zeros((0, 0), np.uint8)
 
@@ -69,6 +70,7 @@ class Races(Observer):
         self._unsignalled: list[Touch] = []  # made by a copy that has yet to name its mbarrier
         self._terms = {load for loads in self.model.increments.values() for load in loads}
         self._loaded: dict[Batch, dict[Step, tuple[Region, Array]]] = {}  # where those last read, counted from 1
+        self._subwords = Subwords(self.model)
         self._keys: dict[Hashable, Hashable] = {}  # the finding of each pair of sites
 
     def start(self, batch: Batch) -> None:
@@ -78,6 +80,7 @@ class Races(Observer):
         """Shared memory ends with its CTA, which must therefore outlive the copies that read it."""
         self.histories.pop(batch.shared, None)
         del self._loaded[batch]
+        self._subwords.finish(batch)
         knowledge, log = self.ordering.batches[batch], self.log
         unfinished = np.flatnonzero(knowledge.issued.get("bulk", 0) > knowledge.own[Agent.BULK_READ])
         if unfinished.size:
@@ -117,6 +120,8 @@ class Races(Observer):
             knowledge, threads = self.ordering.batches[lanes.batch], active_threads(lanes)
             knowledge.issued[queue][threads] += 1
             knowledge.issued_by[queue][threads] = lanes.step.pc
+        elif lanes.step in self._subwords.roundings:
+            self._subwords.rounding(lanes)
 
     def mbarrier(self, lanes: Lanes, offsets: Array, event: str, detail: Any = None) -> None:
         touches, self._unsignalled = self._unsignalled, []
@@ -148,29 +153,19 @@ class Races(Observer):
 
     def _parts_that_matter(self, touch: Touch) -> list[Touch]:
         lanes, span = touch.lanes, touch.span
-        if touch.access.mode == "read" and not touch.per_warp and self.ordering.now in self.excuses:
-            spared = [lanes.take(mask) for mask in self.excuses[self.ordering.now]]
-        elif not touch.per_warp and self.model.spares_bytes(lanes.step):
-            spared = self._bytes_left_alone(lanes, touch.size)
-        else:
+        excused = self.excuses.get(self.ordering.now) if touch.access.mode == "read" else None
+        spared = [] if excused is None or touch.per_warp else [lanes.take(mask) for mask in excused]
+        if lanes.step in self._subwords.steps:
+            bytes_spared = self._subwords.spared(lanes, touch.size)
+            spared = [
+                mask | spared[i * len(spared) // touch.size] if spared else mask for i, mask in enumerate(bytes_spared)
+            ]
+        if not spared:
             return [touch]
         spared = spared[:1] if all(np.array_equal(mask, spared[0]) for mask in spared[1:]) else spared
         size, absent = touch.size // len(spared), ~lanes.present(span)
         offsets = (np.where(mask | absent, ABSENT, span.offsets + i * size) for i, mask in enumerate(spared))
         return [replace(touch, span=Span(span.region, part), size=size) for part in offsets]
-
-    def _bytes_left_alone(self, lanes: Lanes, size: int) -> list[Array]:
-        """A byte that an atomic puts back as it found it, in one step, is as good as untouched."""
-        step, operand = lanes.step, lanes.source("b")[0].view(f"u{size}")
-        if step.effects.update == "compare":
-            changes = operand ^ lanes.source("c").view(operand.dtype)
-            if not (step.overhangs or step in self.model.swap_loops):
-                changes = np.where(changes == 0, ~changes, changes)  # then it serves as a load
-        elif step.op.operation in ("and", "or", "xor", "add"):
-            changes = ~operand if step.op.operation == "and" else operand
-        else:
-            changes = ~np.zeros_like(operand)
-        return [changes >> 8 * byte & 0xFF == 0 for byte in range(size)]
 
     def _site(self, touch: Touch) -> int:
         key = (touch.lanes.step, touch.access, touch.span.region.space)

@@ -134,7 +134,7 @@ class Clash:
         first, then, dependence = self.earlier.site.step, self.later.site.step, model.dependence
         others = [step for step in model.strong if step not in (first, then)]
         sends = dependence.onward(first, (step for step in others if step.effects.modes != {"read"}))
-        receives = [step for step in others if step in dependence.steering and dependence.leads_to(step, then)]
+        receives = [step for step in others if step in dependence.deciding and dependence.leads_to(step, then)]
         if not (sends and receives):
             return None
         send = min(sends, key=lambda step: (step.pc < first.pc, abs(step.pc - first.pc)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 
 import numpy as np
 from numpy import ndarray as Array
@@ -38,11 +39,13 @@ class Knowledge:
         self.count = batch.live.size
         self.per_cta = batch.live[0].size
         self.per_cluster = self.per_cta * batch.cluster_size
+        self._zeros = partial(np.zeros, self.count, np.int32)  # a method would make a cycle, and keep the batch alive
         self.clock = self._zeros()
         # Each thread's own column of each agent. It knows all its own accesses, so that row says instead when its
         # warp last executed a shuffle or the like as one. Reads up to then cannot see the warp's later writes.
         self.own = np.zeros((Agent.MBARRIER, self.count), np.int32)
         self.held: dict[Hashable, int] = {}
+        self.released: list[tuple[Array, Array]] = []  # by barrier: the clocks that its warps left, and who waited
         self.issued: dict[str, Array] = defaultdict(self._zeros)  # operations so far, by queue
         self.issued_by: dict[str, Array] = defaultdict(self._zeros)  # the step of the latest
         self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first
@@ -55,9 +58,6 @@ class Knowledge:
         self.fenced_by_others: dict[int, Array] = defaultdict(
             self._zeros
         )  # what others had fenced before a common barrier
-
-    def _zeros(self) -> Array:
-        return np.zeros(self.count, np.int32)
 
     def roots(self) -> Iterator[Array]:
         yield from (self.clock, *self.fenced.values(), *self.observed.values(), *self.fenced_by_others.values())
@@ -99,6 +99,7 @@ class Knowledge:
 
     def at_exit(self) -> Array:
         """For each CTA, what its threads know between them when all have ended."""
+        self.settle()
         ctas = np.arange(self.count) // self.per_cta
         return self.clocks.join_groups(ctas, self.awareness(slice(None)), self.batch.cta_count)
 
@@ -140,6 +141,17 @@ class Knowledge:
         unique, group = np.unique(keys[firsts], return_inverse=True)
         self.clock[threads] = self.published(threads, group[run], unique.size, now)[group][run]
         self.share_fences(threads, group[run], unique.size)
+
+    def settle(self) -> None:
+        """Lets go all the barriers in `released` at once, as a step may complete one in every CTA."""
+        if not self.released:
+            return
+        (left, waiters), count = zip(*self.released, strict=True), len(self.released)
+        warps, groups = (np.arange(count).repeat([part.size for part in parts]) for parts in (left, waiters))
+        threads, self.released = np.concatenate(waiters), []
+        # Those that wait have done nothing since they left their clocks, so the join has all that they know.
+        self.clock[threads] = self.clocks.join_groups(warps, np.concatenate(left), count)[groups]
+        self.share_fences(threads, groups, count)
 
     def deposit(self, keys: list[Hashable], clocks: Array) -> None:
         self.held.update(zip(keys, self.clocks.join(self.holding(keys), clocks).tolist(), strict=True))

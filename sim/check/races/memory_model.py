@@ -112,7 +112,7 @@ class MemoryModel:
             step.effects.fence == "async" and "global" in step.effects.fenced_spaces for step in steps
         )
         self.strong = [step for step in steps if step.effects.is_strong]
-        self.signals = bool(self.strong)
+        self.signals = any(step.result_is_used for step in self.strong)
 
     def site(self, step: Step, access: Access, space: str) -> Site:
         """`space` is where the access landed. Proxy fences for global memory are not followed, but trusted."""
@@ -137,11 +137,6 @@ class MemoryModel:
     def is_heeded(self, wait: Step) -> bool:
         """Whether anything hangs on a wait's result. If not, the thread goes on whether or not the phase is over."""
         return wait in self.dependence.deciding
-
-    def spares_bytes(self, step: Step) -> bool:
-        """Whether this atomic may stand for one on part of its word, beside accesses to the other parts."""
-        swaps = step.effects.update == "compare" and step.op.type.size <= 2 * WORD
-        return "update" in step.effects.modes and (swaps or step.overhangs) and self._has_narrow_accesses
 
     @cached_property
     def swap_loops(self) -> set[Step]:
@@ -169,16 +164,24 @@ class MemoryModel:
         return found
 
     @cached_property
-    def _has_narrow_accesses(self) -> bool:
+    def has_narrow_accesses(self) -> bool:
         narrow = (access for access in self._accesses if isinstance(access.size, int) and access.size < WORD)
         return any(not (access.space or "").startswith(("local", "param", "const")) for access in narrow)
 
     @cached_property
     def _polls(self) -> set[Step]:
-        """Compilers peel a loop's first test, so a load counts too if it steers by the memory that a loop waits on."""
+        """Compilers peel a loop's first test, so a load counts too if it steers by what a loop waits on."""
         steering = [step for step in self.strong if step.effects.polls and step in self.dependence.steering]
-        awaited = {self._origins(step) for step in steering if self.dependence.is_spin(step)}
-        return {step for step in steering if any(_may_meet(self._origins(step), origins) for origins in awaited)}
+        spins = [step for step in steering if self.dependence.is_spin(step)]
+        awaited = {self._origins(step) for step in spins}
+        places = {place for step in spins for place in (step.operands["a"], step.instruction.location) if place}
+
+        def is_peeled(step: Step) -> bool:
+            if step in self._giving_data:
+                return not places.isdisjoint((step.operands["a"], step.instruction.location))
+            return any(_may_meet(self._origins(step), origins) for origins in awaited)
+
+        return set(filter(is_peeled, steering))
 
     @cached_property
     def _giving_data(self) -> set[Step]:

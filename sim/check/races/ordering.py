@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -25,16 +27,19 @@ class Ordering(Observer):
         self.clocks, self.model, self.signals = clocks, model, signals
         self.batches: dict[Batch, Knowledge] = {}
         self.now = 0
+        self._unsettled: set[Knowledge] = set()
         self.executors: dict[Step, Array] = {}  # of each strong access: whether a thread of that number has made it
 
     def start(self, batch: Batch) -> None:
         self.batches[batch] = Knowledge(batch, self.clocks)
 
     def finish(self, batch: Batch) -> None:
-        del self.batches[batch]
+        self._unsettled.discard(self.batches.pop(batch))
 
     def before(self, lanes: Lanes) -> None:
         self.now += 1
+        while self._unsettled:
+            self._unsettled.pop().settle()
         if lanes.step.form.sync:
             converged = self.batches[lanes.batch].own[Agent.THREAD].reshape(lanes.batch.live.shape)
             if lanes.mask is None and lanes.shape == converged.shape:
@@ -109,12 +114,11 @@ class Ordering(Observer):
 
     def release(self, batch: Batch, cta: int, barrier: int, warps: list[int], waiting: Array) -> None:
         knowledge = self.batches[batch]
-        left = knowledge.holding([("warp", cta * batch.warp_count + warp, barrier) for warp in warps], take=True)
-        # Those that wait have done nothing since they left their clocks, so the join has all that they know.
-        joined = self.clocks.join_groups(np.zeros(len(warps), np.int64), left, 1)
-        threads = cta * knowledge.per_cta + np.flatnonzero(waiting)
-        knowledge.clock[threads] = joined[0]
-        knowledge.share_fences(threads, np.zeros_like(threads), 1)
+        keys: list[Hashable] = [("warp", cta * batch.warp_count + warp, barrier) for warp in warps]
+        knowledge.released.append(
+            (knowledge.holding(keys, take=True), cta * knowledge.per_cta + np.flatnonzero(waiting))
+        )
+        self._unsettled.add(knowledge)
 
     def cluster_release(self, batch: Batch, clusters: Array) -> None:
         knowledge = self.batches[batch]

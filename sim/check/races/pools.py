@@ -29,7 +29,8 @@ class Pool:
     def __init__(self, width: int) -> None:
         self.rows = np.zeros((1, width), np.int32)
         self._free = np.zeros(0, np.int32)
-        self._made, self._collect_at = 0, 0
+        self._least = (8 << 20) // self.rows.nbytes  # rows that are worth a collection
+        self._made, self._collect_at = 0, self._least
 
     def add(self, rows: Array) -> Array:
         count = len(rows)
@@ -70,13 +71,13 @@ class Pool:
 
     @property
     def is_cluttered(self) -> bool:
-        return self._made > max(self._collect_at, (8 << 20) // self.rows[0].nbytes)
+        return self._made > self._collect_at
 
     def keep(self, used: Array) -> None:
         """Frees the rows outside this mask."""
         used[0] = True
         self._free = np.flatnonzero(~used).astype(np.int32)
-        self._made, self._collect_at = 0, int(used.sum())
+        self._made, self._collect_at = 0, max(int(used.sum()), self._least)
 
 
 class Trees(Pool):

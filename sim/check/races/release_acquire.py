@@ -68,9 +68,16 @@ class ReleaseAcquire:
     def _from_earlier_lanes(self, location: Array, given: Array) -> Array:
         """For each lane, the join of what the lanes before it gave to the same location."""
         order = np.argsort(location, kind="stable")
-        location, total, reach = location[order], np.roll(given[order], 1), 1
-        total[np.searchsorted(location, location)] = 0
-        while (later := np.flatnonzero(location[reach:] == location[:-reach]) + reach).size:
-            total[later] = self.clocks.join(total[later], total[later - reach])
-            reach *= 2
-        return total[np.argsort(order)]
+        location, shifted = location[order], np.roll(given[order], 1)
+        shifted[np.searchsorted(location, location)] = 0
+        return self._running_join(location, shifted)[np.argsort(order)]
+
+    def _running_join(self, keys: Array, clocks: Array) -> Array:
+        """Within each run of equal keys. Pairs are joined first, so that there are under two joins for each clock."""
+        follows = keys[1:] == keys[:-1]
+        if not follows.any():
+            return clocks
+        total, join = clocks.copy(), self.clocks.join
+        total[1::2] = self._running_join(keys[1::2], join(clocks[:-1:2] * follows[::2], clocks[1::2]))
+        total[2::2] = join(total[1:-1:2] * follows[1::2], clocks[2::2])
+        return total

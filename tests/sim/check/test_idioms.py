@@ -81,6 +81,12 @@ CASES = {
         FEW,
         "the write and the",
     ),
+    "an atomic load of one byte beside a store to another": (
+        f"""@%p9 st.global.u8 [%a1+«1¦3»], 0; @%p9 ret; add.u64 %d0, %a1, 3; and.b64 %d0, %d0, -4;
+        ld.relaxed.gpu.global.u32 %r0, [%d0]; shr.u32 %r0, %r0, 24; {used("%r0")}""",
+        FEW,
+        "arg1+3",
+    ),
     "equal stores of a sum": (
         "ld.global.u32 %r0, [«%a0¦%a1»]; bar.sync 0; add.u32 %r0, %r0, 1; st.global.u32 [%a1], %r0;",
         TWO_WARPS,
@@ -124,6 +130,17 @@ CASES = {
         f"st.global.u32 [%w1], %t; ld.global«¦.nc».u32 %r0, [%w1]; {used('%r0')}",
         {},
         "non-coherent",
+    ),
+    "a non-coherent load of a sum of atomics": (
+        f"red.global.add.u32 [%a1], 1; bar.sync 0; ld.global«¦.nc».u32 %r0, [%a1]; {used('%r0')}",
+        {},
+        "non-coherent",
+    ),
+    "a volatile read of a rising sum, beside a flag that is waited on": (
+        f"""red.global.add.u32 [%a1], 1; «bar.sync 0;» ld.volatile.global.u32 %r0, [%a1]; setp.eq.u32 %p0, %r0, 0;
+        @%p0 ret; {used("%r0")} L: ld.volatile.global.u32 %r1, [%a1+4]; setp.ne.u32 %p0, %r1, 0; @%p0 bra L;""",
+        TWO_WARPS,
+        "the atomic and the read",
     ),
     "a non-coherent load after, and not before, a store in place": (
         "«¦st.global.u32 [%w1], 2;» ld.global.nc.u32 %r0, [%w1]; not.b32 %r0, %r0; st.global.u32 [%w1], %r0;",

@@ -57,6 +57,11 @@ CASES = {
         PAIR,
         "divergence: again without a wait",
     ),
+    "a warp that arrives there in two parts": (
+        "@%p9 barrier.cluster.arrive«¦.aligned»; @!%p9 barrier.cluster.arrive; barrier.cluster.wait;",
+        PAIR,
+        "divergence: by different instructions",
+    ),
     "an mbarrier for too few threads": (
         init("«128¦96»") + ARRIVE + wait("m", 0),
         {"block": 128},
@@ -224,6 +229,10 @@ NOTES = {
         "undefined",
     ),
     "an mbarrier made twice": (f"{init(1)} «@%p9 mbarrier.inval.shared.b64 [m];» {init(1)}", "undefined"),
+    "the pending count of any arrival": (
+        init(64) + "mbarrier.arrive«.noComplete».shared.b64 %d0, [m], 1; mbarrier.pending_count.b64 %r0, %d0;",
+        "undefined",
+    ),
     "a copy over what was just read": (
         f"""{init(1)} {expect(128)} {load()} {WAIT} ld.shared.u32 %r0, [%r61]; {used("%r0")} «fence.proxy.async;»
         bar.sync 0; {expect(128)} {load()} {wait("m", 1)}""",
