@@ -94,7 +94,8 @@ def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[
         if not count and seed > HOSTILE and not _affords_another(plan, usual, spent):
             break
         report = replace(report, schedules=[*report.schedules, seed])
-        late = RunEnd(plan.under(seed))
+        # Where ptxas supplies a missing wait for wgmma, lateness would show what no card does.
+        late = RunEnd(plan.under(-seed if any(note.kind == "serialised" for note in report.notes) else seed))
         spent += late.machine.steps
         if isinstance(late.error, StillRunning | UnsupportedError):
             return replace(report, unchecked=[*report.unchecked, f"under schedule {seed}, {late.error}"])

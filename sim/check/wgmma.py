@@ -93,11 +93,19 @@ class WgmmaRules(Observer):
     def _check_landed(self, lanes: Lanes, state: Accumulators, done: Array) -> None:
         used = (slot for slots in lanes.step.reads.values() for slot in slots)
         for mark in dict.fromkeys(state.flying[slot] for slot in used if slot in state.flying):
+            if self.log.language.is_automatic:
+                self._note_serialised(lanes, mark.values > done)
+                continue
             headline = "an accumulator is read while the wgmma that writes it may still be running"
             fix = self._wait_before_the_read(lanes, mark)
             self._report(lanes, mark.values > done, headline, ("wgmma at", mark.step), "read at", fix)
         if not state.flying.keys().isdisjoint(lanes.step.writes):
             self._mark(lanes, state.flying, 0)
+
+    def _note_serialised(self, lanes: Lanes, early: Array) -> None:
+        if (early & self._warps(lanes)).any():
+            text = "Triton reads an accumulator with no wait for its wgmma. ptxas adds one, which may cost speed"
+            self.log.note("serialised", text, lanes.step.instruction, key="serialised")
 
     def _wait_before_the_read(self, lanes: Lanes, mark: Mark) -> str:
         knowledge, words = self.ordering.batches[lanes.batch], self.log.language
