@@ -246,7 +246,7 @@ class Races(Observer):
         if why == conflicts.UNFENCED_WRITE or (why == conflicts.UNFENCED_READ and earlier.agent is Agent.COPY):
             self._note_proxies(earlier, later)
             return
-        is_replica = earlier is later and region.space == "shared" and found["stamp"] == self.ordering.now
+        is_replica = earlier is later and later.agent is Agent.THREAD and region.space == "shared"
         if is_replica and log.language.is_automatic and not touch.is_increment:
             text = "threads that hold copies of one element store different bits, as sums taken in other orders can"
             log.note("replicas", f"{text}; which copy is kept is not defined", two)
