@@ -36,6 +36,7 @@ _GUARD = hashlib.shake_128(b"guard").digest(4096)
 _lock = threading.RLock()
 _worker: Worker | None = None
 _relay: Relay | None = None
+_prints = True
 
 
 def card() -> Card:
@@ -56,6 +57,14 @@ def release() -> None:
     """Lets go of the GPU until it is next needed."""
     if _worker:
         _worker.close()
+
+
+def silence() -> None:
+    """From now on, what kernels print on the card is dropped."""
+    global _prints
+    if _prints:
+        _prints = False
+        release()
 
 
 @in_default_mode
@@ -170,7 +179,7 @@ def _current_worker() -> Worker:
     global _worker, _relay
     with _lock:
         if _worker is None or not _worker.is_usable:
-            _worker = Worker()
+            _worker = Worker(_prints)
             if _worker.card.exclusive and _relay is None:
                 _relay = Relay(_worker.card, _own_turn)
         return _worker

@@ -21,7 +21,7 @@ _PATIENCE = 120  # seconds for the driver's own work, beyond a kernel's time lim
 class Worker:
     """A `Driver` in another process. The first error ends it."""
 
-    def __init__(self) -> None:
+    def __init__(self, prints: bool = True) -> None:
         self._owner = os.getpid()
         self._connection, theirs = Pipe()
         # Not multiprocessing: it would fork the caller's CUDA state, or run the caller's script again.
@@ -29,7 +29,11 @@ class Worker:
         environment = {**real_environment(), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()]
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=None if prints else subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
             )
         self.card: Card = self.call("card")
 

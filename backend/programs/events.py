@@ -30,6 +30,7 @@ class LaunchEvent:
     test: str | None = None
     number: int = 0  # of the launch in its process, from 1; an autotuner's trial has none
     saved: str | None = None
+    spans_launches: bool = False  # its places alone do not say what it is about
 
     def __str__(self) -> str:
         if not self.kernel:

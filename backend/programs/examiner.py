@@ -84,8 +84,9 @@ class Examiner:
         return replace(about, saved=str(path))
 
     def compare(self, before: Launch, simulated: Launch, run: Run, about: LaunchEvent, identity: object) -> None:
-        from lanewise.backend.gpu.run import run_on_gpu
+        from lanewise.backend.gpu.run import run_on_gpu, silence
 
+        silence()  # the program has had the simulator's text
         on_card = before.copy()
         try:
             run_on_gpu(on_card)

@@ -106,7 +106,7 @@ class Session:
     def follow(self, operation: Callable[[History], Iterable[Finding]], about: LaunchEvent | None = None) -> None:
         """Under --check, tells the history of an operation that is about to take effect."""
         for finding in operation(self.history) if self.history else ():
-            self._examiner.tell(self._examiner.found(finding, about or _about("", "", 0)))
+            self._examiner.tell(self._examiner.found(finding, replace(about or _about("", "", 0), spans_launches=True)))
 
     def launch(self, call: DeviceCall, moment: Moment, constants: str = "") -> None:
         if error := self._run(call, Submission(moment, sys.stdout.write, constants)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 from .accepted import Accepted
 from .events import LaunchEvent, What
 from .settings import Settings
+
+# What differs between two examples of one cause: offsets, sizes, threads, streams, and the copies that unrolling makes.
+_PARTICULARS = re.compile(r"\+\d+|\([\d,]+ bytes|by CTA.*|stream \d+|\(PTX line.*")
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Summary:
         in_source = event.places and all(file for file, _ in event.places)
         # Without source lines only the host's line tells two kernels of one name apart.
         cause = frozenset(event.places) if in_source else (event.kernel, event.places, event.host)
-        key = event.what, event.kind, cause
+        key = event.what, event.kind, cause, _PARTICULARS.sub("", event.message) if event.spans_launches else ""
         if key not in self.entries:
             self.entries[key] = Entry(event, any(line.covers(event) for line in self.accepted))
             if not (quietly or self.entries[key].is_accepted):

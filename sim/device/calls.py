@@ -70,7 +70,8 @@ class DeviceCall:
         touched = [block for window in (run.globals if run else ()) if (block := heap.at(window))]
         own = {self.device.block_of(self.module.variables[name]): name for name in variables}
         if run:
-            own = {block: name for block, name in own.items() if not self._is_pristine(block, run)}
+            stored = self._stored_by(run) if own and around_views else set()
+            own = {block: name for block, name in own.items() if block in stored or not self._is_pristine(block, run)}
             touched = [
                 block for block in touched if block in own or block.name not in variables or not block.is_variable
             ]
@@ -121,6 +122,11 @@ class DeviceCall:
         region = run.globals.get(block.window)
         is_written = region is not None and region.is_written
         return not is_written and np.array_equal(block.bytes(), self.module.initial[block.name])
+
+    def _stored_by(self, run: Grid) -> set[HeapBlock]:
+        """What it leaves pointers to, as a constructor does to a table of virtual functions."""
+        written = (region.current() for region in run.globals.values() if region.is_written)
+        return {block for data in written for block in self._pointed_to(words_of(data))}
 
     def _behind(self, argument: Argument) -> Iterator[HeapBlock]:
         """The allocations that an argument points into without saying which part of them is its own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,8 +34,9 @@ class HeapBlock:
 
     def place(self, offset: int) -> str:
         """For messages. A parameter of nvcc's has only a number, so its kernel is named too."""
-        kernel, is_numbered, number = self.name.rpartition("_param_")
-        return f"param_{number}+{offset} of {demangled(kernel)}" if is_numbered else f"{demangled(self.name)}+{offset}"
+        if numbered := re.fullmatch(r"(.*)_(param_\d+)(_0)?", self.name):
+            return f"{numbered[2]}+{offset} of {demangled(numbered[1])}"
+        return f"{demangled(self.name)}+{offset}"
 
     def changed(self) -> None:
         if self.version is not None:

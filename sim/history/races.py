@@ -91,7 +91,7 @@ class StreamRaces:
                     yield record, runs
 
     def _is_new(self, operation: Operation, touch: Touch, record: _Record) -> bool:
-        cause = operation.name, touch.places()[:1], record.name, record.touch.places()[:1]
+        cause = operation.name, operation.moment.where, touch.places(), record.name, record.touch.places()
         is_new = cause not in self._said
         self._said.add(cause)
         return is_new

@@ -8,6 +8,7 @@ import pickle
 from typing import Any
 
 from numba.core import caching, serialize, sigutils
+from numba.core.runtime import rtsys
 
 
 class _Checksummed(caching.CompileResultCacheImpl):  # type: ignore[misc]
@@ -32,7 +33,9 @@ class CodeCache(caching.FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            found = super().load_overload(signature, context)
+            # numba's own method first loads all that compiling needs, which takes a third of a second.
+            rtsys.initialize(context)
+            found = self._load_overload(signature, context)
         except Exception:  # unpickling damaged bytes can raise anything
             with contextlib.suppress(OSError):
                 self.flush()  # a damaged index would stop every save too

@@ -28,7 +28,7 @@ class Backlog:
     def put(self, work: Work, moment: Moment) -> None:
         try:
             if not self.holds(moment.clock):
-                return work.run(self._process, moment)
+                return self._run(work, moment)
         except Stalled:
             pass
         self._held.append((work.for_later(), moment))
@@ -46,5 +46,9 @@ class Backlog:
         self.retry()
         while due := next((pair for pair in self._held if clock is None or pair[1].is_in(clock)), None):
             self._held.remove(due)
-            due[0].at_last().run(self._process, due[1])
+            self._run(due[0].at_last(), due[1])
             self.retry()
+
+    def _run(self, work: Work, moment: Moment) -> None:
+        if not self._process.failure:
+            work.run(self._process, moment)

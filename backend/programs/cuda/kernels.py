@@ -83,8 +83,6 @@ class RunKernel(Work):
         return replace(self, may_stall=False)
 
     def run(self, process: Process, moment: Moment) -> None:
-        if process.failure:
-            return
         try:
             given = Submission(moment, process.printed.append, key=self, may_stall=self.may_stall)
             error = process.session.submit(self.function.name, partial(self._call, process), given)

@@ -104,9 +104,8 @@ class HostCall(Work):
     kind = "Host"
 
     def run(self, process: Process, moment: Moment) -> None:
-        if not process.failure:
-            process.learn(moment.clock)  # the program may go on as soon as the function has told it to
-            self.function()
+        process.learn(moment.clock)  # the program may go on as soon as the function has told it to
+        self.function()
 
 
 @dataclass(frozen=True)

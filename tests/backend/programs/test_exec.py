@@ -3,11 +3,13 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import lanewise as lw
+from support import commands
 
 ON_CARD = Path(__file__).with_name("on_card")
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--import-mode=prepend")
@@ -16,9 +18,7 @@ needs_torch = pytest.mark.skipif(
 )
 
 
-def lanewise_exec(*args):
-    command = [sys.executable, "-c", "from lanewise.cli import main; main()", "exec", *map(str, args)]
-    return subprocess.run(command, cwd=ON_CARD, capture_output=True, text=True)
+lanewise_exec = partial(commands.lanewise_exec, cwd=ON_CARD)
 
 
 def line_of(file, text):
@@ -107,3 +107,14 @@ faulty.test_fill()
 print(torch.cuda.get_device_capability(), bool(summary), [finding.kind for finding in summary.findings])"""
     run = subprocess.run([sys.executable, "-c", program], cwd=ON_CARD, capture_output=True, text=True)
     assert run.stdout == "(8, 0) False ['out-of-bounds']\n", run.stderr
+
+
+@needs_torch
+def test_faults_across_launches_are_found_and_their_twins_are_clean(tmp_path):
+    run = lanewise_exec("--check", "--json", tmp_path / "json", *PYTEST, "across.py")
+    assert run.returncode == 1 and "failed" not in run.stdout, run.stdout
+    found = [
+        (each["test"].split("::")[1], each["kind"]) for each in json.loads((tmp_path / "json").read_text())["findings"]
+    ]
+    cases = re.findall(r"^def (test_(\w+?)_\w+)", (ON_CARD / "across.py").read_text(), re.M)
+    assert found == [(f"{name}[faulty]", kind) for name, kind in cases]

@@ -1,4 +1,4 @@
-// Faults that span launches. The argument names one, and with a second argument it is mended.
+// Faults that span launches. The first argument is "faulty" or "mended", and the others name cases.
 #include <cuda_runtime.h>
 #include <cstdio>
 #include <string>
@@ -18,9 +18,7 @@ __global__ void late(volatile int* x, int* y, bool waits) { if (waits) cudaGridD
 
 int* allocated() { int* at; cudaMalloc(&at, 512); return at; }
 
-int main(int count, char** words) {
-    std::string name = words[1];
-    bool mended = count > 2;
+void run(std::string name, bool mended) {
     int *x = allocated(), *y = allocated(), *z = allocated(), *pinned, host[128];
     cudaStream_t one, two; cudaEvent_t done;
     cudaStreamCreateWithFlags(&one, cudaStreamNonBlocking); cudaStreamCreateWithFlags(&two, cudaStreamNonBlocking);
@@ -61,4 +59,8 @@ int main(int count, char** words) {
     }
     if (name == "freed") mended || cudaFree(x), copy<<<1, 32>>>(x, y);
     cudaDeviceSynchronize();
+}
+
+int main(int count, char** words) {
+    for (int i = 2; i < count; ++i) run(words[i], words[1][0] == 'm');
 }
