@@ -13,6 +13,7 @@ from .errors import UnsupportedError
 WARP_SIZE = 32
 MAX_CTA_THREADS = 1024
 REGISTERS_PER_MULTIPROCESSOR = 1 << 16
+DEFAULT_SHARED_BYTES = 48 << 10  # that a kernel may have without asking for more
 RESERVED_SHARED_BYTES = 1024  # of an SM's shared memory, for each CTA
 _MAX_THREAD_REGISTERS = 256
 _SHARED_UNIT = 128  # a CTA's shared memory is given out in these

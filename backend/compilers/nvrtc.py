@@ -27,6 +27,7 @@ _INTEGERS = [f"{sign}int{width}_t" for sign in ("", "u") for width in (8, 16, 32
 _STDINT = "#include <cuda/std/cstdint>\n" + "".join(
     f"using ::cuda::std::{name}; namespace std {{ using ::cuda::std::{name}; }}\n" for name in _INTEGERS
 )
+_MAIN = re.compile(r"\bint\s+main\s*\(")
 _MATH = "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)\n#endif"
 _STAND_INS = {
     "stdint": _STDINT,
@@ -116,7 +117,8 @@ def _compile(
                 raise CompileError(
                     f"the source has no one kernel named {entry!r}: {log.splitlines()[0].partition(': ')[2]}"
                 )
-            raise CompileError(f"NVRTC refused the source:\n{log}")
+            hint = "\nA whole program, with a main(), runs under `lanewise exec`." * bool(_MAIN.search(text))
+            raise CompileError(f"NVRTC refused the source:\n{log}{hint}")
         lowered = call("nvrtcGetLoweredName", program, entry.encode()).decode() if entry else None
         return output("nvrtcGetPTX"), lowered
     finally:

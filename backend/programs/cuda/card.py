@@ -12,8 +12,6 @@ from lanewise.specs import architectures
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.data import read_table
 
-from .modules import DEFAULT_SHARED_BYTES
-
 _TABLE = read_table("attributes")
 ATTRIBUTE_COUNT = _TABLE["count"]
 
@@ -60,7 +58,7 @@ def attributes(arch: Architecture) -> dict[str, int]:
         "MAX_BLOCKS_PER_MULTIPROCESSOR": arch.ctas_per_multiprocessor,
         "MAX_REGISTERS_PER_BLOCK": architectures.REGISTERS_PER_MULTIPROCESSOR,
         "MAX_REGISTERS_PER_MULTIPROCESSOR": architectures.REGISTERS_PER_MULTIPROCESSOR,
-        "MAX_SHARED_MEMORY_PER_BLOCK": DEFAULT_SHARED_BYTES,
+        "MAX_SHARED_MEMORY_PER_BLOCK": architectures.DEFAULT_SHARED_BYTES,
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": arch.shared_bytes,
         "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": arch.shared_bytes + architectures.RESERVED_SHARED_BYTES,
         "RESERVED_SHARED_MEMORY_PER_BLOCK": architectures.RESERVED_SHARED_BYTES,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import gc
 import importlib
@@ -13,7 +14,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -21,6 +22,7 @@ from lanewise.backend.compilers.toolkits import STAND_INS
 from lanewise.backend.programs.hooks import inherited_installation
 from lanewise.specs.errors import LanewiseError
 
+from .handles import Handled
 from .table import SERVED, ApiError, Needs, NotServed, Served, plain_call
 
 if TYPE_CHECKING:
@@ -156,8 +158,8 @@ class Call:
 
     def _reader(self, annotation: Any, kind: Any) -> Callable[[Any], Any] | None:
         wanted, *optional = get_args(annotation) or (annotation,)
-        if hasattr(wanted, "when_unknown"):
-            return self.stream if wanted.__name__ == "CudaStream" else lambda handle: self.process.find(handle, wanted)
+        if isinstance(wanted, type) and issubclass(wanted, Handled):
+            return partial(wanted.given_to, self)
         if kind.kind in ("pointer", "function"):
             return (lambda pointer: pointer or None) if optional else _not_null
         return None
@@ -165,8 +167,6 @@ class Call:
     def _explained(self, error: BaseException) -> ApiError:
         """Nothing may be raised into C."""
         if isinstance(error, KeyboardInterrupt):
-            import _thread
-
             _thread.interrupt_main()  # again, for when the program's own Python code next runs
             return ApiError("Unknown")
         if isinstance(error, MemoryError):

@@ -62,11 +62,12 @@ class RunnableGraph(Handled):
         self.clock: Clock = {}  # of its latest launch, which the next one waits for
         # Each node goes on with the chain of one that it follows, so that clocks are as long as the graph is wide.
         self.chains: dict[GraphNode, Hashable] = {}
-        ends: set[GraphNode] = set()
+        ends: set[GraphNode | None] = set()
         for node in self.order:
             earlier = next((each for each in node.after if each in ends), None)
             self.chains[node] = self.chains[earlier] if earlier else (self.handle, len(self.chains))
-            ends = ends - {earlier} | {node}
+            ends.discard(earlier)
+            ends.add(node)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from .entry import Call
 
 _NUMBERS = itertools.count(0x1A5E_0000_0000, 16)  # where the host has no code, as a kernel's stub is a handle too
 
@@ -13,6 +16,10 @@ class Handled:
 
     def __init__(self) -> None:
         self.handle = next(_NUMBERS)
+
+    @classmethod
+    def given_to(cls, call: Call, handle: int) -> Handled:
+        return call.process.find(handle, cls)
 
 
 class CudaContext(Handled):

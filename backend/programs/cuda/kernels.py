@@ -61,6 +61,7 @@ class RunKernel(Work):
     @staticmethod
     def of(function: CudaFunction, configuration: Configuration, pointers: int, extra: int = 0) -> RunKernel:
         """`pointers` and `extra` are cuLaunchKernel's two ways of passing the parameters."""
+        configuration = replace(configuration, cluster=configuration.cluster or function.required_cluster)
         _require_launchable(function, configuration)
         kernel, as_seen = function.kernel, function.module.process.memory.as_kernels_see
         sizes = [parameter.size for parameter in kernel.parameters]
@@ -98,16 +99,16 @@ class RunKernel(Work):
     def _call(self, process: Process) -> DeviceCall:
         function = self.function
         pairs = zip(function.kernel.parameters, self.parameters, strict=True)
-        blank = _blank_launch(function, self.configuration, function.required_cluster)
+        blank = _blank_launch(function, self.configuration)
         (launch := blank.unchecked(_argument(process, *pair) for pair in pairs)).hold({}, ())
         return DeviceCall(function.module.loaded, launch)
 
 
 @lru_cache(maxsize=256)
-def _blank_launch(function: CudaFunction, given: Configuration, cluster: tuple[int, ...] | None) -> Launch:
+def _blank_launch(function: CudaFunction, given: Configuration) -> Launch:
     """Its sizes are checked once, however often the program launches it."""
     args = [bytes(parameter.size) for parameter in function.kernel.parameters]
-    sizes = given.shared_bytes, given.cluster or cluster, function.module.contracts
+    sizes = given.shared_bytes, given.cluster, function.module.contracts
     return Launch(function.kernel, given.grid, given.block, args, *sizes, cooperative=given.is_cooperative)
 
 
@@ -140,7 +141,7 @@ def _require_launchable(function: CudaFunction, given: Configuration) -> None:
     required = function.kernel.directive("reqntid")
     require(given.shared_bytes <= function.dynamic_limit and (not required or given.block == (*required, 1, 1)[:3]))
     require(threads <= _SURE_THREADS or function.occupancy(threads, 0), "LaunchOutOfResources")
-    if cluster := given.cluster or function.required_cluster:
+    if cluster := given.cluster:
         require(cluster == (function.required_cluster or cluster) and min(cluster) > 0, "InvalidClusterSize")
         require(not any(ctas % size for ctas, size in zip(given.grid, cluster, strict=True)), "InvalidClusterSize")
         require(math.prod(cluster) <= largest_cluster(function), "InvalidClusterSize")

@@ -16,7 +16,7 @@ from lanewise.ptx.link import link
 from lanewise.sim.address_map import AddressMap
 from lanewise.sim.device.module import LoadedModule
 from lanewise.sim.engine.heap import HeapBlock
-from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
+from lanewise.specs.architectures import DEFAULT_SHARED_BYTES, MAX_CTA_THREADS, WARP_SIZE
 from lanewise.specs.errors import LanewiseError
 
 from .handles import Handled
@@ -26,7 +26,6 @@ from .table import ApiError
 if TYPE_CHECKING:
     from .process import Process
 
-DEFAULT_SHARED_BYTES = 48 << 10  # that a kernel may have without asking for more
 _ASSUMED_REGISTERS = 32
 _UNKNOWN_STACK = 2**32 - 1  # as a recursive kernel has
 

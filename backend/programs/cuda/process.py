@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import sys
 import threading
@@ -45,6 +46,13 @@ class Process:
         self._has_failed = False
         self.printed: list[str] = []
         self._said: set[str] = set()
+        atexit.register(self._end)
+
+    def _end(self) -> None:
+        with self.lock:
+            self.backlog.finish(None)
+            if any(self.printed):
+                self.say("a kernel printed, but nothing waited for it, so as on a card its text is lost")
 
     def add(self, made: Kind) -> Kind:
         self.handles[made.handle] = made

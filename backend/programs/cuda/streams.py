@@ -18,6 +18,7 @@ from .work import Work
 if TYPE_CHECKING:
     from lanewise.backend.programs.session import Session
 
+    from .entry import Call
     from .process import Process
 
 _CAPTURES = itertools.count(1)
@@ -31,6 +32,10 @@ class CudaStream(Handled):
         self.capture: Capture | None = None
         self.tail: list[GraphNode] = []  # what the next captured node will follow
         self.shown: Any = None  # the same as C arrays, which the program may still be reading
+
+    @classmethod
+    def given_to(cls, call: Call, handle: int) -> Handled:
+        return call.stream(handle)
 
 
 @dataclass(eq=False)

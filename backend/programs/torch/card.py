@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from lanewise.specs.architectures import (
+    DEFAULT_SHARED_BYTES,
     MAX_CTA_THREADS,
     REGISTERS_PER_MULTIPROCESSOR,
     RESERVED_SHARED_BYTES,
@@ -31,7 +32,6 @@ from .tensors import OnCard, Propagation
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation
 
-_DEFAULT_SHARED_BYTES = 48 << 10
 _DO_NOTHING = (
     "init empty_cache ipc_collect reset_peak_memory_stats reset_accumulated_memory_stats "
     "reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction set_sync_debug_mode"
@@ -154,7 +154,7 @@ def _properties(arch: Architecture) -> SimpleNamespace:
         max_threads_per_block=MAX_CTA_THREADS,
         max_threads_per_multi_processor=arch.warps_per_multiprocessor * WARP_SIZE,
         regs_per_multiprocessor=REGISTERS_PER_MULTIPROCESSOR,
-        shared_memory_per_block=_DEFAULT_SHARED_BYTES,
+        shared_memory_per_block=DEFAULT_SHARED_BYTES,
         shared_memory_per_block_optin=arch.shared_bytes,
         shared_memory_per_multiprocessor=arch.shared_bytes + RESERVED_SHARED_BYTES,
         is_integrated=0,

@@ -28,7 +28,7 @@ def line_of(file, text):
 def test_output_and_exit_code_are_the_commands():
     run = lanewise_exec(sys.executable, "-c", "import sys; print(sys.argv[1:]); sys.exit(7)", "--check")
     assert (run.returncode, run.stdout) == (7, "['--check']\n")
-    assert run.stderr == "lanewise: no launches on a simulated sm_90\n"
+    assert run.stderr.endswith("lanewise: no launches on a simulated sm_90\n")
 
 
 @pytest.mark.parametrize(

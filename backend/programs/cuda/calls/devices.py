@@ -158,6 +158,10 @@ def reset(call: Call) -> None:
     process.settings.clear()
     for block in list(process.memory.grants):
         process.memory.release(block)
+    heap = process.device.heap
+    heap.kernel_limit = KERNEL_HEAP_BYTES
+    for block in filter(None, map(heap.at, list(heap.by_kernels))):
+        heap.remove(block)
     for module in process.handles.values():
         if isinstance(module, CudaModule):
             module.reset()

@@ -36,16 +36,9 @@ def register_module(call: Call, wrapper: int) -> int:
     return call.process.add(CudaModule(call.process, lambda: image_at(wrapper, call.process.arch))).handle
 
 
-@serves("__cudaRegisterFatBinaryEnd", Needs.NOTHING, is_code=False)
-def end_registration(call: Call) -> None:
+@serves("__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary", Needs.NOTHING, is_code=False)
+def needs_nothing_done(call: Call) -> None:
     pass
-
-
-@serves("__cudaUnregisterFatBinary", Needs.NOTHING, is_code=False)
-def unregister_module(call: Call) -> None:
-    call.process.backlog.finish(None)
-    if any(call.process.printed):
-        call.process.say("a kernel printed, but nothing waited for it, so as on a card its text is lost")
 
 
 @serves("__cudaRegisterFunction", Needs.NOTHING, is_code=False)

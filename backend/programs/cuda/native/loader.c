@@ -7,12 +7,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define PYTHON(type, name, ...) ((type(*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
 
 static void *(*find)(const char *, int);  /* which entry.py sets */
 static int (*is_running)(void);
-static int is_embedded, has_failed;
+static int has_failed;
+static pid_t starter;  /* the process in which this started Python, if it did */
+
+static void run(const char *code) {
+    int state = PYTHON(int, PyGILState_Ensure, void)();
+    PYTHON(int, PyRun_SimpleString, const char *)(code);
+    PYTHON(void, PyGILState_Release, int)(state);
+}
+
+/* Python is never finalised, since the program's destructors and other threads may still call CUDA. */
+static void end_python(void) {
+    if (getpid() == starter) run("import atexit; atexit._run_exitfuncs()");
+}
 
 static void start_python(void) {
     if (dlsym(RTLD_DEFAULT, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) return;
@@ -27,7 +40,8 @@ static void start_python(void) {
     PYTHON(void *, PyEval_SaveThread, void)();
     setlocale(LC_CTYPE, locale);
     free(locale);
-    is_embedded = 1;
+    starter = getpid();
+    atexit(end_python);
 }
 
 static void attach(void) {
@@ -36,10 +50,8 @@ static void attach(void) {
              "exec('''try: from lanewise.backend.programs.cuda.entry import attach; attach(%p, %d)\\n"
              "except Exception as error: import sys; "
              "print(f\"lanewise: {sys.executable} has no simulated card: {error}\", file=sys.stderr)''', {})",
-             (void *)&find, is_embedded);
-    int state = PYTHON(int, PyGILState_Ensure, void)();
-    PYTHON(int, PyRun_SimpleString, const char *)(code);
-    PYTHON(void, PyGILState_Release, int)(state);
+             (void *)&find, starter != 0);
+    run(code);
     is_running = PYTHON(int, Py_IsInitialized, void);
     has_failed = !find;
 }
