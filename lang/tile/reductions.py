@@ -77,7 +77,12 @@ class _Reduced(Tile):
         self.gone = sorted(bit for axis in axes for bit in axis_bits(source.shape)[axis])
         kept = [bit for bit in source.bits if bit not in self.gone]
         shape = tuple(1 if n in axes else extent for n, extent in enumerate(source.shape) if keepdims or n not in axes)
-        spread = self.home.without(self.gone).renamed(kept.index)
+        rounds = source.dtype.is_float and name in ("sum", "prod")
+        plain = (rounds and self.home.twin) or self.home
+        self.order = [bit for bit in (*plain.slots, *plain.threads) if bit is not None and bit in self.gone]
+        # If that order needs a bit before any warp can have it alone, the rest is done in the plain spread.
+        self.moves = bool(set(self.gone) & set(self.home.threads[LANE_BITS:]) - set(plain.threads[LANE_BITS:]))
+        spread = (plain if self.moves else self.home).without(self.gone).renamed(kept.index)
         super().__init__(
             shape, i32 if "arg" in name else source.dtype, [source], spread, max(source.affinity, Affinity.FIRM)
         )
@@ -92,12 +97,13 @@ class _Reduced(Tile):
                 values = [arithmetic.where(value == value, value, worst) for value in values]
             mine = spread.coordinate(self.gone)
             items = [(value, mine + gathered(i, self.gone)) for value, i in zip(values, spread.indices, strict=True)]
-        plain = spread.twin or spread
-        for bit in (*plain.slots, *plain.threads):
-            if bit is not None and bit in self.gone:
-                if bit in spread.threads[LANE_BITS:]:
-                    items, spread = _into_slots(items, spread, self.gone)
-                items, spread = [combine(*pair) for pair in _pairs(items, spread, bit)], spread.without([bit])
+        for bit in self.order:
+            if bit in spread.threads[LANE_BITS:] and self.moves and spread.twin:
+                items = [(value,) for value in exchanged([item[0] for item in items], spread, spread.twin)]
+                spread = spread.twin
+            if bit in spread.threads[LANE_BITS:]:
+                items, spread = _into_slots(items, spread, self.gone)
+            items, spread = [combine(*pair) for pair in _pairs(items, spread, bit)], spread.without([bit])
         return [cast(item[-1], self.dtype) for item in items]
 
 
