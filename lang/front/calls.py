@@ -78,7 +78,7 @@ class Calls:
                 item.value if isinstance(item, Scalar) else item for item in (key if isinstance(key, tuple) else [key])
             ]
             key = tuple(keys) if isinstance(key, tuple) else keys[0]
-        if type(container) in (list, tuple, dict, np.ndarray) and not isinstance(key, slice):
+        if type(container) in (list, tuple, dict, np.ndarray):
             self.watch.require_usable(container)
             return container[known_text(key)]
         if can_change(container) or isinstance(container, str):
@@ -215,7 +215,7 @@ class Calls:
     def _is_shallow(self, callee: Any, args: tuple[Any, ...]) -> bool:
         """A search through a long list at each of these calls would be slow."""
         if callee is len:
-            return len(args) == 1 and type(args[0]) in (list, tuple, dict)
+            return len(args) == 1 and type(args[0]) in (list, tuple, dict, np.ndarray)
         if not isinstance(callee, BuiltinMethodType) or id(callee.__self__) in self.paths.aliases.others:
             return False
         kind = type(callee.__self__), callee.__name__

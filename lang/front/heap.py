@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, EnumType
 from functools import lru_cache
+from io import IOBase
 from numbers import Number
 from types import (
     BuiltinFunctionType,
@@ -32,6 +33,7 @@ from lanewise.specs.errors import InputTypeError
 _MAX_COPIED = 1 << 16  # elements of an array
 _NATIVE_PACKAGES = frozenset((*sys.stdlib_module_names, "lanewise", "numpy", "ml_dtypes")) - {"__main__", "test"}
 _CONSTANTS = Number, str, bytes, range, type(None), type(...), Enum, EnumType, np.generic, np.dtype, np.ufunc, CodeType
+_STATELESS = "lanewise", "_thread", "_abc", "_struct"  # as far as a kernel's values go
 _RECORDS = "SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap"  # the library's, but plain attributes
 _ABSTRACT = "abc", "typing", "collections.abc", "contextlib", "types"  # their classes add no state to a subclass
 _CONTAINERS = "list", "dict", "set", "deque", "OrderedDict"
@@ -155,9 +157,16 @@ def _container(value: Any, found: Snapshot) -> Iterable[Any]:
     return value
 
 
+def root_of(value: Any) -> Any:
+    """A change to an array is a change to all its views."""
+    return root_of(value.base) if isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray) else value
+
+
 def _array(value: np.ndarray, found: Snapshot) -> Iterable[Any]:
     if value.flags.writeable:
-        found[id(value)] = Entry(value, value.copy()) if value.size <= _MAX_COPIED else Entry(value, None, True)
+        found[id(value)] = (
+            Entry(value, value.copy()) if root_of(value).size <= _MAX_COPIED else Entry(value, None, True)
+        )
     shared = value.base if isinstance(value.base, np.ndarray) and not value.flags.writeable else None
     return [shared, *(value.flat if value.dtype == object else ())]
 
@@ -219,7 +228,7 @@ def _looks(kind: Any) -> tuple[Look, ...]:
     package = str(kind.__module__).partition(".")[0]
     if issubclass(kind, Interpreted):
         return (lambda value, found: value.reaches(),)
-    if issubclass(kind, _CONSTANTS) or (package in ("lanewise", "_thread", "_abc") and not issubclass(kind, tuple)):
+    if issubclass(kind, _CONSTANTS) or (package in _STATELESS and not issubclass(kind, tuple)):
         return ()
     for base, look in ((FunctionType, _function), (type, _class), (ModuleType, _module), (CellType, _attributes)):
         if issubclass(kind, base):
@@ -236,6 +245,8 @@ def _looks(kind: Any) -> tuple[Look, ...]:
     if native is object or native.__name__ in _RECORDS:
         is_hidden = any(_is_compiled(base) for base in kind.__mro__[: kind.__mro__.index(native)])
         return (*(own or [_attributes]), *[_opaque] * is_hidden)
+    if issubclass(kind, IOBase):
+        return (*own, _opaque)
     if hasattr(native, "__next__"):
         return (*own, _opaque, _generator if kind is GeneratorType else _wrapped)
     is_wrapper = native.__module__ in _WRAPPERS and not issubclass(kind, bytearray)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import operator
 import pickle
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
@@ -21,11 +22,11 @@ from lanewise.lang.values.scalar import LAST_REFUSAL, RUN_TIME_TEXT
 from lanewise.specs.errors import InputTypeError
 
 from .aliases import is_lost
-from .heap import Interpreted, Snapshot, Unbound, can_change, differing, is_library, is_same, snapshot
+from .heap import Interpreted, Snapshot, Unbound, can_change, differing, is_library, is_same, root_of, snapshot
 from .paths import Paths
 
 _END = "the end of an iterator"
-_PASSING_TEXT = "str", "repr", "format", "join", "append", "add", "iadd", "mod", "setitem", "setattr"
+_PASSING_TEXT = "str", "repr", "format", "join", "append", "add", "iadd", "mod", "setitem", "setattr", "write", "printf"
 
 
 def known_text(value: Any) -> Any:
@@ -38,13 +39,20 @@ def known_text(value: Any) -> Any:
     return value
 
 
+def _passes_text_on(function: Any) -> bool:
+    if isinstance(function, type) and issubclass(function, Exception):
+        return True
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package in ("logging", "_warnings") or getattr(function, "__name__", "") in _PASSING_TEXT
+
+
 def _fingerprint(value: Any) -> Any:
     """Equal at two times only if the object has not changed in between. What it refers to has its own."""
     if isinstance(value, GeneratorType):
         return (frame := value.gi_frame) and frame.f_lasti, [(id(item), [item]) for item in gc.get_referents(value)]
     if hasattr(value, "__length_hint__"):
         return operator.length_hint(value)
-    if isinstance(value, zip | map | filter | enumerate):
+    if isinstance(value, zip | map | filter | enumerate) or any(value is each for each in (sys.stdout, sys.stderr)):
         return None
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
@@ -65,11 +73,6 @@ def _is_users(function: Any) -> bool:
     return not is_library((function if isinstance(function, type) else type(function)).__module__)
 
 
-def _root(value: Any) -> Any:
-    """A change to an array is a change to all its views."""
-    return _root(value.base) if isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray) else value
-
-
 class Watch:
     def __init__(self, paths: Paths) -> None:
         self.paths, self.aliases = paths, paths.aliases
@@ -79,8 +82,7 @@ class Watch:
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         """Let Python do something, and follow or refuse whatever comes of it."""
         operands = [function, *args, *keywords.values()]
-        is_error = isinstance(function, type) and issubclass(function, Exception)
-        if not (is_error or getattr(function, "__name__", "") in _PASSING_TEXT):
+        if not _passes_text_on(function):
             known_text((*operands, function.__self__ if isinstance(function, BuiltinMethodType) else None))
         before = snapshot(operands, interpreted=False)
         opaque = [entry.box for entry in before.values() if entry.is_opaque]
@@ -135,24 +137,25 @@ class Watch:
                 raise InputTypeError(f"the size of this {type(value).__name__} {item.reason}")  # type: ignore[union-attr]
         if self.latest and not self._is_current(value):
             raise InputTypeError(
-                f"this {_kind(value)} was changed at {self.latest[id(_root(value))][2]} under a run-time condition, "
+                f"this {_kind(value)} was changed at {self.latest[id(root_of(value))][2]} under a run-time condition, "
                 "and Python can do that only once for all threads; keep such state in numbers and lists"
             )
 
     def _is_current(self, value: Any) -> bool:
-        if id(_root(value)) not in self.latest:
+        if id(root_of(value)) not in self.latest:
             return True
-        block = self.latest[id(_root(value))][1]
+        block = self.latest[id(root_of(value))][1]
         return block is not None and block.placed and block.dominates(self.paths.builder.block)
 
     def changed(self, value: Any) -> None:
-        if self.paths.loops and self.paths.is_older(value, self.paths.entries[self.paths.loops[-1]]):
+        loops = self.paths.loops
+        if loops and (root_of(value) is not value or self.paths.is_older(value, self.paths.entries[loops[-1]])):
             raise InputTypeError(
                 f"this {_kind(value)} changes once, at compile time, so it cannot change in a run-time loop"
             )
-        self.log.append(value)
+        self.log.append(root_of(value))
         if self._is_current(value):
-            self.latest[id(_root(value))] = _root(value), self.paths.builder.block, self.paths.line
+            self.latest[id(root_of(value))] = root_of(value), self.paths.builder.block, self.paths.line
 
     def has_changed_since(self, value: Any, checkpoint: Checkpoint) -> bool:
         block = self.latest.get(id(value), (None, None))[1]
@@ -160,7 +163,7 @@ class Watch:
 
     def doubt(self, since: int) -> None:
         """Python would have made the latest changes in only some threads."""
-        for value in map(_root, self.log[since:]):
+        for value in self.log[since:]:
             self.latest[id(value)] = value, None, self.paths.line
 
     def iterate(self, items: Iterable[Any]) -> Iterator[Any]:

@@ -295,8 +295,8 @@ def a_buffer_of_the_library(t):
 def a_large_array(t):
     numbers = np.zeros(100_000, int)
     if t > 3:
-        numbers[5] = 1
-    return int(numbers[:9][5])  # here
+        numbers[:9][5] = 1
+    return int(numbers[5])  # here
 
 
 @refused("a key of a dict or a set needs a compile-time value")
