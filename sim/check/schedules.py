@@ -75,7 +75,7 @@ def _sample(plan: Plan) -> Plan:
 
 def _bounded(plan: Plan, usual: RunEnd) -> Plan:
     """So that a loop which never ends under some schedule is soon given up."""
-    return replace(plan, max_instructions=min(plan.max_instructions, 10 * usual.machine.steps + 10_000))
+    return replace(plan, max_instructions=min(plan.max_instructions, 20 * usual.machine.steps + 10_000))
 
 
 def _affords_another(plan: Plan, usual: RunEnd, spent: int) -> bool:

@@ -122,8 +122,11 @@ class Scheduler:
 
     def _stop(self, group: Group) -> int:
         """The step at which a group catches up with another."""
-        ahead = (g.pc for g in self.groups if g.is_mate_of(group) and g.frame.path == group.frame.path)
-        return min((pc for pc in ahead if pc > group.pc), default=NO_STOP)
+        stop = NO_STOP
+        for other in self.groups:
+            if group.pc < other.pc < stop and other.is_mate_of(group) and other.frame.path == group.frame.path:
+                stop = other.pc
+        return stop
 
     def _advance(self, group: Group) -> None:
         """Runs a group until it splits, blocks, leaves its function or catches up with another."""

@@ -74,7 +74,9 @@ class SeededScheduler(Scheduler):
         self.ranks: dict[tuple[int, int], float] = {}  # by batch and team; the lowest runs first
         self.started_ctas: dict[Batch, set[int]] = {}
         self.accesses = [step.pc for step in self.steps if _is_shared_access(step)]
-        ends = [step.pc for step in self.steps if _signals(step)] + self.accesses * schedule.pauses_at_memory
+        self.signals = {step.pc for step in self.steps if _signals(step)}
+        self.signalled = 0  # the machine's count of events at the latest signal
+        ends = [*self.signals, *self.accesses * schedule.pauses_at_memory]
         if schedule.parts_lanes:
             ends += [step.pc for step in self.steps if step.form.sync or step.effects.barrier]
         self.pauses = sorted({pc + 1 for pc in ends} | self.holders.escapes)
@@ -107,7 +109,12 @@ class SeededScheduler(Scheduler):
     def _pick(self, ready: Iterator[Group]) -> Group | None:
         if self.schedule.is_restless:
             self.ranks = dict(zip(self.ranks, self.draw.random(len(self.ranks)).tolist(), strict=True))
-        return min(ready, key=lambda g: (self.ranks[g.batch.number, g.team], g.team, not g.leads), default=None)
+        return min(ready, key=self._rank, default=None)
+
+    def _rank(self, group: Group) -> tuple[bool, float, int, bool]:
+        """Lanes that spin come last until the next signal, or they would look again after every store."""
+        dozes = group.spins is not None and group.blocked_at is not None and group.blocked_at >= self.signalled
+        return dozes, self.ranks[group.batch.number, group.team], group.team, not group.leads
 
     def _advance(self, group: Group) -> None:
         backlog = group.batch.backlog
@@ -120,7 +127,10 @@ class SeededScheduler(Scheduler):
             self._part_lanes(group)
         if self.draw.random() < self.schedule.stalls:
             self.ranks[group.batch.number, group.team] = max(self.ranks.values()) + 1
+        writes = self.machine.writes
         super()._advance(group)
+        if self.machine.writes > writes and group.pc - 1 in self.signals:
+            self.signalled = self.machine.events
 
     def _start(self, group: Group) -> None:
         """Shared memory begins with its CTA, whatever another has written there before."""
@@ -151,7 +161,7 @@ class SeededScheduler(Scheduler):
         for batch in self.resident:
             if batch.backlog and batch.backlog.land_one(self._which):
                 self._hear_again()
-                self.machine.events += 1
+                self.signalled = self.machine.events = self.machine.events + 1
                 return True
         return super()._make_way()
 

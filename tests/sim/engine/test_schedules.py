@@ -168,6 +168,17 @@ def test_a_warp_whose_loop_changes_nothing_still_comes_to_the_barrier(seed):
     assert set(out) == {9}
 
 
+def test_warps_that_spin_do_not_look_again_after_every_store():
+    delay = "ld.shared.u32 %r3, [s+512];" * 60
+    text = f"""{INIT.format(count=1)} setp.lt.u32 %p0, %t, 96; @%p0 bra WAIT; setp.ne.u32 %p0, %t, 96; @%p0 ret;
+    mov.u32 %r0, 0; L: add.u32 %r0, %r0, 1; st.global.u32 [%a1], %r0; setp.lt.u32 %p0, %r0, 300; @%p0 bra L;
+    mbarrier.arrive.shared.b64 _, [m]; ret;
+    WAIT: {delay} mbarrier.try_wait.parity.shared.b64 %p0, [m], 0; @!%p0 bra WAIT;"""
+    launch, _ = twins(text, block=128)
+    lw.simulate(launch, schedule=2, max_instructions=1000)
+    assert launch.args[1][0] == 300
+
+
 @pytest.mark.parametrize("seed", [1, 4])
 def test_ctas_may_wait_for_earlier_ones_in_a_grid_that_is_not_all_resident(seed):
     body = """setp.ne.u32 %p0, %t, 0; @%p0 ret; mad.wide.u32 %d0, %s0, 4, %a0;
