@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, getattr_static
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -64,6 +65,19 @@ class Calls:
     @property
     def frame(self) -> PythonFrame:
         return self.frames[-1]
+
+    @contextmanager
+    def entered(self, frame: PythonFrame) -> Iterator[None]:
+        forks = self.paths.forks
+        self.frames.append(frame)
+        try:
+            yield
+        except Exception as error:
+            if self.paths.forks != forks:
+                self.paths.escaped = error
+            raise
+        finally:
+            self.frames.pop()
 
     def operate(self, function: Callable[..., Any], *operands: Any) -> Any:
         result = function(*operands) if _is_plain(*operands) else self.watch.call(function, *operands)

@@ -46,6 +46,8 @@ class Expressions(Calls):
             return node.run(self)
         mark = len(self.held)
         value = getattr(self, f"_{type(node).__name__}", self.refuse)(node)
+        if self.paths.escaped:
+            raise self.paths.escaped
         del self.held[mark:]
         if isinstance(value, Unbound):
             raise InputTypeError(f"{self.text_of(node)} {value.reason}")

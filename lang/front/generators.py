@@ -33,11 +33,8 @@ class Generator(Interpreted):
         interpreter.watch.require_usable(self)
         interpreter.watch.changed(self)
         mark, waiting, location = len(interpreter.held), len(interpreter.paths.pending), interpreter.builder.location
-        interpreter.frames.append(self.frame)
-        try:
+        with interpreter.entered(self.frame):
             item = next(self.steps, self)
-        finally:
-            interpreter.frames.pop()
         if len(interpreter.paths.pending) > waiting:
             raise InputTypeError("a run-time condition decides what this generator yields; use a loop with an `if`")
         interpreter.builder.location = location

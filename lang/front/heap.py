@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import gc
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ _CONSTANTS = Number, str, bytes, range, type(None), type(...), Enum, EnumType, n
 _STATELESS = "lanewise", "_thread", "_abc", "_struct"  # as far as a kernel's values go
 _RECORDS = "SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap"  # the library's, but plain attributes
 _ABSTRACT = "abc", "typing", "collections.abc", "contextlib", "types"  # their classes add no state to a subclass
-_CONTAINERS = "list", "dict", "set", "deque", "OrderedDict"
+_CONTAINERS = list, dict, set, deque, OrderedDict
 _WRAPPERS = "builtins", "functools", "operator", "collections"  # their other objects only refer to others
 
 
@@ -149,12 +149,18 @@ def _attributes(value: Any, found: Snapshot) -> Iterable[Any]:
     return entry.contents.values()
 
 
+def _contents(container: Any) -> Any:
+    kind: Any = _builtin(container)
+    if isinstance(container, dict):
+        return dict(kind.items(container))
+    return (set if kind is set else list)(kind.__iter__(container))
+
+
 def _container(value: Any, found: Snapshot) -> Iterable[Any]:
+    found[id(value)] = Entry(value, contents := _contents(value))
     if isinstance(value, dict):
-        found[id(value)] = Entry(value, dict(value.items()))
-        return [*value, *value.values(), getattr(value, "default_factory", None)]
-    found[id(value)] = Entry(value, set(value) if isinstance(value, set) else list(value))
-    return value
+        return [*contents, *contents.values(), getattr(value, "default_factory", None)]
+    return contents
 
 
 def root_of(value: Any) -> Any:
@@ -326,6 +332,11 @@ def restore(state: Snapshot) -> None:
                     box[name] = value
         elif isinstance(box, np.ndarray):
             box[...] = contents
+        elif isinstance(box, set) and box == contents:
+            continue
+        elif not isinstance(box, set) and list(keys_of(now := _contents(box))) == list(keys_of(contents)):
+            for key in differing(now, contents) or ():  # in place, so that an iterator over it keeps its position
+                put(box, key, contents[key])
         else:
             kind: Any = _builtin(box)
             kind.clear(box)
@@ -338,7 +349,7 @@ def restore(state: Snapshot) -> None:
 
 def _builtin(container: Any) -> type:
     """Its type, without the methods that a user's subclass or a Counter overrides."""
-    return next(kind for kind in type(container).__mro__ if kind.__name__ in _CONTAINERS)
+    return next(kind for kind in type(container).__mro__ if kind in _CONTAINERS)
 
 
 def put(box: Any, key: Any, value: Any) -> None:

@@ -104,13 +104,10 @@ class Interpreter(Expressions):
         frame = PythonFrame(scope.source, scope.globals, scope.cells, scope, caller, variables)
         if has_yield(body[-1]):
             return Generator(self, frame, self._generate(frame, body[-1]))
-        self.frames.append(frame)
-        try:
+        with self.entered(frame):
             self.locate(tree)
             self.execute(body)
             self.paths.land(frame)
-        finally:
-            self.frames.pop()
         return variables[RESULT]
 
     def _generate(self, frame: PythonFrame, body: ast.stmt) -> Iterator[Any]:

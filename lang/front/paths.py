@@ -76,6 +76,8 @@ class Paths:
         self.outside: Snapshot = {}  # what is older than the kernel, as it was first seen
         self.named: list[Any] = []  # the roots of that
         self.aliases = Aliases()
+        self.forks = 0
+        self.escaped: Exception | None = None  # an error that left paths unjoined; no `except` can make up for that
         self.disordered: dict[Hashable, tuple[Any, str]] = {}  # dicts whose order differed between paths, and where
         self.entries: dict[RunTimeLoop, Snapshot] = {}  # the state before each loop
 
@@ -150,6 +152,7 @@ class Paths:
         true, false = (self._where(condition, outcome) for outcome in (True, False))
         if not (true.active.any() and false.active.any()):
             return ([here], []) if true.active.any() else ([], [here])
+        self.forks += 1
         if not condition.is_python:
             self.dynamic |= 1 << true.number | 1 << false.number
         builder.leave("bra", false.label, guard=ir.Not(condition.register))
@@ -258,7 +261,7 @@ class Paths:
         self.builder.advance()
         restore(self._completed(saved.state))
         del self.pending[saved.pending :]
-        self.alive, self.loops = True, saved.checkpoint.block.loops
+        self.alive, self.loops, self.escaped = True, saved.checkpoint.block.loops, None
 
     def loop(self, body: Callable[[RunTimeLoop], list[Edge]], over: Range | range | None, constant: bool) -> list[Edge]:
         """Write a run-time loop, and return the paths that leave it at its top.
@@ -266,6 +269,7 @@ class Paths:
         `body` runs one iteration, and returns those paths for a `while`. It is run again until it is known which
         variables the loop changes, and their types and ranges. A `constant` loop could have been unrolled.
         """
+        self.forks += 1
         trips = len(over) if isinstance(over, range) else 0
         saved = self.save()
         carriers: dict[Place, Carrier] = {}

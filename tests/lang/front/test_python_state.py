@@ -215,6 +215,16 @@ def keys_that_each_branch_adds_in_its_own_order(t):
     return table["a"] + 10 * table.get("b")
 
 
+@followed
+def branches_within_a_loop_over_a_container(t):
+    table, total = {"a": 1, "b": 2, "c": 4, "d": 8}, 0
+    table.pop("a")
+    for value in itertools.chain(table.values(), collections.deque([16, 32])):
+        if t > 3:
+            total += value
+    return total
+
+
 @pytest.mark.parametrize("form", ["source", "bytecode"])
 @pytest.mark.parametrize("function", FOLLOWED)
 def test_state_is_followed_as_python_would(function, form):
@@ -364,6 +374,18 @@ def _with_default(table, index):
 @refused("needs a compile-time value")
 def an_error_that_a_helper_catches(t):
     return _with_default([4, 5], t)  # here
+
+
+def _or_zero(function):
+    try:
+        return function()
+    except KeyError:
+        return 0
+
+
+@refused("KeyError")
+def an_error_of_one_branch_that_a_helper_catches(t):
+    return _or_zero(lambda: {}["missing"] if t > 3 else 1)  # here
 
 
 @refused("cannot compare a run-time value")
