@@ -9,10 +9,11 @@ import lanewise as lw
 from support.kernels import keep
 
 
-def run(kernel, grid, *args, conflicts=False, **keywords):
+def run(kernel, grid, *args, conflicts=False, schedules=0, **keywords):
+    """Other schedules are slow, so they are for the kernels whose threads hand data over more than once."""
     launch = kernel.launch(grid, *args, **keywords)
     keep(launch)
-    report = lw.check(launch)
+    report = lw.check(launch, schedules=schedules)
     assert report.complete and not report.findings, report
     assert conflicts or not [note.message for note in report.notes if note.kind == "bank-conflict"]
     lw.simulate(launch)
@@ -144,7 +145,7 @@ def test_a_ring_of_mbarriers_hands_every_buffer_over_and_back():
         out[lw.lane_id()] = total
 
     x, out = noise((11, 32), lw.i32), np.zeros(32, np.int32)
-    run(ring, 1, x, out, 11)
+    run(ring, 1, x, out, 11, schedules=None)
     assert (out == (x.T * 3 ** np.arange(10, -1, -1, dtype=np.int32)).sum(axis=1, dtype=np.int32)).all()
 
 
@@ -250,7 +251,7 @@ def test_the_ctas_of_a_cluster_share_a_multicast_and_each_others_memory():
         lw.barrier("cluster")
 
     x, out, counts = noise((2, 16, 32), lw.f32), np.zeros((4, 3, 16, 32), np.float32), np.zeros(4, np.int32)
-    assert run(pairs, 4, x, out, counts, conflicts=True).cluster == (2, 1, 1)
+    assert run(pairs, 4, x, out, counts, conflicts=True, schedules=None).cluster == (2, 1, 1)
     for cta in range(4):
         marked = x[cta // 2].copy()
         marked[np.arange(32) % 16, np.arange(32)] = cta ^ 1
