@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
 import textwrap
@@ -16,4 +17,4 @@ def demangled(kernel: str) -> str:
     if not (kernel.startswith("_Z") and shutil.which("c++filt")):
         return kernel
     name = subprocess.run(["c++filt", "-p", kernel], capture_output=True, text=True).stdout.strip() or kernel
-    return textwrap.shorten(name, _LONGEST_NAME, placeholder="...")
+    return textwrap.shorten(re.sub(r"\[abi:\w+\]", "", name), _LONGEST_NAME, placeholder="...")

@@ -15,7 +15,7 @@ from lanewise.ptx.names import demangled
 
 What = Literal["launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete"]
 
-_LIBRARIES = ("lanewise", "triton", "torch")
+_LIBRARIES = ("lanewise", "triton", "torch", "numba", "numba_cuda", "cuda", "tvm", "tvm_ffi")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def current_test() -> str | None:
 
 
 def host_line() -> tuple[str, int] | None:
-    """The innermost call that is not in torch, Triton, code that they generate, or the standard library."""
+    """The innermost call that is not in one of those libraries, code that they generate, or the standard library."""
     frame: FrameType | None = sys._getframe()
     while frame:
         module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename

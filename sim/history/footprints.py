@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from numpy import ndarray as Array
 from lanewise.ptx.ir import Instruction
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.addresses import window_of
+from lanewise.sim.address_map import WINDOWS
 from lanewise.sim.check.report import Log, Place
 from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.faults import Thread
@@ -28,7 +29,7 @@ from lanewise.sim.program.steps import Step
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import RunError
 
-from .runs import merged, runs_at
+from .runs import common, merged, runs_at
 
 _MOST_PIECES = 256  # that wait to be merged
 
@@ -85,9 +86,10 @@ class Footprints(Observer):
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans:
-            if span.region.space == "global":
+            if (space := span.region.space) in ("global", "const"):
+                window = WINDOWS.get(space) or window_of(span.region.start)
                 phase = not self._have(lanes, "wait").any(), bool(self._have(lanes, "launch_dependents").all())
-                pieces = self._pieces[_Key(window_of(span.region.start), lanes.step, access.mode, *phase)]
+                pieces = self._pieces[_Key(window, lanes.step, access.mode, *phase)]
                 pieces.append(runs_at(np.ascontiguousarray(span.offsets).reshape(-1), size))
                 if len(pieces) > _MOST_PIECES and sum(map(len, pieces[1:])) > len(pieces[0]):
                     pieces[:] = [merged(pieces)]
@@ -95,24 +97,44 @@ class Footprints(Observer):
     def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
         self._element_bytes[lanes.step] = words.itemsize
 
-    def touches(self, kernel: Kernel, heap: Heap) -> list[Touch]:
+    def touches(self, machine: Machine, heap: Heap) -> list[Touch]:
+        has_fences = any(step.effects.fence == "generic" for step in machine.program.steps)
         return [
             Touch(
                 window,
                 runs,
-                mode != "write",
-                mode != "read",
-                kernel,
-                step.instruction,
-                step.effects.is_strong or mode == "update",
-                step.effects.is_strong and bool(step.writes) and (step.effects.update is not None or mode == "read"),
-                is_early,
-                is_late,
-                self._element_bytes.get(step, 1),
+                key.mode != "write",
+                key.mode != "read",
+                machine.kernel,
+                key.step.instruction,
+                key.step.effects.is_strong or key.mode == "update",
+                _polls(key.step, has_fences),
+                key.is_early,
+                key.is_late,
+                self._element_bytes.get(key.step, 1),
             )
-            for (window, step, mode, is_early, is_late), pieces in self._pieces.items()
-            if heap.at(window) and len(runs := merged(pieces))
+            for key, pieces in self._pieces.items()
+            for window, runs in _in_allocations(machine, key.window, merged(pieces))
+            if heap.at(window) and len(runs)
         ]
+
+
+def _polls(step: Step, has_fences: bool) -> bool:
+    """A counter only hands out numbers, unless the kernel acquires through it."""
+    effects = step.effects
+    is_flag = "read" in effects.modes or effects.update in ("exchange", "compare")
+    return effects.is_strong and step.result_is_used and (is_flag or effects.acquires or has_fences)
+
+
+def _in_allocations(machine: Machine, window: int, runs: Array) -> Iterator[tuple[int, Array]]:
+    """On the device each constant is an allocation, and a run reads a copy of them all."""
+    if window != WINDOWS["const"]:
+        yield window, runs
+        return
+    launch = machine.launch
+    for name, start in machine.program.addresses.bank.items():
+        whole = np.array([[start, start + launch.buffers[name].nbytes]])
+        yield window_of(launch.addresses[name]), common(runs, whole) - start
 
 
 def run_with_footprints(plan: Plan) -> tuple[Machine, RunError | None, list[Touch], int]:
@@ -125,7 +147,7 @@ def run_with_footprints(plan: Plan) -> tuple[Machine, RunError | None, list[Touc
             plan.run(machine, progress)
     except RunError as stopped:
         error = stopped
-    return machine, error, footprints.touches(machine.kernel, plan.heap), footprints.steps
+    return machine, error, footprints.touches(machine, plan.heap), footprints.steps
 
 
 class _Found(Exception):

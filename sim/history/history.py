@@ -19,7 +19,7 @@ from lanewise.specs.errors import RunError
 
 from .footprints import Touch, thread_that
 from .races import Operation, StreamRaces
-from .runs import merged, runs_of_view, spread
+from .runs import common, merged, runs_of_view, spread
 from .shadows import Cause, Shadows
 from .trials import Destination, Ending, Holes, dependence
 
@@ -116,6 +116,11 @@ class History:
             return bool((target.view().view(values.dtype) != values).any())
 
         findings, holes = self.races.add(Operation(name, moment, touches, changes)), self.holes(touches)
+        if len(touches) == 2 and touches[0].window == touches[1].window and target.block:
+            both = common(touches[0].runs, touches[1].runs)
+            if len(both) and changes(0, both):
+                message = f"the source and the target of {name} overlap at {target.block.place(int(both[0, 0]))}"
+                findings.append(Finding(Kind.RACE, f"{message}\n  fix: copy through another allocation", ()))
         moved = None
         for block, (offsets, bits) in holes.items():
             assert isinstance(source, Box)

@@ -23,11 +23,12 @@ from lanewise.specs.errors import RunError, UnsupportedError
 
 Holes = dict[HeapBlock, tuple[Array, Array]]  # the offsets of undefined bytes, and which bits of each are undefined
 
-PATTERNS = (0xFF, 0x7B, 0x00, None)  # as floats, NaN, huge and zero; None is random
+PATTERNS = (0xFF, 0x7B, 0x00, None)  # as floats, NaN, huge and zero; None is random, and differs between allocations
 
 
-def garbage(values: Array, bits: Array, pattern: int | None) -> Array:
-    noise = np.random.default_rng(0).integers(0, 256, values.size, np.uint8) if pattern is None else np.uint8(pattern)
+def _garbage(values: Array, bits: Array, pattern: int | None, seed: int) -> Array:
+    random = np.random.default_rng(seed)
+    noise = random.integers(0, 256, values.size, np.uint8) if pattern is None else np.uint8(pattern)
     return values & ~bits | noise & bits
 
 
@@ -36,7 +37,7 @@ def planted(holes: Holes, pattern: int | None) -> Iterator[bool]:
     """Says whether that changed anything."""
     kept = {block: block.bytes()[offsets] for block, (offsets, _) in holes.items()}
     try:
-        others = {block: garbage(kept[block], bits, pattern) for block, (_, bits) in holes.items()}
+        others = {block: _garbage(kept[block], bits, pattern, block.window) for block, (_, bits) in holes.items()}
         for block, values in others.items():
             block.bytes()[holes[block][0]] = values
         yield any(not np.array_equal(values, kept[block]) for block, values in others.items())

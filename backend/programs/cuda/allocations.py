@@ -14,7 +14,7 @@ from lanewise.sim.device.host_memory import allocate_on_host
 from lanewise.sim.engine.heap import HeapBlock
 from lanewise.specs.architectures import architecture
 
-from .table import ApiError, require
+from .table import ApiError, Misuse, require
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.session import Session
@@ -82,6 +82,8 @@ class Allocations:
 
     def owned(self, pointer: int, *kinds: MemoryKind) -> HeapBlock:
         """The allocation that starts there, which the program may free."""
+        if not self.find(pointer):
+            self.refuse_stray(pointer)
         block, offset = self.require(pointer)
         require(not offset and block in self.grants and self.grants[block].kind in kinds)
         return block
@@ -101,11 +103,16 @@ class Allocations:
             raise ApiError("InvalidValue")
         return found
 
+    def refuse_stray(self, pointer: int) -> None:
+        """For one that is in no allocation."""
+        if self.heap.was_freed(window_of(pointer)):
+            raise Misuse(f"is given {pointer:#x}, which has been freed")
+        if block := self.heap.at(window_of(pointer)):
+            raise Misuse(f"is given {block.place(pointer - block.address)}, outside its {block.array().nbytes} bytes")
+
     def is_pageable(self, pointer: int) -> bool:
         """Whether a pointer that is in no allocation can be the host's."""
-        window = window_of(pointer)
-        is_ours = FIRST_WINDOW <= window < END_WINDOW or self.heap.was_freed(window) or self.heap.at(window)
-        return 0 < pointer < 1 << 57 and not is_ours
+        return 0 < pointer < 1 << 57 and not FIRST_WINDOW <= window_of(pointer) < END_WINDOW
 
     def kind_of(self, block: HeapBlock) -> MemoryKind:
         """Variables, tensors and what kernels allocate have no grant."""

@@ -20,10 +20,11 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from lanewise.backend.compilers.toolkits import STAND_INS
 from lanewise.backend.programs.hooks import inherited_installation
+from lanewise.sim.engine.faults import Kind
 from lanewise.specs.errors import LanewiseError
 
 from .handles import Handled
-from .table import SERVED, ApiError, Needs, NotServed, Served, plain_call
+from .table import SERVED, ApiError, Misuse, Needs, NotServed, Served, plain_call
 
 if TYPE_CHECKING:
     from .process import Process
@@ -149,6 +150,8 @@ class Call:
                     result = body(self, *arguments)
                     return 0 if served.is_code else result
                 except ApiError as error:
+                    if isinstance(error, Misuse):
+                        process.find_fault(Kind.OUT_OF_BOUNDS, f"{self.name} {error.what}")
                     code = self.code(error)
                 except BaseException as error:
                     code = self.code(self._explained(error))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lanewise.ptx.flow import reachable
 from lanewise.sim.device.order import Clock, Moment, joined
@@ -25,6 +25,7 @@ class GraphNode(Handled):
         super().__init__()
         self.graph, self.work, self.after = graph, work, list(after)
         self.is_enabled = True
+        self.shown: Any = None  # its parameters as C arrays, which the program may still be reading
 
 
 class CudaGraph(Handled):

@@ -25,7 +25,7 @@ from lanewise.specs.architectures import MAX_CTA_THREADS
 from lanewise.specs.errors import LanewiseError, RunError
 
 from .modules import CudaFunction
-from .table import require
+from .table import ApiError, require
 from .work import Work
 
 if TYPE_CHECKING:
@@ -61,9 +61,15 @@ class RunKernel(Work):
     @staticmethod
     def of(function: CudaFunction, configuration: Configuration, pointers: int, extra: int = 0) -> RunKernel:
         """`pointers` and `extra` are cuLaunchKernel's two ways of passing the parameters."""
+        kernel, process = function.kernel, function.module.process
         configuration = replace(configuration, cluster=configuration.cluster or function.required_cluster)
-        _require_launchable(function, configuration)
-        kernel, as_seen = function.kernel, function.module.process.memory.as_kernels_see
+        try:
+            _require_launchable(function, configuration)
+        except ApiError as error:
+            given = f"grid {configuration.grid}, block {configuration.block} and {configuration.shared_bytes} bytes"
+            process.say(f"as on a card, a launch of {demangled(function.name)} with {given} fails: {error.code}")
+            raise
+        as_seen = process.memory.as_kernels_see
         sizes = [parameter.size for parameter in kernel.parameters]
         require(not (pointers and extra) and (pointers or extra or not sizes))
         if extra:

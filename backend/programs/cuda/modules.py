@@ -112,6 +112,7 @@ class CudaFunction(Handled):
     def __init__(self, module: CudaModule, name: str) -> None:
         super().__init__()
         self.module, self.name = module, name
+        self.stub = 0  # the host's function that stands for it
         self.attributes: dict[str, int] = {}  # that the program has set, by the end of a CUfunction_attribute's name
 
     @cached_property

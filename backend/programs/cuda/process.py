@@ -9,7 +9,9 @@ import threading
 from typing import Any, TypeVar
 
 from lanewise.backend.programs.session import Session
+from lanewise.sim.check.report import Finding
 from lanewise.sim.device.order import Clock, joined
+from lanewise.sim.engine.faults import Kind
 from lanewise.specs.architectures import architecture
 
 from .allocations import Allocations
@@ -18,7 +20,7 @@ from .handles import CudaContext, Handled
 from .streams import CudaStream, Streams
 from .table import ApiError, Needs, require
 
-Kind = TypeVar("Kind", bound=Handled)
+Made = TypeVar("Made", bound=Handled)
 
 _LEGACY, _PER_THREAD = 1, 2  # cudaStreamLegacy and cudaStreamPerThread
 
@@ -54,11 +56,11 @@ class Process:
             if any(self.printed):
                 self.say("a kernel printed, but nothing waited for it, so as on a card its text is lost")
 
-    def add(self, made: Kind) -> Kind:
+    def add(self, made: Made) -> Made:
         self.handles[made.handle] = made
         return made
 
-    def find(self, handle: int, kind: type[Kind]) -> Kind:
+    def find(self, handle: int, kind: type[Made]) -> Made:
         if not isinstance(found := self.handles.get(handle), kind):
             raise ApiError(kind.when_unknown)
         return found
@@ -108,6 +110,9 @@ class Process:
         self.backlog.finish(None)
         self.failure, self._has_failed = None, False
         self.wait_for_all()
+
+    def find_fault(self, kind: Kind, message: str) -> None:
+        self.session.follow(lambda history: [Finding(kind, message, ())])
 
     def say(self, message: str) -> None:
         if message not in self._said:

@@ -55,6 +55,14 @@ class ApiError(Exception):
         self.code, self.driver = code, driver or code
 
 
+class Misuse(ApiError):
+    """A call that is given memory which the program does not have. A check reports it, even if the program goes on."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__("InvalidValue")
+        self.what = what
+
+
 class NotServed(Exception):
     """The call is made in a way that is not modelled, which the argument names."""
 

@@ -14,7 +14,7 @@ from lanewise.sim.device.order import Clock, Moment
 from lanewise.sim.engine.heap import HeapBlock
 
 from .allocations import Allocations, Grant
-from .table import require
+from .table import Misuse, require
 
 if TYPE_CHECKING:
     from .process import Process
@@ -56,8 +56,10 @@ def box_at(memory: Allocations, pointer: int, shape: tuple[int, int, int], pitch
     span = (shape[0] - 1) * pitches[0] + (shape[1] - 1) * pitches[1] + shape[2]
     if found := memory.find(pointer):
         block, offset = found
-        require(offset + span <= block.array().nbytes)
+        if offset + span > (size := block.array().nbytes):
+            raise Misuse(f"touches {span} bytes from {block.place(offset)}, past the end of its {size} bytes")
         return Box(block, block.bytes(), offset, shape, pitches)
+    memory.refuse_stray(pointer)
     require(memory.is_pageable(pointer) and span < 1 << 47)
     return Box(None, memory_at(pointer, span, True, None), 0, shape, pitches)
 
@@ -95,7 +97,9 @@ class Fill(Work):
 
 def _require_live(process: Process, *boxes: Box) -> None:
     """A graph may outlast its memory."""
-    require(all(not box.block or process.device.heap.at(box.block.window) is box.block for box in boxes))
+    for block in (box.block for box in boxes):
+        if block and process.device.heap.at(block.window) is not block:
+            raise Misuse(f"copies or fills {block.place(0)}, which has been freed")
 
 
 @dataclass(frozen=True)

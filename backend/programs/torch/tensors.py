@@ -25,7 +25,7 @@ from .accumulation import call_widened
 from .autocast import autocast_for
 from .memory import address_of, holds, is_on_card, is_reachable, mark_of, put_on_card, storage_of
 from .placement import CARD, CPU, TRACED_CARD, is_card
-from .watch import EMPTY, Watcher
+from .watch import Watcher, leaves_unwritten
 
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation
@@ -104,8 +104,12 @@ def _moved(mode: OnCard, tensor: Any, to_card: bool, *args: Any, **kwargs: Any) 
             )
         return tensor.to(CPU, *args, **kwargs)
     if is_on_card(tensor) != to_card:
-        mode.watcher.to_host(tensor, Tensor.cpu)
+        waits = not (any(args[1:2]) or kwargs.get("non_blocking"))
+        if not to_card:
+            mode.watcher.to_host(tensor, Tensor.cpu, waits)
         tensor = _Copy.apply(tensor, to_card)
+        if to_card:
+            mode.watcher.from_host(tensor, waits)
     with mode.watcher.over(Tensor.to, [storage_of(tensor)]):
         result = tensor.to(*args, **kwargs)
     if to_card:
@@ -165,6 +169,7 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
         device, pinned = kwargs.get("device"), kwargs.get("pin_memory")
         if device is None and _device.CURRENT_DEVICE is not None and func in _device._device_constructors():
             device = _device.CURRENT_DEVICE
+        is_unwritten = leaves_unwritten(func, args)
         if pinned:
             kwargs = kwargs | {"pin_memory": False}
         if device is not None:
@@ -180,8 +185,8 @@ class OnCard(TorchFunctionMode):  # type: ignore[misc]
             _mark_new(result, storages)
         if pinned:
             put_on_card(storage_of(result), is_pinned=True)
-        if device is not None or func in EMPTY:
-            self.watcher.placed(func, result)
+        if device is not None or is_unwritten:
+            self.watcher.placed(func, result, is_unwritten)
         return result
 
     def _placed(self, func: Any, args: Any, kwargs: dict[str, Any], to_card: bool, given: list[Any]) -> Any:
@@ -297,7 +302,7 @@ def _data_ptr(mode: OnCard, tensor: Any) -> Any:
 def _cuda(mode: OnCard, tensor: Any, device: Any = None, non_blocking: bool = False, **format: Any) -> Any:
     if device is not None and not is_card(device):
         raise InputError(f"Invalid device, must be cuda device, not {device}")
-    return _moved(mode, tensor, True, tensor.dtype, **format)
+    return _moved(mode, tensor, True, tensor.dtype, non_blocking, **format)
 
 
 @_handles(Tensor.cpu)

@@ -22,11 +22,18 @@ if TYPE_CHECKING:
 
 Tensor = torch.Tensor
 
-EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
+_EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
 _FROM_HOST = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # Operators that write all of their first operand, and do not read it.
 _OVERWRITE = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
 _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}  # the host needs what these compute
+
+
+def leaves_unwritten(func: Any, args: Any) -> bool:
+    """Whether a call that is about to be made gives new memory."""
+    if func is Tensor.new:
+        return all(isinstance(size, int | torch.Size) for size in args[1:])
+    return func in _EMPTY or (func is Tensor.resize_ and not storage_of(args[0]).nbytes())
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[misc]
@@ -59,31 +66,38 @@ class Watcher:
         return bool(history and (len(ordering.timelines) > 1 or any(mark.block in history.shadows for mark in marks)))
 
     def over(self, func: Any, storages: list[Any]) -> AbstractContextManager[object]:
-        if func in EMPTY or not self.installation.settings.check:
+        if func in _EMPTY or func is Tensor.__deepcopy__ or not self.installation.settings.check:
             return nullcontext()
         if len(ordering.timelines) == 1:
             current_stream().synchronize()
         return _Operators(self) if self._matters(storages) else nullcontext()
 
-    def placed(self, func: Any, result: Any) -> None:
+    def placed(self, func: Any, result: Any, is_unwritten: bool) -> None:
         """After a call that makes a tensor from nothing of the card's."""
         if history := self._history:
             if func in _FROM_HOST:
                 current_stream().synchronize()
             elif isinstance(result, Tensor) and is_on_card(result) and result.numel():
-                if func in EMPTY:
-                    history.shadows.start(self._block(result), f"torch.{func.__name__}")
+                if is_unwritten:
+                    history.shadows.start(self._block(result), f"torch's {func.__name__}")
                 elif len(ordering.timelines) > 1:
-                    self._race(f"torch.{func.__name__}", [self._touch(result, False, True)])
+                    self._race(f"torch's {func.__name__}", [self._touch(result, False, True)])
 
-    def to_host(self, tensor: Any, func: Any) -> None:
-        """A copy in either direction makes the host wait."""
+    def to_host(self, tensor: Any, func: Any, waits: bool = True) -> None:
         if self._history:
             if is_on_card(tensor) and self._matters([storage_of(tensor)]) and tensor.numel():
                 self._race(name := f"Tensor.{func.__name__}", [touch := self._touch(tensor, True, False)])
                 use = f"what {name} gives the host"
                 self.installation.session.follow(lambda history: history.to_host(self._block(tensor), touch.runs, use))
+            if waits:
+                current_stream().synchronize()
+
+    def from_host(self, tensor: Any, waits: bool) -> None:
+        """After the copy that made it."""
+        if self._history and waits:
             current_stream().synchronize()
+        elif self._history:
+            self.placed(Tensor.cuda, tensor, False)
 
     def operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls one of aten's."""
@@ -102,7 +116,8 @@ class Watcher:
         touches += [self._touch(tensor, False, True) for tensor in on_card]
         self._race(name, touches)
         self.installation.session.follow(lambda history: self._spread(history, name, touches, holes, outputs, endings))
-        if _WAITING & set(func.tags) or any(each.dim() and not is_on_card(each) for each in tensors):
+        is_queued = func is torch.ops.aten.copy_.default and (any(args[2:]) or kwargs.get("non_blocking"))
+        if _WAITING & set(func.tags) or (not is_queued and any(t.dim() and not is_on_card(t) for t in tensors)):
             current_stream().synchronize()
         return result
 

@@ -70,6 +70,12 @@ def driver_copy(call: Call, target: int, source: int, size: int, stream: CudaStr
     copy(call, target, source, size, kind, stream)
 
 
+@serves("cudaMemcpyBatchAsync cuMemcpyBatchAsync")
+def copy_batch(call: Call, targets: Pointer, sources: Pointer, sizes: Pointer, count: int, *rest: Pointer) -> None:
+    for index in range(count):
+        copy(call, targets[index], sources[index], sizes[index], _DEFAULT, call.stream(rest[-1]))
+
+
 @serves(_both("cudaMemcpyPeer"))
 def copy_between_cards(
     call: Call, target: int, to: int, source: int, of: int, size: int, stream: CudaStream | None = None

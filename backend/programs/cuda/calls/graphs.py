@@ -153,10 +153,30 @@ def set_runnable_parameters(call: Call, runnable: RunnableGraph, node: GraphNode
     set_parameters(call, _twin(runnable, node), *given)
 
 
+def _kernel_of(node: GraphNode) -> RunKernel:
+    if not isinstance(node.work, RunKernel):
+        raise ApiError("InvalidValue")
+    return node.work
+
+
+@serves(_apis("KernelNodeGetParams"))
+def kernel_parameters(call: Call, node: GraphNode, given: Pointer) -> None:
+    ffi, work = call.ffi, _kernel_of(node)
+    values, sizes = [ffi.new("char[]", data) for data in work.parameters], work.configuration
+    node.shown = ffi.new("uintptr_t[]", [address_of(call, value) for value in values]), values
+    ffi.buffer(given)[:] = bytes(ffi.sizeof(given[0]))
+    given.kernelParams, given.sharedMemBytes = node.shown[0], sizes.shared_bytes
+    if call.is_driver:
+        given.func = work.function.handle
+        given.gridDimX, given.gridDimY, given.gridDimZ = sizes.grid
+        given.blockDimX, given.blockDimY, given.blockDimZ = sizes.block
+    else:
+        given.func, given.gridDim, given.blockDim = work.function.stub or work.function.handle, sizes.grid, sizes.block
+
+
 @serves(_apis("KernelNodeSetAttribute"))
 def set_kernel_attribute(call: Call, node: GraphNode, attribute: int, value: Pointer) -> None:
-    if not isinstance(work := node.work, RunKernel):
-        raise ApiError("InvalidValue")
+    work = _kernel_of(node)
     node.work = replace(work, configuration=with_attribute(call, work.configuration, attribute, value))
 
 

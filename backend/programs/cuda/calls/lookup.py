@@ -10,7 +10,7 @@ from ..command import unserved_library
 from ..entry import Call, Release
 from ..table import ApiError, Needs, Pointer, require, serves, write_wanted
 
-_COMPILERS = ("libnvrtc", "libnvJitLink", "libnvvm", "libnvfatbin")
+_DO_WITHOUT = ("libnvrtc", "libnvJitLink", "libnvvm", "libnvfatbin", "CMakeDetermineCompilerABI")
 _MOST_FRAMES = 256
 _PER_THREAD = 2  # CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, and cudaEnablePerThreadDefaultStream
 
@@ -46,10 +46,10 @@ def find_current(call: Call, name: Pointer, function: Pointer, flags: int, statu
 
 @serves("cuGetExportTable cudaGetExportTable", Needs.NOTHING)
 def private_interface(call: Call) -> None:
-    """NVIDIA's compilers ask too, and do without."""
+    """NVIDIA's compilers ask too, as does CMake's probe for the card, and both do without."""
     callers = _libraries_on_the_stack()
-    if not any(name.startswith(_COMPILERS) for name in callers):
-        call.process.give_up(unserved_library(callers))
+    if not any(name.startswith(_DO_WITHOUT) for name in callers):
+        call.process.give_up(f"{os.readlink('/proc/self/exe')}: {unserved_library(callers)}")
     raise ApiError("NotSupported")
 
 

@@ -1,5 +1,6 @@
 """Allocating and freeing, and what a program can ask of a pointer."""
 
+from lanewise.ptx.launches.addresses import window_of
 from lanewise.sim.address_map import align_up
 
 from ..allocations import MemoryKind
@@ -63,7 +64,8 @@ def allocate_pinned(call: Call, pointer: Pointer, size: int, flags: int = 0) -> 
     _allocate(call, pointer, size, MemoryKind.PINNED, flags)
 
 
-@serves("cudaFree cuMemFree cudaFreeHost cuMemFreeHost")
+@serves("cudaFree cudaFreeHost")
+@serves("cuMemFree cuMemFreeHost", Needs.DRIVER)
 def free(call: Call, pointer: int) -> None:
     if pointer:
         process = call.process
@@ -185,8 +187,8 @@ def reserved(call: Call, size: int, kind: MemoryKind = MemoryKind.DEVICE) -> All
 
 def to_free(call: Call, pointer: int) -> Deallocate:
     memory = call.process.memory
-    block, offset = memory.require(pointer)
-    return Deallocate(block if block.window in memory.reserved and not offset else memory.owned(pointer, *MemoryKind))
+    block = memory.reserved.get(window_of(pointer))
+    return Deallocate(block if block and block.address == pointer else memory.owned(pointer, *MemoryKind))
 
 
 @serves("cudaMallocAsync cuMemAllocAsync")

@@ -43,7 +43,8 @@ def needs_nothing_done(call: Call) -> None:
 
 @serves("__cudaRegisterFunction", Needs.NOTHING, is_code=False)
 def register_function(call: Call, module: CudaModule, stub: int, name: Pointer) -> None:
-    call.process.handles[stub] = module.function(call.text(name))
+    function = call.process.handles[stub] = module.function(call.text(name))
+    function.stub = stub
 
 
 @serves("__cudaRegisterVar", Needs.NOTHING, is_code=False)

@@ -27,6 +27,15 @@ static void end_python(void) {
     if (getpid() == starter) run("import atexit; atexit._run_exitfuncs()");
 }
 
+/* For the same reason, LLVM's static objects are never destroyed. */
+int __cxa_atexit(void (*destructor)(void *), void *object, void *library) {
+    static int (*next)(void (*)(void *), void *, void *);
+    Dl_info found;
+    if (starter && dladdr(library, &found) && strstr(found.dli_fname, "libllvmlite")) return 0;
+    if (!next) next = dlsym(RTLD_NEXT, "__cxa_atexit");
+    return next(destructor, object, library);
+}
+
 static void start_python(void) {
     if (dlsym(RTLD_DEFAULT, "Py_IsInitialized") && PYTHON(int, Py_IsInitialized, void)()) return;
     if (!LIBPYTHON[0] || !dlopen(LIBPYTHON, RTLD_NOW | RTLD_GLOBAL)) {

@@ -26,6 +26,11 @@ int main() {
     say<<<1, 1>>>();
     return cudaDeviceSynchronize();
 }"""
+LATE = """#include <cstdio>
+__global__ void set(int* x) { if (x) *x = 1; }
+int* x;
+struct Last { ~Last() { set<<<1, 1>>>(x); cudaDeviceSynchronize(); printf("%d\\n", *x); } } last;
+int main() { cudaMallocManaged(&x, 4); set<<<1, 1>>>(nullptr); }"""
 COMPILING = """
 import ctypes
 from cuda.bindings import driver, nvrtc
@@ -52,6 +57,12 @@ def test_make_links_the_shared_runtime_and_separate_files(tmp_path):
     run = lanewise_exec("--check", "make", "-s", "test", cwd=tmp_path)
     assert (run.returncode, run.stdout) == (3, "cudaErrorNotSupported\n" * 2 + "12\n"), run.stderr
     assert run.stderr.count("cudaMallocArray is not supported") == 1
+
+
+def test_a_static_destructor_may_launch_what_has_yet_to_be_compiled(tmp_path):
+    (source := tmp_path / "late.cu").write_text(LATE)
+    run = lanewise_exec(source, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert (run.returncode, run.stdout) == (0, "1\n"), run.stderr
 
 
 def test_a_flag_that_never_comes_is_a_deadlock(tmp_path):

@@ -12,6 +12,10 @@ CASES = {
     "padding": ("uninitialized", "(16 bytes, from param_0+496 of tag)"),
     "pinned": ("uninitialized", "writes into memory that the host reads"),
     "repeat": ("uninitialized", "warp 0, lane 31"),
+    "cancel": ("uninitialized", "read by differ"),
+    "constant": ("race", "of table+0"),
+    "counter": ("race", "read by counted"),
+    "overlap": ("race", "overlap at"),
     "kernels": ("race", "read by copy, in stream"),
     "overwrite": ("race", "write by cudaMemsetAsync"),
     "download": ("race", "read by cudaMemcpyAsync"),
@@ -21,6 +25,8 @@ CASES = {
     "free": ("race", "write by cudaFreeAsync"),
     "graph": ("race", "in a graph"),
     "dependent": ("race", "across a dependent launch"),
+    "overrun": ("out-of-bounds", "cudaMemset touches 513 bytes"),
+    "stale": ("out-of-bounds", "cudaMemcpy is given"),
     "freed": ("out-of-bounds", "which has been freed"),
 }
 

@@ -59,3 +59,17 @@ def test_race_of_an_operator_with_a_kernel(mended):
     with torch.cuda.stream(side):
         scaled(x)
     torch.cuda.synchronize()
+
+
+def test_race_with_a_prefetch(mended):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x = torch.ones(32).pin_memory().to("cuda", non_blocking=not mended)
+    (x * 2).cpu()
+    torch.cuda.synchronize()
+
+
+def test_uninitialized_tensor_that_was_resized(mended):
+    x = torch.empty(0, device="cuda").resize_(8)
+    x[: 7 + mended] = 1
+    x.tolist()

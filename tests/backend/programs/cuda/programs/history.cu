@@ -13,6 +13,10 @@ __global__ void choose(const int* x, int* y) { if (x[ID] > 0) y[ID] = 1; }
 __global__ void masked(const int* x, int* y, int n) { y[ID] = ((volatile const int*)x)[ID] * (ID < n); }
 __global__ void tag(Padded* all) { all[ID].tag = 1, all[ID].value = ID; }
 __global__ void tally(int* n) { atomicAdd(n, 1); }
+__global__ void differ(const int* x, const int* y, int* z) { z[ID] = x[ID] - y[ID]; }
+__global__ void counted(const int* x, int* y, int* n) { y[ID] = x[ID] + 1, atomicAdd(n, 1); }
+__constant__ int table[32];
+__global__ void look_up(int* y) { y[ID] = table[ID]; }
 __global__ void early(int* x) { cudaTriggerProgrammaticLaunchCompletion(); x[ID] = ID + 7; }
 __global__ void late(volatile int* x, int* y, bool waits) { if (waits) cudaGridDependencySynchronize(); y[ID] = x[ID]; }
 
@@ -35,7 +39,11 @@ void run(std::string name, bool mended) {
     if (name == "padding") tag<<<1, 32 - !mended>>>((Padded*)z), fetch(z, 512);
     if (name == "pinned") copy<<<1, 32>>>(y, pinned);
     if (name == "repeat") for (int i = 0; i < 5; ++i) fill<<<1, 31 + mended>>>(z), copy<<<1, 32>>>(z, y), i == 4 ? fetch(y) : void();
+    if (name == "cancel") differ<<<1, 32>>>(mended ? x : z, mended ? x : allocated(), y), fetch(y);
 
+    if (name == "constant") look_up<<<1, 32, 0, one>>>(y), order(), cudaMemcpyToSymbolAsync(table, x, 128, 0, cudaMemcpyDefault, two);
+    if (name == "counter") counted<<<1, 8, 0, one>>>(x, z, x + 31), order(), counted<<<1, 8, 0, two>>>(z, y, x + 31);
+    if (name == "overlap") cudaMemcpy(x + (mended ? 8 : 1), x, 32, cudaMemcpyDefault);
     if (name == "kernels") fill<<<1, 32, 0, one>>>(z), order(), copy<<<1, 32, 0, two>>>(z, y);
     if (name == "overwrite") copy<<<1, 32, 0, one>>>(x, y), order(), cudaMemsetAsync(x, 0, 128, two);
     if (name == "download") fill<<<1, 32, 0, one>>>(z), order(), cudaMemcpyAsync(pinned, z, 128, cudaMemcpyDefault, two);
@@ -57,6 +65,8 @@ void run(std::string name, bool mended) {
         cudaLaunchConfig_t config{1, 32, 0, 0, &attribute, 1};
         early<<<1, 32>>>(x); cudaLaunchKernelEx(&config, late, x, y, mended);
     }
+    if (name == "overrun") cudaMemset(x, 0, 513 - mended);
+    if (name == "stale") mended || cudaFree(x), fetch(x);
     if (name == "freed") mended || cudaFree(x), copy<<<1, 32>>>(x, y);
     cudaDeviceSynchronize();
 }
