@@ -31,8 +31,8 @@ def gemm(a: lw.f16["M", "K"], b: lw.f16["K", "N"], c: lw.f16["M", "N"], M: lw.i3
         if lw.warp_in_warpgroup() == 0 and lw.elect():
             for tile in range(lw.cta_id(), down * across, lw.cta_count()):
                 top, left = corner(tile)
-                for k in range(0, K, STEP):
-                    stage = turn % STAGES
+                for step in range(steps):
+                    stage, k = turn % STAGES, step * STEP
                     empty[stage].wait(turn // STAGES - 1)
                     full[stage].arrive(expect=a_tiles[stage].nbytes + b_tiles[stage].nbytes)
                     lw.copy(a_tiles[stage], a[top : top + ROWS, k : k + STEP], mbarrier=full[stage])
