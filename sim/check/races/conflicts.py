@@ -16,7 +16,7 @@ from lanewise.sim.isa.effects import CLUSTER, CTA
 from lanewise.sim.numerics.compiled import compiled
 from lanewise.specs.architectures import WARP_SIZE
 
-from .clocks import Agent
+from .clocks import WARP_SHIFT, Agent
 from .history import LAST_ITEM, READS, STRONG, WRITES, Lists, granule_at, new_entry, prune, remove
 from .memory_model import SAFE, Strength
 from .pools import BRANCH_BITS, BRANCHES
@@ -62,7 +62,7 @@ class Items(NamedTuple):
     offsets: Array  # by warp and item
     threads: Array  # these three by warp, and by item unless all are alike
     stamps: Array
-    columns: Array
+    columns: Array  # of their mbarriers, if they signal any
     values: Array  # the bytes that a store is about to write, a row for each word
     memory: Array
 
@@ -83,6 +83,8 @@ class _Item(NamedTuple):
 def record(lists: Lists, order: Order, new: Items, conflicts: Array, scratch: Array) -> None:
     """Adds accesses to a history, item after item, and counts their races in `conflicts`, by site and reason."""
     writes, width = lists.sites[new.site].writes, new.offsets.shape[1]
+    agent = lists.sites[new.site].agent
+    first_column, spacing = order.starts[agent], WARP_SHIFT * (agent == _WGMMA)
     # Neighbours mostly read one place and know the same, so what a long search found is tried again first.
     seen_granule, seen_write, passed = _NOBODY, 0, (_NOBODY, _NOBODY, _NOBODY)
     for warp in range(len(new.offsets)):
@@ -91,8 +93,9 @@ def record(lists: Lists, order: Order, new: Items, conflicts: Array, scratch: Ar
             offset = new.offsets[warp, i]
             if offset == ABSENT:
                 continue
-            thread, stamp, column = _at(new.threads, warp, i), _at(new.stamps, warp, i), _at(new.columns, warp, i)
+            thread, stamp = _at(new.threads, warp, i), _at(new.stamps, warp, i)
             local, cluster = thread - row * order.per_cluster, order.clusters[row]
+            column = _at(new.columns, warp, i) if agent > _WGMMA else first_column + (local >> spacing)
             for part in range(new.size >> lists.shift):
                 place = offset + (part << lists.shift)
                 granule = granule_at(lists, place + lists.skew)

@@ -30,7 +30,7 @@ from .ordering import Ordering
 from .relevance import Excuses
 from .subwords import Subwords
 
-_NO_VALUES = np.zeros((0, 0), np.uint8)
+_NO_VALUES, _NO_COLUMNS = np.zeros((0, 0), np.uint8), np.zeros((0, 0), np.int32)
 
 
 class StartAgain(Exception):
@@ -84,18 +84,17 @@ class Races(Observer):
         knowledge, log = self.ordering.batches[batch], self.log
         unfinished = np.flatnonzero(knowledge.issued.get("bulk", 0) > knowledge.own[Agent.BULK_READ])
         if unfinished.size:
-            instruction = batch.machine.program.steps[knowledge.issued_by["bulk"][unfinished[0]]].instruction
-            thread = batch.thread_at(unfinished[0])
-            words, fix = log.language, f"wait for the copy ({log.language.waits['bulk read']}) before the kernel ends"
-            if (
-                "bulk" in words.commits
-                and knowledge.committed("bulk", unfinished[0]) < knowledge.issued["bulk"][unfinished[0]]
-            ):
+            first, words = unfinished[0], log.language
+            copy = (
+                "copy at",
+                batch.machine.program.steps[knowledge.issued_by["bulk"][first]].instruction,
+                batch.thread_at(first),
+            )
+            fix = f"wait for the copy ({words.waits['bulk read']}) before the kernel ends"
+            if "bulk" in words.commits and knowledge.committed("bulk", first) < knowledge.issued["bulk"][first]:
                 fix = f"commit the copy ({words.commits['bulk']}), and {fix}"
-            message = "a CTA may exit while a bulk copy still reads its shared memory"
-            message += f"{log.at('copy at', instruction, thread)}\n  fix: {words.unless_automatic(fix)}"
-            finding = Finding(Kind.ASYNC_HAZARD, message, (log.place(instruction, thread),))
-            log.add(("exit", log.cause(instruction)), unfinished.size, lambda: finding)
+            headline = "a CTA may exit while a bulk copy still reads its shared memory"
+            log.fault(Kind.ASYNC_HAZARD, headline, words.unless_automatic(fix), copy, count=unfinished.size)
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
         for span in spans if access.mode in ("read", "update") else ():
@@ -205,7 +204,7 @@ class Races(Observer):
             stamps = np.full((len(threads), 1), self.ordering.now, np.int32)
         else:
             stamps = knowledge.issued[site.queue or ""][threads]
-        columns = knowledge.column(site.agent, threads) if columns is None else columns.reshape(len(threads), -1)
+        columns = _NO_COLUMNS if columns is None else columns.reshape(len(threads), -1)
 
         past = self.histories.get(region) or self.histories.setdefault(region, History(region))
         lists = past.prepared(self._table, offsets, touch.size)
@@ -229,7 +228,7 @@ class Races(Observer):
             offsets,
             threads,
             stamps,
-            columns.astype(np.int32),
+            columns,
             values.view(np.uint8),
             region.bytes,
         )

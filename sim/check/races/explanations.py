@@ -132,7 +132,7 @@ class Clash:
         """If a lock or a flag stands between the accesses, its signal and what that lacks."""
         model, words, executed = self.ordering.model, self.log.language, self.ordering.executors
         first, then, dependence = self.earlier.site.step, self.later.site.step, model.dependence
-        others = [step for step in model.strong if step not in (first, then)]
+        others = [s for s in model.strong if s not in (first, then) and model.strength(s, s.effects.accesses[0])]
         sends = dependence.onward(first, (step for step in others if step.effects.modes != {"read"}))
         receives = [step for step in others if step in dependence.deciding and dependence.leads_to(step, then)]
         if not (sends and receives):

@@ -73,9 +73,10 @@ class Knowledge:
         clocks = self.clocks
         rows = clocks.copies(clocks.join_groups(groups, self.clock[threads] if clock is None else clock, count))
         flat, base = rows.reshape(-1), groups * rows.shape[1]
+        local = threads % self.per_cluster
         for agent in clocks.agents:
             if agent < Agent.MBARRIER:
-                places = base + self.column(agent, threads)
+                places = base + (clocks.starts[agent] + (local >> clocks.shifts[agent]))
                 np.maximum.at(
                     flat, places, np.asarray(now, np.int32) if agent is Agent.THREAD else self.own[agent, threads]
                 )
