@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from lanewise.sim.engine.faults import Kind
 from lanewise.specs.errors import InputError
 
-from .events import LaunchEvent
+from .events import Places
 
 _LINE = re.compile(r"(?P<kind>[\w-]+):?\s+(?P<file>.+?)\s*:\s*(?P<line>[0-9]{1,9})")
 
@@ -23,9 +23,9 @@ class Accepted:
     def __str__(self) -> str:
         return f"the accepted {self.kind} at {PurePosixPath(*self.file)}:{self.line}"
 
-    def covers(self, event: LaunchEvent) -> bool:
-        return event.kind == self.kind and any(
-            file and line == self.line and _parts(file)[-len(self.file) :] == self.file for file, line in event.places
+    def covers(self, kind: str, places: Places) -> bool:
+        return kind == self.kind and any(
+            file and line == self.line and _parts(file)[-len(self.file) :] == self.file for file, line in places
         )
 
 

@@ -14,6 +14,7 @@ from typing import Literal
 from lanewise.ptx.names import demangled
 
 What = Literal["launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete"]
+Places = tuple[tuple[str | None, int], ...]  # the file and line of each instruction; of the PTX without a file
 
 _LIBRARIES = ("lanewise", "triton", "torch", "numba", "numba_cuda", "cuda", "tvm", "tvm_ffi")
 
@@ -25,7 +26,8 @@ class LaunchEvent:
     message: str = ""
     kernel: str = ""
     constants: str = ""  # that it was compiled with
-    places: tuple[tuple[str | None, int], ...] = ()  # the file and line of each instruction; of the PTX without a file
+    places: Places = ()
+    alike: tuple[Places, ...] = ()  # those of the other pairs of lines that the finding stands for
     host: tuple[str, int] | None = None  # where the launch was made
     test: str | None = None
     number: int = 0  # of the launch in its process, from 1; an autotuner's trial has none
@@ -52,6 +54,7 @@ class LaunchEvent:
     def from_line(line: bytes) -> LaunchEvent:
         fields = json.loads(line)
         fields["places"] = tuple(map(tuple, fields.get("places", ())))
+        fields["alike"] = tuple(tuple(map(tuple, places)) for places in fields.get("alike", ()))
         return LaunchEvent(**fields | {"host": fields.get("host") and tuple(fields["host"])})
 
 

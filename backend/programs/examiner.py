@@ -56,7 +56,9 @@ class Examiner:
         places = tuple(self.copies.original(*place) for place in given)
         lines = [str(finding).removeprefix(f"{finding.kind}: ")]
         lines += ["  which torch.compile copied from {}:{}".format(*p) for p in dict.fromkeys(places) if p not in given]
-        return replace(about, what="finding", kind=str(finding.kind), message="\n".join(lines), places=places)
+        alike = tuple(tuple(self.copies.original(p.file, p.line or p.ptx_line) for p in ps) for ps in finding.alike)
+        message = "\n".join(lines)
+        return replace(about, what="finding", kind=str(finding.kind), message=message, places=places, alike=alike)
 
     def _check(self, launch: Launch) -> Report:
         from lanewise.sim.check.checker import check

@@ -39,10 +39,16 @@ class Summary:
             return
         in_source = event.places and all(file for file, _ in event.places)
         # Without source lines only the host's line tells two kernels of one name apart.
-        cause = frozenset(event.places) if in_source else (event.kernel, event.places, event.host)
+        cause = (
+            frozenset(map(frozenset, (event.places, *event.alike)))
+            if in_source
+            else (event.kernel, event.places, event.host)
+        )
         key = event.what, event.kind, cause, _PARTICULARS.sub("", event.message) if event.spans_launches else ""
         if key not in self.entries:
-            self.entries[key] = Entry(event, any(line.covers(event) for line in self.accepted))
+            pairs = (event.places, *event.alike)
+            is_accepted = all(any(line.covers(event.kind, places) for line in self.accepted) for places in pairs)
+            self.entries[key] = Entry(event, is_accepted)
             if not (quietly or self.entries[key].is_accepted):
                 print(event, file=sys.stderr, flush=True)
         self.entries[key].count += 1
@@ -77,8 +83,9 @@ class Summary:
             parts.append(f"{counts['saved']:,} saved in {settings.save}")
         if counts["incomplete"]:
             parts.append(f"{counts['incomplete']:,} incomplete")
-        events = [entry.event for entry in self.entries.values()]
-        unused = [line for line in self.accepted if not any(map(line.covers, events))]
+        events = (entry.event for entry in self.entries.values())
+        found_at = [(event.kind, places) for event in events for places in (event.places, *event.alike)]
+        unused = [line for line in self.accepted if not any(line.covers(*each) for each in found_at)]
         return "\n".join([*(f"lanewise: nothing matched {line}" for line in unused), f"lanewise: {'; '.join(parts)}"])
 
 

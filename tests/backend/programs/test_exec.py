@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 
 import lanewise as lw
+from lanewise.backend.programs.accepted import Accepted
+from lanewise.backend.programs.events import LaunchEvent
+from lanewise.backend.programs.settings import Settings
+from lanewise.backend.programs.summary import Summary
 from support import commands
 
 ON_CARD = Path(__file__).with_name("on_card")
@@ -118,3 +122,11 @@ def test_faults_across_launches_are_found_and_their_twins_are_clean(tmp_path):
     ]
     cases = re.findall(r"^def (test_(\w+?)_\w+)", (ON_CARD / "across.py").read_text(), re.M)
     assert found == [(f"{name}[faulty]", kind) for name, kind in cases]
+
+
+def test_a_finding_is_accepted_only_with_every_pair_that_it_stands_for():
+    event = LaunchEvent("finding", "race", "m", places=(("k.py", 1), ("k.py", 2)), alike=((("k.py", 2), ("k.py", 3)),))
+    for line, is_accepted in ((1, False), (2, True)):
+        summary = Summary(Settings("sm_90"), [Accepted("race", ("k.py",), line)])
+        summary.add(LaunchEvent.from_line(event.to_line()), quietly=True)
+        assert bool(summary) == is_accepted
