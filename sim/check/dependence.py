@@ -140,19 +140,29 @@ class Dependence:
         )
         return all(writer.effects.moves and not writer.used for writer in writers)
 
-    def terms(self, step: Step, role: str) -> list[Step]:
-        """The plain loads whose values are terms of an operand, if that is a sum."""
-        found, frontier = [], {(slot, False) for slot in step.reads[role]}
+    def terms(self, step: Step, role: str, is_sum: bool = False) -> dict[Step, bool]:
+        """The plain loads whose values are terms of an operand, if that is a sum, and whether only through a shuffle.
+
+        `is_sum` says that the operand goes on to be a term of one.
+        """
+        found: dict[Step, bool] = {}
+        frontier = {(slot, is_sum, False) for slot in step.reads[role]}
         for _ in range(_LONGEST_SUM):
-            writers = [(w, added) for slot, added in frontier for w in self._writers.get((step.routine, slot), ())]
-            found += [w for w, added in writers if added and w.effects.modes == {"read"} and not is_private(w)]
+            writers = [
+                (w, added, shuffled)
+                for slot, added, shuffled in frontier
+                for w in self._writers.get((step.routine, slot), ())
+            ]
+            for writer, added, shuffled in writers:
+                if added and writer.effects.modes == {"read"} and not is_private(writer) and not writer.form.sync:
+                    found[writer] = shuffled and found.get(writer, True)
             frontier = {
-                (slot, added or writer.op.opcode in _TERMS)
-                for writer, added in writers
-                for name in _TERMS.get(writer.op.opcode, "ab" * (writer.effects.moves or writer.op.opcode in _CARRIERS))
+                (slot, added or writer.op.opcode in _TERMS, shuffled or writer.op.opcode == "shfl")
+                for writer, added, shuffled in writers
+                for name in _summed(writer)
                 for slot in writer.reads.get(name, ())
             }
-        return [load for load in dict.fromkeys(found) if not load.form.sync]
+        return found
 
     @cached_property
     def detours(self) -> dict[int, Detour]:
@@ -212,6 +222,12 @@ class Dependence:
         elif step.control is Control.RETURN:
             pcs += [call.next for call in self._calls[step.routine]]
         return [self.program.steps[pc] for pc in pcs]
+
+
+def _summed(step: Step) -> str:
+    """The roles of the operands that are terms of its result, or pass into it."""
+    opcode = step.op.opcode
+    return "a" if opcode == "shfl" else _TERMS.get(opcode, "ab" * (step.effects.moves or opcode in _CARRIERS))
 
 
 def _is_branch(step: Step, role: str) -> bool:

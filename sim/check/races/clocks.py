@@ -25,13 +25,15 @@ class Agent(IntEnum):
 
     THREAD = 0  # the time of its latest access
     COPY = 1  # how many of its cp.async are complete
-    FENCED_THREAD = 2  # these two, as known at some proxy fence
+    FENCED_THREAD = 2  # these two, as known at some proxy fence for shared memory
     FENCED_COPY = 3
-    BULK_READ = 4  # how many of its bulk copies have read their source
-    BULK = 5  # and how many are complete
-    WGMMA = 6  # for each warp, how many of its wgmma are complete
-    MBARRIER = 7  # for each mbarrier, the time at which its latest phase completed
-    PROGRESS = 8  # for each warp, a time that it has reached, though what it wrote until then may not be visible
+    FENCED_GLOBAL = 4  # the first, as known at one for global memory
+    PUBLISHED = 5  # and as known by way of no arrival whose scope is too narrow to hand over writes
+    BULK_READ = 6  # how many of its bulk copies have read their source
+    BULK = 7  # and how many are complete
+    WGMMA = 8  # for each warp, how many of its wgmma are complete
+    MBARRIER = 9  # for each mbarrier, the time at which its latest phase completed
+    PROGRESS = 10  # for each warp, a time that it has reached, though what it wrote until then may not be visible
 
 
 class Clocks(Pool):

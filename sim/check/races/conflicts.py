@@ -25,12 +25,13 @@ from .pools import BRANCH_BITS, BRANCHES
 CONFLICT = np.dtype(
     [(name, np.int64) for name in ("count", "last_item", "item", "offset", "cluster", "thread", "stamp", "distance")]
 )
-# Nothing orders them. Or something does, but the later is a read in the async proxy with no proxy fence, a write in
-# that proxy with none, or a read that passes by the launch's writes.
+# Nothing orders them. Or something does, but the later is a read whose `sight` lacks the write, a write in the async
+# proxy with no proxy fence, or a read that passes by the launch's writes.
 REASONS = UNORDERED, UNFENCED_READ, UNFENCED_WRITE, INCOHERENT = range(4)
 
 _NOBODY = -1
 _THREAD, _COPY, _FENCED, _WGMMA = int(Agent.THREAD), int(Agent.COPY), int(Agent.FENCED_THREAD), int(Agent.WGMMA)
+_PUBLISHED = int(Agent.PUBLISHED)
 _PLAIN, _VOLATILE_WRITE = int(Strength.PLAIN), int(Strength.VOLATILE_WRITE)
 _LONG = 32  # entries; a longer list is not searched to its end by every access
 _PRUNED_FROM = 16
@@ -135,9 +136,11 @@ def _find(order: Order, entry: Entry, agent: int, item: _Item, known: bool) -> i
             entry.thread + trailing_zeros(lanes) if (order.rows[row, entry.column] >= entry.stamp) == known else _NOBODY
         )
     column = entry.column
-    if _FENCED <= agent <= _FENCED + _COPY:
-        column += order.starts[agent] - order.starts[agent - _FENCED]
-    own_is_done = agent == _THREAD or order.own[agent, item.thread] >= entry.stamp
+    if _FENCED <= agent <= _PUBLISHED:
+        column = order.starts[agent] + entry.thread
+        if order.starts[agent] == order.starts[agent + 1]:  # the kernel has no such fence
+            return _NOBODY if known else entry.thread + trailing_zeros(lanes)
+    own_is_done = agent in (_THREAD, _PUBLISHED) or order.own[agent, item.thread] >= entry.stamp
     spacing = WARP_SIZE if agent == _WGMMA else 1
     while lanes:
         lane = trailing_zeros(lanes)
@@ -174,8 +177,9 @@ def _check_read(lists: Lists, order: Order, new: Items, item: _Item, conflicts: 
             culprit, why, other = index, INCOHERENT, writer
             break
         if writer != _NOBODY:
-            crosses_proxies = site.needs_proxy_fence and agent <= _COPY and entry.cluster == item.cluster
-            if not crosses_proxies or _find(order, entry, agent + _FENCED, item, True) != _NOBODY:
+            has_sight = (site.sight != _THREAD and agent == _THREAD) or (site.sight == _FENCED and agent == _COPY)
+            is_exempt = not has_sight or entry.cluster != item.cluster
+            if is_exempt or _find(order, entry, site.sight + agent, item, True) != _NOBODY:
                 return index
             culprit, why, other = index, UNFENCED_READ, writer
         if site.has_raced and entry.depth > _LONG:
@@ -196,22 +200,24 @@ def _check_strong_writes(
 ) -> tuple[int, int, int]:
     """For a read. `passed`, and the result, are a granule, a clock and a cluster that are known to be in the clear."""
     reader = (item.granule, order.clock[item.thread] + 0, item.cluster)
-    is_long = lists.sites[new.site].is_coherent and lists.entries[lists.heads[item.granule, STRONG]].depth > _LONG
-    if is_long and (reader == passed or _follows_strong_writes(lists, order, item)):
+    site = lists.sites[new.site]
+    is_long = site.is_coherent != 0 and lists.entries[lists.heads[item.granule, STRONG]].depth > _LONG
+    if is_long and (reader == passed or _follows_strong_writes(lists, order, item, site.sight)):
         return reader
     _check_list(lists, order, new, item, conflicts, STRONG, False)
     return passed
 
 
 @_inlined
-def _follows_strong_writes(lists: Lists, order: Order, item: _Item) -> bool:
+def _follows_strong_writes(lists: Lists, order: Order, item: _Item, sight: int) -> bool:
     """Whether any thread with the item's clock comes after them all."""
     anyone = _Item(item.number, item.offset, item.place, item.granule, item.thread, _NOBODY, item.cluster)
     index = lists.heads[item.granule, STRONG]
     while index:
         entry = lists.entries[index]
         earlier = lists.sites[entry.site]
-        if earlier.writes and _find(order, entry, earlier.agent, anyone, False) != _NOBODY:
+        agent = sight if earlier.agent == _THREAD and entry.cluster == item.cluster else earlier.agent
+        if earlier.writes and _find(order, entry, agent, anyone, False) != _NOBODY:
             return False
         index = entry.next
     return True
@@ -243,8 +249,10 @@ def _check_list(
         elif earlier.writes and not site.is_coherent:
             _note(item, conflicts[entry.site, INCOHERENT], entry, _find(order, entry, earlier.agent, item, True))
             site.has_raced = True
-        elif site.needs_proxy_fence and which != STRONG and earlier.agent == _THREAD and entry.cluster == item.cluster:
-            _note(item, conflicts[entry.site, UNFENCED_WRITE], entry, _find(order, entry, _FENCED, item, False))
+        elif site.sight != _THREAD and earlier.agent == _THREAD and entry.cluster == item.cluster:
+            why = UNFENCED_WRITE if site.writes else UNFENCED_READ
+            if which != STRONG or earlier.writes > site.writes:
+                _note(item, conflicts[entry.site, why], entry, _find(order, entry, site.sight, item, False))
         if replaces and not (twinned and other != _NOBODY):
             remove(lists, item.granule, which, previous, index)
         elif not replaces and (observed or (site.has_raced and entry.depth > _LONG)):

@@ -21,7 +21,7 @@ from lanewise.specs.architectures import WARP_SIZE
 
 from . import conflicts
 from .clocks import Agent
-from .explanations import Clash, Side
+from .explanations import ANOTHER_LANE_WAITS, Clash, Side
 from .history import SITE, SITE_FACTS, History
 from .knowledge import active_threads, over_batch
 from .mbarriers import MbarrierPhases
@@ -47,7 +47,7 @@ class Touch:
     access: Access
     per_warp: bool
     values: Array = field(default_factory=lambda: _NO_VALUES)
-    is_increment: bool = False  # it stores what its thread loaded there, plus something; so equal stores lose one
+    is_increment: bool = False  # it stores what was loaded there, plus something; so equal stores lose one
 
 
 class Races(Observer):
@@ -93,6 +93,8 @@ class Races(Observer):
             fix = f"wait for the copy ({words.waits['bulk read']}) before the kernel ends"
             if "bulk" in words.commits and knowledge.committed("bulk", first) < knowledge.issued["bulk"][first]:
                 fix = f"commit the copy ({words.commits['bulk']}), and {fix}"
+            elif waiter := knowledge.waiter_beside("bulk", first):
+                fix = ANOTHER_LANE_WAITS.format(log.line(waiter.instruction))
             headline = "a CTA may exit while a bulk copy still reads its shared memory"
             log.fault(Kind.ASYNC_HAZARD, headline, words.unless_automatic(fix), copy, count=unfinished.size)
 
@@ -107,12 +109,16 @@ class Races(Observer):
         self._take(Touch(lanes, span, size, access, per_warp, words, self._is_increment(lanes, span)))
 
     def _is_increment(self, lanes: Lanes, span: Span) -> bool:
-        loaded = self._loaded[lanes.batch]
-        return any(
-            ((lanes.take(loaded[load][1]) == span.offsets + 1) & (span.offsets != ABSENT)).any()
-            for load in self.model.increments.get(lanes.step, ())
-            if load in loaded and loaded[load][0] is span.region
-        )
+        # Triton passes all its sums through the same scratch memory, where a place is no one variable.
+        is_scratch = span.region.space == "shared" and self.log.language.is_automatic
+        for load, is_relayed in self.model.increments.get(lanes.step, {}).items():
+            region, loaded = self._loaded[lanes.batch].get(load, (None, _NO_VALUES))
+            if region is span.region and not (is_relayed and is_scratch):
+                places = span.offsets + 1
+                is_same = np.isin(places, loaded) if is_relayed else lanes.take(loaded) == places
+                if (is_same & (span.offsets != ABSENT)).any():
+                    return True
+        return False
 
     def before(self, lanes: Lanes) -> None:
         if queue := lanes.step.effects.issues:
@@ -261,9 +267,13 @@ class Races(Observer):
         if pair in self._keys:
             log.count(self._keys[pair], int(found["count"]))
             return
-        a = Side(earlier, Batch(batch.machine, 0, found["cluster"][None]).thread_at(int(found["thread"])), other)
-        b, offset = Side(later, batch.thread_at(index), index), int(found["offset"])
-        clash = Clash(self.ordering, log, knowledge, a, b, is_near, int(found["stamp"]), region.space)
+        thread = Batch(batch.machine, 0, found["cluster"][None]).thread_at(int(found["thread"]))
+        a = Side(earlier, thread, other, int(found["cluster"]))
+        b = Side(later, batch.thread_at(index), index, int(batch.clusters[index // knowledge.per_cluster]))
+        clash, offset = (
+            Clash(self.ordering, log, knowledge, a, b, int(found["stamp"]), region.space),
+            int(found["offset"]),
+        )
         told = clash.explain(why, touch.is_increment)
         name = batch.name_place(region, offset % batch.shared_stride if region.space == "shared" else offset)
         message = (

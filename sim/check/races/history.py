@@ -38,7 +38,7 @@ ENTRY = np.dtype(
     ]
 )
 # A `Site`, for compiled code.
-SITE_FACTS = ("writes", "strength", "scope", "agent", "needs_proxy_fence", "observes", "is_coherent")
+SITE_FACTS = ("writes", "strength", "scope", "agent", "sight", "observes", "is_coherent")
 SITE = np.dtype([(name, np.int32) for name in (*SITE_FACTS, "has_raced")])
 
 

@@ -11,10 +11,16 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from .clocks import Agent, Clocks
 from .pools import runs
+
+_FENCED = {
+    "shared": ((Agent.THREAD, Agent.FENCED_THREAD), (Agent.COPY, Agent.FENCED_COPY)),
+    "global": ((Agent.THREAD, Agent.FENCED_GLOBAL),),
+}
 
 
 def active_threads(lanes: Lanes) -> Array:
@@ -50,6 +56,10 @@ class Knowledge:
         self.issued_by: dict[str, Array] = defaultdict(self._zeros)  # the step of the latest
         self._commits: dict[str, list[Array]] = defaultdict(list)  # `issued` at each commit, latest first
         self.partial_barrier = np.zeros((2, self.count), np.int32)  # the time and step of the latest for part of a CTA
+        # For advice, the time and step of each thread's latest: arrival that does not wait; wait at an mbarrier, if it
+        # went on without success; read of a signal that acquired nothing; and wait for each queue.
+        self.arrived, self.gave_up, self.glimpsed = np.zeros((3, 2, self.count), np.int32)
+        self.waited: dict[str, Array] = defaultdict(partial(np.zeros, (2, self.count), np.int32))
         self.drained_at = self._zeros()  # when each thread last waited for all its bulk copies
         # By scope: the clock and the time at the latest fence, and what relaxed reads have seen since.
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
@@ -77,9 +87,8 @@ class Knowledge:
         for agent in clocks.agents:
             if agent < Agent.MBARRIER:
                 places = base + (clocks.starts[agent] + (local >> clocks.shifts[agent]))
-                np.maximum.at(
-                    flat, places, np.asarray(now, np.int32) if agent is Agent.THREAD else self.own[agent, threads]
-                )
+                is_timed = agent in (Agent.THREAD, Agent.PUBLISHED)
+                np.maximum.at(flat, places, np.asarray(now, np.int32) if is_timed else self.own[agent, threads])
         return clocks.add(rows)
 
     def awareness(self, threads: Array | slice) -> Array:
@@ -164,6 +173,12 @@ class Knowledge:
         """Whether each thread comes after what another thread of its cluster did at that time."""
         return (threads == other) | (self.clocks.rows[self.clock[threads], self.column(Agent.THREAD, other)] >= time)
 
+    def waiter_beside(self, queue: str, thread: int) -> Step | None:
+        """A wait for this queue that the thread's warp has executed, if the thread itself has executed none."""
+        times, pcs = self.waited[queue].reshape(2, -1, WARP_SIZE)[:, thread // WARP_SIZE]
+        is_left_out = times.any() and not times[thread % WARP_SIZE]
+        return self.batch.machine.program.steps[pcs[times.argmax()]] if is_left_out else None
+
     def commit(self, queue: str, threads: Array, depth: int) -> None:
         """`depth` is how many commits a wait in this kernel can look back."""
         commits = self._commits[queue]
@@ -180,12 +195,14 @@ class Knowledge:
         if 0 <= pending < len(self._commits[queue]):
             self.own[agent, threads] = np.maximum(self.own[agent, threads], self._commits[queue][pending][threads])
 
-    def fence_proxy(self, threads: Array, now: int) -> None:
+    def fence_proxy(self, threads: Array, now: int, spaces: tuple[str, ...]) -> None:
         clocks = self.clocks
+        views = [view for space in spaces for view in _FENCED[space] if view[1] in clocks.agents]
+        if not views:
+            return
         firsts, run = runs(self.clock[threads])
         rows = clocks.copies(self.clock[threads[firsts]])
-        for plain, fenced in ((Agent.THREAD, Agent.FENCED_THREAD), (Agent.COPY, Agent.FENCED_COPY)):
-            if fenced in clocks.agents:
-                rows[:, clocks.columns(fenced)] = rows[:, clocks.columns(plain)]
-                self.own[fenced, threads] = now if plain is Agent.THREAD else self.own[plain, threads]
+        for plain, fenced in views:
+            rows[:, clocks.columns(fenced)] = rows[:, clocks.columns(plain)]
+            self.own[fenced, threads] = now if plain is Agent.THREAD else self.own[plain, threads]
         self.clock[threads] = clocks.add(rows)[run]

@@ -13,10 +13,11 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.isa.effects import CTA, Access
+from lanewise.sim.isa.effects import CLUSTER, CTA, Access
 
 from .clocks import Agent
-from .knowledge import Knowledge
+from .knowledge import Knowledge, active_threads
+from .memory_model import may_arrive_out_of_scope
 from .ordering import Ordering
 from .phase_rules import WARPGROUP_SIZE, PhaseRules, Use
 from .pools import runs
@@ -51,6 +52,8 @@ class MbarrierPhases(Observer):
         knowledge, now = self.ordering.batches[lanes.batch], self.ordering.now
         present = lanes.active & (offsets != ABSENT)
         threads, places = lanes.threads[present], offsets[present]
+        if event == "passed":
+            knowledge.gave_up[:, active_threads(lanes)] = [[now], [lanes.step.pc]]
         if not threads.size:
             return
         if lanes.batch not in self._rules:
@@ -64,14 +67,21 @@ class MbarrierPhases(Observer):
             knowledge.holding([(part, at) for at in unique.tolist() for part in ("open", "done")], take=True)
             return
         rules.check_initialised(use)
+        rules.share(use)
         if event == "passed":
             if self.ordering.model.is_heeded(lanes.step):
+                knowledge.gave_up[0, threads] = 0
                 rules.passed(use)
                 self._acquire(lanes, knowledge, threads, knowledge.holding(_keys("done", unique))[groups])
             return
         ends = detail[present]
         rules.counted(use, ends)
-        knowledge.deposit(_keys("open", unique), self._given(lanes, knowledge, threads, groups, unique.size))
+        given = self._given(lanes, knowledge, threads, groups, unique.size)
+        if lanes.step.effects.arrives == "thread":
+            knowledge.arrived[:, threads] = [[now], [lanes.step.pc]]
+        if may_arrive_out_of_scope(lanes.step):
+            given = self._within_scope(knowledge, use, groups, given)
+        knowledge.deposit(_keys("open", unique), given)
         if ends.any():
             ending = use.only(np.flatnonzero(ends)[np.unique(places[ends], return_index=True)[1]])
             gathered = knowledge.holding(_keys("open", ending.places), take=True)
@@ -85,6 +95,23 @@ class MbarrierPhases(Observer):
             knowledge.learn(threads, done)
         else:
             knowledge.observed[CTA][threads] = self.clocks.join(knowledge.observed[CTA][threads], done)
+            knowledge.glimpsed[:, threads] = [[self.ordering.now], [lanes.step.pc]]
+
+    def _within_scope(self, knowledge: Knowledge, use: Use, groups: Array, given: Array) -> Array:
+        """Arrivals from other CTAs hand over only the writes that were fenced for the cluster.
+
+        They still let a buffer be overwritten, which is what CUTLASS uses them for.
+        """
+        clocks, threads, count = self.clocks, use.threads, given.size
+        far = use.places // knowledge.batch.shared_stride != threads // knowledge.per_cta
+        if not far.any():
+            return given
+        published = knowledge.published_at_fence(CLUSTER, threads[far], groups[far], count)
+        if not far.all():
+            published = clocks.join(published, knowledge.published(threads[~far], groups[~far], count, use.time))
+        rows, columns = clocks.copies(given), clocks.columns(Agent.PUBLISHED)
+        rows[:, columns] = np.minimum(rows[:, columns], clocks.rows[published, columns])
+        return clocks.add(rows)
 
     def _given(self, lanes: Lanes, knowledge: Knowledge, threads: Array, groups: Array, count: int) -> Array:
         """What each mbarrier's phase learns from these lanes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 from lanewise.ptx.ir import Address, Immediate
 from lanewise.sim.check.dependence import is_private
 from lanewise.sim.check.provenance import Origin, Provenance
-from lanewise.sim.isa.effects import Access, Queue
+from lanewise.sim.isa.effects import CTA, Access, Queue
 from lanewise.sim.program.steps import Program, Step
 from lanewise.sim.program.subwords import WORD
 
@@ -61,7 +62,7 @@ class Site:
     step: Step
     access: Access
     strength: Strength
-    needs_proxy_fence: bool
+    sight: Agent  # the columns in which it must know of threads' earlier writes
 
     @property
     def writes(self) -> bool:
@@ -105,19 +106,19 @@ class MemoryModel:
         self.provenance, self.dependence = provenance, provenance.dependence
         steps = self.steps = program.steps
         self._accesses = accesses = {access for step in steps for access in step.effects.accesses}
-        self.uses_async_proxy = any(access.proxy == "async" for access in accesses)
-        self.agents = _agents(accesses, self.uses_async_proxy)
+        self.agents = _agents(steps, accesses)
         self.commit_depth = 1 + min(max(map(_groups_left_pending, steps)), _MAX_COMMIT_DEPTH)
-        self._fences_global_proxy = any(
-            step.effects.fence == "async" and "global" in step.effects.fenced_spaces for step in steps
-        )
         self.strong = [step for step in steps if step.effects.is_strong]
         self.signals = any(step.result_is_used for step in self.strong)
 
     def site(self, step: Step, access: Access, space: str) -> Site:
-        """`space` is where the access landed. Proxy fences for global memory are not followed, but trusted."""
-        needs_fence = access.proxy == "async" and (space == "shared" or not self._fences_global_proxy)
-        return Site(step, access, self.strength(step, access), needs_fence)
+        """`space` is where the access landed."""
+        strength, sight = self.strength(step, access), Agent.THREAD
+        if access.proxy == "async":
+            sight = Agent.FENCED_THREAD if space == "shared" else Agent.FENCED_GLOBAL
+        elif Agent.PUBLISHED in self.agents and access.mode == "read" and strength is Strength.PLAIN:
+            sight = Agent.PUBLISHED
+        return Site(step, access, strength, sight)
 
     def strength(self, step: Step, access: Access) -> Strength:
         effects = step.effects
@@ -153,14 +154,25 @@ class MemoryModel:
         return exchanges.intersection(step for step, _ in self.dependence.uses(*polls))
 
     @cached_property
-    def increments(self) -> dict[Step, list[Step]]:
-        """The stores of a sum, each with the loads of its terms that may be from the same place."""
+    def increments(self) -> dict[Step, dict[Step, bool]]:
+        """The stores of a sum, each with the loads of its terms that may be from the same place.
+
+        With each load goes whether it may be another thread's, handed over by a shuffle or through shared memory.
+        """
+        terms = self.dependence.terms
+        stores = [s for s in self.steps if s.effects.modes == {"write"} and "b" in s.reads and not is_private(s)]
+        staged: dict[frozenset[Origin], dict[Step, bool]] = defaultdict(dict)  # the loads that reach shared memory
+        for store in filter(_may_be_shared, stores):
+            staged[self._origins(store)] |= dict.fromkeys(terms(store, "b", is_sum=True), True)
         found = {}
-        for store in self.steps:
-            if store.effects.modes == {"write"} and "b" in store.reads and not is_private(store):
-                origins, terms = self._origins(store), self.dependence.terms(store, "b")
-                if loads := [load for load in terms if _may_meet(origins, self._origins(load))]:
-                    found[store] = loads
+        for store in stores:
+            origins, loads = self._origins(store), terms(store, "b")
+            sources = {self._origins(load) for load in loads if _may_be_shared(load)}
+            for place, relayed in staged.items():
+                if any(_may_meet(place, source) and source != origins for source in sources):
+                    loads = relayed | loads
+            if loads := {load: far for load, far in loads.items() if _may_meet(origins, self._origins(load))}:
+                found[store] = loads
         return found
 
     @cached_property
@@ -199,11 +211,26 @@ def _may_meet(a: frozenset[Origin], b: frozenset[Origin]) -> bool:
     return not a or not b or not a.isdisjoint(b)
 
 
-def _agents(accesses: set[Access], uses_async_proxy: bool) -> list[Agent]:
+def _may_be_shared(step: Step) -> bool:
+    return step.effects.accesses[0].space != "global"
+
+
+def may_arrive_out_of_scope(step: Step) -> bool:
+    """Whether it is an arrival for its own CTA's scope, at an mbarrier that may be another's."""
+    effects = step.effects
+    is_narrow = effects.arrives == "thread" and effects.scope == CTA
+    return is_narrow and effects.accesses[0].space in (None, "shared::cluster")
+
+
+def _agents(steps: list[Step], accesses: set[Access]) -> list[Agent]:
     found = {Agent.THREAD, Agent.PROGRESS, *(agent_of(access.queue, access.mode) for access in accesses)}
     if any(access.mode == "sync" for access in accesses):
         found.add(Agent.MBARRIER)
-    if uses_async_proxy:
+    if any(map(may_arrive_out_of_scope, steps)):
+        found.add(Agent.PUBLISHED)
+    if any(access.proxy == "async" for access in accesses):
+        if any(step.effects.fence == "async" and "global" in step.effects.fenced_spaces for step in steps):
+            found.add(Agent.FENCED_GLOBAL)
         found |= {Agent.FENCED_THREAD, Agent.FENCED_COPY} if Agent.COPY in found else {Agent.FENCED_THREAD}
     return sorted(found)
 

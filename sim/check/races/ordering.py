@@ -64,10 +64,12 @@ class Ordering(Observer):
         self.batches[lanes.batch].commit(queue, active_threads(lanes), self.model.commit_depth)
 
     def wait(self, lanes: Lanes, queue: str, pending: int, reads_only: bool) -> None:
+        knowledge, threads = self.batches[lanes.batch], active_threads(lanes)
         for agent in _QUEUE_AGENTS[queue][: 1 if reads_only else None]:
-            self.batches[lanes.batch].complete(queue, agent, active_threads(lanes), pending)
+            knowledge.complete(queue, agent, threads, pending)
+        knowledge.waited[queue][:, threads] = [[self.now], [lanes.step.pc]]
         if queue == "bulk" and not pending:
-            self.batches[lanes.batch].drained_at[active_threads(lanes)] = self.now
+            knowledge.drained_at[threads] = self.now
 
     def exchange(self, lanes: Lanes, members: Array, source: Array | None) -> None:
         if lanes.step in self.model.relays:
@@ -76,8 +78,8 @@ class Ordering(Observer):
 
     def fence(self, lanes: Lanes) -> None:
         knowledge, threads, effects = self.batches[lanes.batch], active_threads(lanes), lanes.step.effects
-        if effects.fence == "async" and "shared" in effects.fenced_spaces and self.model.uses_async_proxy:
-            knowledge.fence_proxy(threads, self.now)
+        if effects.fence == "async":
+            knowledge.fence_proxy(threads, self.now, effects.fenced_spaces)
         scopes = range(effects.scope + 1)
         if effects.acquires:
             for scope in set(scopes) & knowledge.observed.keys():
@@ -105,6 +107,8 @@ class Ordering(Observer):
         name, size = ("cluster", knowledge.per_cluster) if barrier is None else ("warp", WARP_SIZE)
         numbers = 0 if barrier is None else np.broadcast_to(barrier, lanes.shape)[lanes.active]
         keys, groups = np.unique(threads // size * 16 + numbers, return_inverse=True)
+        if "arrive" in lanes.step.op.modifiers:
+            knowledge.arrived[:, threads] = [[self.now], [lanes.step.pc]]
         if not lanes.step.effects.releases:
             fenced = knowledge.published_at_fence(CLUSTER, threads, groups, keys.size)
             clocks = self.clocks.join(fenced, knowledge.causes(threads, groups, keys.size, self.now))

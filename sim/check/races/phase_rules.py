@@ -57,6 +57,9 @@ class PhaseRules:
         # By slot: the latest init or inval, and what ended the latest phase and the one before.
         self.made, self.ended, self.ended_before = (np.zeros(count, DEED) for _ in range(3))
         self.is_valid = np.zeros(count, bool)
+        # Until another thread than its maker uses it, or a copy does, program order fixes an mbarrier's phases.
+        self.is_shared = np.zeros(count, bool)
+        self.unwaited = np.zeros((count, 2), DEED)  # until then: a phase's end, and a use with no wait between
         self.waits: dict[int, Array] = {}  # by column: each thread's latest wait that succeeded
         self.copies: dict[tuple[int, int], np.void] = {}  # the latest, by a CTA that must outlive it, and its column
 
@@ -71,7 +74,8 @@ class PhaseRules:
         for cta, column, clock in zip(use.threads // self.knowledge.per_cta, use.columns, known, strict=True):
             self._check_copy(int(cta), int(column), clock, "an mbarrier may be reset while a copy has yet to signal it")
         self.made[use.slots], self.is_valid[use.slots] = use.deeds, makes
-        self.ended[use.slots] = self.ended_before[use.slots] = 0
+        self.ended[use.slots] = self.ended_before[use.slots] = self.unwaited[use.slots] = 0
+        self.is_shared[use.slots] = False
 
     def check_initialised(self, use: Use) -> None:
         made = self.made[use.slots]
@@ -90,7 +94,7 @@ class PhaseRules:
     def passed(self, use: Use) -> None:
         """A parity tells only two phases apart, so a waiter must know that the phase before its own is over."""
         before = self.ended_before[use.slots]
-        if (stale := np.flatnonzero(self._unaware(use, before))).size:
+        if (stale := np.flatnonzero(self._unaware(use, before) & self.is_shared[use.slots])).size:
             what = "may pass a wait on an older phase of the same parity"
             fix = "make the waiter wait for every phase in turn, or keep it from running two phases ahead"
             self._report(Kind.RACE, what, fix, "skipped phase ends at", before, use, stale)
@@ -110,23 +114,45 @@ class PhaseRules:
             before = np.cumsum(ends[order]) - ends[order]
             after = order[before > before[np.searchsorted(use.places[order], use.places[order])]]
             loose[after], ended[after] = True, use.deeds[np.flatnonzero(ends)[0]]
-        is_copy = any(access.queue for access in effects.accesses)
-        if loose.any():
-            what = f"may count {'these bytes' if is_copy else 'this arrival'} in either of two phases"
-            cure = "expect the bytes of all the phase's copies" if is_copy else "give it a count of all who arrive"
-            fix = f"{cure}; or, if this is meant for the next phase, let it follow a wait for the last"
-            kind = Kind.ASYNC_HAZARD if is_copy else Kind.RACE
-            self._report(kind, what, fix, "phase ends at", ended, use, np.flatnonzero(loose))
+        if (alone := loose & ~self.is_shared[use.slots]).any():
+            text = "a phase is entered with no successful wait for the last, which the ISA leaves undefined"
+            self.log.note("undefined", text, use.step.instruction)
+            first = alone & (self.unwaited["time"][use.slots, 0] == 0)
+            self.unwaited[use.slots[first]] = np.stack([ended[first], use.deeds[first]], 1)
+        if (loose := np.flatnonzero(loose & ~alone)).size:
+            self._report_loose(ended, use, loose)
         if not effects.may_complete and ends.any():
             part = self._part("at", use.deeds[ends.argmax()])
             fix = "drop .noComplete, or raise the mbarrier's count"
             self.log.fault(Kind.INVALID_OPERAND, "an arrival with .noComplete completes its phase", fix, part)
-        if is_copy:
+        if effects.is_asynchronous:
             ctas = [use.places // self.batch.shared_stride]
             if any(access.mode == "read" and access.space == "shared::cta" for access in effects.accesses):
                 ctas.append(use.threads // self.knowledge.per_cta)
             for owners in ctas:
                 self.copies.update(zip(zip(owners.tolist(), use.columns.tolist(), strict=True), use.deeds, strict=True))
+
+    def _report_loose(self, ended: Array, use: Use, which: Array) -> None:
+        effects = use.step.effects
+        what = f"may count {'this arrival' if effects.arrives else 'these bytes'} in either of two phases"
+        cure = "give it a count of all who arrive" if effects.arrives else "expect the bytes of all the phase's copies"
+        if not effects.arrives and "expect_tx" in use.step.op.modifiers:
+            cure = "put the expect_tx before the arrival that ends the phase, or join them as arrive.expect_tx"
+        fix = f"{cure}; or, if this is meant for the next phase, let it follow a wait for the last"
+        kind = Kind.ASYNC_HAZARD if effects.is_asynchronous else Kind.RACE
+        self._report(kind, what, fix, "phase ends at", ended, use, which)
+
+    def share(self, use: Use) -> None:
+        """A phase that went without a wait becomes a fault once another thread or a copy depends on the mbarrier."""
+        is_own = use.step.effects.arrives != "cp.async" and not use.step.effects.is_asynchronous
+        use = use.only((self.made["thread"][use.slots] != use.threads) | (not is_own))
+        self.is_shared[use.slots] = True
+        for first in np.flatnonzero(self.unwaited["time"][use.slots, 0])[:1]:
+            deeds, here = self.unwaited[use.slots[first]], use.only(np.array([first]))
+            step = self.batch.machine.program.steps[deeds["pc"][1]]
+            late = replace(here, step=step, time=deeds["time"][1], threads=deeds["thread"][1:])
+            self._report_loose(deeds[:1], late, np.array([0]))
+            self.unwaited[use.slots] = 0
 
     def completed(self, use: Use, gathered: Array) -> None:
         """The parity that the last phase's waiters look for is now gone, so they must be known to have seen it."""

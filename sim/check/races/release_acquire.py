@@ -64,6 +64,7 @@ class ReleaseAcquire:
                     knowledge.learn(threads, seen)
                 else:
                     knowledge.observed[scope][threads] = clocks.join(knowledge.observed[scope][threads], seen)
+                    knowledge.glimpsed[:, threads[seen != 0]] = [[now], [step.pc]]
 
     def _from_earlier_lanes(self, location: Array, given: Array) -> Array:
         """For each lane, the join of what the lanes before it gave to the same location."""
