@@ -18,8 +18,8 @@ from lanewise.sim.device.order import Moment
 from lanewise.sim.device.repeats import Repeats
 from lanewise.sim.engine.faults import FailedAssertion, Fault, Kind
 from lanewise.sim.engine.machine import Machine
-from lanewise.sim.history.footprints import Touch, run_with_footprints
-from lanewise.sim.history.history import History
+from lanewise.sim.history.footprints import Contact, run_with_footprints
+from lanewise.sim.history.history import ProgramHistory
 from lanewise.sim.history.races import Operation
 from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.simulate import Run, run_staged
@@ -70,7 +70,7 @@ class Session:
     def start_afresh(self) -> Summary:
         self._examiner = Examiner(self.installation, self.copies)
         self._seen: dict[Hashable, set[Hashable]] = {}  # the outcomes of each kernel and shape
-        self.history = History(self.device.heap, self.order) if self.installation.settings.check else None
+        self.history = ProgramHistory(self.device.heap, self.order) if self.installation.settings.check else None
         self._repeats.clear()
         return self._examiner.summary
 
@@ -103,7 +103,9 @@ class Session:
             self._examiner.say("incomplete", why, about)
         return matters
 
-    def follow(self, operation: Callable[[History], Iterable[Finding]], about: LaunchEvent | None = None) -> None:
+    def follow(
+        self, operation: Callable[[ProgramHistory], Iterable[Finding]], about: LaunchEvent | None = None
+    ) -> None:
         """Under --check, tells the history of an operation that is about to take effect."""
         for finding in operation(self.history) if self.history else ():
             self._examiner.tell(self._examiner.found(finding, replace(about or _about("", "", 0), spans_launches=True)))
@@ -134,7 +136,7 @@ class Session:
             if is_trial and (not settings.check or (kernel, shape) in self._seen):
                 return None
             plan, started = call.plan(settings.max_instructions or MAX_INSTRUCTIONS), time.perf_counter()
-            touches: list[Touch] = []
+            touches: list[Contact] = []
             if self.history and not is_trial:
                 machine, error, touches, steps = run_with_footprints(plan)
                 plan = replace(plan, max_instructions=min(4 * steps + 1000, plan.max_instructions))  # for garbage

@@ -25,7 +25,7 @@ from .explanation import SumExplanation
 from .memory import global_buffers, shared_array
 from .origins import Origins
 from .places import Breakpoint, find_breakpoint, no_source_lines
-from .session import Arrival, Session, Until
+from .session import Session, Until, Visit
 from .state import ClusterState, RegisterFile
 from .sums import explain_product
 from .threads import Cta, checked_warp, locate_cta, plan_for, ranges
@@ -227,7 +227,7 @@ class Debugger:
             kernel.describe(instruction),
         )
 
-    def _arrival(self) -> Arrival | None:
+    def _arrival(self) -> Visit | None:
         session = self._session
         return (
             session.arrival if session.arrival and session.arrival.present[session.rank, session.warp].any() else None

@@ -23,7 +23,7 @@ from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import ElementType
 
-from .session import Arrival
+from .session import Visit
 from .state import ClusterState
 from .values import dtype_of, masked
 
@@ -35,7 +35,7 @@ Bits = tuple[np.ndarray, np.ndarray]  # a matrix of raw elements, and which of t
 class Product:
     """The mma, wmma.mma or wgmma.mma_async that one warp stands at. For wgmma, that warp has 16 of the rows."""
 
-    def __init__(self, state: ClusterState, arrival: Arrival, rank: int, warp: int) -> None:
+    def __init__(self, state: ClusterState, arrival: Visit, rank: int, warp: int) -> None:
         self.state, self.rank, self.warp = state, rank, warp
         self.lanes, self.step, self.op = arrival.lanes, arrival.step, arrival.step.op
         if not self.step.effects.multiplies:
@@ -185,7 +185,7 @@ _READERS: dict[str, tuple[str, Callable[[Product], Bits]]] = {
 }
 
 
-def products(state: ClusterState, arrival: Arrival, rank: int, warp: int) -> list[Product]:
+def products(state: ClusterState, arrival: Visit, rank: int, warp: int) -> list[Product]:
     """The warp's product, or those of its warpgroup in the order of their rows."""
     own = Product(state, arrival, rank, warp)
     if not own.is_here:

@@ -24,7 +24,7 @@ from .state import ClusterState
 
 
 @dataclass(frozen=True)
-class Arrival:
+class Visit:
     """Lanes stand before an instruction. The masks are over the cluster, by (rank, warp, lane)."""
 
     lanes: Lanes
@@ -51,7 +51,7 @@ class Session(Observer):
         self.follower = Follower(Inputs(plan.launch))
         self.machine = plan.machine(self)
         self.state: ClusterState | None = None
-        self.arrival: Arrival | None = None  # the latest, until its instruction is done
+        self.arrival: Visit | None = None  # the latest, until its instruction is done
         self.previous: int | None = None
         self.ended = self.closed = False
         self.error: BaseException | None = None
@@ -139,19 +139,19 @@ class Session(Observer):
             present = self.state.spread(share, lanes.mask)
             active = present & self.state.spread(share, guard_of(lanes.step, lanes.group))
             if present[self.rank, self.warp].any() and not active[self.rank, self.warp].any():
-                self._arrive(Arrival(lanes, lanes.step, present, active))
+                self._arrive(Visit(lanes, lanes.step, present, active))
                 self.arrival = None
 
     def before(self, lanes: Lanes) -> None:
         self.arrival = None
         if self.state and (share := self.state.share(lanes)):
             active = self.state.spread(share, lanes.mask)
-            self._arrive(Arrival(lanes, lanes.step, active, active))
+            self._arrive(Visit(lanes, lanes.step, active, active))
         elif self._interrupted:
             self._pause()
         self.follower.before(lanes)
 
-    def _arrive(self, arrival: Arrival) -> None:
+    def _arrive(self, arrival: Visit) -> None:
         assert self.state is not None
         self.arrival, step = arrival, arrival.step
         self.state.arrive(arrival.lanes, arrival.present)

@@ -120,7 +120,7 @@ class CtaBarriers:
         return f"waits at barrier {number}, where {arrived * WARP_SIZE} of {needed * WARP_SIZE} threads have arrived"
 
 
-class ClusterBarrier:
+class ClusterBarriers:
     """Each thread counts its arrivals; a phase is complete when every living thread of the cluster has got there."""
 
     def __init__(self, batch: Batch) -> None:

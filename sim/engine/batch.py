@@ -11,7 +11,7 @@ from lanewise.sim.address_map import LOCAL_START, WINDOWS, align_up, reserved_st
 from lanewise.specs.architectures import RESERVED_SHARED_BYTES, WARP_SIZE
 from lanewise.specs.errors import RunError
 
-from .barriers import ClusterBarrier, CtaBarriers
+from .barriers import ClusterBarriers, CtaBarriers
 from .faults import Thread
 from .grid import coordinates, nearest
 from .group import Frame
@@ -63,7 +63,7 @@ class Batch:
         self.shared = Region("shared memory", "shared", data, start, size)
         self.local = Region("local memory", "local", np.zeros(0, np.uint8), LOCAL_START)
         self.local_rows = np.zeros((1, 1, 1), np.int64)
-        self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarrier(self)
+        self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarriers(self)
         self.steps = 0
         self.team_count = 1
         self.backlog: Backlog | None = None  # under a seeded schedule

@@ -35,7 +35,7 @@ _MOST_PIECES = 256  # that wait to be merged
 
 
 @dataclass(frozen=True, eq=False)
-class Touch:
+class Contact:
     window: int
     runs: Array
     reads: bool
@@ -97,10 +97,10 @@ class Footprints(Observer):
     def storing(self, lanes: Lanes, span: Span, words: Array, access: Access, per_warp: bool) -> None:
         self._element_bytes[lanes.step] = words.itemsize
 
-    def touches(self, machine: Machine, heap: Heap) -> list[Touch]:
+    def touches(self, machine: Machine, heap: Heap) -> list[Contact]:
         has_fences = any(step.effects.fence == "generic" for step in machine.program.steps)
         return [
-            Touch(
+            Contact(
                 window,
                 runs,
                 key.mode != "write",
@@ -137,7 +137,7 @@ def _in_allocations(machine: Machine, window: int, runs: Array) -> Iterator[tupl
         yield window_of(launch.addresses[name]), common(runs, whole) - start
 
 
-def run_with_footprints(plan: Plan) -> tuple[Machine, RunError | None, list[Touch], int]:
+def run_with_footprints(plan: Plan) -> tuple[Machine, RunError | None, list[Contact], int]:
     """As `run_staged`, with what the launch touched and the number of its steps."""
     assert plan.heap is not None
     footprints, error = Footprints(), None
@@ -155,7 +155,7 @@ class _Found(Exception):
 
 
 class _Seeker(Observer):
-    def __init__(self, touch: Touch, offset: int) -> None:
+    def __init__(self, touch: Contact, offset: int) -> None:
         self.touch, self.offset = touch, offset
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
@@ -166,10 +166,10 @@ class _Seeker(Observer):
                 raise _Found(lanes.thread(index))
 
 
-Seek = Callable[[Touch, int], Thread | None]
+Seek = Callable[[Contact, int], Thread | None]
 
 
-def thread_that(plan: Plan, touch: Touch, offset: int) -> Thread | None:
+def thread_that(plan: Plan, touch: Contact, offset: int) -> Thread | None:
     """Runs a launch that is not yet committed again, as far as that touch of that byte."""
     try:
         with suppress(RunError):

@@ -1,4 +1,4 @@
-"""`History`: is told of each operation before it takes effect, and gives the findings."""
+"""`ProgramHistory`: is told of each operation before it takes effect, and gives the findings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lanewise.sim.engine.machine import Machine
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
-from .footprints import Touch, thread_that
+from .footprints import Contact, thread_that
 from .races import Operation, StreamRaces
 from .runs import common, merged, runs_of_view, spread
 from .shadows import Cause, Shadows
@@ -26,11 +26,11 @@ from .trials import Destination, Ending, Holes, dependence
 _FIX = "write it first, as with cudaMemset or torch.zeros; new memory holds whatever was there before"
 
 
-class History:
+class ProgramHistory:
     def __init__(self, heap: Heap, order: HostOrder) -> None:
         self.heap, self.races, self.shadows = heap, StreamRaces(heap, order), Shadows()
 
-    def holes(self, touches: list[Touch]) -> Holes:
+    def holes(self, touches: list[Contact]) -> Holes:
         """The undefined memory that they read."""
         read: dict[HeapBlock, list[Array]] = defaultdict(list)
         for touch in touches:
@@ -39,13 +39,13 @@ class History:
         found = {block: self.shadows.undefined(block, merged(runs)) for block, runs in read.items()}
         return {block: (at, ~self.shadows[block].bits[at]) for block, at in found.items() if at.size}
 
-    def define(self, touches: list[Touch]) -> None:
+    def define(self, touches: list[Contact]) -> None:
         for touch in touches:
             if touch.writes and (block := self.heap.at(touch.window)):
                 self.shadows.define(block, touch.runs, touch.element_bytes)
 
     def launch(
-        self, name: str, moment: Moment, touches: list[Touch], plan: Plan, machine: Machine, error: RunError | None
+        self, name: str, moment: Moment, touches: list[Contact], plan: Plan, machine: Machine, error: RunError | None
     ) -> list[Finding]:
         """`machine` has run the plan. After an error it will not be committed."""
 
@@ -77,7 +77,7 @@ class History:
                 findings += self._seen_by_host(block, offsets, f"what {name} writes into memory that the host reads")
         return findings
 
-    def _cause(self, name: str, plan: Plan, ending: Ending, touches: list[Touch], holes: Holes) -> Cause:
+    def _cause(self, name: str, plan: Plan, ending: Ending, touches: list[Contact], holes: Holes) -> Cause:
         """Of several allocations with undefined bytes, the first that matters by itself."""
         alone = (b for b in holes if len(holes) == 1 or dependence(plan, ending, {b: holes[b]}).matters)
         block = next(alone, next(iter(holes)))
@@ -110,7 +110,7 @@ class History:
         """A copy, or a fill with one value."""
         values = source.view() if isinstance(source, Box) else source
         ends = [(target, True), *([(source, False)] if isinstance(source, Box) else [])]
-        touches = [Touch(box.block.window, _runs(box), not writes, writes) for box, writes in ends if box.block]
+        touches = [Contact(box.block.window, _runs(box), not writes, writes) for box, writes in ends if box.block]
 
         def changes(window: int, runs: Array) -> bool:
             return bool((target.view().view(values.dtype) != values).any())
@@ -137,7 +137,7 @@ class History:
 
     def claim(self, name: str, moment: Moment, block: HeapBlock) -> list[Finding]:
         """An allocation or a free in a stream's order is as a write of all of it."""
-        whole = Touch(block.window, np.array([[0, block.array().nbytes]]), False, True)
+        whole = Contact(block.window, np.array([[0, block.array().nbytes]]), False, True)
         return self.races.add(Operation(name, moment, [whole]))
 
 

@@ -13,7 +13,7 @@ from lanewise.sim.device.order import HostOrder, Moment
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.heap import Heap
 
-from .footprints import Seek, Touch
+from .footprints import Contact, Seek
 from .runs import common
 
 _BY_EVENT = "put both in one stream, or make the second wait for the first, by an event or a graph's edge"
@@ -26,7 +26,7 @@ class Operation:
 
     name: str
     moment: Moment
-    touches: list[Touch]
+    touches: list[Contact]
     changes: Callable[[int, Array], bool] = lambda window, runs: True  # whether its writes there change any byte
     seek: Seek = lambda touch, offset: None
 
@@ -35,7 +35,7 @@ class Operation:
 class _Record:
     name: str
     moment: Moment
-    touch: Touch
+    touch: Contact
 
 
 class StreamRaces:
@@ -77,7 +77,7 @@ class StreamRaces:
             if not streams:
                 del self._records[window]
 
-    def _clashes(self, operation: Operation, touch: Touch) -> Iterator[tuple[_Record, Array]]:
+    def _clashes(self, operation: Operation, touch: Contact) -> Iterator[tuple[_Record, Array]]:
         moment = operation.moment
         for records in self._records.get(touch.window, {}).values():
             for record in reversed(records.values()):
@@ -90,13 +90,13 @@ class StreamRaces:
                 if is_conflict and len(runs := common(touch.runs, record.touch.runs)):
                     yield record, runs
 
-    def _is_new(self, operation: Operation, touch: Touch, record: _Record) -> bool:
+    def _is_new(self, operation: Operation, touch: Contact, record: _Record) -> bool:
         cause = operation.name, operation.moment.where, touch.places(), record.name, record.touch.places()
         is_new = cause not in self._said
         self._said.add(cause)
         return is_new
 
-    def _finding(self, operation: Operation, touch: Touch, record: _Record, offset: int) -> Finding:
+    def _finding(self, operation: Operation, touch: Contact, record: _Record, offset: int) -> Finding:
         block, thread = self._heap.at(touch.window), operation.seek(touch, offset)
         is_dependent = record.moment.key == operation.moment.overlaps
         how = " across a dependent launch" * is_dependent

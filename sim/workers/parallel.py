@@ -28,7 +28,7 @@ MAX_TASK_BATCHES = 32  # bounds what a task holds
 _SHARED: dict[int, Plan] = {}
 
 
-class Use(NamedTuple):
+class Usage(NamedTuple):
     """Of one allocation: the runs of bytes read and written, and the bytes written."""
 
     read: np.ndarray
@@ -38,7 +38,7 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    uses: dict[int, Use]  # by window
+    uses: dict[int, Usage]  # by window
     printed: list[str]
     error: RunError | UnsupportedError | None
 
@@ -60,7 +60,7 @@ def run_task(source: Plan | int, first: int, count: int) -> Outcome:
         plan.run(machine, tick)
     except (RunError, UnsupportedError) as stopped:
         error = stopped
-    uses = {window: Use(region.runs_read(), *region.changes()) for window, region in machine.grid.globals.items()}
+    uses = {window: Usage(region.runs_read(), *region.changes()) for window, region in machine.grid.globals.items()}
     return Outcome(uses, machine.printed, error)
 
 

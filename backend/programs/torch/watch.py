@@ -16,8 +16,8 @@ from .streams import current_stream, ordering
 if TYPE_CHECKING:
     from lanewise.backend.programs.hooks import Installation
     from lanewise.sim.engine.heap import HeapBlock
-    from lanewise.sim.history.footprints import Touch
-    from lanewise.sim.history.history import History
+    from lanewise.sim.history.footprints import Contact
+    from lanewise.sim.history.history import ProgramHistory
     from lanewise.sim.history.trials import Holes
 
 Tensor = torch.Tensor
@@ -57,7 +57,7 @@ class Watcher:
         self.installation = installation
 
     @property
-    def _history(self) -> History | None:
+    def _history(self) -> ProgramHistory | None:
         return self.installation.session.history if self.installation.settings.check else None
 
     def _matters(self, storages: list[Any]) -> bool:
@@ -128,7 +128,13 @@ class Watcher:
         return holds(storage_of(tensor)) and bool(tensor.numel())
 
     def _spread(
-        self, history: History, name: str, touches: list[Touch], holes: Holes, outputs: list[Any], endings: list[Any]
+        self,
+        history: ProgramHistory,
+        name: str,
+        touches: list[Contact],
+        holes: Holes,
+        outputs: list[Any],
+        endings: list[Any],
     ) -> list[Any]:
         """What differed between the trials is undefined."""
         causes = [history.cause(block, int(at[0]), f"\n  read by {name}") for block, (at, _) in holes.items()]
@@ -145,7 +151,7 @@ class Watcher:
                 history.shadows.spoil(block, offsets, bits[bits != 0], block.bytes()[offsets], cause, 1)
         return []
 
-    def _race(self, name: str, touches: list[Touch]) -> None:
+    def _race(self, name: str, touches: list[Contact]) -> None:
         from lanewise.sim.history.races import Operation
 
         moment = current_stream().timeline.advance(ordering.host.clock)
@@ -155,11 +161,11 @@ class Watcher:
     def _block(self, tensor: Any) -> HeapBlock:
         return block_of(self.installation.session.device, tensor)
 
-    def _touch(self, tensor: Any, reads: bool, writes: bool) -> Touch:
-        from lanewise.sim.history.footprints import Touch
+    def _touch(self, tensor: Any, reads: bool, writes: bool) -> Contact:
+        from lanewise.sim.history.footprints import Contact
         from lanewise.sim.history.runs import runs_of_view
 
-        return Touch(self._block(tensor).window, runs_of_view(*_in_bytes(tensor)), reads, writes)
+        return Contact(self._block(tensor).window, runs_of_view(*_in_bytes(tensor)), reads, writes)
 
 
 def _in_bytes(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
