@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lanewise.lang.dispatch import Attempt
     from lanewise.lang.storage import Storage
     from lanewise.lang.tensor_maps import MapParameter
+    from lanewise.lang.thread.agreement import Agreements
     from lanewise.lang.tile.pipeline import Pipeline, Transfer
     from lanewise.lang.tile.tiles import Placement
     from lanewise.lang.values.scalar import Scalar
@@ -117,6 +118,9 @@ class Builder:
         self.thread_id: Scalar | None = None  # computed in the prologue, when it is first needed
         self.arguments: dict[ir.Operand, tuple[int, bool]] = {}  # a register's parameter, and whether it is a pointer
         self.definitions: dict[ir.Operand, ir.Instruction] = {}  # of the registers that `pure` made
+        self.lanes: dict[ir.Register, np.ndarray] = {}  # of those that follow from the id: the value in each thread
+        self.sums: dict[ir.Register, Scalar] = {}  # of those that hold a sum: its terms
+        self.agreements: Agreements | None = None
         self.tensor_maps: dict[MapParameter, ir.Symbol] = {}
         self.mbarriers: list[tuple[Buffer, int, ir.Location | None]] = []  # with their arrivals
         self.register_counts: list[tuple[Block, int, ir.Location | None]] = []  # the calls of setmaxnreg

@@ -36,6 +36,8 @@ def assemble(
     """The module, the dynamic shared memory that it needs, and the tensor maps that follow its parameters."""
     for finisher in builder.finishers:
         finisher()
+    if builder.agreements:
+        builder.agreements.settle()
     taken = {name, _ARENA, *(parameter.name for parameter in parameters)}
     variables, symbols, dynamic = _place_shared(builder, taken)
     code = _tidy_jumps(_without_dead_code(_forward_copies(list(_linear(builder.blocks)))))

@@ -64,6 +64,8 @@ class Canonical:
         self._inputs: dict[Operand, Value] = {}
         self._assumptions: list[str] = []
         self._values = self._run_time_values((destination, source))
+        if self._values and len(active) > 1:
+            self._assumptions.append("every thread names the same views")
         regions = self._region(destination), self._region(source)
         spaces = {destination.space, source.space}
         may_be_one_cta = "shared::cluster" in spaces and spaces <= {"shared", "shared::cluster"}

@@ -25,6 +25,7 @@ from lanewise.specs.types import TYPES
 from lanewise.verify.copies.claim import CopyEnd
 
 from . import bulk_copies
+from .agreement import require_agreement
 from .mbarriers import Mbarrier
 from .overlap import require_apart
 
@@ -125,14 +126,18 @@ def _request(
 
 def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
     """A view as dispatch takes it. `for_hardware` is for TMA and wgmma, which swizzle addresses and not offsets."""
-    threads = scope_threads(scope, current().threads)
+    why = "which all have to name the same views; slice out what the whole scope "
+    why += "multiplies" if for_hardware else 'copies, or pass scope="thread"'
+
+    def require_shared(value: Scalar, what: str) -> None:
+        require_agreement(value, what, scope, why, is_settled=view.storage.uses is not None)
 
     def described(value: Any) -> Any:
         value = known(value)
         if not isinstance(value, Scalar):
             return value
         name = value.name
-        _require_uniform(value, f"{name or 'an index'}, in {view},", scope, threads)
+        require_shared(value, f"{name or 'an index'}, in {view},")
         low, high, divisor, _ = facts_here(value)
         if low == high:
             return low
@@ -143,7 +148,7 @@ def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
     base: ir.Operand | None = None
     alignment = 0
     if view.base is not None:
-        _require_uniform(view.base, f"the start of {view}", scope, threads)
+        require_shared(view.base, f"the start of {view}")
         alignment = int(np.gcd(view.base.facts.divisor, _MAX_ALIGNMENT))
         if for_hardware and view.space == "shared":
             period = view.layout.swizzle.period * view.dtype.size if view.layout.swizzle else 0
@@ -168,30 +173,6 @@ def region_of(view: Buffer, scope: str, for_hardware: bool = False) -> CopyEnd:
         bounded,
         view.steps,
     )
-
-
-def _require_uniform(value: Scalar, what: str, scope: str, threads: int) -> None:
-    if threads > 1 and varies(value, threads):
-        raise InputError(
-            f"{what} differs between the threads of one {scope}, which all have to name the same views; "
-            'slice out what the whole scope copies, or pass scope="thread"'
-        )
-
-
-def varies(value: Scalar, threads: int) -> bool:
-    """Whether a value was computed from something that differs within a scope."""
-    active = current().block.active
-    scopes = np.flatnonzero(active) // threads
-    waiting, seen = [value], set()
-    while waiting:
-        terms = waiting.pop().terms
-        by_id = sum(atom.lanes * coefficient for atom, coefficient in terms if atom.lanes is not None)
-        if isinstance(by_id, np.ndarray) and len(set(zip(scopes, by_id[active], strict=True))) > len(set(scopes)):
-            return True
-        others = [atom for atom, _ in terms if atom.lanes is None and atom not in seen]
-        seen.update(others)
-        waiting += [source for atom in others for source in atom.sources]
-    return False
 
 
 def _active_ranges(threads: int) -> dict[str, tuple[int, int]]:

@@ -77,11 +77,22 @@ def _shuffle(mode: str, value: Any, lane: Any, width: int, mask: Any) -> Scalar:
         current().emit(f"shfl.sync.{mode}.b32", result, word, *operands)
         return result
 
+    if value.dtype in (i32, u32) and mask is None and mode == "idx" and width == WARP_SIZE:
+        return Scalar.of(moved(value.register), value.dtype, lanes=_broadcast(value, lane))
     if value.dtype.bits < 64:
         return unpack(moved(words_of([value])[0]), value.dtype)[0]
     bits = bitcast(value, u64)
     low, high = (cast(Scalar.of(moved(cast(bits >> shift, u32).register), u32), u64) for shift in (0, 32))
     return bitcast(high << 32 | low, value.dtype)
+
+
+def _broadcast(value: Scalar, lane: Scalar) -> np.ndarray | None:
+    """What each thread gets, if that follows from its id: `shuffle(warp_id(), 0)` is still the warp's id."""
+    if value.lanes is None or lane.lanes is None or current().threads % WARP_SIZE:
+        return None
+    return np.take_along_axis(
+        value.lanes.reshape(-1, WARP_SIZE), lane.lanes.reshape(-1, WARP_SIZE) % WARP_SIZE, 1
+    ).ravel()
 
 
 def shuffle(value: Any, lane: Any, width: int = WARP_SIZE, mask: Any = None) -> Scalar:

@@ -21,7 +21,8 @@ from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 from lanewise.specs.fragments import Mma, across_warpgroup, parse_shape, wgmma_accumulator, wgmma_shapes
 
-from .copying import region_of, varies
+from .agreement import require_agreement
+from .copying import region_of
 from .matrix import warpgroup_form, words_for
 from .sync import pending_groups, require_everyone
 
@@ -92,8 +93,7 @@ def wgmma(d: Buffer, a: Buffer, b: Buffer, accumulate: Any = True) -> None:
     boxes = product(range(rows // ROWS), range(columns // n))
     totals = {(i * ROWS, j * n): ir.Vector(tuple(words_for([d], piece, "d", (i, j)))) for i, j in boxes}
     keep = cast(accumulate, bool_)
-    if varies(keep, scope_threads("warpgroup", builder.threads)):
-        raise InputError("accumulate differs between the threads of one warpgroup, and wgmma has one for all")
+    require_agreement(keep, "accumulate", "warpgroup", "and wgmma has one for all")
     keeps = keep.register, cast(True, bool_).register
     options = [1, 1] * a.dtype.is_float + transposes * (a.dtype.size == 2)
     types = ".".join(str(operand.dtype.element) for operand in (d, a, b))

@@ -159,7 +159,7 @@ class Scalar(Operators):
     ) -> Scalar:
         """The value in a register that will not change."""
         if lanes is not None:
-            facts = Facts.listing(lanes)
+            facts, current().lanes[register] = Facts.listing(lanes), lanes
         facts = facts.wrapped(dtype.limits) if facts else Facts(*dtype.limits)
         if facts.low == facts.high and not dtype.is_float:
             return cls(dtype, constant=facts.low)
@@ -282,7 +282,11 @@ class Scalar(Operators):
                 total = builder.pure(f"{'add' if coefficient > 0 else 'sub'}.{kind}", holder, total, atom.register)
             else:
                 total = builder.pure(f"mad.lo.{kind}", holder, atom.register, ir.Immediate(coefficient), total)
-        return builder.pure(f"add.{kind}", holder, total, ir.Immediate(self.constant)) if self.constant else total
+        if self.constant:
+            total = builder.pure(f"add.{kind}", holder, total, ir.Immediate(self.constant))
+        if total != first[0].register:
+            builder.sums[total] = self
+        return total
 
     @property
     def address(self) -> ir.Address:
