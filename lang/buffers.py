@@ -181,6 +181,10 @@ class Buffer:
                     "loop over a constant range, or keep the data in shared memory"
                 )
             position = cast(index, i32)
+            if index.dtype.bits > 32 and not index.facts.fits(i32.limits):
+                cut = (cast(position, index.dtype) != index).register
+                current().names[cut.name] = "index_beyond_32_bits"
+                current().emit("trap", guard=cut)
             position.name = position.name or index.name
             return position
         if not is_integer(index):

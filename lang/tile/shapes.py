@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lanewise.lang.storage import load
-from lanewise.lang.values.casts import adopt, cast, select
+from lanewise.lang.values.arithmetic import maximum, minimum
+from lanewise.lang.values.casts import adopt, as_scalar, cast, select
 from lanewise.lang.values.dtypes import as_dtype, dtype_of, f32, i32, is_integer, is_literal
 from lanewise.lang.values.facts import log2
 from lanewise.lang.values.scalar import Scalar, is_value, known
@@ -21,6 +22,8 @@ def as_index(value: Any) -> Scalar:
     value = value.item() if isinstance(value, Tile) else value
     if not is_value(value) or not dtype_of(value).is_integer:
         raise TileTypeError(f"an index is an integer, not {value!r}")
+    if not is_literal(value) and dtype_of(value).bits > 32:  # what does not fit stays outside every array
+        value = minimum(maximum(as_scalar(value), -1) if dtype_of(value).is_signed else as_scalar(value), i32.limits[1])
     return adopt(value, i32)
 
 

@@ -244,3 +244,15 @@ def test_a_bad_reduction_is_refused(op, warps, length, message):
 
     with pytest.raises(ValueError, match=message):
         bad.compile()
+
+
+def test_a_64_bit_index_that_does_not_fit_traps():
+    @lw.kernel(threads=1)
+    def mark(out: lw.i32[2], i: lw.i64):
+        out[i] = 7
+
+    out = np.zeros(2, np.int32)
+    with pytest.raises(lw.LanewiseError, match=r"out\[i\] = 7.*index_beyond_32_bits"):
+        lw.simulate(mark.launch(1, out, 2**32))
+    lw.simulate(mark.launch(1, out, 1))
+    assert out.tolist() == [0, 7]

@@ -240,3 +240,16 @@ def test_a_mistake_with_tiles_is_a_tile_type_error_on_its_line(body, message):
 
     with pytest.raises(lt.TileTypeError, match=f"(?s){message}.*at test_tiles.py:.*lambda x"):
         wrong.build(np.zeros((4, 4), np.float16))
+
+
+@pytest.mark.parametrize("index", [2**32, -(2**32), np.uint64(2**63)])
+def test_a_64_bit_index_of_a_tile_is_not_cut(index):
+    @lt.kernel
+    def mark(out, i):
+        lt.store(out, i, lt.ones(4))
+
+    out = np.zeros(8, np.float32)
+    with pytest.raises(lw.LanewiseError, match="tile_wholly_outside_out"):
+        lw.simulate(mark.launch(1, out, index))
+    lw.simulate(mark.launch(1, out, np.int64(1)))
+    assert out.tolist() == [0] * 4 + [1] * 4
