@@ -97,7 +97,7 @@ def _find_map(call: CopyCall, tile: CopyEnd, array: CopyEnd) -> BoxMap:
     if dims[-1] not in array.long_dims or dims[-1] in stepped:
         raise Declined(f"a box has rows of adjacent elements, and this region of {array.name} has none")
     places, inner = _bytes(call, unswizzled(tile)), array.long_dims.index(dims[-1])
-    reason = f"no {MAX_PIECES} boxes with rows of a multiple of 16 bytes fill {array.long_extents}"
+    reason = ""
     for extents in _tilings(array.long_extents, MAX_BOX):
         sides = dict(zip(array.long_dims, extents, strict=True))
         found = BoxMap(dims, tuple(sides.get(dim, 1) for dim in dims), SWIZZLES[mode])
@@ -109,13 +109,12 @@ def _find_map(call: CopyCall, tile: CopyEnd, array: CopyEnd) -> BoxMap:
         fits = (cut - cut[:, :1] == pattern).all() and all(sides.get(dim, 1) == 1 for dim in stepped)
         if fits and not (cut[:, 0] % BOX_ALIGNMENT).any():
             return found
-        if fits:
+        if fits and not reason:
             start = cut[:, 0][cut[:, 0] % BOX_ALIGNMENT != 0][0]
             reason = f"{found} fits {tile.name}, but one would start at byte {start}, no multiple of {BOX_ALIGNMENT}"
-            break
     if (gap := int(np.diff(places, axis=inner).flat[0])) != call.itemsize:
         reason = f"neighbours in a row of {array.name} are {gap} bytes apart in {tile.name}, and TMA does not transpose"
-    raise Declined(reason)
+    raise Declined(reason or f"no {MAX_PIECES} boxes with rows of a multiple of 16 bytes fill {array.long_extents}")
 
 
 @bulk_variant(

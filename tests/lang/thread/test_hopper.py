@@ -337,3 +337,19 @@ def test_a_fragment_that_was_filled_from_another_is_its_own_while_wgmma_runs():
     assert not set(first.items) & set(second.items)
     expected = lw.mma(np.hstack(a), np.vstack([b.T, b.T]), np.zeros_like(c), arch="sm_90", instruction="wgmma")
     lw.assert_same_bits(c, expected)
+
+
+def test_a_smaller_box_is_taken_where_the_largest_would_be_misaligned():
+    @lw.kernel
+    def through(a: lw.u8[264, 16], out: lw.u8[264, 16]):
+        staged, arrived = lw.shared((264, 16), lw.u8), lw.mbarrier()
+        if lw.elect():
+            arrived.arrive(expect=staged.nbytes)
+            lw.copy(staged, a, mbarrier=arrived, variant="tma")  # 3 boxes of 88 rows, not 2 of 132
+        arrived.wait(0)
+        lw.copy(out, staged)
+
+    a, out = np.random.default_rng(0).integers(0, 256, (264, 16), np.uint8), np.zeros((264, 16), np.uint8)
+    launch = through.launch(1, a, out)
+    lw.simulate(launch)
+    assert launch.kernel.ptx.count("cp.async.bulk.tensor") == 3 and (out == a).all()
