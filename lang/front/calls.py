@@ -20,6 +20,7 @@ from lanewise.ptx import ir
 from lanewise.ptx.flow import writes
 from lanewise.specs.errors import InputTypeError, UnsupportedError
 
+from .caches import Caches
 from .exactness import exact
 from .frames import PythonFrame, PythonFunction, signature_of
 from .generators import Generator
@@ -57,6 +58,7 @@ class Calls:
         self.held: list[Any] = []  # the values of the expressions in progress
         self.paths = Paths(builder, self._roots)
         self.watch = Watch(self.paths)
+        self.caches = Caches(self)
         self.texts: dict[str, str | None] = {}
 
     def _roots(self) -> list[Any]:
@@ -222,8 +224,6 @@ class Calls:
         if self._is_shallow(callee, args) or callee is isinstance or callee is type:
             return (is_ours or callee)(*args, **keywords)
         result = self.watch.call(is_ours or callee, *args, **keywords)
-        if hasattr(type(callee), "cache_info"):
-            self.paths.adopt(result)
         return exact(result, *args) if any(callee is builtin for builtin in _EXACT) else result
 
     def _is_shallow(self, callee: Any, args: tuple[Any, ...]) -> bool:
@@ -242,8 +242,10 @@ class Calls:
             raise InputTypeError(
                 "which object this is, is decided at run time; compare numbers with ==, or keep a flag"
             )
-        if hasattr(type(callee), "cache_info") and _has_run_time([*args, *keywords.values()]):
-            return partial(self.call, callee.__wrapped__, *args, **keywords)
+        if hasattr(type(callee), "cache_info"):
+            if _has_run_time([*args, *keywords.values()]):
+                return partial(self.call, callee.__wrapped__, *args, **keywords)
+            return partial(self.caches.call, callee, args, keywords)
         if keywords:
             return None
         if (callee is any or callee is all) and len(args) == 1:

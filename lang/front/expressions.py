@@ -13,7 +13,7 @@ import numpy as np
 from lanewise.lang.buffers import Buffer
 from lanewise.lang.thread.mbarriers import Mbarrier
 from lanewise.lang.values.dtypes import bool_
-from lanewise.lang.values.scalar import Operators, Scalar, is_value, known
+from lanewise.lang.values.scalar import Operators, Scalar, is_value, known, refusal
 from lanewise.ptx.ir import Location
 from lanewise.specs.errors import InputError, InputTypeError, UnsupportedError
 
@@ -276,10 +276,18 @@ class Expressions(Calls):
         return self.call(format, value, self.evaluate(node.format_spec) if node.format_spec else "")
 
     def _comprehend(self, generators: list[ast.comprehension], element: Callable[[], Any]) -> Generator:
+        def passes(condition: ast.expr) -> bool:
+            if isinstance(outcome := known(self.truth(self.evaluate(condition))), Scalar):
+                raise refusal(
+                    "a comprehension cannot filter on a run-time value, since its length has to be known at compile "
+                    "time; write `x if condition else 0` as its element, or use a loop"
+                )
+            return bool(outcome)
+
         def run(loops: list[ast.comprehension], items: Any) -> Iterator[Any]:
             for item in self.watch.iterate(items):
                 self.assign(loops[0].target, item)
-                if all(self.truth(self.evaluate(condition)) for condition in loops[0].ifs):
+                if all(map(passes, loops[0].ifs)):
                     yield from run(loops[1:], self.evaluate(loops[1].iter)) if loops[1:] else [element()]
 
         outermost = self.evaluate(generators[0].iter)

@@ -183,6 +183,12 @@ def carrier(seen: Sequence[Seen], previous: Carrier | None = None, constant: boo
         return _unusable(str(error))
     signatures, children, rebuilds = zip(*(_taken_apart(*each) for each in seen), strict=True)
     if any(signature != signatures[0] for signature in signatures):
+        keys = [signature[1] for value, signature in zip(values, signatures, strict=True) if type(value) in _DICTS]
+        if len(keys) == len(values) and (other := next((each for each in keys if each != keys[0]), None)) is not None:
+            return _unusable(
+                f"has the keys {list(keys[0])} on one run-time path and {list(other)} on another; a dict needs the "
+                "same keys, in the same order, on all"
+            )
         different = next((value for value in values if not _same(value, values[0])), values[0])
         return _unusable(
             f"is {_brief(values[0])} on one run-time path and {_brief(different)} on another; only numbers, tiles and "

@@ -225,6 +225,63 @@ def branches_within_a_loop_over_a_container(t):
     return total
 
 
+@followed
+def a_pure_function_that_one_path_cached(t):
+    scale, total = [3], 0
+    get = functools.cache(lambda: scale[0])
+    if t > 2:
+        total = get()
+    for _ in range(t):
+        total += get()
+    return total + get()
+
+
+@refused("cached function was first called")
+def a_cached_function_whose_input_changes(t):
+    scale = [1]
+    get = functools.cache(lambda: scale[0])
+    if t > 2:
+        get()
+    scale[0] = 4
+    return get()  # here
+
+
+@refused("cached function was first called")
+def a_cached_function_with_an_effect(t):
+    calls = [0]
+
+    @functools.cache
+    def note():
+        calls[0] += 1
+
+    if t > 2:
+        note()
+    note()  # here
+    return calls[0]
+
+
+@refused("its first call cannot be in a loop")
+def a_cached_function_with_an_effect_in_a_loop(t):
+    calls = lw.registers(1, lw.i32)
+    note = functools.cache(lambda: calls.fill(calls[0] + 1))
+    for _ in range(t):
+        note()  # here
+    return calls[0]
+
+
+@refused("in the same order")
+def dicts_with_their_keys_in_two_orders(t):
+    table = {"a": 1, "b": 2}
+    if t > 2:
+        table = {"b": 3, "a": 4}
+    return table["a"]  # here
+
+
+@refused("(cannot filter on a run-time value|decides what this generator yields)")
+def a_filter_on_a_run_time_value(t):
+    return sum(i for i in range(4) if i < t)  # here
+
+
 @pytest.mark.parametrize("form", ["source", "bytecode"])
 @pytest.mark.parametrize("function", FOLLOWED)
 def test_state_is_followed_as_python_would(function, form):
