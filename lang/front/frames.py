@@ -27,6 +27,7 @@ class PythonFrame:
     parent: PythonFrame | None = None
     caller: Location | None = None
     variables: dict[str, Any] = field(default_factory=dict)
+    last: object = None  # the function's last statement
 
     def chain(self) -> Iterator[PythonFrame]:
         frame: PythonFrame | None = self

@@ -104,6 +104,7 @@ class Interpreter(Expressions):
         frame = PythonFrame(scope.source, scope.globals, scope.cells, scope, caller, variables)
         if has_yield(body[-1]):
             return Generator(self, frame, self._generate(frame, body[-1]))
+        frame.last = body[-1]
         with self.entered(frame):
             self.locate(tree)
             self.execute(body)
@@ -209,7 +210,8 @@ class Interpreter(Expressions):
         value = self.evaluate(node.value) if node.value else None
         if len(self.frames) > 1:
             self.frame.variables[RESULT] = value
-            self.paths.jump(self.frame)
+            if node is not self.frame.last:  # whose path is at the end already, and need not be set aside
+                self.paths.jump(self.frame)
             return
         if value is not None:
             raise InputTypeError("a kernel returns nothing; store its results in an array")

@@ -55,7 +55,8 @@ def assert_shown(proof, claim):
 
 def small_matmul():
     kernel = runpy.run_path(str(ROOT / "examples" / "tile_matmul.py"))["matmul"]
-    return kernel.launch(1, *(np.zeros(shape, np.float16) for shape in ((30, 64), (64, 32), (30, 32))), 32, 32, 32)
+    arrays = (np.zeros(shape, np.float16) for shape in ((30, 64), (64, 32), (30, 32)))
+    return kernel.launch(1, *arrays, 32, 32, 32, arch="sm_80")  # with no mbarriers, one schedule checks it
 
 
 def with_trans(launch):

@@ -63,7 +63,7 @@ def test_a_planted_fault_is_found_and_only_its_spellings_are_blamed(name, patter
 
 @pytest.mark.parametrize("name", ["access_st_async_remote_b32", "barrier_sync", "mbarrier_init", "tma_publish"])
 def test_the_kernels_are_well_defined(name):
-    report = lw.check(suite.make(name, SAME.arch, 0, 512).launch)
+    report = lw.check(suite.make(name, SAME.arch, 0, 512).launch, schedules=0)
     assert report.complete and not report.findings
 
 

@@ -39,8 +39,8 @@ def triton_matmul(arch="sm80"):
     return from_triton(f"matmul_{arch}", 1, 98304, 48, 32, 80, **matmul_buffers())
 
 
-def tile_matmul():
-    return example("matmul").launch((2, 1), *matmul_buffers().values(), 32, 32, 32)
+def tile_matmul(arch="sm_80"):
+    return example("matmul").launch((2, 1), *matmul_buffers().values(), 32, 32, 32, arch=arch)
 
 
 def flash(causal=True):
@@ -67,7 +67,7 @@ FLASH = ATTENTION.format("np.tril", 0.25 * float(np.float32(math.log2(math.e))))
 
 
 def test_gemms_of_two_compilers_and_two_instructions_are_equivalent():
-    assert lw.prove_result(tile_matmul(), "c = a @ b")
+    assert lw.prove_result(tile_matmul("sm_90"), "c = a @ b")
     for arch in ("sm80", "sm90"):
         assert (proof := lw.prove_equivalent(triton_matmul(arch), tile_matmul())), proof
 
