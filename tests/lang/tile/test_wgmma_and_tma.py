@@ -42,7 +42,7 @@ BOTH = {"wgmma", "tma"}
         ((32, 32, 32), 4, lw.f16, lw.f32, "CC", {"tma"}),
         ((64, 32, 32), 2, lw.f16, lw.f32, "CC", {"tma"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_product_equals_lw_mma_without_bank_conflicts(tile, warps, dtype, accumulator, orders, expected):
     m, n, k = tile
