@@ -73,7 +73,7 @@ def simulate(
     running after `max_instructions` is stopped. `schedule` is the seed of another legal order of warps, CTAs and
     asynchronous operations, which runs on one core.
     """
-    run = finish(*run_staged(Plan.of(launch, arch, ctas, max_instructions).under(schedule), workers, executor))
+    run = run_quietly(launch, arch, workers, ctas, executor, max_instructions, schedule)
     print(end=run.printed)
     return run
 
@@ -85,9 +85,10 @@ def run_quietly(
     ctas: Ctas | None = None,
     executor: Executor | None = None,
     max_instructions: int = MAX_INSTRUCTIONS,
+    schedule: int | None = None,
 ) -> Run:
     """`simulate`, which shows what the kernel printed only if it fails, as there is then no `Run` to hold it."""
-    return finish(*run_staged(Plan.of(launch, arch, ctas, max_instructions), workers, executor))
+    return finish(*run_staged(Plan.of(launch, arch, ctas, max_instructions).under(schedule), workers, executor))
 
 
 def run_staged(

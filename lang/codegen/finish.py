@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from lanewise.ptx import ir
 from lanewise.ptx.flow import reachable, reads, writes
 from lanewise.ptx.launches.tensor_map import TENSOR_MAP_BYTES
+from lanewise.specs.architectures import DEFAULT_SHARED_BYTES
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.types import TYPES
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from lanewise.lang.storage import Storage
     from lanewise.lang.tensor_maps import MapParameter
 
-STATIC_SHARED_BYTES = 48 * 1024  # more has to be asked for at launch
 _ARENA = "shared_memory"
 _PREFIXES = {1: "p", 8: "c", 16: "h", 32: "r", 64: "rd"}
 # These stay even if nothing uses their results.
@@ -86,7 +86,7 @@ def identifier(text: str, taken: set[str]) -> str:
 def _place_shared(builder: Builder, taken: set[str]) -> tuple[tuple[ir.Variable, ...], dict[str, ir.Symbol], int]:
     """Each buffer is a variable of its own if they fit, so that the checker knows its bounds. Else they share one."""
     buffers = [storage for storage in builder.shared if storage.home.placed]
-    if sum(storage.nbytes + storage.alignment - 1 for storage in buffers) <= STATIC_SHARED_BYTES:
+    if sum(storage.nbytes + storage.alignment - 1 for storage in buffers) <= DEFAULT_SHARED_BYTES:
         names = {storage.symbol: identifier(storage.name, taken) for storage in buffers}
         variables = [ir.Variable(names[s.symbol], "shared", TYPES["b8"], (s.nbytes,), s.alignment) for s in buffers]
         return tuple(variables), {old: ir.Symbol(new) for old, new in names.items()}, 0

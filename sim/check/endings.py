@@ -11,6 +11,7 @@ from lanewise.sim.engine.faults import Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.runs import spread
 from lanewise.sim.engine.staging import StagedRegion
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import Plan
@@ -57,17 +58,12 @@ def _differing(one: StagedRegion, two: StagedRegion) -> Array:
     changes = one.changes(), two.changes()
     if all(map(np.array_equal, *changes)):
         return np.zeros(0, np.int64)
-    written = [_bytes_of(runs) for runs, _ in changes]
+    written = [spread(runs) for runs, _ in changes]
     places = np.union1d(*written)
     values = [one.original[places], two.original[places]]
     for final, own, (_, data) in zip(values, written, changes, strict=True):
         final[np.searchsorted(places, own)] = data
     return places[values[0] != values[1]]
-
-
-def _bytes_of(runs: Array) -> Array:
-    lengths = runs[:, 1] - runs[:, 0]
-    return np.arange(lengths.sum()) + np.repeat(runs[:, 1] - lengths.cumsum(), lengths)
 
 
 class _Watch(Observer):

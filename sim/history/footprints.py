@@ -23,13 +23,12 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.runs import common, merged, runs_at
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import Plan
 from lanewise.sim.program.steps import Step
 from lanewise.sim.progress import Progress
 from lanewise.specs.errors import RunError
-
-from .runs import common, merged, runs_at
 
 _MOST_PIECES = 256  # that wait to be merged
 

@@ -14,12 +14,12 @@ from lanewise.sim.device.order import HostOrder, Moment
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.heap import Heap, HeapBlock
 from lanewise.sim.engine.machine import Machine
+from lanewise.sim.engine.runs import common, merged, runs_of_view, spread
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError
 
 from .footprints import Contact, thread_that
 from .races import Operation, StreamRaces
-from .runs import common, merged, runs_of_view, spread
 from .shadows import Cause, Shadows
 from .trials import Destination, Ending, Holes, dependence
 

@@ -12,9 +12,9 @@ from lanewise.sim.check.report import Finding
 from lanewise.sim.device.order import HostOrder, Moment
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.heap import Heap
+from lanewise.sim.engine.runs import common
 
 from .footprints import Contact, Seek
-from .runs import common
 
 _BY_EVENT = "put both in one stream, or make the second wait for the first, by an event or a graph's edge"
 _BY_WAIT = "move the access after the kernel's griddepcontrol.wait (cudaGridDependencySynchronize, gdc_wait)"

@@ -10,8 +10,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.check.report import Place
 from lanewise.sim.engine.heap import HeapBlock
-
-from .runs import merged, other_than, paint, runs_at
+from lanewise.sim.engine.runs import merged, other_than, paint, runs_at
 
 DEFINED = 0xFF
 POISON = 0xCB

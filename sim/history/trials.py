@@ -11,6 +11,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.ptx.ir import Instruction
+from lanewise.sim.check.endings import RunEnd
 from lanewise.sim.engine.faults import Thread
 from lanewise.sim.engine.heap import HeapBlock
 from lanewise.sim.engine.lanes import Lanes
@@ -19,7 +20,6 @@ from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import Access, Control
 from lanewise.sim.plan import Plan
-from lanewise.specs.errors import RunError, UnsupportedError
 
 Holes = dict[HeapBlock, tuple[Array, Array]]  # the offsets of undefined bytes, and which bits of each are undefined
 
@@ -109,12 +109,8 @@ class _Trail(Observer):
 
 
 def _run(plan: Plan, observer: Observer | None = None) -> Ending:
-    machine = plan.machine(observer)
-    try:
-        plan.run(machine)
-    except (RunError, UnsupportedError) as error:
-        return Ending.of(machine, error)
-    return Ending.of(machine, None)
+    end = RunEnd(plan, observer)
+    return Ending.of(end.machine, end.error)
 
 
 def dependence(plan: Plan, ending: Ending, holes: Holes) -> Consequence:

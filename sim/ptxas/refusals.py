@@ -12,13 +12,12 @@ from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded, decode
 from lanewise.sim.isa.literals import OperandMismatch
 from lanewise.sim.isa.matching import MissingFeature
-from lanewise.specs.architectures import ARCHITECTURES, Architecture, runs_on, target_number
+from lanewise.specs.architectures import ARCHITECTURES, DEFAULT_SHARED_BYTES, Architecture, runs_on, target_number
 from lanewise.specs.data import read_table
 from lanewise.specs.errors import UnsupportedError
 
 ABSENT, NEVER = "-", "never"
 NEWEST = (9, 0)  # of the ptxas that the rules are from; a later version may allow what it never does
-MAX_STATIC_SHARED_BYTES = 48 << 10  # but for a target such as sm_90a
 MAX_SMALL_PARAMETER_BYTES = 4352
 
 Version = tuple[int, int]
@@ -107,10 +106,10 @@ def refusals(kernel: Kernel, arch: Architecture, addresses: AddressMap) -> Itera
             f"compile it for {arch}, or name another card with `arch`",
         )
     static = addresses.static_end - arch.shared_start
-    if static > MAX_STATIC_SHARED_BYTES and not module.target.endswith("a"):
+    if static > DEFAULT_SHARED_BYTES and not module.target.endswith("a"):
         yield Refusal(
             f"ptxas refuses {static:,} bytes of static shared memory: .target {module.target} allows "
-            f"{MAX_STATIC_SHARED_BYTES:,}",
+            f"{DEFAULT_SHARED_BYTES:,}",
             "declare it .extern, and give its size at the launch",
         )
     yield from _of_module(_Same(module), arch)

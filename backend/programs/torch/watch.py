@@ -162,8 +162,8 @@ class Watcher:
         return block_of(self.installation.session.device, tensor)
 
     def _touch(self, tensor: Any, reads: bool, writes: bool) -> Contact:
+        from lanewise.sim.engine.runs import runs_of_view
         from lanewise.sim.history.footprints import Contact
-        from lanewise.sim.history.runs import runs_of_view
 
         return Contact(self._block(tensor).window, runs_of_view(*_in_bytes(tensor)), reads, writes)
 

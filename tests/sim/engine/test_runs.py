@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lanewise.sim.history.runs import common, merged, runs_at, runs_of_view, spread
+from lanewise.sim.engine.runs import common, merged, runs_at, runs_of_view, spread
 
 
 @pytest.mark.parametrize("seed", range(20))

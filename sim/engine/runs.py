@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.engine.memory import ABSENT
 from lanewise.sim.numerics.compiled import compiled
+
+from .memory import ABSENT
 
 
 @compiled
