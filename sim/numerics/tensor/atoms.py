@@ -6,13 +6,13 @@ import numpy as np
 from numba import types
 
 from lanewise.sim.numerics.compiled import compiled
+from lanewise.sim.numerics.vectors import LONG, SHORT, Value, either, joined, load, loop, maximum, store, written
 from lanewise.specs.fragments import matrix_fragment
 
-from .vectors import BYTES, as_halves, load_rows, permutation, store
+from .kernel import ATOM_BYTES
 
 AT_ONCE = 10  # the most registers that an mma reads
 
-_plain, _transposed = (permutation(matrix_fragment(1, trans).table.reshape(-1)) for trans in (False, True))
 _REGISTERS = types.UniTuple(types.Array(types.uint32, 3, "C", readonly=True), AT_ONCE)
 
 
@@ -28,15 +28,23 @@ def note_addresses(
     return True
 
 
+@written
+def _gather(
+    data: Value, offsets: Value, listed: Value, trans: Value, atoms: Value, count: Value, groups: Value
+) -> None:
+    for transposes in either(trans > 0):
+        order = matrix_fragment(1, transposes).table.reshape(-1)
+        for group in loop(groups):
+            for i in loop(count):
+                places = (load(offsets + 8 * (group * listed + 8 * i + row), LONG) for row in range(8))
+                rows = joined([load(data + maximum(place, 0), SHORT, 8) for place in places])
+                store(atoms + (i * groups + group) * ATOM_BYTES, rows.pick(order))
+
+
 @compiled(_nrt=False)
 def gather_atoms(data: np.ndarray, offsets: np.ndarray, trans: bool, atoms: np.ndarray) -> None:
     """atoms[i, cta, warp] = the matrix whose row r is at offsets[cta, warp, 8i + r], as ldmatrix gives it."""
-    origin, first, to = np.intp(data.ctypes.data), np.intp(offsets.ctypes.data), np.intp(atoms.ctypes.data)
-    groups = offsets.shape[0] * offsets.shape[1]
-    for group in range(groups):
-        for i in range(len(atoms)):
-            rows = as_halves(load_rows(origin, first + 8 * (group * offsets.shape[2] + 8 * i)))
-            store(to + (i * groups + group) * BYTES, _transposed(rows, rows) if trans else _plain(rows, rows))
+    _gather((data, offsets, offsets.shape[2], trans, atoms, len(atoms), offsets.shape[0] * offsets.shape[1]))
 
 
 @compiled

@@ -16,11 +16,8 @@ from lanewise.sim.numerics.formats import decode
 from lanewise.specs.arithmetic import Arithmetic
 from lanewise.specs.types import ElementType
 
-from . import kernel
 from .atoms import AT_ONCE, note_addresses, widen
-
-ATOM_WORDS = 32
-ATOM_BYTES = 4 * ATOM_WORDS
+from .kernel import ATOM_BYTES, ATOM_WORDS, Fields, multiply, scratch_bytes
 
 # The atoms of one operand: uint32 arrays of the shape (any, any, 32), whose first two axes count independent groups.
 Atoms = Sequence[np.ndarray] | np.ndarray
@@ -60,22 +57,22 @@ class TensorCore:
     def __init__(self, rule: Arithmetic) -> None:
         self.rule = rule
         self._step_atoms, remainder = divmod(rule.length * max(rule.a.bits, 16), 128)
-        assert not remainder, "a step is a whole number of atoms"
+        assert not remainder and self._step_atoms.bit_count() == 1, "a step is a power of two of atoms"
         self._tile_atoms = rule.accumulator.bits // 16
-        fields = {
-            "planes": 1 if rule.a.bits == 32 else 2,
-            "half_operands": rule.a.exponent_bits < 8,
-            "half_result": rule.accumulator.bits == 16,
-            "expanded": bool(rule.expanded_k),
-            "step_atoms": self._step_atoms,
-            "least_field_a": rule.min_exponent(rule.a) + 15,
-            "least_field_b": rule.min_exponent(rule.b) + 15,
-            "least_field_c": 128 - rule.accumulator.bias,
-            "fraction_bits": rule.fraction_bits,
-            "floor": max(rule.floor, -300),
-            "cut_bits": 23 if rule.accumulator.bits == 16 else rule.result_bits,
-        }
-        self._fields = np.array([tuple(fields.values())], np.dtype([(name, np.int32) for name in fields], align=True))
+        fields = Fields(
+            planes=1 if rule.a.bits == 32 else 2,
+            half_operands=rule.a.exponent_bits < 8,
+            half_result=rule.accumulator.bits == 16,
+            expanded=bool(rule.expanded_k),
+            step_atoms=self._step_atoms,
+            least_field_a=rule.min_exponent(rule.a) + 15,
+            least_field_b=rule.min_exponent(rule.b) + 15,
+            least_field_c=128 - rule.accumulator.bias,
+            fraction_bits=rule.fraction_bits,
+            floor=max(rule.floor, -300),
+            cut_bits=23 if rule.accumulator.bits == 16 else rule.result_bits,
+        )
+        self.fields = np.array(fields, np.int64)
 
     def on_registers(self, a: Sequence[np.ndarray], b: Sequence[np.ndarray], c: Sequence[np.ndarray]) -> np.ndarray:
         """mma's D from its registers, which may have any shapes that broadcast."""
@@ -117,8 +114,8 @@ class TensorCore:
         assert depth % self._step_atoms == 0
         groups = shape[0] * shape[1]
         # A gap after each atom keeps the atoms out of one another's sets in the cache.
-        buffer = np.empty((count * (groups + 1) + 1) * ATOM_BYTES, np.uint8)
-        start = kernel.multiply(self._fields, table, buffer, groups, sharing, rows, columns, depth)
+        buffer = np.empty(scratch_bytes(rows, columns, depth) + count * (groups + 1) * ATOM_BYTES, np.uint8)
+        start = multiply(self.fields, table, buffer, groups, sharing, rows, columns, depth)
         strides = ((groups + 1) * ATOM_BYTES, shape[1] * ATOM_BYTES, ATOM_BYTES, 4)
         return np.ndarray((count, *shape), np.uint32, buffer, start, strides)
 

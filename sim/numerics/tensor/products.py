@@ -16,7 +16,8 @@ from lanewise.sim.numerics.formats import magnitude, patterns
 from lanewise.specs.arithmetic import Arithmetic
 from lanewise.specs.types import B128, TYPES, ElementType
 
-from .core import ATOM_WORDS, tensor_core
+from .core import tensor_core
+from .kernel import ATOM_WORDS
 
 Product = Callable[[Array, Array, Array], Array]
 

@@ -1,5 +1,6 @@
 """The compiled tensor-core step against its numpy reference, and both against known results."""
 
+import ctypes
 import itertools
 import os
 import platform
@@ -12,6 +13,8 @@ from hypothesis import given, settings, strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lanewise as lw
+from lanewise.sim.numerics.tensor.core import tensor_core
+from lanewise.sim.numerics.tensor.kernel import multiply_warp_address, scratch_bytes
 from lanewise.sim.numerics.tensor.products import float_product, sparse_float_product
 from lanewise.sim.numerics.tensor.reference import dot
 from lanewise.specs.architectures import ARCHITECTURES, architecture
@@ -64,6 +67,32 @@ def test_a_sparse_product_is_the_reference_on_the_kept_products(rule):
     chosen = b[np.arange(len(b))[:, None, None], kept]
     expected = dot(a[:, :, None], chosen.swapaxes(2, 3), c, rule)
     np.testing.assert_array_equal(sparse_float_product(a, kept, b, c, rule), expected)
+
+
+@pytest.mark.parametrize("rule", [p for p in all_rules() if "sm_70" not in p.id and p.values[0].a.bits > 8])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(2, 1, 2), (2, 32, 2), (6, 3, 4)])
+def test_the_entry_for_one_warp_equals_the_reference_and_keeps_to_its_memory(rule, rows, columns, depth):
+    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 9)(multiply_warp_address())
+    rng, k = np.random.default_rng(0), depth * 128 // rule.a.bits
+
+    def along_k(lines):
+        return lines.view(np.uint32).reshape(-1, 8, depth, 4).transpose(2, 0, 1, 3).copy()
+
+    def tiles(matrix):
+        return matrix.view(np.uint32).reshape(rows, 8, columns, 4, -1).transpose(2, 0, 4, 1, 3).copy()
+
+    for kind in KINDS:
+        a, b = (element_bits(rng, t.name, kind, (8 * n, k)) for t, n in ((rule.a, rows), (rule.b, columns)))
+        c = element_bits(rng, rule.accumulator.name, kind, (8 * rows, 8 * columns), accumulator=True)
+        expected, margin = tiles(dot(a[:, None], b[None], c, rule)), rng.integers(1, 256)
+        a, b, c = along_k(a), along_k(b), tiles(c)
+        memory = np.full(scratch_bytes(rows, columns, depth) + 2 * margin, 0xFF, np.uint8)
+        for d in (np.zeros_like(c), c):
+            entry(
+                *(x.ctypes.data for x in (tensor_core(rule).fields, a, b, c, d, memory[margin:])), rows, columns, depth
+            )
+            np.testing.assert_array_equal(d, expected)
+        assert (memory[:margin] == 0xFF).all() and (memory[-margin:] == 0xFF).all()
 
 
 def bits_of(element):
