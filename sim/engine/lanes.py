@@ -214,7 +214,7 @@ class Lanes:
             if self.observer:
                 access = self.step.effects.access("write", how.get("role"))
                 self.observer.storing(self, Span(span.region, offsets), flat, access, how.get("per_warp", False))
-            if scatter(span.region.for_writing(), offsets.reshape(-1), flat):
+            if scatter(span.region.for_writing(), offsets, flat):
                 self.machine.changed()
 
     def copy(self, to: Pointer, source: Pointer, size: int, where: np.ndarray | None) -> None:
@@ -226,7 +226,7 @@ class Lanes:
                     origins[0].region.bytes,
                     origins[0].offsets.ravel(),
                     places.region.for_writing(),
-                    places.offsets.ravel(),
+                    np.ascontiguousarray(places.offsets),
                 )
                 if copy_across(*ends, size):
                     self.machine.changed()

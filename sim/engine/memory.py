@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,28 @@ import numpy as np
 from numba import types
 
 from lanewise.sim.numerics.compiled import compiled, intrinsic
+from lanewise.sim.numerics.vectors import (
+    WORD,
+    Buffer,
+    Value,
+    Variable,
+    either,
+    joined,
+    load,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    store,
+    when,
+    where,
+    written,
+)
 from lanewise.specs.architectures import WARP_SIZE
 
 ABSENT = -1  # the offset of a lane that takes no part
+PHASE_BYTES = 128  # what a warp's store writes at one time
+_AHEAD = 256  # lanes, whose bytes are fetched early
 
 
 class Region:
@@ -45,7 +65,34 @@ class Span:
     offsets: np.ndarray
 
 
-@compiled
+@written
+def _locate(address: Buffer, active: Buffer, rows: Buffer, offsets: Buffer, *numbers: Value) -> Value:
+    lane_stride, displacement, keep, start, last, alignment = numbers
+    ctas, warps, width = offsets.shape
+    wrong = Variable(width < 0)
+    for is_wide in either((width & 15).equals(0)):
+        count = 16 if is_wide else 1
+        for c in loop(ctas):
+            for w in loop(warps):
+                given, taking, row, found = (
+                    minimum(c, array.shape[0] - 1) * array.shape[1] + minimum(w, array.shape[1] - 1)
+                    for array in (address, active, rows, offsets)
+                )
+                for lane in loop(width, step=count):
+                    base = address.read(given * width + lane, count)
+                    takes_part = ~active.read(taking * width + lane, count).equals(0)
+                    place = base.unsigned() + displacement & keep
+                    offset = place - start
+                    is_bad = (offset < 0) | (offset > last) | ~(place & alignment - 1).equals(0)
+                    wrong.value |= (takes_part & is_bad).any()
+                    offset += width.like(0).numbered(count) * lane_stride + (
+                        rows[row * rows.shape[2]] + lane * lane_stride
+                    )
+                    offsets[found * width + lane] = where(takes_part, offset, ABSENT)
+    return wrong.value
+
+
+@compiled(_nrt=False)
 def locate(
     address: np.ndarray,
     active: np.ndarray,
@@ -62,19 +109,7 @@ def locate(
 
     `rows` is where each warp's share of the region begins. Inputs broadcast along the first two axes only.
     """
-    wrong = False
-    for c in range(offsets.shape[0]):
-        for w in range(offsets.shape[1]):
-            given = address[min(c, address.shape[0] - 1), min(w, address.shape[1] - 1)]
-            takes_part = active[min(c, active.shape[0] - 1), min(w, active.shape[1] - 1)]
-            row = rows[min(c, rows.shape[0] - 1), min(w, rows.shape[1] - 1), 0]
-            found = offsets[c, w]
-            for lane in range(found.size):
-                place = (np.int64(given[lane]) + displacement) & keep
-                offset = place - start
-                wrong |= takes_part[lane] & ((offset < 0) | (offset > last) | (place & (alignment - 1) != 0))
-                found[lane] = row + lane * lane_stride + offset if takes_part[lane] else ABSENT
-    return not wrong
+    return _locate((address, active, rows, offsets, lane_stride, displacement, keep, start, last, alignment)) == 0
 
 
 def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, word: Any) -> Any:
@@ -101,80 +136,142 @@ def poke(typing: Any, data: Any, offset: Any, word: Any) -> Any:
     return types.void(data, types.int64, word), emit
 
 
-@compiled(forceinline=True)
-def _gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, count: int) -> None:
-    for lane in range(offsets.size):
-        offset = offsets[lane]
-        for i in range(count):
-            if offset == ABSENT:
-                words[i, lane] = 0
-            else:
-                words[i, lane] = peek(data, offset + i * words.itemsize, words)
+def _ahead(offsets: Buffer, lane: Value) -> Value:
+    return offsets[minimum(lane + _AHEAD, offsets.size - 1)]
 
 
-@compiled
+def _common(value: Value, choices: tuple[int, ...]) -> Iterator[int | None]:
+    """Writes a body for each of these values, and one for the rest."""
+    for matches in either(value.equals(choices[0])):
+        yield from [choices[0]] if matches else _common(value, choices[1:]) if choices[1:] else [None]
+
+
+def _by_phases(
+    data: Buffer,
+    offsets: Buffer,
+    size: Value,
+    known: int | None,
+    one: Callable[[Value], None],
+    run: Callable[[Value, int], None] | None = None,
+) -> None:
+    """Writes one(lane) for each lane, in the order that leaves the winner of a place last. A warp is the last axis.
+
+    Where the `size` of a lane's bytes is `known`, a phase of lanes that lie end to end is run(first, lanes) instead.
+    """
+    width, phase = offsets.shape[-1], maximum(minimum(size.like(PHASE_BYTES) // size, WARP_SIZE), 1)
+    for warp in loop(offsets.size, step=width):
+        for first in loop(warp + width, warp, phase):
+            count = minimum(phase, warp + width - first)
+            is_done = Variable(count < 0)
+            if run and known:
+                lanes = min(PHASE_BYTES // known, WARP_SIZE)
+                with when(count.equals(lanes) & (offsets[first] >= 0)):
+                    apart = ~offsets.read(first, lanes).equals(offsets[first].numbered(lanes, known))
+                    is_done.value = ~apart.any()
+                    with when(is_done.value):
+                        prefetch(data + _ahead(offsets, first), lanes * known)
+                        run(first, lanes)
+            with when(~is_done.value):
+                for back in loop(count):
+                    one(first + count - 1 - back)
+
+
+@written
+def _gather(data: Buffer, offsets: Buffer, words: Buffer) -> None:
+    size, pitch = words.itemsize, words.shape[1]
+
+    def for_count(count: int | None) -> None:
+        def one(lane: Value) -> None:
+            offset = offsets[lane]
+            for is_present in either(offset >= 0):
+                for i in range(count) if count else loop(words.shape[0]):
+                    words[i * pitch + lane] = load(data + offset + i * size, words.item) if is_present else lane.like(0)
+
+        def run(first: Value, lanes: int) -> None:
+            assert count
+            found = load(data + offsets[first], words.item, lanes * count)
+            for i in range(count):
+                words[i * pitch + first] = found.pick(range(i, found.count, count))
+
+        _by_phases(data, offsets, pitch.like(count or words.shape[0]) * size, count and count * size, one, run)
+
+    for count in _common(words.shape[0], (1, 2, 4)):
+        for_count(count)
+
+
+@compiled(_nrt=False)
 def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
     """words[i, lane] = the i-th word from offsets[lane], or 0 for an absent lane."""
-    if len(words) == 1:  # a constant count unrolls
-        _gather(data, offsets, words, 1)
-    elif len(words) == 4:
-        _gather(data, offsets, words, 4)
-    else:
-        _gather(data, offsets, words, len(words))
+    _gather((data, offsets, words))
 
 
-@compiled(forceinline=True)
-def _scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, count: int, size: int) -> bool:
-    phase, changed = max(min(128 // (count * size), WARP_SIZE), 1), False
-    for first in range(0, offsets.size, phase):
-        last = min(first + phase, offsets.size) - 1
-        for back in range(last + 1 - first):
-            lane = np.uint64(last - back)
+def _replace(address: Value, new: Value, changed: Variable) -> None:
+    changed.value |= (~load(address, new.element, new.count).equals(new)).any()
+    store(address, new)
+
+
+@written
+def _scatter(data: Buffer, offsets: Buffer, words: Buffer) -> Value:
+    size, pitch, changed = words.itemsize, words.shape[1], Variable(data.size < 0)
+
+    def for_count(count: int | None) -> None:
+        def one(lane: Value) -> None:
             offset = offsets[lane]
-            if offset != ABSENT:
-                for i in range(count):
-                    changed = changed or peek(data, offset + i * size, words) != words[i, lane]
-                    poke(data, offset + i * size, words[i, lane])
-    return changed
+            with when(offset >= 0):
+                for i in range(count) if count else loop(words.shape[0]):
+                    _replace(data + offset + i * size, words[i * pitch + lane], changed)
+
+        def run(first: Value, lanes: int) -> None:
+            assert count
+            rows = joined([words.read(i * pitch + first, lanes) for i in range(count)])
+            _replace(data + offsets[first], rows.pick(np.arange(rows.count).reshape(count, -1).T.ravel()), changed)
+
+        _by_phases(data, offsets, pitch.like(count or words.shape[0]) * size, count and count * size, one, run)
+
+    for count in _common(words.shape[0], (1, 2, 4)):
+        for_count(count)
+    return changed.value
 
 
-@compiled
+@compiled(_nrt=False)
+def _scatter_warps(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
+    return _scatter((data, offsets, words)) != 0
+
+
 def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
-    """The reverse of `gather`. Says whether any byte changed.
+    """The reverse of `gather`, with each warp's offsets along the last axis. Says whether any byte changed.
 
-    Where lanes write one place, an H100 keeps the lowest lane's value from the last phase of 128 bytes.
+    Where lanes write one place, an H100 keeps the lowest lane's value from the last phase. A later warp's comes later.
     """
-    if len(words) == 1:
-        return _scatter(data, offsets, words, 1, words.itemsize)
-    if len(words) == 4:
-        return _scatter(data, offsets, words, 4, words.itemsize)
-    return _scatter(data, offsets, words, len(words), words.itemsize)
+    return _scatter_warps(data, np.ascontiguousarray(offsets).reshape(-1, offsets.shape[-1] or 1), words)
 
 
-@compiled(forceinline=True)
-def _copy(
-    source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray, like: Any, count: int
-) -> bool:
-    phase, changed = 128 // (count * like.itemsize), False
-    for first in range(0, offsets.size, phase):
-        for back in range(phase):
-            lane = np.uint64(first + phase - 1 - back)
+@written
+def _copy(source: Buffer, origins: Buffer, data: Buffer, offsets: Buffer, size: Value) -> Value:
+    changed = Variable(size < 0)
+
+    def for_size(known: int) -> None:
+        def one(lane: Value) -> None:
             origin, offset = origins[lane], offsets[lane]
-            for i in range(0, count * like.itemsize if offset != ABSENT else 0, like.itemsize):
-                word = like[0] if origin == ABSENT else peek(source, origin + i, like)
-                changed = changed or peek(data, offset + i, like) != word
-                poke(data, offset + i, word)
-    return changed
+            prefetch(source + _ahead(origins, lane), 1)
+            prefetch(data + _ahead(offsets, lane), 1)
+            with when(offset >= 0):
+                for is_present in either(origin >= 0):
+                    new = (
+                        load(source + origin, WORD, known // 4)
+                        if is_present
+                        else size.to(WORD).numbered(known // 4) & 0
+                    )
+                    _replace(data + offset, new, changed)
+
+        _by_phases(data, offsets, size.like(known), known, one)
+
+    for known in _common(size, (4, 8)):
+        for_size(known or 16)
+    return changed.value
 
 
-_ZERO_WORD, _ZERO_LONG = np.zeros(1, np.uint32), np.zeros(1, np.uint64)
-
-
-@compiled
+@compiled(_nrt=False)
 def copy_across(source: np.ndarray, origins: np.ndarray, data: np.ndarray, offsets: np.ndarray, size: int) -> bool:
-    """`gather` and then `scatter` of 4, 8 or 16 bytes for each lane of whole warps, in one pass."""
-    if size == 4:
-        return _copy(source, origins, data, offsets, _ZERO_WORD, 1)
-    if size == 8:
-        return _copy(source, origins, data, offsets, _ZERO_LONG, 1)
-    return _copy(source, origins, data, offsets, _ZERO_LONG, 2)
+    """`gather` and then `scatter` of 4, 8 or 16 bytes for each lane, in one pass."""
+    return _copy((source, origins, data, offsets, size)) != 0

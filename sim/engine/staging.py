@@ -8,6 +8,21 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.numerics.compiled import compiled
+from lanewise.sim.numerics.vectors import (
+    LONG,
+    Buffer,
+    Value,
+    Variable,
+    copy_bytes,
+    either,
+    load,
+    loop,
+    maximum,
+    minimum,
+    when,
+    where,
+    written,
+)
 from lanewise.sim.program.subwords import WORD
 from lanewise.specs.signals import uninterrupted
 
@@ -108,62 +123,71 @@ def write_runs(memory: Array, runs: Array, data: Array) -> bool:
     return differing != 0
 
 
-@compiled(forceinline=True, _nrt=False)
-def _copy_bytes(source: Array, target: Array) -> None:
-    for i in range(min(source.size, target.size)):
-        target[i] = source[i]
+def _touch_run(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, start: Value, end: Value) -> None:
+    with when(start < end):
+        for first in loop(end, start & -PAGE, PAGE):
+            page = first // PAGE
+            with when((copy.size > 0) & (pages[page] & _COPIED).equals(0)):
+                pages[page] |= _COPIED
+                copy_bytes(copy + first, original + first, maximum(minimum(original.size - first, PAGE), 0))
+            with when(marks.size > 0):
+                pages[page] |= _MARKED
+        with when(marks.size > 0):
+            ones = start.like(-1)
+            for first in loop(end, start & -64, 64):
+                marks[first >> 6] |= ones << maximum(start - first, 0) & ~(ones - 1 << minimum(end - 1 - first, 63))
 
 
-@compiled(_nrt=False)
-def _touch_run(original: Array, copy: Array, pages: Array, marks: Array, start: int, end: int) -> None:
-    for page in range(start // PAGE, (end + PAGE - 1) // PAGE):
-        if copy.size and not pages[page] & _COPIED:
-            pages[page] |= _COPIED
-            _copy_bytes(original[page * PAGE : (page + 1) * PAGE], copy[page * PAGE : (page + 1) * PAGE])
-        if marks.size:
-            pages[page] |= _MARKED
-    while marks.size and start < end:
-        count = min(end - start, 64 - start % 64)
-        marks[start // 64] |= ~np.uint64(0) >> np.uint64(64 - count) << np.uint64(start % 64)
-        start += count
+@written
+def _touch_lanes(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, offsets: Buffer, size: Value) -> None:
+    """Neighbouring lanes mostly touch neighbouring bytes, so they are taken a run at a time."""
+    start, end = Variable(size.like(0)), Variable(size.like(0))
+    for lane in loop(offsets.size):
+        offset = offsets[lane]
+        with when(offset > ABSENT):
+            with when(~offset.equals(end.value)):
+                _touch_run(original, copy, pages, marks, start.value, end.value)
+                start.value = offset
+            end.value = offset + size
+    _touch_run(original, copy, pages, marks, start.value, end.value)
 
 
 @compiled(_nrt=False)
 def _touch(original: Array, copy: Array, pages: Array, marks: Array, offsets: Array, size: int) -> None:
-    """Neighbouring lanes mostly touch neighbouring bytes, so they are taken a run at a time."""
-    start = end = np.int64(0)
-    for offset in offsets:
-        if offset == end:
-            end += size
-        elif offset != ABSENT:
-            if start < end:
-                _touch_run(original, copy, pages, marks, start, end)
-            start, end = offset, offset + size
-    if start < end:
-        _touch_run(original, copy, pages, marks, start, end)
+    _touch_lanes((original, copy, pages, marks, offsets, size))
+
+
+@written
+def _touch_each(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, runs: Buffer) -> None:
+    for i in loop(runs.size, step=2):
+        _touch_run(original, copy, pages, marks, runs[i], runs[i + 1])
 
 
 @compiled(_nrt=False)
 def _touch_runs(original: Array, copy: Array, pages: Array, marks: Array, runs: Array) -> None:
-    for run in range(len(runs)):
-        _touch_run(original, copy, pages, marks, runs[run, 0], runs[run, 1])
+    _touch_each((original, copy, pages, marks, runs))
+
+
+@written
+def _copy_marked(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer) -> None:
+    for page in loop(pages.size):
+        with when((pages[page] & _MARKED) > 0):
+            first, end = page * PAGE, minimum(page * PAGE + PAGE, original.size)
+            for has_gaps in either((~load(marks + first // 8, LONG, PAGE // 64).equals(-1)).any()):
+                if not has_gaps:
+                    copy_bytes(original + first, copy + first, end - first)
+                    continue
+                for word in loop(end, first, 64):
+                    bits = marks[word >> 6]
+                    with when(~bits.equals(0)):
+                        for at in loop(minimum(word + 64, end), word):
+                            with when((bits >> at - word & 1) > 0):
+                                original[at] = copy[at]
 
 
 @compiled(_nrt=False)
 def _commit(original: Array, copy: Array, pages: Array, marks: Array) -> None:
-    for page in range(pages.size):
-        if not pages[page] & _MARKED:
-            continue
-        first, whole = page * PAGE // 64, ~np.uint64(0)
-        for word in range(first, first + PAGE // 64):
-            whole &= marks[word]
-        if whole == ~np.uint64(0):
-            _copy_bytes(copy[page * PAGE : (page + 1) * PAGE], original[page * PAGE : (page + 1) * PAGE])
-            continue
-        for word in range(first, first + PAGE // 64):
-            for at in range(64 * word, min(64 * word + 64, original.size) if marks[word] else 0):
-                if marks[word] >> np.uint64(at % 64) & np.uint64(1):
-                    original[at] = copy[at]
+    _copy_marked((original, copy, pages, marks))
 
 
 def _runs(marks: Array, pages: Array) -> Array:
@@ -182,12 +206,15 @@ def _runs(marks: Array, pages: Array) -> Array:
     return (touched[page[which]] * PAGE + word[which] * 64 + bit).reshape(-1, 2)
 
 
+@written
+def _move_each(memory: Buffer, runs: Buffer, packed: Buffer, to_memory: Value) -> None:
+    place = Variable(packed)
+    for i in loop(runs.size, step=2):
+        whole, part, size = memory + runs[i], place.value, runs[i + 1] - runs[i]
+        copy_bytes(where(to_memory > 0, whole, part), where(to_memory > 0, part, whole), size)
+        place.value += size
+
+
 @compiled(_nrt=False)
 def _move_runs(memory: Array, runs: Array, packed: Array, to_memory: bool) -> None:
-    place = 0
-    for run in range(len(runs)):
-        whole = memory[runs[run, 0] : runs[run, 1]]
-        part = packed[place : place + whole.size]
-        source, target = (part, whole) if to_memory else (whole, part)
-        _copy_bytes(source, target)
-        place += whole.size
+    _move_each((memory, runs, packed, to_memory))

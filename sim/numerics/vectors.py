@@ -110,6 +110,14 @@ class Value:
             how = "sitofp" if not to_integer else "sext" if wider else "trunc"
         return self.made(getattr(self.builder, how)(self.llvm, _type(element, self.count)))
 
+    def unsigned(self) -> Value:
+        """These integers as `LONG`, with no sign."""
+        return self.made(self.builder.zext(self.llvm, _type(LONG, self.count)))
+
+    def numbered(self, count: int, step: int = 1) -> Value:
+        """A vector that starts from this scalar."""
+        return self + self.made(ir.VectorType(self.element, count)([i * step for i in range(count)]))
+
     def pick(self, lanes: Iterable[int], second: Value | None = None) -> Value:
         """Some lanes of this vector, which `second` continues."""
         picks = [int(lane) for lane in lanes]
@@ -118,12 +126,35 @@ class Value:
 
     def any(self) -> Value:
         """Of a comparison's lanes."""
-        return ~self.made(self.builder.bitcast(self.llvm, ir.IntType(self.count))).equals(0)
+        return ~self.made(self.builder.bitcast(self.llvm, ir.IntType(self.count or 1))).equals(0)
 
     def truncated(self) -> Value:
         """Floats without their fractions."""
         kind = self.llvm.type
         return self.made(_call(self, f"llvm.trunc.v{self.count}f{_BITS[self.element]}", kind, self.llvm))
+
+
+class Buffer(Value):
+    """A contiguous array, whose value is its address."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, llvm: Any) -> None:
+        if kind.layout != "C":
+            raise TypeError("an array must be contiguous")
+        array = context.make_array(kind)(context, builder, llvm)
+        super().__init__(builder, builder.ptrtoint(array.data, LONG))
+        self.size, self.shape = self.made(array.nitems), [*map(self.made, cgutils.unpack_tuple(builder, array.shape))]
+        self.item = context.get_data_type(kind.dtype)
+        self.itemsize = _BITS[self.item] // 8
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return self.read(index, 0)
+
+    def read(self, index: Value | int, count: int) -> Value:
+        """A vector, from a place in the flattened array."""
+        return load(self + index * self.itemsize, self.item, count)
+
+    def __setitem__(self, index: Value | int, value: Value) -> None:
+        store(self + index * self.itemsize, value.to(self.item))
 
 
 def _type(element: Any, count: int) -> Any:
@@ -169,6 +200,11 @@ def store(address: Value, value: Value) -> None:
     address.builder.store(value.llvm, address.builder.inttoptr(address.llvm, value.llvm.type.as_pointer()), align=1)
 
 
+def copy_bytes(to: Value, source: Value, size: Value) -> None:
+    ends = [to.builder.inttoptr(address.llvm, cgutils.voidptr_t) for address in (to, source)]
+    cgutils.raw_memmove(to.builder, *ends, size.llvm, 1)
+
+
 def prefetch(address: Value, size: int) -> None:
     """Asks for bytes to be brought into the cache. Any address will do."""
     for line in range(0, size, 64):
@@ -191,7 +227,7 @@ class Variable:
         new.builder.store(new.llvm, self._slot)
 
 
-def loop(stop: Value, start: int = 0, step: Value | int = 1) -> Iterator[Value]:
+def loop(stop: Value, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
     """`for i in loop(n)` writes its body once. LLVM does not unroll it, which would mostly cost time to compile."""
     builder, index = stop.builder, Variable(stop.like(start))
     body, end = builder.append_basic_block("loop"), builder.append_basic_block("looped")
@@ -220,16 +256,16 @@ def either(condition: Value, likely: bool | None = None) -> Iterator[bool]:
 
 
 def written(function: Callable[..., Value | None]) -> Any:
-    """Lets compiled code call such a function with one tuple, and get an integer. An array becomes its address."""
+    """Lets compiled code call such a function with one tuple, and get an integer. Its items are arrays and integers."""
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         values = [
-            builder.ptrtoint(context.make_array(kind)(context, builder, value).data, LONG)
+            Buffer(context, builder, kind, value)
             if isinstance(kind, types.Array)
-            else context.cast(builder, value, kind, types.int64)
+            else Value(builder, context.cast(builder, value, kind, types.int64))
             for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
         ]
-        result = function(*(Value(builder, value) for value in values))
+        result = function(*values)
         return LONG(0) if result is None else builder.zext(result.llvm, LONG)
 
     return intrinsic(lambda typing, arguments: (types.int64(arguments), emit))

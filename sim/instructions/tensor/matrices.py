@@ -86,9 +86,7 @@ def read_atoms(spans: list[Span], count: int, trans: bool) -> Array:
     offsets = spans[0].offsets
     if offsets.shape[2] < 8 * count:
         offsets = offsets.repeat(8 * count, axis=2)
-    atoms = np.empty((count, *offsets.shape[:2], WARP_SIZE), np.uint32)
-    gather_atoms(spans[0].region.bytes, np.ascontiguousarray(offsets, np.int64), trans, atoms)
-    return atoms
+    return gather_atoms(spans[0].region.bytes, np.ascontiguousarray(offsets, np.int64), trans, count)
 
 
 def kept_columns(lanes: Lanes, form: Mma, metadata: Array, selector: int, ordered: bool) -> Array:

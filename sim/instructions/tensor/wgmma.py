@@ -5,6 +5,7 @@ Each warp works out its own 16 rows.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -135,7 +136,7 @@ def _check(lanes: Lanes, scales: tuple[int | None, ...], transposes: tuple[int |
 
 def _per_warp(lanes: Lanes, descriptors: Array) -> Array:
     """Each warp's descriptor, with 1 on each axis along which it is uniform."""
-    if (descriptors == descriptors.item(0)).all():
+    if descriptors.size == 1 or (descriptors == descriptors.item(0)).all():
         return descriptors[:1, :1, 0]
     warpgroups = lanes.warps // WARPGROUP_WARPS
     leaders = np.searchsorted(warpgroups, warpgroups)
@@ -147,27 +148,32 @@ def _per_warp(lanes: Lanes, descriptors: Array) -> Array:
     return descriptors[:1, :, 0] if (descriptors == descriptors[:1]).all() else descriptors[:, :, 0]
 
 
-def _reach(lanes: Lanes, addresses: list[Array], ctas: int) -> list[Span]:
-    rows = np.concatenate(addresses).reshape(ctas, len(addresses) // ctas, -1)
-    return lanes.reach(rows, CHUNK_BYTES, per_warp=True)
+@lru_cache(maxsize=256)
+def _rows_of_a(descriptors: tuple[int, ...], ctas: int, warps: tuple[int, ...], transposed: bool) -> Array:
+    values, ranks = np.broadcast_arrays(
+        np.array(descriptors, np.uint64).reshape(ctas, -1), np.array(warps) % WARPGROUP_WARPS
+    )
+    addresses = [
+        row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, 2 * rank : 2 * rank + 2]
+        for descriptor, rank in zip(values.ravel().tolist(), ranks.ravel().tolist(), strict=True)
+    ]
+    return np.stack(addresses).reshape(*values.shape, -1)
 
 
 def _read_a(lanes: Lanes, descriptors: Array, transposed: bool) -> Array:
     """What the warp's registers would hold: two atoms along K, and the two down M that are the warp's."""
-    descriptors, ranks = np.broadcast_arrays(_per_warp(lanes, descriptors), lanes.warps % WARPGROUP_WARPS)
-    addresses = [
-        row_addresses(descriptor, 2, 2 * WARPGROUP_WARPS, transposed)[:, 2 * rank : 2 * rank + 2]
-        for descriptor, rank in zip(descriptors.ravel().tolist(), ranks.ravel().tolist(), strict=True)
-    ]
-    return read_atoms(_reach(lanes, addresses, len(descriptors)), 4, transposed)
+    each = _per_warp(lanes, descriptors)
+    rows = _rows_of_a(tuple(each.ravel().tolist()), len(each), tuple(lanes.warps.tolist()), transposed)
+    return read_atoms(lanes.reach(rows, CHUNK_BYTES, per_warp=True), 4, transposed)
 
 
 def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array:
     """B's atoms for each CTA, warpgroup or warp: the fewest that will do."""
     descriptors, depth = _per_warp(lanes, descriptors), op.form.b.registers
     addresses = [row_addresses(value, depth, op.n // 8, transposed) for value in descriptors.ravel().tolist()]
-    spans = _reach(lanes, addresses, len(descriptors))
-    if lanes.mask is None and len(lanes.warps) == WARPGROUP_WARPS * len(set(lanes.warps // WARPGROUP_WARPS)):
+    spans = lanes.reach(np.concatenate(addresses).reshape(*descriptors.shape, -1), CHUNK_BYTES, per_warp=True)
+    warpgroups = {warp // WARPGROUP_WARPS for warp in lanes.warps.tolist()}
+    if lanes.mask is None and len(lanes.warps) == WARPGROUP_WARPS * len(warpgroups):
         spans = [Span(span.region, span.offsets[:, ::WARPGROUP_WARPS]) for span in spans]
     atoms = read_atoms(spans, depth * op.n // 8, transposed)
     whole = (len(atoms), len(lanes.ctas), atoms.shape[2], WARP_SIZE)

@@ -6,12 +6,26 @@ import numpy as np
 from numba import types
 
 from lanewise.sim.numerics.compiled import compiled
-from lanewise.sim.numerics.vectors import LONG, SHORT, Value, either, joined, load, loop, maximum, store, written
+from lanewise.sim.numerics.vectors import (
+    SHORT,
+    Buffer,
+    Value,
+    either,
+    joined,
+    load,
+    loop,
+    maximum,
+    minimum,
+    prefetch,
+    store,
+    written,
+)
 from lanewise.specs.fragments import matrix_fragment
 
-from .kernel import ATOM_BYTES
+from .kernel import ATOM_BYTES, ATOM_WORDS
 
 AT_ONCE = 10  # the most registers that an mma reads
+_AHEAD = 256  # rows, which are fetched early
 
 _REGISTERS = types.UniTuple(types.Array(types.uint32, 3, "C", readonly=True), AT_ONCE)
 
@@ -28,23 +42,46 @@ def note_addresses(
     return True
 
 
+def room_for(count: int, shape: tuple[int, ...], before: int = ATOM_BYTES) -> np.ndarray:
+    """A buffer for atoms that compiled code makes, which starts them at a multiple of their size, up to `before` in.
+
+    A gap after each atom keeps the atoms out of one another's sets in the cache.
+    """
+    return np.empty(before + count * (shape[0] * shape[1] + 1) * ATOM_BYTES, np.uint8)
+
+
+def atoms_in(buffer: np.ndarray, start: int, count: int, shape: tuple[int, ...]) -> np.ndarray:
+    strides = ((shape[0] * shape[1] + 1) * ATOM_BYTES, shape[1] * ATOM_BYTES, ATOM_BYTES, 4)
+    return np.ndarray((count, *shape), np.uint32, buffer, start, strides)
+
+
 @written
-def _gather(
-    data: Value, offsets: Value, listed: Value, trans: Value, atoms: Value, count: Value, groups: Value
-) -> None:
+def _gather_rows(data: Buffer, offsets: Buffer, trans: Value, count: Value, buffer: Buffer) -> Value:
+    groups, listed = offsets.shape[0] * offsets.shape[1], offsets.shape[2]
+    first = buffer + ATOM_BYTES & -ATOM_BYTES
     for transposes in either(trans > 0):
         order = matrix_fragment(1, transposes).table.reshape(-1)
-        for group in loop(groups):
+        for at in loop(groups):
             for i in loop(count):
-                places = (load(offsets + 8 * (group * listed + 8 * i + row), LONG) for row in range(8))
-                rows = joined([load(data + maximum(place, 0), SHORT, 8) for place in places])
-                store(atoms + (i * groups + group) * ATOM_BYTES, rows.pick(order))
+                row = at * listed + 8 * i
+                ahead = minimum(row + _AHEAD, offsets.size - 8)
+                for j in range(8):
+                    prefetch(data + offsets[ahead + j], 1)
+                rows = joined([load(data + maximum(offsets[row + j], 0), SHORT, 8) for j in range(8)])
+                store(first + (i * (groups + 1) + at) * ATOM_BYTES, rows.pick(order))
+    return first - buffer
 
 
 @compiled(_nrt=False)
-def gather_atoms(data: np.ndarray, offsets: np.ndarray, trans: bool, atoms: np.ndarray) -> None:
-    """atoms[i, cta, warp] = the matrix whose row r is at offsets[cta, warp, 8i + r], as ldmatrix gives it."""
-    _gather((data, offsets, offsets.shape[2], trans, atoms, len(atoms), offsets.shape[0] * offsets.shape[1]))
+def _gather(data: np.ndarray, offsets: np.ndarray, trans: bool, count: int, buffer: np.ndarray) -> int:
+    return _gather_rows((data, offsets, trans, count, buffer))
+
+
+def gather_atoms(data: np.ndarray, offsets: np.ndarray, trans: bool, count: int) -> np.ndarray:
+    """[i, cta, warp] is the matrix whose row r is at offsets[cta, warp, 8i + r], as ldmatrix gives it."""
+    shape = (*offsets.shape[:2], ATOM_WORDS)
+    buffer = room_for(count, shape)
+    return atoms_in(buffer, _gather(data, offsets, trans, count, buffer), count, shape)
 
 
 @compiled

@@ -16,8 +16,8 @@ from lanewise.sim.numerics.formats import decode
 from lanewise.specs.arithmetic import Arithmetic
 from lanewise.specs.types import ElementType
 
-from .atoms import AT_ONCE, note_addresses, widen
-from .kernel import ATOM_BYTES, ATOM_WORDS, Fields, multiply, scratch_bytes
+from .atoms import AT_ONCE, atoms_in, note_addresses, room_for, widen
+from .kernel import ATOM_WORDS, Fields, multiply, scratch_bytes
 
 # The atoms of one operand: uint32 arrays of the shape (any, any, 32), whose first two axes count independent groups.
 Atoms = Sequence[np.ndarray] | np.ndarray
@@ -112,12 +112,9 @@ class TensorCore:
         # The kernel trusts all this, and the caller keeps the arrays at those addresses alive.
         assert len(table) - count == depth * (rows + columns) and count == rows * columns * self._tile_atoms
         assert depth % self._step_atoms == 0
-        groups = shape[0] * shape[1]
-        # A gap after each atom keeps the atoms out of one another's sets in the cache.
-        buffer = np.empty(scratch_bytes(rows, columns, depth) + count * (groups + 1) * ATOM_BYTES, np.uint8)
-        start = multiply(self.fields, table, buffer, groups, sharing, rows, columns, depth)
-        strides = ((groups + 1) * ATOM_BYTES, shape[1] * ATOM_BYTES, ATOM_BYTES, 4)
-        return np.ndarray((count, *shape), np.uint32, buffer, start, strides)
+        buffer = room_for(count, shape, scratch_bytes(rows, columns, depth))
+        start = multiply(self.fields, table, buffer, shape[0] * shape[1], sharing, rows, columns, depth)
+        return atoms_in(buffer, start, count, shape)
 
 
 def _widened(atoms: Atoms, shape: tuple[int, ...], element: ElementType, run: int) -> np.ndarray:

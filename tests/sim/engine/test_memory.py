@@ -6,6 +6,7 @@ from hypothesis import given, settings, strategies as st
 
 import lanewise as lw
 from lanewise.sim.engine import atomics, lanes, memory, spaces
+from lanewise.sim.engine.staging import PAGE, StagedRegion
 from lanewise.sim.instructions.atomic import TYPES_OF
 from lanewise.specs.types import TYPES
 from support.paths import RECORDINGS
@@ -90,23 +91,83 @@ def test_the_plain_address_rule_gives_the_recorded_bits_too(name, monkeypatch):
     lw.assert_same_bits(launch.buffers, launch.recorded)
 
 
-@SEEDED
-@given(st.integers(0, 1 << 32), st.sampled_from(["u1", "u2", "u4", "u8"]), st.sampled_from([1, 2, 4]))
-def test_gather_and_scatter_equal_numpy_indexing(seed, word, count):
-    rng = np.random.default_rng(seed)
-    size = np.dtype(word).itemsize * count
-    data, offsets = rng.integers(0, 256, 64 * size, np.uint8), rng.integers(-1, 64, 300)
-    present, rows = offsets >= 0, data.view(word).reshape(-1, count)
-    found = np.empty((count, 300), word)
-    memory.gather(data, np.where(present, offsets * size, memory.ABSENT), found)
-    assert np.array_equal(found.T, rows[offsets] * present[:, None])
+def some_places(rng, width):
+    """Indices below 128 for ten warps: scattered with absent lanes, end to end, or end to end but for one lane."""
+    places = rng.integers(0, 128 - width, (10, 1)) + np.arange(width)
+    places[::3] = rng.integers(-1, 128, places[::3].shape)
+    places[1::3, rng.integers(width)] = rng.integers(-1, 2)
+    return places
+
+
+def store_plainly(rows, places, values):
+    phase = min(128 // rows[0].nbytes, 32)
+    for warp, lane in sorted(np.argwhere(places >= 0).tolist(), key=lambda at: (at[0], at[1] // phase, -at[1])):
+        rows[places[warp, lane]] = values[warp, lane]
+
+
+@pytest.mark.parametrize("width", [1, 32, 44])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("word", ["u1", "u2", "u4", "u8"])
+def test_gather_and_scatter_equal_numpy_indexing(word, count, width):
+    rng, size = np.random.default_rng(0), np.dtype(word).itemsize * count
+    data, places = rng.integers(0, 256, 128 * size, np.uint8), some_places(rng, width)
+    rows, offsets = data.view(word).reshape(-1, count), np.maximum(places * size, memory.ABSENT)
+    found = np.empty((count, places.size), word)
+    memory.gather(data, offsets.ravel(), found)
+    assert np.array_equal(found.T, rows[places.ravel()] * (places >= 0).reshape(-1, 1))
+    assert not memory.scatter(data, offsets, found)
 
     values, expected = rng.integers(0, 256, found.shape).astype(word), rows.copy()
-    phases = np.arange(300) // min(128 // size, 32)
-    order = [lane for lane in np.lexsort((-np.arange(300), phases)) if present[lane]]
-    expected[offsets[order]] = values.T[order]
-    assert memory.scatter(data, np.where(present, offsets * size, memory.ABSENT), values)
+    store_plainly(expected, places, values.T.reshape(*places.shape, count))
+    assert memory.scatter(data, offsets, values)
     assert np.array_equal(rows, expected)
+
+
+@pytest.mark.parametrize("size", [4, 8, 16])
+def test_a_copy_is_a_load_and_a_store(size):
+    rng = np.random.default_rng(0)
+    source, rows = rng.integers(0, 256, (2, 128, size), np.uint8)
+    origins, places, expected = some_places(rng, 32), some_places(rng, 32), rows.copy()
+    store_plainly(expected, places, source[origins] * (origins >= 0)[..., None])
+    origins, places = (np.maximum(size * indices, memory.ABSENT) for indices in (origins, places))
+    assert memory.copy_across(source.ravel(), origins.ravel(), rows.ravel(), places, size)
+    assert np.array_equal(rows, expected)
+
+
+@pytest.mark.parametrize("spread", ["", "and.b32 %r1, %t, 0; add.u32 %r0, %r0, %r1;"])
+def test_the_last_warp_wins_a_place_whether_or_not_its_lanes_are_held_as_one(spread):
+    out = np.zeros(1, np.uint32)
+    lw.simulate(snippet(f"mov.u32 %r0, %ctaid.x; {spread} st.global.u32 [%a0], %r0;", out, grid=5))
+    assert out[0] == 4
+
+
+@SEEDED
+@given(st.integers(0, 1 << 32), st.sampled_from([1, 4, 16, 100, 5000]))
+def test_a_staged_region_equals_a_whole_copy_with_a_flag_for_each_byte(seed, size):
+    rng = np.random.default_rng(seed)
+    original = rng.integers(0, 256, rng.choice([4 * PAGE, 4 * PAGE + 77]), np.uint8)
+    before, expected, used = original.copy(), original.copy(), np.zeros((2, original.size), bool)
+    region = StagedRegion("a", original, 0, writable=True, marks_reads=True)
+    for writes in (False, True, False, True):
+        last = original.size - size
+        run = np.arange(rng.integers(last), last + 1, size)[: rng.integers(600)]
+        offsets = np.concatenate([rng.integers(0, last, 2), [memory.ABSENT], run, [last]])
+        touched = (offsets[offsets >= 0, None] + np.arange(size)).ravel()
+        region.touch(offsets, size, writes)
+        assert np.array_equal(region.bytes[touched], expected[touched])
+        used[int(writes), touched] = True
+        if writes:
+            region.for_writing()[touched] = expected[touched] = ~expected[touched]
+
+    runs, data = region.changes()
+    for found, flags in zip((region.runs_read(), runs), used, strict=True):
+        assert [at for run in found.tolist() for at in range(*run)] == np.flatnonzero(flags).tolist()
+    other = StagedRegion("a", before.copy(), 0, writable=True)
+    other.apply(runs, data)
+    assert np.array_equal(other.current(), expected) and np.array_equal(original, before)
+    original[:] = 0
+    region.commit()
+    assert np.array_equal(original, expected * used[1])
 
 
 @SEEDED

@@ -13,6 +13,7 @@ from hypothesis import given, settings, strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lanewise as lw
+from lanewise.sim.numerics.tensor.atoms import gather_atoms
 from lanewise.sim.numerics.tensor.core import tensor_core
 from lanewise.sim.numerics.tensor.kernel import multiply_warp_address, scratch_bytes
 from lanewise.sim.numerics.tensor.products import float_product, sparse_float_product
@@ -93,6 +94,15 @@ def test_the_entry_for_one_warp_equals_the_reference_and_keeps_to_its_memory(rul
             )
             np.testing.assert_array_equal(d, expected)
         assert (memory[:margin] == 0xFF).all() and (memory[-margin:] == 0xFF).all()
+
+
+@pytest.mark.parametrize("trans", [False, True])
+def test_gathered_atoms_equal_numpy_indexing(trans):
+    rng = np.random.default_rng(0)
+    rows, places = rng.integers(0, 1 << 16, (50, 8), np.uint16), rng.integers(0, 50, (3, 5, 32))
+    matrices = rows[places[..., :24]].reshape(3, 5, 3, 8, 8).transpose(2, 0, 1, 3 + trans, 4 - trans)
+    atoms = gather_atoms(rows.view(np.uint8).ravel(), 16 * places, trans, 3)
+    np.testing.assert_array_equal(atoms, matrices.copy().view(np.uint32).reshape(3, 3, 5, 32))
 
 
 def bits_of(element):
