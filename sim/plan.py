@@ -14,7 +14,7 @@ import numpy as np
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.values import Struct
 from lanewise.specs.architectures import WARP_SIZE, architecture, simulated_architecture
-from lanewise.specs.errors import InputError, InputTypeError
+from lanewise.specs.errors import InputError, InputTypeError, RunError, UnsupportedError
 from lanewise.specs.host import in_default_mode
 
 from .engine.binding import bind
@@ -24,6 +24,7 @@ from .engine.machine import Machine
 from .engine.observer import Observer
 from .engine.schedule import Schedule
 from .engine.scheduler import Scheduler
+from .native.tier import tiers
 from .program.decode import decode_kernel
 from .program.steps import Program
 
@@ -99,7 +100,7 @@ class Plan:
     @in_default_mode
     def run(self, machine: Machine, tick: Callable[[int], None] = lambda finished: None) -> None:
         if self.schedule is None:
-            Scheduler(machine, self._batches(), self.max_instructions, tick).run()
+            self._run_in_order(machine, tick)
             return
         from .engine.seeded import SeededScheduler
 
@@ -108,6 +109,19 @@ class Plan:
         wave = grid.resident_ctas // grid.cluster_size if machine.program.may_await_ctas else LARGEST_WAVE
         batches = self.schedule.starts(self.clusters, wave, self.batch_clusters)
         SeededScheduler(machine, batches, self.max_instructions, tick, self.schedule).run()
+
+    def _run_in_order(self, machine: Machine, tick: Callable[[int], None]) -> None:
+        """Compiled code meets faults in an order of its own. So after one, the run is made again with more care."""
+        for tier in tiers(machine, self.max_instructions, tick):
+            scheduler = Scheduler(machine, self._batches(), self.max_instructions, tick)
+            scheduler.tier = tier
+            try:
+                return scheduler.run()
+            except (RunError, UnsupportedError) as error:
+                if not (tier and tier.may_differ(error)):
+                    raise
+            tick(-scheduler.finished)
+            machine.restart()
 
     def under(self, seed: int | None) -> Plan:
         """The same launch under the schedule of that seed, or under the default one."""

@@ -65,7 +65,6 @@ class Batch:
         self.local_rows = np.zeros((1, 1, 1), np.int64)
         self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarriers(self)
         self.steps = 0
-        self.team_count = 1
         self.backlog: Backlog | None = None  # under a seeded schedule
 
     @cached_property

@@ -75,6 +75,9 @@ class Grid:
         if self.workspace:
             self._add("the grid's workspace", np.zeros(_WORKSPACE_BYTES, np.uint8), self.workspace)
 
+    def afresh(self) -> Grid:
+        return Grid(self.launch, self.executable, self.heap, self._marks_reads)
+
     def _check_resident(self) -> None:
         arch, ctas = self.program.arch, math.prod(self.launch.grid)
         if ctas > (most := self.resident_ctas):

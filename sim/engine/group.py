@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Registers = list[np.ndarray]
 
+_NO_LAG = np.zeros((1, 1, 1), np.int64)
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -66,6 +68,7 @@ class Group:
         self.spins: Step | None = None  # the latch of the last loop in which it was found blocked
         self.diverged_at: Step | None = None  # where it last split
         self.polls = 0  # laps of polling loops since it last gave way
+        self.steps, self.lag = 0, _NO_LAG  # each lane has taken `steps - lag` steps
         self.age = 0  # steps since it last split
         self.team = 0  # under a seeded schedule, only groups of one team merge
         self.leads = False  # and some run ahead of the other lanes of their warps
@@ -77,7 +80,16 @@ class Group:
     def is_mate_of(self, other: Group) -> bool:
         return self.batch is other.batch and self.team == other.team
 
-    def _copy(self) -> Group:
+    def pc_in(self, frame: Frame) -> int | None:
+        """Where it stands in a frame, which may be a caller's; None if it did not come by the same calls."""
+        path, depth = self.frame.path, len(frame.path)
+        return (*path, self.pc)[depth] if path[:depth] == frame.path else None
+
+    def most_steps(self) -> int:
+        lag = self.lag if self.mask is None else np.where(self.mask, self.lag, self.steps)
+        return self.steps - int(lag.min())
+
+    def copy(self) -> Group:
         other = copy.copy(self)
         other.registers, other.laps = list(self.registers), dict(self.laps)
         other.suspended = [(list(registers), dict(laps)) for registers, laps in self.suspended]
@@ -85,7 +97,7 @@ class Group:
 
     def part(self, rows: np.ndarray, columns: np.ndarray) -> Group:
         """A new group of the lanes in some of its CTAs and warps."""
-        part = self._copy()
+        part = self.copy()
         part._reshape(self.ctas[rows], self.warps[columns], rows, columns)
         part.mask = None if part.mask is None or part.mask.all() else part.mask
         return part
@@ -98,7 +110,7 @@ class Group:
         if not inside.any():
             return None, self
         self.age = 0
-        other = self._copy()
+        other = self.copy()
         self.mask, other.mask = inside, outside
         return self, other
 
@@ -110,6 +122,10 @@ class Group:
             for slot in live:
                 if mine[slot] is not theirs[slot]:
                     mine[slot] = blend(other.mask, theirs[slot], mine[slot])
+        if self.steps != other.steps or self.lag is not other.lag:
+            steps = max(self.steps, other.steps)
+            self.lag = blend(other.mask, other.lag + (steps - other.steps), self.lag + (steps - self.steps))
+            self.steps = steps
         mask = self.mask | other.mask
         self.mask, self.blocked_at = None if mask.all() else mask, None
         self.polls, self.why = max(self.polls, other.polls), self.why or other.why
@@ -146,7 +162,7 @@ class Group:
             registers[:] = self.batch.machine.blank[frame.routine]
             for slot, values in kept.items():
                 registers[slot] = values
-        self.mask = None if self.mask is None else pick(self.mask)
+        self.mask, self.lag = None if self.mask is None else pick(self.mask), pick(self.lag)
         self.ctas, self.warps = ctas, warps
 
     def _frames(self) -> Iterator[Frame]:

@@ -29,14 +29,23 @@ class Machine:
     program: Program
 
     def __init__(self, grid: Grid, observer: Observer | None = None) -> None:
-        self.grid, self.observer = grid, observer
+        self.observer = observer
+        self._start(grid)
+
+    def restart(self) -> None:
+        """Forgets the run so far, of which nothing has been committed."""
+        self._start(self.grid.afresh())
+
+    def _start(self, grid: Grid) -> None:
+        self.grid = grid
         self.launch, self.program, self.kernel = grid.launch, grid.program, grid.launch.kernel
         self.executable, self.bound = grid.executable, grid.executable.bound
-        self._shadows = bool(observer and observer.shadows)
+        self._shadows = bool(self.observer and self.observer.shadows)
         self.blank = self.executable.blank_with_shadows if self._shadows else self.executable.blank
         self.writes = 0  # how often memory has changed
         self.events = 0  # how often anything has happened that a blocked lane might be waiting for
         self.steps = 0  # of the batches that have finished
+        self.clock = 0
         self.printed: list[str] = []
         _keep_freed_memory()
 

@@ -22,9 +22,9 @@ from .faults import Kind, StillRunning
 from .group import Frame, Group, Lap
 from .lanes import Lanes
 from .machine import Machine
+from .tier import NO_STOP, Tier
 
 MAX_CALL_DEPTH = 1024
-NO_STOP = 1 << 62
 
 
 class Scheduler:
@@ -40,10 +40,12 @@ class Scheduler:
     ) -> None:
         self.machine, self.batches, self.limit, self.tick = machine, batches, limit, tick
         self.steps = machine.program.steps
+        self.tier: Tier | None = None
         self.groups: list[Group] = []
         self.resident: list[Batch] = []
         self.next_clusters = next(batches, None)
         self.started = 0  # batches
+        self.finished = 0  # CTAs
         self.fresh_laps = 0  # those in which something changed
         self.stuck: deque[Hashable] = deque(maxlen=64)  # the latest states in which no lane could go on
 
@@ -124,8 +126,8 @@ class Scheduler:
         """The step at which a group catches up with another."""
         stop = NO_STOP
         for other in self.groups:
-            if group.pc < other.pc < stop and other.is_mate_of(group) and other.frame.path == group.frame.path:
-                stop = other.pc
+            if other is not group and other.is_mate_of(group) and (pc := other.pc_in(group.frame)) is not None:
+                stop = pc if group.pc < pc < stop else stop
         return stop
 
     def _advance(self, group: Group) -> None:
@@ -134,12 +136,16 @@ class Scheduler:
         if group.waiting:
             self._resume(group)
             return
-        lanes, steps, count, stop = Lanes(group), self.steps, 0, self._stop(group)
+        lanes, steps, first, before, stop = Lanes(group), self.steps, group.pc, group.steps, self._stop(group)
+        if tier := self.tier:
+            if self._run_compiled(tier, group, stop):
+                return
+            stop = min(stop, tier.next_door(group, self.groups))
         registers, blank = group.registers, self.machine.blank[group.frame.routine]
         going = True
         while going and group.pc < stop:
             step = lanes.step = steps[group.pc]
-            count += 1
+            group.steps += 1
             if step.control is not Control.NONE:
                 going = self._transfer(lanes, step)
                 continue
@@ -153,14 +159,31 @@ class Scheduler:
             for slot in step.dead:
                 registers[slot] = blank[slot]
             group.pc = step.next
+        count = group.steps - before
         group.age += count
         group.batch.steps += count
-        if group.batch.steps > self.limit * group.batch.team_count:
+        if tier:
+            tier.note(group, first, count)
+        if group.steps > self.limit and group.most_steps() > self.limit:
             raise StillRunning(
                 f"the kernel is still running after {self.limit:,} instructions; if it does end, raise "
                 f"max_instructions\n  at {lanes.place}"
             )
         self.tick(0)
+
+    def _run_compiled(self, tier: Tier, group: Group, stop: int) -> bool:
+        """Says whether compiled code has taken the group's turn."""
+        handed = tier.run(group, self.groups, stop)
+        if handed is None:
+            return False
+        self.groups.remove(group)
+        self.groups += handed.groups
+        self.fresh_laps += handed.has_lapped
+        if handed.exited:
+            self.groups.append(handed.exited)
+            self._exit(Lanes(handed.exited))
+        self.tick(0)
+        return True
 
     def _guarded(self, lanes: Lanes, step: Step) -> Lanes | None:
         """The lanes that pass the step's guard."""
@@ -302,6 +325,7 @@ class Scheduler:
         # Without these cycles the batch's memory is freed now, and not whenever Python next collects.
         del batch.barriers, batch.cluster_barrier
         self.machine.steps += batch.steps
+        self.finished += batch.cta_count
         self.tick(batch.cta_count)
 
     def _dispatch(self, lanes: Lanes, step: Step) -> None:

@@ -17,7 +17,8 @@ from .lanes import Lanes
 from .machine import Machine
 from .products import TicketHolders
 from .schedule import Schedule
-from .scheduler import NO_STOP, Scheduler
+from .scheduler import Scheduler
+from .tier import NO_STOP
 
 _FREED = 0xFF  # what the shared memory of a CTA that has exited holds: NaN as floats, and no trap as an mbarrier
 
@@ -97,7 +98,6 @@ class SeededScheduler(Scheduler):
         for number, team in enumerate(teams):
             team.team = number
             self.ranks[batch.number, number] = self.draw.random() if schedule.order == "shuffled" else batch.number
-        batch.team_count = len(teams)
         return teams
 
     def _choose(self) -> Group | None:

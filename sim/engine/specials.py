@@ -25,7 +25,8 @@ def _clock(lanes: Lanes) -> int:
     """Time moves on at each look, so that a loop which waits for it ends."""
     if not lanes.step.idle:
         lanes.machine.changed()
-    return 1000 * lanes.machine.writes
+        lanes.machine.clock += 1000
+    return lanes.machine.clock
 
 
 def _along(axis: int) -> dict[str, Special]:
@@ -58,14 +59,18 @@ def _reserved(offset: int) -> Special:
     return _uniform(lambda lanes: reserved_start(lanes.machine.program.arch, lanes.machine.grid.shared_bytes) + offset)
 
 
+CLOCKS: dict[str, Special] = {
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _uniform(_clock)),
+    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), _uniform(lambda lanes: _clock(lanes) >> 32)),
+}
+
 # These depend on where and when a CTA runs. They get a possible value, and a run that reads one says so.
 UNREPEATABLE: dict[str, Special] = {
     "%warpid": lambda lanes: lanes.warps.reshape(1, -1, 1),
     "%smid": lambda lanes: lanes.take(lanes.batch.numbers) % lanes.machine.program.arch.multiprocessors,
     "%nsmid": _uniform(lambda lanes: lanes.machine.program.arch.multiprocessors),
     "%gridid": _uniform(lambda lanes: 1),
-    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), _uniform(_clock)),
-    **dict.fromkeys(("%clock_hi", "%globaltimer_hi"), _uniform(lambda lanes: _clock(lanes) >> 32)),
+    **CLOCKS,
     **dict.fromkeys(
         (
             *(f"%pm{i}{width}" for i in range(8) for width in ("", "_64")),

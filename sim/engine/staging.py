@@ -29,7 +29,7 @@ from lanewise.specs.signals import uninterrupted
 from .memory import ABSENT, Region
 
 PAGE = 4096
-_MARKED, _COPIED = 1, 2
+MARKED, COPIED = 1, 2
 _NO_BYTES, _NO_MARKS = np.zeros(0, np.uint8), np.zeros(0, np.uint64)
 
 
@@ -59,6 +59,11 @@ class StagedRegion(Region):
             copy = np.empty(self.size + -self.size % WORD, np.uint8)  # whole words, for an atomic on the last byte
             copy[self.size :] = 0
             self._hold(copy)
+
+    @property
+    def records(self) -> tuple[Array, Array, Array, Array]:
+        """What `touch` works on, for compiled code: the source, the pages' flags, and the marks read and written."""
+        return self._source, self._pages, self._read, self._written
 
     def touch(self, offsets: Array, size: int, writes: bool) -> None:
         if writes:
@@ -127,11 +132,11 @@ def _touch_run(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, sta
     with when(start < end):
         for first in loop(end, start & -PAGE, PAGE):
             page = first // PAGE
-            with when((copy.size > 0) & (pages[page] & _COPIED).equals(0)):
-                pages[page] |= _COPIED
+            with when((copy.size > 0) & (pages[page] & COPIED).equals(0)):
+                pages[page] |= COPIED
                 copy_bytes(copy + first, original + first, maximum(minimum(original.size - first, PAGE), 0))
             with when(marks.size > 0):
-                pages[page] |= _MARKED
+                pages[page] |= MARKED
         with when(marks.size > 0):
             ones = start.like(-1)
             for first in loop(end, start & -64, 64):
@@ -171,7 +176,7 @@ def _touch_runs(original: Array, copy: Array, pages: Array, marks: Array, runs: 
 @written
 def _copy_marked(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer) -> None:
     for page in loop(pages.size):
-        with when((pages[page] & _MARKED) > 0):
+        with when((pages[page] & MARKED) > 0):
             first, end = page * PAGE, minimum(page * PAGE + PAGE, original.size)
             for has_gaps in either((~load(marks + first // 8, LONG, PAGE // 64).equals(-1)).any()):
                 if not has_gaps:
@@ -194,7 +199,7 @@ def _runs(marks: Array, pages: Array) -> Array:
     """Where the marked bits start and stop."""
     if not marks.size:
         return np.zeros((0, 2), np.int64)
-    touched = np.flatnonzero(pages & _MARKED)
+    touched = np.flatnonzero(pages & MARKED)
     words = marks.reshape(pages.size, -1)[touched]
     # Each page stands alone, so a run that reaches its end stops there.
     below = np.pad(words >> 63, ((0, 0), (1, 0)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +17,11 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span, gather, scatter
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import Effects, ordered
+from lanewise.sim.isa.lowering import lowers
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
+from lanewise.sim.llvm.values import Untranslatable, Value
+from lanewise.sim.native.lanes import NativeLanes, NativePointer
+from lanewise.sim.program.steps import Step
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import ElementType
 
@@ -77,6 +82,12 @@ def _effects(op: Op) -> Effects:
     return replace(effects, update=_UPDATES.get(op.operation), commutes=commutes(op), polls=True)
 
 
+def _unit(step: Step, space: str, is_bulk: bool = False) -> atomics.Unit:
+    if space == "shared":
+        return "shared, constant" if isinstance(step.operands.get("b"), Immediate) else "shared"
+    return "bulk" if is_bulk else "global"
+
+
 def apply(
     lanes: Lanes,
     operation: str,
@@ -95,9 +106,7 @@ def apply(
         lanes.fault(Kind.INVALID_OPERAND, region.space == "local", "an atomic cannot be in local memory")
         offsets = np.full(shape, span.offsets).reshape(-1)
         here = offsets != ABSENT
-        unit: atomics.Unit = "bulk" if how.get("per_warp") and not ftz else "global"
-        if region.space == "shared":
-            unit = "shared, constant" if isinstance(lanes.step.operands.get("b"), Immediate) else "shared"
+        unit = _unit(lanes.step, region.space, bool(how.get("per_warp")) and not ftz)
         if element.count == 2 and region.space == "shared":
             here = here & ~_add_remote_pairs(lanes, span, b[0], found[0])
         for i, value in enumerate(b):
@@ -163,3 +172,13 @@ def atom(lanes: Lanes, op: Op, a: Pointer, b: list[Array], c: Array | None, poli
 )
 def red(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
     apply(lanes, op.operation, op.type, a, b)
+
+
+@lowers(atom, red)
+def _update(lanes: NativeLanes, op: Op, a: NativePointer, b: list[Any], *others: Any) -> list[Value] | None:
+    if op.vector or op.type.count > 1:
+        raise Untranslatable("several elements")
+    unit = _unit(lanes.step, (a.space or op.space or "global").partition("::")[0])
+    change = partial(atomics.combine, op.operation, op.type, unit=unit)
+    found = lanes.update(a, change, b[0], others[0] if op.compares else b[0])
+    return [found] if op.opcode == "atom" else None

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.isa.effects import keeps_pointer
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
@@ -21,16 +22,19 @@ _NOT_FOUND = np.uint32(0xFFFFFFFF)
 @pure("and.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
 @pure("or.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
 @pure("xor.type", "d = a, b", type=f"pred {BITS}", evidence=isa_defined, effects=keeps_pointer("a", "b"))
+@lowered
 def logic(op: Op, a: Array, b: Array) -> Array:
     return LOGIC[op.opcode](a, b)
 
 
 @pure("not.type", "d = a", type=f"pred {BITS}", evidence=isa_defined)
+@lowered
 def invert(op: Op, a: Array) -> Array:
     return ~a
 
 
 @pure("cnot.type", "d = a", type=BITS, evidence=isa_defined)
+@lowered
 def cnot(op: Op, a: Array) -> Array:
     return (a == 0).astype(a.dtype)
 
@@ -48,22 +52,26 @@ def _look_up(table: int, *inputs: Array) -> Array | np.uint32:
 
 
 @pure("lop3.b32", "d = a, b, c, #table", evidence=isa_defined)
+@lowered
 def lop3(op: Op, a: Array, b: Array, c: Array, table: int) -> Array:
-    return _look_up(table, a, b, c) | np.zeros((1,) * a.ndim, np.uint32)
+    return _look_up(table, a, b, c) | np.zeros((1, 1, 1), np.uint32)
 
 
 @pure("lop3.combine.b32", "d|p = a, b, c, #table, q:pred", combine="and or", evidence=isa_defined)
+@lowered
 def lop3_with_predicate(op: Op, a: Array, b: Array, c: Array, table: int, q: Array) -> tuple[Array, Array]:
     d = lop3(op, a, b, c, table)
     return d, LOGIC[op.combine](d != 0, q)
 
 
 @pure("shl.type", "d = a, count:u32", type=BITS, evidence=isa_defined)
+@lowered
 def shl(op: Op, a: Array, count: Array) -> Array:
     return shift_left(a, count)
 
 
 @pure("shr.type", "d = a, count:u32", type=f"{BITS} {INTEGERS}", evidence=isa_defined)
+@lowered
 def shr(op: Op, a: Array, count: Array) -> Array:
     return shift_right(a, count)
 
@@ -73,22 +81,26 @@ def _count(op: Op, count: Array) -> Array:
 
 
 @pure("shf.direction.mode.b32", "d = low, high, count:u32", direction="l r", mode="clamp wrap", evidence=isa_defined)
+@lowered
 def shf(op: Op, low: Array, high: Array, count: Array) -> Array:
     right = _count(op, count) if op.direction == "r" else 32 - _count(op, count)
     return low >> right | high << 32 - right
 
 
 @pure("popc.type", "d:u32 = a", type="b32 b64", evidence=isa_defined)
+@lowered
 def popc(op: Op, a: Array) -> Array:
     return np.bitwise_count(a).astype(np.uint32)
 
 
 @pure("clz.type", "d:u32 = a", type="b32 b64", evidence=isa_defined)
+@lowered
 def clz(op: Op, a: Array) -> Array:
     return op.type.bits - bit_length(a)
 
 
 @pure("bfind{.shiftamt}.type", "d:u32 = a", type="u32 u64 s32 s64", evidence=isa_defined)
+@lowered
 def bfind(op: Op, a: Array) -> Array:
     length = bit_length(raw(np.where(a < 0, ~a, a)))
     return np.where(length == 0, _NOT_FOUND, op.type.bits - length if op.shiftamt else length - 1)
@@ -124,6 +136,7 @@ def _field(op: Op, start: Array, length: Array) -> tuple[Array, Array]:
 
 
 @pure("bfe.type", "d = a, start:u32, length:u32", type="u32 u64 s32 s64", evidence=machine_specific)
+@lowered
 def bfe(op: Op, a: Array, start: Array, length: Array) -> Array:
     start, length = _field(op, start, length)
     field = shift_right(a, start)
@@ -134,6 +147,7 @@ def bfe(op: Op, a: Array, start: Array, length: Array) -> Array:
 
 
 @pure("bfi.type", "d = field, base, start:u32, length:u32", type="b32 b64", evidence=machine_specific)
+@lowered
 def bfi(op: Op, field: Array, base: Array, start: Array, length: Array) -> Array:
     start, length = _field(op, start, length)
     mask = shift_left(low_bits(length, base.dtype), start)
@@ -141,12 +155,14 @@ def bfi(op: Op, field: Array, base: Array, start: Array, length: Array) -> Array
 
 
 @pure("szext.mode.type", "d = a, length:u32", mode="clamp wrap", type="u32 s32", evidence=isa_defined)
+@lowered
 def szext(op: Op, a: Array, length: Array) -> Array:
     unused = 32 - _count(op, length)
     return shift_right(shift_left(a, unused), unused)
 
 
 @pure("bmsk.mode.b32", "d = start, length", mode="clamp wrap", evidence=isa_defined)
+@lowered
 def bmsk(op: Op, start: Array, length: Array) -> Array:
     return low_bits(_count(op, length), start.dtype) << _count(op, start)
 
@@ -163,6 +179,7 @@ _SELECTORS = {
 
 
 @pure("prmt.b32{.mode}", "d = a, b, selector", mode=" ".join(_SELECTORS), evidence=isa_defined)
+@lowered
 def prmt(op: Op, a: Array, b: Array, selector: Array) -> Array:
     """Each nibble of the selector picks one of the eight bytes; its top bit asks for that byte's sign instead."""
     if op.mode:

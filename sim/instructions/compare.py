@@ -9,6 +9,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.isa.effects import Effects
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import to_f32
 from lanewise.sim.numerics.elementwise import select
@@ -89,6 +90,7 @@ _SETP = "setp.relation{.combine}{.ftz}.type", "p|q:pred = a, b, c:pred?combine"
 
 
 @pure(*_SETP, type=_COMPARABLE, legal=_comparable, **_COMPARISON)
+@lowered
 def setp(op: Op, a: Array, b: Array, c: Array | None) -> tuple[Array, Array]:
     holds = _compare(op, a, b)
     return _combine(op, holds, c), _combine(op, ~holds, c)
@@ -108,6 +110,7 @@ def setp_pairs(op: Op, a: Array, b: Array, c: Array | None) -> tuple[Array, Arra
     legal=_settable,
     **_COMPARISON,
 )
+@lowered
 def set_value(op: Op, a: Array, b: Array, c: Array | None) -> Array:
     """True is 1.0 in a floating-point type, and all ones in an integer type."""
     is_pair = op.type.count == 2
@@ -124,12 +127,14 @@ def set_value(op: Op, a: Array, b: Array, c: Array | None) -> Array:
     evidence=isa_defined,
     effects=Effects(pointer_from=("a", "b"), selects="c"),
 )
+@lowered
 def selp(op: Op, a: Array, b: Array, c: Array) -> Array:
     return select(c, a, b)
 
 
 @pure("slct.dtype.s32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=isa_defined)
 @pure("slct{.ftz}.dtype.f32", "d:dtype = a:dtype, b:dtype, c", dtype=_SELECTABLE, evidence=isa_defined)
+@lowered
 def slct(op: Op, a: Array, b: Array, c: Array) -> Array:
     return select((flush(c, F32) if op.ftz else c) >= 0, a, b)
 
@@ -141,6 +146,7 @@ def slct(op: Op, a: Array, b: Array, c: Array) -> Array:
     type="f32 f64",
     evidence=isa_defined,
 )
+@lowered
 def testp(op: Op, a: Array) -> Array:
     bits, size = patterns(op.type), magnitude(a, op.type)
     is_subnormal = (size > 0) & (size < bits.least_normal)

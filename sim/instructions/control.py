@@ -9,6 +9,7 @@ from lanewise.sim.address_map import LOCAL_START
 from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.effects import OPAQUE, Access, Control, Effects
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.sim.program.calls import ALLOCA_AREA
 from lanewise.specs.errors import RunError
@@ -56,6 +57,7 @@ def trap(lanes: Lanes, op: Op) -> None:
     requires="sm_90a",
     effects=lambda op: Effects(registers=op.action),
 )
+@lowered
 def no_effect(op: Op, *operands: object) -> None:
     """These concern time, counters, other launches and the register file: no bit depends on them."""
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.isa.effects import keeps_pointer
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Illegal, Op, pure
 from lanewise.sim.numerics.conversions import convert, from_f32, from_integer, to_f32, to_integer, to_integral
 from lanewise.sim.numerics.formats import (
@@ -93,6 +94,7 @@ def _limit(op: Op, d: Array, type: ElementType) -> Array:
     evidence=isa_defined,
     effects=keeps_pointer("a"),
 )
+@lowered
 def integer_from_integer(op: Op, a: Array) -> Array:
     return (clamp(a, op.dtype) if op.sat else a).astype(op.dtype.carrier, copy=False)
 
@@ -107,6 +109,7 @@ def integer_from_integer(op: Op, a: Array) -> Array:
     requires=_bf16_gate,
     evidence=isa_defined,
 )
+@lowered
 def float_from_integer(op: Op, a: Array) -> Array:
     return _limit(op, from_integer(a, op.dtype, op.rnd), op.dtype)
 

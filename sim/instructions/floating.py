@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Op, pure
+from lanewise.sim.llvm.values import Untranslatable
 from lanewise.sim.numerics import doubles, floats
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.sim.numerics.floats import each_element
@@ -115,6 +117,7 @@ def fma_outside_the_isa(op: Op, a: Array, b: Array, c: Array) -> Array:
 @pure("neg{.ftz}.type", "d = a", type=f"f32 {_HALVES}", evidence=machine_specific)
 @pure("abs.type", "d = a", type=f"f64 {_BRAINS}", evidence=machine_specific)
 @pure("neg.type", "d = a", type=f"f64 {_BRAINS}", evidence=machine_specific)
+@lowered
 def change_sign(op: Op, a: Array) -> Array:
     """The GPU adds the operand to -0, so a NaN comes out as it does from an addition."""
 
@@ -128,6 +131,7 @@ def change_sign(op: Op, a: Array) -> Array:
 
 
 @pure("copysign.type", "d = sign, a", type="f32 f64", evidence=isa_defined)
+@lowered
 def copysign(op: Op, sign: Array, a: Array) -> Array:
     return np.copysign(a, sign)
 
@@ -161,3 +165,23 @@ for opcode in ("min", "max"):
             requires={"xorsign": "sm_86"},
             evidence=machine_specific,
         )(extreme)
+
+
+@lowers(arithmetic)
+def _arithmetic(op: Op, *operands: Any) -> Any:
+    from lanewise.sim.llvm.operations import intrinsic, numeric
+
+    if op.type is not F32 or op.rnd not in (None, "rn") or op.ftz or op.sat:
+        raise Untranslatable(op.spelling)
+    f: Any = {
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "div": np.divide,
+        "sqrt": np.sqrt,
+        "rcp": lambda a: 1 / a,
+    }.get(op.opcode)
+    loose: Any = f(*map(numeric, operands)) if f else intrinsic("fma", *map(numeric, operands))
+    d: Any = np.where(np.isnan(loose), np.uint32(0x7FFFFFFF), raw(loose)).view(np.float32)
+    d.loose = loose
+    return d

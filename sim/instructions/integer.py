@@ -6,6 +6,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.isa.effects import Effects, keeps_pointer
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Illegal, Op, derives, pure
 from lanewise.sim.numerics.integers import clamp, divide, elements, multiply_high, multiply_wide, packed, raw
 from lanewise.specs.types import TYPES
@@ -34,6 +35,7 @@ def _doubles(op: Op) -> None:
 
 
 @pure("add.type", "d = a, b", type=INTEGERS, evidence=isa_defined, effects=_EITHER)
+@lowered
 def add(op: Op, a: Array, b: Array) -> Array:
     return a + b
 
@@ -44,31 +46,37 @@ def add_pairs(op: Op, a: Array, b: Array) -> Array:
 
 
 @pure("add.sat.s32", "d = a, b", evidence=isa_defined)
+@lowered
 def add_saturating(op: Op, a: Array, b: Array) -> Array:
     return _saturate(a.astype(np.int64) + b)
 
 
 @pure("sub.type", "d = a, b", type=INTEGERS, evidence=isa_defined, effects=_DIFFERENCE)
+@lowered
 def sub(op: Op, a: Array, b: Array) -> Array:
     return a - b
 
 
 @pure("sub.sat.s32", "d = a, b", evidence=isa_defined)
+@lowered
 def sub_saturating(op: Op, a: Array, b: Array) -> Array:
     return _saturate(a.astype(np.int64) - b)
 
 
 @pure("mul.half.type", "d = a, b", half="lo hi", type=INTEGERS, evidence=isa_defined)
+@lowered
 def mul(op: Op, a: Array, b: Array) -> Array:
     return _half_product(op, a, b)
 
 
 @pure("mul.wide.type", "d:double = a, b", type="u16 u32 s16 s32", legal=_doubles, evidence=isa_defined)
+@lowered
 def mul_wide(op: Op, a: Array, b: Array) -> Array:
     return multiply_wide(a, b)
 
 
 @pure("mad.half.type", "d = a, b, c", half="lo hi", type=INTEGERS, evidence=isa_defined, effects=_ADDEND)
+@lowered
 def mad(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _half_product(op, a, b) + c
 
@@ -81,32 +89,38 @@ def mad(op: Op, a: Array, b: Array, c: Array) -> Array:
     evidence=isa_defined,
     effects=_ADDEND,
 )
+@lowered
 def mad_wide(op: Op, a: Array, b: Array, c: Array) -> Array:
     return multiply_wide(a, b) + c
 
 
 @pure("mad.hi.sat.s32", "d = a, b, c", evidence=isa_defined)
+@lowered
 def mad_saturating(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _saturate(multiply_high(a, b).astype(np.int64) + c)
 
 
 @pure("mul24.half.type", "d = a, b", half="lo hi", type=_WORDS, evidence=isa_defined)
+@lowered
 def mul24(op: Op, a: Array, b: Array) -> Array:
     product = multiply_wide(a << 8 >> 8, b << 8 >> 8)
     return (product if op.half == "lo" else product >> 16).astype(a.dtype)
 
 
 @pure("mad24.half.type", "d = a, b, c", half="lo hi", type=_WORDS, evidence=isa_defined)
+@lowered
 def mad24(op: Op, a: Array, b: Array, c: Array) -> Array:
     return mul24(op, a, b) + c
 
 
 @pure("mad24.half.sat.s32", "d = a, b, c", half="hi", evidence=isa_defined)
+@lowered
 def mad24_saturating(op: Op, a: Array, b: Array, c: Array) -> Array:
     return _saturate(mul24(op, a, b).astype(np.int64) + c)
 
 
 @pure("sad.type", "d = a, b, c", type=INTEGERS, evidence=isa_defined)
+@lowered
 def sad(op: Op, a: Array, b: Array, c: Array) -> Array:
     return np.maximum(a, b) - np.minimum(a, b) + c
 
@@ -117,21 +131,25 @@ def _ones_where_zero(result: Array, divisor: Array) -> Array:
 
 
 @pure("div.type", "d = a, b", type=INTEGERS, evidence=machine_specific)
+@lowered
 def div(op: Op, a: Array, b: Array) -> Array:
     return _ones_where_zero(divide(a, b), b)
 
 
 @pure("rem.type", "d = a, b", type=INTEGERS, evidence=machine_specific)
+@lowered
 def rem(op: Op, a: Array, b: Array) -> Array:
     return _ones_where_zero(a - divide(a, b) * b, b)
 
 
 @pure("abs.type", "d = a", type=_SIGNED, evidence=isa_defined)
+@lowered
 def absolute(op: Op, a: Array) -> Array:
     return np.abs(a)
 
 
 @pure("neg.type", "d = a", type=_SIGNED, evidence=isa_defined)
+@lowered
 def neg(op: Op, a: Array) -> Array:
     return -a
 
@@ -163,6 +181,7 @@ _EXTREME_GATES = dict.fromkeys(("relu", "u16x2", "s16x2"), "sm_90")
     evidence=isa_defined,
     effects=_EITHER,
 )
+@lowered
 def extreme(op: Op, a: Array, b: Array) -> Array:
     is_pair = op.type.count == 2
     if is_pair:
@@ -205,6 +224,7 @@ def dp2a(op: Op, a: Array, b: Array, c: Array) -> Array:
 @pure("sub.cc.type", "d, %carry = a, b", type=_CARRYING, evidence=machine_specific, effects=_DIFFERENCE)
 @pure("addc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
 @pure("subc.cc.type", "d, %carry = a, b, %carry", type=_CARRYING, evidence=machine_specific)
+@lowered
 def add_carrying(op: Op, a: Array, b: Array, carry: Array | None = None) -> tuple[Array, Array]:
     subtracts = op.opcode.startswith("sub")
     partial = raw(a) + (~raw(b) if subtracts else raw(b))
@@ -214,12 +234,14 @@ def add_carrying(op: Op, a: Array, b: Array, carry: Array | None = None) -> tupl
 
 @pure("addc.type", "d = a, b, %carry", type=INTEGERS, evidence=machine_specific)
 @pure("subc.type", "d = a, b, %carry", type=INTEGERS, evidence=machine_specific)
+@lowered
 def add_carry(op: Op, a: Array, b: Array, carry: Array) -> Array:
     return add_carrying(op, a, b, carry)[0]
 
 
 @pure("addc.sat.s32", "d = a, b, %carry", evidence=machine_specific)
 @pure("subc.sat.s32", "d = a, b, %carry", evidence=machine_specific)
+@lowered
 def add_carry_saturating(op: Op, a: Array, b: Array, carry: Array) -> Array:
     return _saturate(a.astype(np.int64) + (~b if op.opcode == "subc" else b) + carry)
 
@@ -240,6 +262,7 @@ def _half_first(op: Op) -> None:
     legal=_half_first,
     evidence=machine_specific,
 )
+@lowered
 def mad_carrying(op: Op, a: Array, b: Array, c: Array, carry: Array | None = None) -> tuple[Array, Array]:
     return add_carrying(op, _half_product(op, a, b), c, carry)
 
@@ -248,6 +271,7 @@ def mad_carrying(op: Op, a: Array, b: Array, c: Array, carry: Array | None = Non
 @pure(
     "madc.half.type", "d = a, b, c, %carry", half="lo hi", type=INTEGERS, legal=_half_first, evidence=machine_specific
 )
+@lowered
 def mad_carry(op: Op, a: Array, b: Array, c: Array, carry: Array) -> Array:
     """The ISA has no 16-bit or saturating form. ptxas takes them, works in 32 bits and ignores .sat."""
     if op.type.bits == 16:

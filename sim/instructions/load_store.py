@@ -10,7 +10,9 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import CLUSTER, OPAQUE, Access, Depends, Effects, Mode, Queue, ordered, scope_named
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
+from lanewise.sim.native.lanes import NativeLanes
 
 from .evidence import isa_defined
 
@@ -75,6 +77,7 @@ def _stores(op: Op) -> Effects:
     effects=_loads,
     **_CHOICES,
 )
+@lowered
 def ld(lanes: Lanes, op: Op, a: Pointer, policy: Array | None = None) -> Array:
     return lanes.load(a, op.type.raw, op.count)
 
@@ -103,6 +106,7 @@ effect(
     effects=_stores,
     **_CHOICES,
 )
+@lowered
 def st(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
     lanes.store(a, b)
 
@@ -170,6 +174,7 @@ def fence(lanes: Lanes, op: Op, *operands: object) -> None:
 @pure("prefetchu.L1", "[a]")
 @pure("applypriority{.global}.L2::evict_normal", "[a], #size")
 @pure("discard{.global}.L2", "[a], #size", effects=Effects((Access("a", "write", "global"),)))
+@lowered
 def cache_hint(op: Op, *operands: object) -> None:
     """No bit depends on a cache. After `discard` the data is undefined, and keeping it is one possibility."""
 
@@ -192,3 +197,8 @@ def cache_hint(op: Op, *operands: object) -> None:
 def createpolicy(op: Op, *operands: object) -> Array:
     """A policy is opaque."""
     return np.zeros((1, 1, 1), np.uint64)
+
+
+@lowers(fence)
+def _fence(lanes: NativeLanes, op: Op, *operands: object) -> None:
+    pass

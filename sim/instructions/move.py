@@ -8,6 +8,7 @@ from numpy import ndarray as Array
 from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, generic_start
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.effects import OPAQUE, Depends, Effects
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.specs.types import B128, TYPES
 
@@ -22,12 +23,14 @@ _NEW_ADDRESS = Effects(pointer_from=("a",), depends=Depends.MACHINE)
 
 
 @pure("mov.type", "d = a", evidence=isa_defined, type=f"pred b128 {WORDS}", effects=_MOVE)
+@lowered
 def mov(op: Op, a: Array) -> Array:
     return a
 
 
 @pure("mov.v2.type", "d*2 = a*2", evidence=isa_defined, type=WORDS, effects=_MOVE)
 @pure("mov.v4.type", "d*4 = a*4", evidence=isa_defined, type=WORDS, effects=_MOVE)
+@lowered
 def mov_vector(op: Op, a: list[Array]) -> list[Array]:
     return a
 
@@ -44,6 +47,7 @@ def _quarters(op: Op) -> None:
 
 @pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b32 b64 b128", legal=_quarters, effects=_MOVE)
 @pure("mov.type", "d = a:part*parts", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves, effects=_MOVE)
+@lowered
 def pack(op: Op, a: list[Array]) -> Array:
     if op.type.raw == B128:
         return np.stack(np.broadcast_arrays(*a), -1).view(B128)[..., 0]
@@ -55,6 +59,7 @@ def pack(op: Op, a: list[Array]) -> Array:
 
 @pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b32 b64 b128", legal=_quarters, effects=_MOVE)
 @pure("mov.type", "d:part*parts = a", evidence=isa_defined, type="b16 b32 b64 b128", legal=_halves, effects=_MOVE)
+@lowered
 def unpack(op: Op, a: Array) -> list[Array]:
     if op.type.raw == B128:
         return list(np.moveaxis(a.copy()[..., None].view(op.part.raw), -1, 0).copy())
@@ -79,6 +84,7 @@ def _window(op: Op) -> None:
     requires=CLUSTER,
     effects=_NEW_ADDRESS,
 )
+@lowered
 def cvta(op: Op, a: Array) -> Array:
     if not op.start:
         return a
@@ -105,6 +111,7 @@ def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
     requires="sm_90",
     effects=_NEW_ADDRESS,
 )
+@lowered
 def mapa(op: Op, a: Array, rank: Array) -> Array:
     # CUTLASS maps ranks that do not exist and never uses the result, so only an access can be at fault.
     return a & ~a.dtype.type(RANK_BITS) | (rank.astype(a.dtype) & 0xFF) << RANK_SHIFT
@@ -119,5 +126,6 @@ def mapa(op: Op, a: Array, rank: Array) -> Array:
     requires="sm_90",
     effects=OPAQUE,
 )
+@lowered
 def getctarank(op: Op, a: Array) -> Array:
     return ((a & RANK_BITS) >> RANK_SHIFT).astype(np.uint32)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.llvm.values import is_traced
+
 from .integers import raw
 
 # A warp's worth. Uniform values and ptxas's constants stay with numpy, and so load no compiled code.
@@ -39,12 +41,14 @@ def spread(a: Array, shape: tuple[int, ...]) -> Array:
 
 
 def are_many(*operands: Array) -> bool:
-    """Whether there are enough lanes for compiled code to pay."""
-    return np.broadcast(*operands).size >= _MANY_LANES
+    """Whether there are enough lanes for compiled code to pay. Traced operands are being compiled already."""
+    return not is_traced(*operands) and np.broadcast(*operands).size >= _MANY_LANES
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:
     """np.where, without its branch on every lane."""
+    if is_traced(condition):
+        return np.where(condition, a, b)
     if condition.all():
         return a
     if not condition.any():

@@ -58,7 +58,7 @@ def replace(a: Array, where: Array, bits: Array | int) -> Array:
     """`a` with other bits in some places, which are usually few."""
     if not where.any():
         return a
-    return np.where(where, np.asarray(bits, raw(a).dtype), raw(a)).view(a.dtype)
+    return np.where(where, raw(a).dtype.type(bits) if isinstance(bits, int) else bits, raw(a)).view(a.dtype)
 
 
 def canonical(a: Array, type: ElementType) -> Array:

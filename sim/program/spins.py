@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.refused import HEAP_FUNCTIONS
 
 from .steps import Step
 
@@ -11,6 +14,7 @@ LONGEST = 300  # steps; a loop that only waits is short
 
 def mark_polls(steps: list[Step]) -> None:
     """Gives each poll to the innermost loop round it."""
+    _mark_quiet_calls(steps)
     unclaimed: list[Step] = []
     for step in steps:
         while step.control is Control.LATCH and unclaimed and unclaimed[-1].pc >= step.next:
@@ -22,6 +26,19 @@ def mark_polls(steps: list[Step]) -> None:
                 other.idle = True
         if step.polls:
             unclaimed.append(step)
+
+
+def _mark_quiet_calls(steps: list[Step]) -> None:
+    callers: dict[str | None, list[Step]] = defaultdict(list)
+    for step in steps:
+        if step.control is Control.CALL:
+            callers[step.callee_name].append(step)
+            step.calls_quietly = step.callee_name not in (None, *HEAP_FUNCTIONS)
+    polling = [step for step in steps if step.polls]
+    for step in polling:
+        for call in callers.pop(step.routine.function.name, []):
+            call.calls_quietly = False
+            polling.append(call)
 
 
 def _idle_steps(body: list[Step]) -> list[Step]:

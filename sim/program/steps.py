@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from lanewise.ptx import ir
+from lanewise.ptx.calls import Call
 from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.addresses import function_address
 from lanewise.sim.address_map import AddressMap, pack
@@ -51,6 +52,7 @@ class Step(Decoded):
     passed: list[SymbolAddress] = field(default_factory=list)  # a call's results, then its arguments
     poll: Step | None = None  # of a latch: the step in its loop that looks for another thread's write
     ignored: frozenset[int] = frozenset()  # of a latch: the slots that its loop's idle steps write
+    calls_quietly: bool = False  # a call whose callee cannot poll
     idle: bool = False  # see spins.py
     overhangs: bool = False  # see subwords.py
     written: bool = True  # False for a step that the PTX does not have
@@ -75,7 +77,13 @@ class Step(Decoded):
 
     @property
     def polls(self) -> bool:
-        return self.control is Control.CALL or (self.effects.polls and self.result_is_used)
+        return not self.calls_quietly if self.control is Control.CALL else self.effects.polls and self.result_is_used
+
+    @property
+    def callee_name(self) -> str | None:
+        """Of a call; None if it goes through a register."""
+        target = Call.of(self.instruction).target
+        return target.name if isinstance(target, ir.Symbol) else None
 
 
 class Routine:

@@ -18,8 +18,8 @@ import cramjam
 from lanewise.ptx.launches.writer import replacing
 from lanewise.specs.architectures import Architecture, runs_on
 from lanewise.specs.errors import LanewiseError
+from lanewise.specs.folders import cache_folder
 
-from .native.libraries import cache_folder
 from .table import ApiError
 
 _WRAPPER = struct.Struct("<iiQQ")  # __fatBinC_Wrapper_t: a magic number, a version, the fatbin, and those it links

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import platform
 import shutil
 import subprocess
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from lanewise.backend.compilers.toolkits import runtime_headers
 from lanewise.specs.errors import SetupError
+from lanewise.specs.folders import cache_folder
 
 if TYPE_CHECKING:
     from .headers import Prototype
@@ -42,10 +42,6 @@ WATCHED = {
     },
 }
 _HERE = Path(__file__).parent
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lanewise")
 
 
 def libpython() -> str:

@@ -1,0 +1,1 @@
+"""The compiled tier: hot regions of a kernel run as machine code, with the results that the numpy engine gives."""

@@ -1,0 +1,74 @@
+"""How a program is cut into regions, and which of them have run long enough to be worth compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from lanewise.sim.isa.effects import Control
+from lanewise.sim.program.steps import Program, Step
+
+if TYPE_CHECKING:
+    from .region import NativeRegion
+    from .traits import Survey
+
+USUAL_STEPS = 400  # of a region
+MOST_STEPS = 4000  # a longer loop is cut
+
+# Heat counts steps of the numpy engine, at about 5 µs each. A region is hot when that is a fair part of compiling it.
+LANES_PER_HEAT = 8192
+BASE_HEAT = 8000
+HEAT_PER_STEP = 30
+
+
+@dataclass(eq=False)
+class Candidate:
+    steps: Sequence[Step]
+    cold: int  # the heat that it still lacks
+    region: NativeRegion | None = None
+
+
+class Candidates:
+    """They last as long as the decoded program, so many small launches add up."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.turns = 0  # of the numpy engine
+        self.by_pc: list[Candidate] = []
+        for steps in (steps for routine in program.routines for steps in _regions(routine.steps)):
+            self.by_pc += [Candidate(steps, BASE_HEAT + HEAT_PER_STEP * len(steps))] * len(steps)
+
+    @cached_property
+    def survey(self) -> Survey:
+        from .traits import Survey
+
+        return Survey(self.program)
+
+    def region(self, candidate: Candidate) -> NativeRegion:
+        if candidate.region is None:
+            from .region import NativeRegion
+
+            candidate.region = NativeRegion(candidate.steps, self.survey)
+        return candidate.region
+
+
+candidates_of = lru_cache(maxsize=32)(Candidates)
+
+
+def _regions(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+    """Whole loops, joined with what is round them while that is short."""
+    ends = {
+        step.next: step.pc + 1 for step in steps if step.control is Control.LATCH and step.pc - step.next < MOST_STEPS
+    }
+    first = start = steps[0].pc if steps else 0
+    pc = start
+    while pc < first + len(steps):
+        end = ends.get(pc, pc + 1)
+        if end - start > USUAL_STEPS and pc > start:
+            yield steps[start - first : pc - first]
+            start = pc
+        pc = end
+    if steps:
+        yield steps[start - first :]

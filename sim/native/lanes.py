@@ -1,0 +1,178 @@
+"""`NativeLanes`: the machine as the lowering of an instruction with effects sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count as counter
+from typing import Any
+
+import numpy as np
+
+from lanewise.sim.isa.effects import Mode
+from lanewise.sim.llvm.code import WORD, Code, Variable
+from lanewise.sim.llvm.operations import any_of
+from lanewise.sim.llvm.values import Untranslatable, Value, joined
+from lanewise.sim.program.steps import Step
+from lanewise.specs.architectures import WARP_SIZE
+
+from .accesses import LANES, Reach, bits_of, field
+from .context import ADDRESSES, DATA, SITE_COUNT, SITES, WIDEST_ACCESS, WORD_BYTES, Called, Context
+
+
+@dataclass(frozen=True)
+class NativePointer:
+    """An address, with its offset added. One written with a variable's name is in that variable's space."""
+
+    value: Value
+    space: str | None
+    in_frame: int | None = None  # its offset in the function's own frame, if that is a constant
+
+
+class NativeLanes:
+    """One lane, or the lanes of one warp in `mask`.
+
+    A lowering does whatever may stop before it writes, and writes at most once.
+    """
+
+    step: Step
+    guard: Value | None = None
+    may_stop = False
+
+    def __init__(self, context: Value, frame: Variable, lane: Value | None, present: Value | None) -> None:
+        """Either `lane` or `present` is given."""
+        self.code: Code = context.code
+        self.context, self._frame, self.present = context, frame, present
+        self.lane = self.code.value(LANES) if lane is None else lane
+        self.width = self.lane.width
+        self.changed = Variable(self.code.value(False))
+        self._sites = (SITES + WORD_BYTES * (number % SITE_COUNT) for number in counter())
+
+    @property
+    def mask(self) -> Value | None:
+        """The lanes that execute the step. None if there is just one, and it does."""
+        return _both(self.present, self.guard)
+
+    @property
+    def here(self) -> Value:
+        """The mask of a warp, as a bit for each lane."""
+        assert self.mask is not None
+        return bits_of(self.mask)
+
+    @property
+    def living(self) -> Value:
+        return field(self.context, Context.LIVING).astype(np.uint32)
+
+    def in_frame(self, name: Called, index: int = 0) -> Value:
+        return field(self._frame.get() + WORD_BYTES * index, name)
+
+    def hand_back(self, where: Any = True) -> None:
+        """Leaves the step to the numpy engine, if an active lane is in `where`. So does a fault."""
+        self._stop_if(any_of(_both(self.mask, self.code.value(where))))
+
+    def _stop_if(self, condition: Value) -> None:
+        self.may_stop = True
+        self.code.jump_if(condition, "stopped", likely=False)
+
+    # Memory
+
+    def _reach(self, address: NativePointer, mode: Mode, size: int, role: str | None = None) -> Reach:
+        space = address.space or self.step.effects.access(mode, role).space or "generic"
+        if size > WIDEST_ACCESS or (mode != "read" and space.startswith(("const", "param"))):
+            raise Untranslatable(f"such a {mode} of {space} memory")
+        return Reach(self.step.op.arch, space, mode != "read", size)
+
+    def _host(self, reach: Reach, address: NativePointer) -> Value:
+        """For one lane, or for all if they read one place."""
+        context, top, lane = self.context, self.in_frame(Called.TOP), self.lane.pick([0])
+        if not reach.is_fixed:
+            host = reach.host_address(context, context + next(self._sites), top, lane, address.value)
+            self._stop_if(host == 0)
+            return host
+        host, fits = reach.in_fixed(context, top, lane, address.value)
+        start = address.in_frame
+        if start is None or start % reach.size or not 0 <= start <= self.step.routine.frame_bytes - reach.size:
+            self._stop_if(~fits)
+        return host
+
+    def _for_warp(self, function: Callable[..., Value], address: NativePointer, mask: Value) -> Value:
+        self.code.store(self.context + ADDRESSES, address.value.spread(WARP_SIZE))
+        result = function(self.context, self.context + next(self._sites), self.in_frame(Called.TOP), bits_of(mask))
+        self._stop_if(result == 0)
+        return result
+
+    def _some(self, mask: Value | None) -> Any:
+        """What is written inside happens unless there is no lane in the mask."""
+        return self.code.when(None if mask is None or mask is self.present else any_of(mask))
+
+    def load_run(self, address: NativePointer, dtype: Any, count: int, where: Value | None = None) -> Value:
+        """`count` words for each lane of the warp, lane after lane. Other lanes get anything."""
+        reach, mask = self._reach(address, "read", np.dtype(dtype).itemsize * count), _both(self.mask, where)
+        place = Variable(self.context + DATA)
+        with self._some(mask):
+            place.set(self._for_warp(reach.load, address, mask))
+        return self.code.load(place.get(), dtype, WARP_SIZE * count)
+
+    def load(self, address: NativePointer, dtype: Any, count: int = 1, where: Value | None = None) -> list[Value]:
+        """`count` consecutive words for each lane. Other lanes get anything."""
+        reach, mask = self._reach(address, "read", np.dtype(dtype).itemsize * count), _both(self.mask, where)
+        if self.width > 1 and (address.value.width > 1 or reach.space in ("local", "generic")):
+            run = self.load_run(address, dtype, count, where)
+            return [run.pick(LANES * count + i) for i in range(count)] if count > 1 else [run]
+        place = Variable(self.context + DATA)
+        with self._some(mask):
+            place.set(self._host(reach, address))
+        return [self.code.load(place.get() + i * np.dtype(dtype).itemsize, dtype) for i in range(count)]
+
+    def store_run(self, address: NativePointer, run: Value, where: Value | None = None) -> None:
+        """The reverse of `load_run`."""
+        reach, mask = self._reach(address, "write", run.itemsize * run.width // WARP_SIZE), _both(self.mask, where)
+        with self._some(mask):
+            self.code.store(self.context + DATA, run)
+            self._for_warp(reach.store, address, mask)
+
+    def store(self, address: NativePointer, values: Sequence[Value]) -> None:
+        words = [value.view(f"u{value.itemsize}").spread(self.width) for value in values]
+        if self.width > 1:
+            order = np.arange(len(words) * WARP_SIZE).reshape(len(words), -1).T.ravel()
+            return self.store_run(address, joined(words).pick(order))
+        with self._some(self.mask):
+            host = self._host(self._reach(address, "write", words[0].itemsize * len(words)), address)
+            for i, word in enumerate(words):
+                self._put(host + i * word.itemsize, word)
+
+    def _put(self, host: Value, word: Value) -> None:
+        self.changed.set(self.changed.get() | (self.code.load(host, word.dtype) != word))
+        self.code.store(host, word)
+
+    def update(self, address: NativePointer, change: Callable[..., Any], *operands: Value) -> Value:
+        """Lane after lane, a word becomes `change(word, *operands)`. Returns what each lane found.
+
+        A generic address must be global.
+        """
+        code, dtype, size = self.code, operands[0].dtype, operands[0].itemsize
+        reach, data = self._reach(address, "update", size).only_global(), self.context + DATA
+        if reach.space == "local":
+            raise Untranslatable("an atomic in local memory")
+
+        def apply(host: Value, given: Sequence[Value], result: Value) -> None:
+            old = code.load(host, dtype)
+            self._put(host, change(old, *given).view(f"u{size}"))
+            code.store(result, old)
+
+        with self._some(self.mask):
+            if self.mask is None or self.width == 1:
+                apply(self._host(reach, address), operands, data)
+            else:
+                self._for_warp(reach.locate, address, self.mask)
+                rows = [data + i * WARP_SIZE * size for i in range(len(operands))]
+                for row, operand in zip(rows, operands, strict=True):
+                    code.store(row, operand.spread(WARP_SIZE))
+                with code.each_bit(self.here) as lane:
+                    host = code.load(self.context + ADDRESSES + WORD_BYTES * lane, WORD)
+                    apply(host, [code.load(row + size * lane, dtype) for row in rows], data + size * lane)
+        return code.load(data, dtype, self.width)
+
+
+def _both(mask: Value | None, other: Value | None) -> Any:
+    return mask if other is None else other if mask is None else mask & other
