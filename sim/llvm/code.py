@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -34,7 +34,7 @@ class Unit:
         head = f"define {'' if exported else 'internal '}i64 @{name}({', '.join(map(str, arguments))})"
         # Probing makes a frame of any size meet the stack's guard page, and not jump over it.
         attributes = 'nounwind noinline "probe-stack"="inline-asm" "min-legal-vector-width"="512"'
-        self.parts[name] = "\n".join([f"{head} {attributes} {{", *code.allocations, *code.lines, "}"])
+        self.parts[name] = "\n".join([f"{head} {attributes} {{", *code.prologue, *code.lines, "}"])
 
     def __str__(self) -> str:
         return "\n".join([*self.parts.values(), _PREAMBLE])
@@ -46,7 +46,7 @@ class Variable:
     def __init__(self, first: Value) -> None:
         self.code, self.like = first.code, first
         self.place = self.code.fresh("%m")
-        self.code.allocations.append(f"{self.place} = alloca {first.type}")
+        self.code.prologue.append(f"{self.place} = alloca {first.type}")
         self.set(first)
 
     def get(self) -> Value:
@@ -61,9 +61,18 @@ class Code:
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.allocations: list[str] = []
+        self.prologue: list[str] = []
         self.lines: list[str] = []
         self._numbers = count()
+        self._once: dict[Hashable, Value] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What `make` computes, at the start of the function, from its arguments."""
+        if key not in self._once:
+            lines, self.lines = self.lines, self.prologue
+            self._once[key] = make()
+            self.lines = lines
+        return self._once[key]
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"

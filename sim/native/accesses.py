@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim.address_map import LOCAL_START, generic_start
-from lanewise.sim.engine.staging import COPIED, MARKED, PAGE
+from lanewise.sim.engine.staging import COPIED, PAGE
 from lanewise.sim.llvm.code import WORD, Code, Variable
 from lanewise.sim.llvm.operations import any_of, intrinsic, where
 from lanewise.sim.llvm.values import Value
@@ -22,11 +22,17 @@ from .context import ADDRESSES, DATA, WORD_BYTES, Context, Opened, Stop
 
 LANES = np.arange(WARP_SIZE, dtype=np.int64)
 _EVERY_LANE = (1 << WARP_SIZE) - 1
+_PAGE_BITS = PAGE.bit_length() - 1
 _OPENED_BYTES = WORD_BYTES * len(Opened)
 
 
 def field(base: Value, name: Any) -> Value:
     return base.code.load(base + name.offset)
+
+
+def fixed(context: Value, name: Context) -> Value:
+    """A field that stays as it is while compiled code runs."""
+    return context.code.once(name, lambda: field(context, name))
 
 
 def mask_of(bits: Value) -> Value:
@@ -38,7 +44,10 @@ def bits_of(mask: Value) -> Value:
 
 
 def _fits(offset: Value, size: int, limit: Value) -> Value:
-    return (offset >= 0) & (offset <= limit - size)
+    """Whether it is a multiple of `size`, and that many bytes lie below `limit`. Odd bits are turned to the top."""
+    shift, bits = size.bit_length() - 1, offset.view(np.uint64)
+    turned = intrinsic("fshr", bits, bits, offset.code.value(shift, np.uint64))
+    return turned < (limit >> shift).view(np.uint64)
 
 
 @dataclass(frozen=True)
@@ -54,30 +63,27 @@ class Reach:
         name = f"{body.__name__}.{self.space.replace(':', '')}.{int(self.writes)}.{self.size}"
         return context.code.call(name, partial(body, self), context, *arguments)
 
-    def is_aligned(self, address: Value) -> Value:
-        return address & self.size - 1 == 0
-
     @property
     def is_fixed(self) -> bool:
         return self.space not in ("global", "generic")
 
     def in_fixed(self, context: Value, top: Value, lane: Value, address: Value) -> tuple[Value, Value]:
         """The host's address in a space other than global, and whether it is good."""
-        kept = field(context, Context.SHARED_BITS) if self.space in ("shared", "shared::cta") else 0xFFFFFFFF
+        kept = fixed(context, Context.SHARED_BITS) if self.space in ("shared", "shared::cta") else 0xFFFFFFFF
         return self._in_space(self.space, context, top, lane, address & kept)
 
     def _in_space(self, space: str, context: Value, top: Value, lane: Value, place: Value) -> tuple[Value, Value]:
         if space.startswith("shared"):
             size = Context.CLUSTER_SIZE if space == "shared::cluster" else Context.SHARED_SIZE
-            base, limit = field(context, Context.SHARED), field(context, size)
-            offset = place - field(context, Context.SHARED_START)
+            base, limit = fixed(context, Context.SHARED), fixed(context, size)
+            offset = place - fixed(context, Context.SHARED_START)
         elif space == "local":
-            base, limit = field(context, Context.LOCAL) + lane * field(context, Context.LOCAL_SIZE), top
+            base, limit = fixed(context, Context.LOCAL) + lane * fixed(context, Context.LOCAL_SIZE), top
             offset = place - LOCAL_START
         else:
             name = space.partition("::")[0].upper()
-            base, limit, offset = field(context, Context[name]), field(context, Context[f"{name}_SIZE"]), place
-        return base + offset, _fits(offset, self.size, limit) & self.is_aligned(place)
+            base, limit, offset = fixed(context, Context[name]), fixed(context, Context[f"{name}_SIZE"]), place
+        return base + offset, _fits(offset, self.size, limit)
 
     def _in_windows(self, context: Value, top: Value, lane: Value, address: Value) -> list[tuple[Value, Value]]:
         """`in_fixed` for each space that a generic address may lie in."""
@@ -85,27 +91,49 @@ class Reach:
         starts = (generic_start(space.partition("::")[0], self.arch) for space in spaces)
         return [self._in_space(s, context, top, lane, address - start) for s, start in zip(spaces, starts, strict=True)]
 
-    def _in_opened(self, opened: Value, address: Value, limit: Opened | None = None) -> tuple[Value, Value]:
+    def _in_opened(self, opened: Value, address: Value) -> tuple[Value, Value]:
         offset = address - field(opened, Opened.START)
-        size = field(opened, limit or (Opened.WRITE_SIZE if self.writes else Opened.READ_SIZE))
-        return offset, _fits(offset, self.size, size) & self.is_aligned(address)
+        size = field(opened, Opened.WRITE_SIZE if self.writes else Opened.READ_SIZE)
+        return offset, (offset >= 0) & (offset <= size - self.size) & (address & self.size - 1 == 0)
+
+    def _plainly(self, opened: Value, address: Value) -> tuple[Value, Value]:
+        """The host's address for a read that need leave no trace, and whether this is one."""
+        offset, size = address - field(opened, Opened.PLAIN_START), field(opened, Opened.PLAIN_SIZE)
+        return address + field(opened, Opened.DISTANCE), _fits(offset, self.size, size)
+
+    def _records(self, opened: Value) -> tuple[Value, Value]:
+        names = (Opened.WRITE_FLAGS, Opened.WRITE_MARKS) if self.writes else (Opened.READ_FLAGS, Opened.READ_MARKS)
+        return field(opened, names[0]), field(opened, names[1])
 
     def _touch(self, opened: Value, start: Value, size: int) -> None:
-        marks = field(opened, Opened.WRITE_MARKS if self.writes else Opened.READ_MARKS)
-        opened.code.call("touch", _touch, opened, start, start + size, marks)
+        opened.code.call("touch", _touch, opened, start, start + size, *self._records(opened))
+
+    def _touch_one(self, opened: Value, offset: Value, wanted: Value, marks: Value, pages: Value) -> None:
+        """Mostly the page is ready, and the marks lie in one word."""
+        code, done = opened.code, opened.code.fresh("c")
+        is_ready = wanted & ~code.load(pages + (offset >> _PAGE_BITS), np.uint8).astype(WORD) == 0
+        with code.when(~is_ready | (offset & 63 > 64 - self.size), likely=False):
+            self._touch(opened, offset, self.size)
+            code.jump(done)
+        with code.when(None if self.writes else marks != 0):
+            word = marks + (offset >> 6 << 3)
+            code.store(word, code.load(word) | (1 << self.size) - 1 << (offset & 63))
+        code.label(done)
 
     # One lane
 
     def host_address(self, context: Value, site: Value, top: Value, lane: Value, address: Value) -> Value:
-        """Of a global or generic address; 0 if there is none."""
+        """Of a global or generic address. If there is none, the block stops."""
         code = context.code
         if self.writes:
-            return self._call(Reach._find, context, site, top, lane, address)
-        opened = code.load(site)
-        offset, is_plain = self._in_opened(opened, address, Opened.PLAIN_SIZE)
-        host = Variable(field(opened, Opened.DATA) + offset)
+            found = self._call(Reach._find, context, site, top, lane, address)
+            code.jump_if(found == 0, "stopped", likely=False)
+            return found
+        plain, is_plain = self._plainly(code.load(site), address)
+        host = Variable(plain)
         with code.when(~is_plain, likely=False):
             host.set(self._call(Reach._find, context, site, top, lane, address))
+            code.jump_if(host.get() == 0, "stopped")
         return host.get()
 
     def _find(self, code: Code, context: Value, site: Value, top: Value, lane: Value, address: Value) -> None:
@@ -113,7 +141,9 @@ class Reach:
             offset, fits = self._in_opened(opened, address)
             with code.when(fits):
                 code.store(site, opened)
-                self._touch(opened, offset, self.size)
+                pages = field(opened, Opened.PAGES)
+                with code.when(pages != 0):
+                    self._touch_one(opened, offset, *self._records(opened), pages)
                 code.leave(field(opened, Opened.DATA) + offset)
 
         for host, fits in self._in_windows(context, top, lane, address) if self.space == "generic" else ():
@@ -158,17 +188,20 @@ class Reach:
             return hosts, is_run(hosts)
 
         found, done, opened = Variable(addresses), code.fresh("c"), code.load(site)
+        hosts, fits = self._plainly(opened, addresses)
+        found.set(hosts)
+        if not self.writes:
+            code.jump_if(~any_of(~fits), done, likely=True)
         offsets, fits = self._in_opened(opened, addresses)
         with code.when(~any_of(~fits), likely=True):
-            found.set(field(opened, Opened.DATA) + offsets)
-            if not self.writes:
-                code.jump_if(field(opened, Opened.PLAIN_SIZE) != 0, done)
+            records = *self._records(opened), field(opened, Opened.PAGES)
+            code.jump_if(records[-1] == 0, done)
             with code.when(is_run(offsets)):
                 self._touch(opened, offsets.pick([0]), WARP_SIZE * self.size)
                 code.jump(done)
             code.store(context + ADDRESSES, offsets)
             with code.each_bit(bits) as lane:
-                self._touch(opened, code.load(context + ADDRESSES + WORD_BYTES * lane), self.size)
+                self._touch_one(opened, code.load(context + ADDRESSES + WORD_BYTES * lane), *records)
             code.jump(done)
         for hosts, fits in self._in_windows(context, top, lanes, addresses)[:2] if self.space == "generic" else ():
             found.set(hosts)
@@ -235,17 +268,17 @@ class Reach:
         return replace(self, space="global") if self.space == "generic" else self
 
 
-def _touch(code: Code, opened: Value, start: Value, end: Value, marks: Value) -> None:
+def _touch(code: Code, opened: Value, start: Value, end: Value, flags: Value, marks: Value) -> None:
     source, pages = field(opened, Opened.SOURCE), field(opened, Opened.PAGES)
-    wanted = (where(source != 0, COPIED, 0) | where(marks != 0, MARKED, 0)).astype(np.uint8)
-    with code.when(wanted != 0), code.counting(start & -PAGE, end, PAGE) as first:
-        flags = pages + (first >> PAGE.bit_length() - 1)
-        old = code.load(flags, np.uint8)
+    wanted = flags.astype(np.uint8)
+    with code.counting(start & -PAGE, end, PAGE) as first:
+        page = pages + (first >> _PAGE_BITS)
+        old = code.load(page, np.uint8)
         with code.when(wanted & ~old != 0, likely=False):
             with code.when(wanted & ~old & COPIED != 0):
                 size = np.minimum(field(opened, Opened.SIZE) - first, PAGE)
                 code.copy(field(opened, Opened.DATA) + first, source + first, size)
-            code.store(flags, old | wanted)
+            code.store(page, old | wanted)
     with code.when(marks != 0), code.counting(start & -64, end, 64) as first:
         low, high = np.maximum(start - first, 0), np.minimum(end - first, 64)
         bits = ~np.uint64(0) >> (64 - high + low).view(np.uint64) << low.view(np.uint64)

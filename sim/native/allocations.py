@@ -6,9 +6,9 @@ import numpy as np
 
 from lanewise.ptx.launches.addresses import window_of
 from lanewise.sim.engine.grid import Grid
-from lanewise.sim.engine.staging import StagedRegion
+from lanewise.sim.engine.staging import COPIED, MARKED, StagedRegion
 
-from .context import MOST_ALLOCATIONS, Opened
+from .context import MOST_ALLOCATIONS, WIDEST_ACCESS, Opened
 
 
 class OpenAllocations:
@@ -59,7 +59,11 @@ class OpenAllocations:
                 region.size * region.is_read,
                 region.size * region.is_written,
             )
-            row[Opened.PLAIN_SIZE] = 0 if pages else row[Opened.READ_SIZE]
-            row[Opened.SOURCE], row[Opened.PAGES] = source * region.is_staged, pages
+            skew = -region.start % WIDEST_ACCESS
+            row[Opened.PLAIN_START], row[Opened.DISTANCE] = region.start + skew, row[Opened.DATA] - region.start
+            row[Opened.PLAIN_SIZE] = 0 if pages else max(row[Opened.READ_SIZE] - skew, 0)
+            row[Opened.READ_FLAGS] = COPIED * region.is_staged | MARKED * bool(read)
+            row[Opened.WRITE_FLAGS] = COPIED | MARKED
+            row[Opened.SOURCE], row[Opened.PAGES] = source, pages
             row[Opened.READ_MARKS], row[Opened.WRITE_MARKS] = read, written
         return True

@@ -79,14 +79,18 @@ class Opened(_Fields):
 
     START = auto()
     DATA = auto()
-    PLAIN_SIZE = auto()  # for reads that need leave no trace
+    PLAIN_START = auto()  # the part, from a multiple of WIDEST_ACCESS, in which reads need leave no trace
+    PLAIN_SIZE = auto()
+    DISTANCE = auto()  # from START to DATA
     READ_SIZE = auto()
     WRITE_SIZE = auto()
     SIZE = auto()
-    SOURCE = auto()  # from which pages are copied, or 0
+    SOURCE = auto()  # from which pages are copied
     PAGES = auto()
     READ_MARKS = auto()
     WRITE_MARKS = auto()
+    READ_FLAGS = auto()  # those that a page must have before it is read
+    WRITE_FLAGS = auto()
 
 
 class Called(_Fields):

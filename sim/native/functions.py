@@ -3,7 +3,7 @@
     function(context, rows, lanes, block, until) -> block
 
 `lanes` is the lane's number, or a bit for each. It returns the block at which they stand: the first that is `until` or
-later, that it has no code or no budget for, or that stops.
+later, that it has no code for, or that stops. The budget of steps ends it too, at the next latch, call or return.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from lanewise.sim.llvm.operations import where
 from lanewise.sim.llvm.values import Value
 from lanewise.specs.architectures import WARP_SIZE
 
-from .accesses import bits_of, field, mask_of
+from .accesses import bits_of, field, fixed, mask_of
 from .blocks import Block
 from .context import WORD_BYTES, Called, Context, Stop
 from .lanes import NativeLanes
@@ -100,7 +100,8 @@ class _Writer:
         budget = self.budget.get()
         if self._is_own(block):
             code.jump_if(self.until <= block.number, "out")
-        code.jump_if(budget < block.cost, "out", likely=False)
+        if block.kind >= BlockKind.CALL or last.control is Control.RETURN:  # one of which is in every cycle
+            code.jump_if(budget < block.cost, "out", likely=False)
         if not block.is_test and self.region.survey.traits(last, True).is_fatal:
             return code.jump("stopped")
         translator = Translator(lanes, partial(self._fetch, block))
@@ -146,9 +147,9 @@ class _Writer:
         callee = region.survey.callee(step)
         assert callee is not None and block.next is not None
         frame = self.frame.get() + region.frame_bytes
-        code.jump_if(frame >= field(self.context, Context.STACK_END), "stopped", likely=False)
+        code.jump_if(frame >= fixed(self.context, Context.STACK_END), "stopped", likely=False)
         base = self.lanes.in_frame(Called.TOP) + (callee.alignment - 1) & -callee.alignment
-        with code.when(base + callee.frame_bytes > field(self.context, Context.LOCAL_SIZE), likely=False):
+        with code.when(base + callee.frame_bytes > fixed(self.context, Context.LOCAL_SIZE), likely=False):
             self._set(Context.STOPPED, int(Stop.ROOM))
             self._set(Context.WANTED, base)
             self._set(Context.TARGET, block.number)

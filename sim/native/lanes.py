@@ -86,9 +86,8 @@ class NativeLanes:
         """For one lane, or for all if they read one place."""
         context, top, lane = self.context, self.in_frame(Called.TOP), self.lane.pick([0])
         if not reach.is_fixed:
-            host = reach.host_address(context, context + next(self._sites), top, lane, address.value)
-            self._stop_if(host == 0)
-            return host
+            self.may_stop = True
+            return reach.host_address(context, context + next(self._sites), top, lane, address.value)
         host, fits = reach.in_fixed(context, top, lane, address.value)
         start = address.in_frame
         if start is None or start % reach.size or not 0 <= start <= self.step.routine.frame_bytes - reach.size:

@@ -46,7 +46,7 @@ class NativeTier:
 
     def __init__(self, machine: Machine, limit: int, tick: Callable[[int], None], in_step: bool = False) -> None:
         self.machine, self.tick, self.in_step = machine, tick, in_step
-        self.limit = limit - 4 * len(machine.program.steps)  # the last laps are the scheduler's, to find a deadlock in
+        self.limit = limit - 5 * len(machine.program.steps)  # the last laps are the scheduler's, to find a deadlock in
         self.candidates, self.is_forced = candidates_of(machine.program), setting() == "always"
         self.allocations: OpenAllocations | None = None
         self.has_run = self.has_strayed = False
@@ -97,6 +97,9 @@ class NativeTier:
             or visit.steps >= VISIT_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
         )
         self._judge(region, door, is_done and paid, [] if is_done else groups)
+        for waiting in groups:  # at a step whose guard they have passed, which is all that compiled code does with it
+            if waiting.pc in region.tested and (again := region.door(waiting.pc)):
+                again.rest = max(again.rest, self.candidates.turns + 1)
         return Handed(groups, gone, visit.has_lapped)
 
     def _judge(self, region: NativeRegion, door: Door, paid: bool, stopped: list[Group]) -> None:

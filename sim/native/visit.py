@@ -126,7 +126,7 @@ class Visit:
                     return False
                 else:
                     seen.add(state)
-                turn = min(2 * turn, LONGEST_TURN)
+                turn = min(4 * turn, LONGEST_TURN)
                 context[C.WORK] = turn
         finally:
             if changed or context[C.CHANGED]:
