@@ -65,8 +65,8 @@ class NativeTier:
         return self.candidates.region(candidate) if candidate.cold <= 0 or self.is_forced else None
 
     def next_door(self, group: Group, others: Sequence[Group]) -> int:
-        if _has_watchers(group, others):
-            return NO_STOP  # they would get a turn there
+        if group.steps >= self.limit or _ahead_of(group, others):
+            return NO_STOP  # the limit would be looked at there, or another group get a turn
         if region := self._region(group.pc):
             for pc in region.after_holes[bisect_right(region.after_holes, group.pc) :]:
                 if (door := region.door(pc)) and door.rest <= self.candidates.turns:
@@ -118,9 +118,10 @@ class NativeTier:
 
         if len(others) == 1 and not self.in_step:
             return len(region.own)
-        behind = [other for other in others if other.is_mate_of(group) and other.position < group.position]
+        earlier = _ahead_of(group, others)
+        behind = [other for other in earlier if other.is_mate_of(group)]
         floor = max((pc for other in behind if (pc := other.pc_in(group.frame)) is not None), default=-1)
-        is_watched = _has_watchers(group, others)
+        is_watched = any(not other.waiting for other in earlier)  # by lanes that would wake if memory changed
         for block in region.own:
             forbidden = (
                 (is_watched and block.level >= Level.CTA and block.kind is not BlockKind.HOLE)
@@ -138,9 +139,9 @@ class NativeTier:
         return len(region.own)
 
 
-def _has_watchers(group: Group, others: Sequence[Group]) -> bool:
-    """Whether lanes that come before the group would wake, and run first, if it changed memory."""
-    return len(others) > 1 and any(other.position < group.position and not other.waiting for other in others)
+def _ahead_of(group: Group, others: Sequence[Group]) -> list[Group]:
+    """Those that would run first, if they could."""
+    return [other for other in others if other is not group and other.position < group.position]
 
 
 def tells_of_parting(error: Exception) -> bool:

@@ -120,7 +120,7 @@ class Translator:
             assignments += [(item, element, part) for item, part in zip(items_of(pair.first), values, strict=True)]
             assignments += [(pair.second, TYPES["pred"], next(results))] if role.paired else []
         for target, element, value in assignments:
-            if isinstance(target, ir.Register):
+            if isinstance(target, ir.Register) and step.routine.slot(target) not in step.dead:
                 self._write(step.routine.slot(target), target.type, element, self.code.value(value))
 
     def _write(self, slot: int, declared: ElementType, element: ElementType, value: Value) -> None:
