@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -42,11 +43,15 @@ class Interpolator:
     def __post_init__(self) -> None:
         assert self.rows.shape == (ROW_COUNTS[self.name],), f"{self.name} has rows of shape {self.rows.shape}"
 
-    def __call__(self, position: np.ndarray) -> np.ndarray:
+    @cached_property
+    def columns(self) -> list[np.ndarray]:
+        return [self.rows[name].copy() for name in ("base", "slope", "curve")]
+
+    def __call__(self, position: np.ndarray, take: Callable[..., np.ndarray] = np.take) -> np.ndarray:
         """The sums at these positions, each a row number followed by an offset of `OFFSET_BITS` bits."""
-        row = self.rows[position >> OFFSET_BITS]
+        base, slope, curve = (take(column, position >> OFFSET_BITS) for column in self.columns)
         offset = position & (1 << OFFSET_BITS) - 1
-        return row["base"] + row["slope"] * offset + row["curve"] * squares()[offset]
+        return base + slope * offset + curve * take(squares(), offset)
 
 
 @cache

@@ -6,8 +6,11 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.isa.effects import keeps_pointer
-from lanewise.sim.isa.lowering import lowered
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Op, pure
+from lanewise.sim.llvm.operations import intrinsic
+from lanewise.sim.llvm.tables import look_up
+from lanewise.sim.llvm.values import Value
 from lanewise.sim.numerics.elementwise import select
 from lanewise.sim.numerics.integers import bit_length, elements, low_bits, packed, raw, shift_left, shift_right
 
@@ -107,6 +110,7 @@ def bfind(op: Op, a: Array) -> Array:
 
 
 @pure("fns.b32", "d = mask, base, offset:s32", evidence=machine_specific)
+@lowered
 def fns(op: Op, mask: Array, base: Array, offset: Array) -> Array:
     """The position of the `offset`-th set bit, counting up or down from `base`."""
     upward = mask & ~low_bits(base, mask.dtype)
@@ -114,7 +118,7 @@ def fns(op: Op, mask: Array, base: Array, offset: Array) -> Array:
     candidates = np.where(offset > 0, upward, np.where(offset < 0, downward, upward & downward))
     total = np.bitwise_count(candidates).astype(np.int64)
     rank = np.where(offset > 0, offset - 1, total + np.minimum(offset, -1))  # among the candidates, from bit 0
-    position = np.zeros(rank.shape, np.uint32)
+    position = np.zeros((), np.uint32)
     for step in (16, 8, 4, 2, 1):
         further = position + step
         position = np.where(np.bitwise_count(candidates & low_bits(further, mask.dtype)) <= rank, further, position)
@@ -128,6 +132,11 @@ _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)],
 @pure("brev.type", "d = a", type="b32 b64", evidence=isa_defined)
 def brev(op: Op, a: Array) -> Array:
     return packed(_REVERSED_BYTES[elements(a, np.uint8)]).byteswap()
+
+
+@lowers(brev)
+def _brev(op: Op, a: Value) -> Value:
+    return intrinsic("bitreverse", a)
 
 
 def _field(op: Op, start: Array, length: Array) -> tuple[Array, Array]:
@@ -176,6 +185,7 @@ _SELECTORS = {
     "ecr": (0x0000, 0x1110, 0x2210, 0x3210),
     "rc16": (0x1010, 0x3232, 0x1010, 0x3232),
 }
+_SELECTOR_TABLES = {mode: np.array(row, np.uint32) for mode, row in _SELECTORS.items()}
 
 
 @pure("prmt.b32{.mode}", "d = a, b, selector", mode=" ".join(_SELECTORS), evidence=isa_defined)
@@ -183,7 +193,7 @@ _SELECTORS = {
 def prmt(op: Op, a: Array, b: Array, selector: Array) -> Array:
     """Each nibble of the selector picks one of the eight bytes; its top bit asks for that byte's sign instead."""
     if op.mode:
-        selector = np.array(_SELECTORS[op.mode], np.uint32)[selector & 3]
+        selector = look_up(_SELECTOR_TABLES[op.mode], selector & 3)
     d = np.zeros((), np.uint32)
     for place in range(4):
         nibble = selector >> 4 * place

@@ -97,6 +97,7 @@ def setp(op: Op, a: Array, b: Array, c: Array | None) -> tuple[Array, Array]:
 
 
 @pure(*_SETP, type="f16x2 bf16x2", legal=_comparable, **_COMPARISON)
+@lowered
 def setp_pairs(op: Op, a: Array, b: Array, c: Array | None) -> tuple[Array, Array]:
     holds = _compare(op, a, b)
     return _combine(op, holds[..., 0], c), _combine(op, holds[..., 1], c)
@@ -116,7 +117,9 @@ def set_value(op: Op, a: Array, b: Array, c: Array | None) -> Array:
     is_pair = op.type.count == 2
     dtype = np.dtype(np.uint16) if is_pair else op.dtype.raw
     true = patterns(op.dtype.element).one if op.dtype.kind == "float" else np.iinfo(dtype).max
-    d = _combine(op, _compare(op, a, b), c[..., None] if is_pair and c is not None else c) * dtype.type(true)
+    if is_pair and c is not None:
+        c = elements(c * np.uint16(0x101), np.uint8) != 0  # once for each half
+    d = _combine(op, _compare(op, a, b), c) * dtype.type(true)
     return packed(d) if is_pair else d
 
 

@@ -124,6 +124,7 @@ def float_from_integer(op: Op, a: Array) -> Array:
     requires=_bf16_gate,
     evidence=isa_defined,
 )
+@lowered
 def integer_from_float(op: Op, a: Array) -> Array:
     return to_integer(flush(a, F32) if op.ftz else a, op.atype, op.dtype, op.rnd[:2])
 
@@ -138,6 +139,7 @@ def integer_from_float(op: Op, a: Array) -> Array:
     requires=_bf16_gate,
     evidence=machine_specific,
 )
+@lowered
 def float_from_float(op: Op, a: Array) -> Array:
     source, target = op.atype, op.dtype
     if op.ftz and source is F32 and target is not F16:  # ptxas drops .ftz there, which shows with .rm and .rp
@@ -162,6 +164,7 @@ def _pair(high: Array, low: Array) -> Array:
     dtype="f16x2 bf16x2",
     evidence=machine_specific,
 )
+@lowered
 def half_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     type = op.dtype.element
     return _pair(*(_limit(op, from_f32(x, type, op.rnd), type) for x in (a, b)))
@@ -180,6 +183,7 @@ def _to_fp8(op: Op, a: Array) -> Array:
     requires="sm_89",
     evidence=machine_specific,
 )
+@lowered
 def fp8_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     return _pair(_to_fp8(op, a), _to_fp8(op, b))
 
@@ -191,21 +195,25 @@ def fp8_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     requires="sm_89",
     evidence=machine_specific,
 )
+@lowered
 def fp8_pair_from_f16(op: Op, a: Array) -> Array:
     return packed(_to_fp8(op, to_f32(elements(a, np.uint16), F16)))
 
 
 @pure("cvt.rn{.relu}.f16x2.atype", "d:~f16x2 = a:~atype", atype=_FP8_PAIRS, requires="sm_89", evidence=machine_specific)
+@lowered
 def f16_pair_from_fp8(op: Op, a: Array) -> Array:
     return packed(_limit(op, convert(elements(a, np.uint8), op.atype.element, F16), F16))
 
 
 @pure("cvt.rnd{.relu}.tf32.f32", "d:tf32 = a:~f32", rnd="rn rz", requires="sm_90", evidence=machine_specific)
+@lowered
 def tf32_from_f32(op: Op, a: Array) -> Array:
     return _limit(op, from_f32(a, _TF32, op.rnd), _TF32) & 0xFFFFE000
 
 
 @pure("cvt.rna{.satfinite}.tf32.f32", "d:tf32 = a:~f32", evidence=machine_specific)
+@lowered
 def tf32_from_f32_ties_away(op: Op, a: Array) -> Array:
     """ptxas does this with integer instructions, which treat a NaN's bits as they treat an infinity's."""
     d = np.where(np.isfinite(a), raw(a) + 0x1000, raw(a)) & 0xFFFFE000
@@ -214,6 +222,7 @@ def tf32_from_f32_ties_away(op: Op, a: Array) -> Array:
 
 @pure("cvt.pack.sat.dtype.s32", "d:u32 = a, b", dtype="u16 s16", evidence=isa_defined)
 @pure("cvt.pack.sat.dtype.s32.b32", "d:u32 = a:s32, b:s32, c", dtype="u8 s8 u4 s4 u2 s2", evidence=isa_defined)
+@lowered
 def pack(op: Op, a: Array, b: Array, c: Array | None = None) -> Array:
     width = op.dtype.bits
     high, low = (raw(clamp(x, op.dtype)) & (1 << width) - 1 for x in (a, b))

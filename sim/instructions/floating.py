@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.isa.lowering import lowered, lowers
+from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Illegal, Op, pure
-from lanewise.sim.llvm.values import Untranslatable
 from lanewise.sim.numerics import doubles, floats
 from lanewise.sim.numerics.conversions import from_f32, to_f32
 from lanewise.sim.numerics.floats import each_element
@@ -49,6 +48,7 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
 _OUT_OF_BOUNDS = 0x7FF7
 
 
+@lowered
 def arithmetic(op: Op, *operands: Array) -> Array:
     d = _ARITHMETIC[op.opcode](*operands, op.type, op.rnd or "rn", bool(op.ftz))
     if op.oob:
@@ -105,6 +105,7 @@ _form("sqrt.rnd.f64", "d = a")
     requires={"oob": "sm_90"},
     evidence=machine_specific,
 )
+@lowered
 def fma_outside_the_isa(op: Op, a: Array, b: Array, c: Array) -> Array:
     """ptxas 13.0 takes these. For a pair it rounds to nearest. It reads a single value as an f16, rounds the sum
     to f32 in the given direction and then to the nearest f16, and ignores .oob and .relu."""
@@ -122,7 +123,10 @@ def change_sign(op: Op, a: Array) -> Array:
     """The GPU adds the operand to -0, so a NaN comes out as it does from an addition."""
 
     def change(a: Array, type: ElementType) -> Array:
-        d = (magnitude(a, type) if op.opcode == "abs" else raw(a) ^ patterns(type).sign).view(a.dtype)
+        if a.dtype.kind == "f":
+            d = np.abs(a) if op.opcode == "abs" else -a
+        else:
+            d = magnitude(a, type) if op.opcode == "abs" else a ^ patterns(type).sign
         if type is F64:
             return doubles.propagate(d, a)
         return canonical(flush(d, type) if op.ftz else d, type)
@@ -136,6 +140,7 @@ def copysign(op: Op, sign: Array, a: Array) -> Array:
     return np.copysign(a, sign)
 
 
+@lowered
 def extreme(op: Op, a: Array, b: Array) -> Array:
     choose = floats.minimum if op.opcode == "min" else floats.maximum
     if not op.xorsign:
@@ -165,23 +170,3 @@ for opcode in ("min", "max"):
             requires={"xorsign": "sm_86"},
             evidence=machine_specific,
         )(extreme)
-
-
-@lowers(arithmetic)
-def _arithmetic(op: Op, *operands: Any) -> Any:
-    from lanewise.sim.llvm.operations import intrinsic, numeric
-
-    if op.type is not F32 or op.rnd not in (None, "rn") or op.ftz or op.sat:
-        raise Untranslatable(op.spelling)
-    f: Any = {
-        "add": np.add,
-        "sub": np.subtract,
-        "mul": np.multiply,
-        "div": np.divide,
-        "sqrt": np.sqrt,
-        "rcp": lambda a: 1 / a,
-    }.get(op.opcode)
-    loose: Any = f(*map(numeric, operands)) if f else intrinsic("fma", *map(numeric, operands))
-    d: Any = np.where(np.isnan(loose), np.uint32(0x7FFFFFFF), raw(loose)).view(np.float32)
-    d.loose = loose
-    return d

@@ -41,6 +41,7 @@ def add(op: Op, a: Array, b: Array) -> Array:
 
 
 @pure("add.type", "d = a, b", type="u16x2 s16x2", requires="sm_90", evidence=isa_defined)
+@lowered
 def add_pairs(op: Op, a: Array, b: Array) -> Array:
     return packed(elements(a, np.uint16) + elements(b, np.uint16))
 
@@ -198,6 +199,7 @@ def _parts(a: Array, size: int) -> Array:
 
 
 @pure("dp4a.atype.btype", "d:b32 = a:atype, b:btype, c:b32", atype=_WORDS, btype=_WORDS, evidence=isa_defined)
+@lowered
 def dp4a(op: Op, a: Array, b: Array, c: Array) -> Array:
     products = raw(_parts(a, 1) * _parts(b, 1))
     return products[..., 0] + products[..., 1] + products[..., 2] + products[..., 3] + c
@@ -211,6 +213,7 @@ def dp4a(op: Op, a: Array, b: Array, c: Array) -> Array:
     btype=_WORDS,
     evidence=isa_defined,
 )
+@lowered
 def dp2a(op: Op, a: Array, b: Array, c: Array) -> Array:
     products = raw(_parts(a, 2) * (_parts(b, 1)[..., :2] if op.half == "lo" else _parts(b, 1)[..., 2:]))
     return products[..., 0] + products[..., 1] + c

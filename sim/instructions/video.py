@@ -12,7 +12,9 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.ptx.ir import Operand, Part
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Op, pure
+from lanewise.sim.llvm.values import Untranslatable
 from lanewise.specs.errors import InputError
 from lanewise.specs.types import ElementType
 
@@ -79,6 +81,7 @@ def _as_signed(value: Array, bits: int = 32) -> Array:
     return value << 64 - bits >> 64 - bits
 
 
+@lowered
 def scalar(op: Op, a: Array, b: Array, c: Array | None, *written: Operand) -> Array:
     (start, bits), a_field, b_field = (_field(_selector(operand)) for operand in written[:3])
     d = _operate(op, _extract(a, *a_field, op.atype), _extract(b, *b_field, op.btype))
@@ -120,6 +123,14 @@ def simd(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
     return d.astype(np.uint32)
 
 
+@lowers(simd)
+def _simd(op: Op, *operands: Any) -> Array:
+    try:
+        return simd(op, *operands)
+    except InputError as error:  # which is for the lane that gets there
+        raise Untranslatable(str(error)) from None
+
+
 _SCALAR = _WORDS | {"second": " ".join(_SECOND)}
 for _name in ("vadd", "vsub", "vabsdiff", "vmin", "vmax"):
     pure(f"{_name}.dtype.atype.btype{{.sat}}{{.second}}", _OPERANDS, **_SCALAR)(scalar)
@@ -142,6 +153,7 @@ for _count in (2, 4):
 
 
 @pure("vmad.dtype.atype.btype{.po}{.sat}{.scale}", _OPERANDS.replace("?", ""), scale="shr7 shr15", **_WORDS)
+@lowered
 def vmad(op: Op, a: Array, b: Array, c: Array, *written: Operand) -> Array:
     minus_a, minus_b, minus_c = (isinstance(operand, Part) and operand.negated for operand in written[1:])
     x = _as_signed(_extract(a, *_field(_selector(written[1])), op.atype))

@@ -13,6 +13,8 @@ from . import operations as operations
 from .values import Untranslatable, Value, llvm_type
 
 WORD = np.dtype(np.int64)
+# Probing makes a frame of any size meet the stack's guard page, and not jump over it.
+ATTRIBUTES = 'nounwind noinline "probe-stack"="inline-asm" "min-legal-vector-width"="512"'
 _LIKELY = {None: "", True: ", !prof !0", False: ", !prof !1"}
 _PREAMBLE = '!0 = !{!"branch_weights", i32 1000, i32 1}\n!1 = !{!"branch_weights", i32 1, i32 1000}'
 
@@ -32,9 +34,7 @@ class Unit:
         arguments = [Value(code, f"%a{i}", WORD) for i in range(arity)]
         body(code, *arguments)
         head = f"define {'' if exported else 'internal '}i64 @{name}({', '.join(map(str, arguments))})"
-        # Probing makes a frame of any size meet the stack's guard page, and not jump over it.
-        attributes = 'nounwind noinline "probe-stack"="inline-asm" "min-legal-vector-width"="512"'
-        self.parts[name] = "\n".join([f"{head} {attributes} {{", *code.prologue, *code.lines, "}"])
+        self.parts[name] = "\n".join([f"{head} {ATTRIBUTES} {{", *code.prologue, *code.lines, "}"])
 
     def __str__(self) -> str:
         return "\n".join([*self.parts.values(), _PREAMBLE])

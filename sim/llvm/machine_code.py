@@ -26,7 +26,7 @@ class MachineCode:
 
     def __init__(self, unit: Unit, name: str) -> None:
         text = str(unit)
-        key = hashlib.sha256(f"{binding.llvm_version_info} {_cpu()} {text}".encode())
+        key = hashlib.sha256(f"{binding.llvm_version_info} {cpu()} {text}".encode())
         path = cache_folder() / "native" / key.hexdigest()
         with global_compiler_lock:  # LLVM's state is shared with numba's
             if (data := _read(path)) is None:
@@ -41,7 +41,7 @@ class MachineCode:
 
 
 @cache
-def _cpu() -> tuple[str, str, str]:
+def cpu() -> tuple[str, str, str]:
     """numba's settings hold here too, so that one pair of variables gives all of lanewise's code for another CPU."""
     features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
     return binding.get_process_triple(), config.CPU_NAME or binding.get_host_cpu_name(), features
@@ -50,7 +50,7 @@ def _cpu() -> tuple[str, str, str]:
 def _target() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    triple, name, features = _cpu()
+    triple, name, features = cpu()
     return binding.Target.from_triple(triple).create_target_machine(name, features, opt=1, jit=True)
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from .values import OPERATIONS, Untranslatable, Value, alike, llvm_type
+from .values import OPERATIONS, Untranslatable, Value, alike
 
 
 def _translates(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -31,7 +31,7 @@ def _by_kind(names: dict[str, str], a: Value) -> str:
 
 
 def _binary(names: dict[str, str], a: Value, b: Value) -> Value:
-    return a.code.compute(f"{_by_kind(names, a)} {a}, {b.name}", a.dtype, a.width)
+    return a.code.compute(f"{_by_kind(names, a)} {numeric(a)}, {numeric(b).name}", a.dtype, a.width)
 
 
 def _comparison(integers: str, floats: str, a: Value, b: Value) -> Value:
@@ -44,9 +44,16 @@ def _comparison(integers: str, floats: str, a: Value, b: Value) -> Value:
     return a.code.compute(f"{test} {a}, {b.name}", bool, a.width)
 
 
-def numeric(a: Value) -> Value:
-    """For a use to which the bits of a NaN do not matter."""
-    return a.loose if a.loose.dtype == a.dtype else a
+def numeric(a: Any) -> Any:
+    """For a use to which the bits of a NaN do not matter. An array stays as it is."""
+    return a.loose if isinstance(a, Value) and a.loose.dtype == a.dtype else a
+
+
+def loosely(strict: Any, loose: Any) -> Any:
+    """`strict`, with the note that `loose` differs from it only in the bits of NaNs."""
+    if isinstance(strict, Value) and strict.dtype.kind == "f":
+        strict.loose = numeric(loose).spread(strict.width)
+    return strict
 
 
 def _folding(ufunc: np.ufunc, translation: Callable[..., Value], *operands: Value) -> Value:
@@ -84,14 +91,15 @@ for _function, _tests in {
     _ufunc(_function, partial(_comparison, *_tests))
 
 for _function, _name in {
-    np.sqrt: "sqrt",
-    np.rint: "roundeven",
+    np.rint: "rint",  # C has had this for longer than roundeven, where the CPU has neither
     np.trunc: "trunc",
     np.floor: "floor",
     np.ceil: "ceil",
-    np.copysign: "copysign",
 }.items():
-    OPERATIONS[_function] = partial(intrinsic, _name)
+    OPERATIONS[_function] = partial(lambda name, a: intrinsic(name, numeric(a)), _name)
+OPERATIONS[np.copysign] = partial(intrinsic, "copysign")
+# Without the fence LLVM drops a choice between a root and a NaN, as though all NaNs were alike.
+OPERATIONS[np.sqrt] = lambda a: intrinsic("arithmetic.fence", intrinsic("sqrt", numeric(a)))
 
 
 @_translates(np.where)
@@ -105,6 +113,16 @@ def where(condition: Any, a: Any, b: Any) -> Value:
     return code.compute(f"select {test}, {yes}, {no}", dtype, test.width)
 
 
+@_translates(np.select)
+def _select(conditions: list[Any], choices: list[Any], default: Any = 0) -> Any:
+    dtype = np.result_type(*(x if type(x) in (int, float, bool) else x.dtype for x in (*choices, default)))
+    code = next(x for x in (*conditions, *choices) if isinstance(x, Value)).code
+    chosen = code.value(default, dtype)
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
+        chosen = where(condition, choice, chosen)
+    return chosen
+
+
 def _shift(left: bool, a: Value, count: Value) -> Value:
     """A count of the width or more shifts every bit out. So does a negative one."""
     bits, amount = 8 * a.itemsize, count.view(f"u{a.itemsize}")
@@ -116,13 +134,36 @@ def _shift(left: bool, a: Value, count: Value) -> Value:
 
 def _extreme(name: str, a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":  # a NaN wins
-        return where(((a < b) if name == "min" else (a > b)) | (a != a), a, b)
+        loses = a > b if name == "min" else a < b
+        return where(loses if b.known is not None and b.known == b.known else loses | (b != b), b, a)
     return intrinsic(_by_kind({"i": f"s{name}", "u": f"u{name}"}, a), a, b)
 
 
 def _quotient(a: Value, b: Value) -> Value:
     """Of unsigned integers; 0 where `b` is."""
-    return where(b == 0, 0, _binary({"u": "udiv"}, *alike([a, b | (b == 0)])))
+    a, divisor = alike([a, b | (b == 0)])
+    if a.width > 1 and b.known is None and a.dtype.kind == "u" and a.itemsize < 8:
+        # Vectors divide only floats. With twice the bits, rounding never reaches the next integer.
+        real = f"f{max(2 * a.itemsize, 4)}"
+        return where(b == 0, 0, (a.astype(real) / divisor.astype(real)).astype(a.dtype))
+    return where(b == 0, 0, _binary({"u": "udiv"}, a, divisor))
+
+
+def _with_sign(change: Callable[[Value], Value], a: Value) -> Value:
+    """It changes the sign of a NaN too."""
+    return change(a) if numeric(a) is a else loosely(change(a), change(numeric(a)))
+
+
+def _negative(a: Value) -> Value:
+    if a.dtype.kind == "f":
+        return _with_sign(lambda x: x.code.compute(f"fneg {x}", x.dtype, x.width), a)
+    return 0 - a
+
+
+def _absolute(a: Value) -> Value:
+    if a.dtype.kind == "f":
+        return _with_sign(partial(intrinsic, "fabs"), a)
+    return intrinsic("abs", a, flag=False) if a.dtype.kind == "i" else a
 
 
 _ufunc(np.left_shift, partial(_shift, True))
@@ -136,14 +177,49 @@ _ufunc(np.isnan, lambda a: a != a)
 _ufunc(np.isinf, lambda a: abs(a) == np.inf)
 _ufunc(np.isfinite, lambda a: abs(a) < np.inf)
 _ufunc(np.signbit, lambda a: a.view(f"i{a.itemsize}") < 0)
-_ufunc(np.negative, lambda a: a.code.compute(f"fneg {a}", a.dtype, a.width) if a.dtype.kind == "f" else 0 - a)
+_ufunc(np.negative, _negative)
+_ufunc(np.absolute, _absolute)
+_ufunc(np.fmin, lambda a, b: where((a < b) | (b != b), a, b))
 
 
-@_translates(np.absolute)
-def _absolute(a: Value) -> Value:
-    if a.dtype.kind == "f":
-        return intrinsic("fabs", a)
-    return intrinsic("abs", a, flag=False) if a.dtype.kind == "i" else a
+@_translates(np.nan_to_num)
+def _nan_to_num(a: Value) -> Value:
+    largest = np.finfo(a.dtype).max
+    return where(a != a, 0, np.clip(a, -largest, largest))
+
+
+@_translates(np.isin)
+def _isin(a: Value, members: list[int]) -> Any:
+    return reduce(np.bitwise_or, (a == member for member in members))
+
+
+@_translates(np.frexp)
+def _frexp(a: Value) -> tuple[Value, Value]:
+    """This and `_ldexp` work on bits: LLVM's own would call the C library, a lane at a time."""
+    _only_doubles(a)
+    is_subnormal, is_special = abs(a) < 2.0**-1022, (a == 0) | ~np.isfinite(a)
+    bits = where(is_subnormal, a * 2.0**54, a).view(np.int64)
+    exponent = ((bits >> 52 & 0x7FF) - where(is_subnormal, 1022 + 54, 1022)).astype(np.int32)
+    return where(is_special, a, (bits & ~(0x7FF << 52) | 1022 << 52).view(a.dtype)), where(is_special, 0, exponent)
+
+
+@_translates(np.ldexp)
+def _ldexp(a: Value, exponent: Value) -> Value:
+    _only_doubles(a)
+    significand, own = _frexp(a)
+    total = (exponent.clip(-4096, 4096).astype(np.int32) + own).clip(-1100, 1100)
+    # The first product is exact, so the result is rounded once.
+    return significand * two_to(total >> 1) * two_to(total - (total >> 1))
+
+
+def two_to(exponent: Any) -> Any:
+    """As float64, for the exponent of a normal number. It takes arrays too."""
+    return (exponent.astype(np.int64) + 1023 << 52).view(np.float64)
+
+
+def _only_doubles(a: Value) -> None:
+    if a.dtype != np.float64:
+        raise Untranslatable(f"the exponent of a {a.dtype}")
 
 
 @_translates(np.clip)
@@ -155,5 +231,6 @@ def any_of(mask: Value) -> Value:
     """Whether it holds in some lane, at run time."""
     if mask.width == 1:
         return mask
-    bits = mask.code.compute(f"bitcast {mask} to {llvm_type(np.dtype(f'u{mask.width // 8}'))}", f"u{mask.width // 8}")
-    return bits != 0
+    bits = mask.code.fresh("%v")
+    mask.code.do(f"{bits} = bitcast {mask} to i{mask.width}")
+    return mask.code.compute(f"icmp ne i{mask.width} {bits}, 0", bool)

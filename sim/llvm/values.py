@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from lanewise.specs.architectures import WARP_SIZE
+
 if TYPE_CHECKING:
     from .code import Code
 
@@ -34,7 +36,10 @@ def llvm_type(dtype: np.dtype, width: int = 1) -> str:
 
 
 class Value(NDArrayOperatorsMixin):
-    """`width` elements of one dtype. One that is the same in all lanes has the width 1, and broadcasts."""
+    """`width` elements of one dtype. One that is the same in all lanes has the width 1, and broadcasts.
+
+    The last axis that `integers.elements` adds makes it that many times wider, with each lane's parts together.
+    """
 
     __slots__ = ("code", "dtype", "known", "loose", "name", "width")
 
@@ -55,6 +60,11 @@ class Value(NDArrayOperatorsMixin):
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def parts(self) -> int:
+        """The length of the last axis."""
+        return self.width // WARP_SIZE or self.width
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or ufunc not in OPERATIONS or options.keys() - {"dtype", "out"}:
@@ -79,7 +89,10 @@ class Value(NDArrayOperatorsMixin):
         raise Untranslatable("a choice that depends on the data")
 
     def __getitem__(self, index: Any) -> Any:
-        raise Untranslatable("indexing")
+        """Only along the last axis."""
+        if not (isinstance(index, tuple) and index[0] is ... and isinstance(index[-1], int | slice)):
+            raise Untranslatable("indexing")
+        return self.pick(np.arange(self.width).reshape(-1, self.parts)[index].ravel())
 
     def __getattr__(self, name: str) -> Any:
         raise (AttributeError if name.startswith("_") else Untranslatable)(name)
@@ -92,6 +105,9 @@ class Value(NDArrayOperatorsMixin):
     def all(self) -> bool:
         return self.known is not None and bool(self.known)
 
+    def clip(self, low: Any, high: Any) -> Any:
+        return np.clip(self, low, high)
+
     def astype(self, dtype: Any, copy: bool = True) -> Value:
         old, new = self.dtype, np.dtype(dtype)
         if old == new:
@@ -100,6 +116,8 @@ class Value(NDArrayOperatorsMixin):
             return self.code.value(np.array(self.known).astype(new))
         if new.kind == "b":
             return np.not_equal(self, 0)  # type: ignore[return-value]
+        if old.kind == "f" and self.loose is not self and self.loose.dtype == old:
+            return self.loose.astype(new)
         sign = "s" if "i" in (old.kind, new.kind) and old.kind != "u" and old.kind != "b" else "u"
         if old.kind == "f" and new.kind != "f":  # out of range the result is arbitrary, but no poison
             return self.code.compute(f"freeze {self._cast(f'fpto{sign}i', new)}", new, self.width)
@@ -140,7 +158,9 @@ class Value(NDArrayOperatorsMixin):
     def spread(self, width: int) -> Value:
         if self.width == width:
             return self
-        assert self.width == 1
+        if self.width > 1:  # the parts of one value for all lanes
+            assert width % self.width == 0
+            return self.pick(np.arange(width) % self.width)
         if self.known is not None:
             return Value(self.code, f"splat ({self})", self.dtype, width, self.known)
         kind = llvm_type(self.dtype, width)

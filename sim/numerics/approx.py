@@ -12,6 +12,8 @@ from functools import cache
 
 import numpy as np
 
+from lanewise.sim.llvm.operations import two_to
+from lanewise.sim.llvm.tables import look_up
 from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
@@ -32,11 +34,12 @@ FRACTION = 0x7FFFFF
 TINY = np.float32(2.0**-126)
 HUGE = np.float32(2.0**126)
 REVOLUTIONS_PER_RADIAN = np.uint32(0x3E22F983).view(np.float32)
+INDEX_BITS, FIRST_ROWS = np.array(TANH_INDEX_BITS), np.array(TANH_FIRST_ROWS)
 LG2_LOST_BITS = SCALE - 36  # lg2 keeps 36 fraction bits of its sum
 
 
 def _sum(name: str, position: np.ndarray) -> np.ndarray:
-    return interpolators()[name](position)
+    return interpolators()[name](position, look_up)
 
 
 def _fields(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -55,7 +58,7 @@ def _keep_24_bits(x: np.ndarray) -> np.ndarray:
 
 def _truncate(total: np.ndarray, exponent: np.ndarray | int = 0) -> np.ndarray:
     """A sum times 2^exponent, cut to f32."""
-    return _flush(_keep_24_bits(np.ldexp(total.astype(np.float64), exponent - SCALE))).astype(np.float32)
+    return _flush(_keep_24_bits(total.astype(np.float64) * two_to(np.subtract(exponent, SCALE)))).astype(np.float32)
 
 
 def _canonical(x: np.ndarray, invalid: np.ndarray | bool = False) -> np.ndarray:
@@ -144,7 +147,7 @@ def cos(x: np.ndarray, ftz: bool) -> np.ndarray:
 def tanh(x: np.ndarray, ftz: bool = False) -> np.ndarray:
     exponent, fraction = _fields(x)
     binade = exponent - TANH_FIRST_EXPONENT
-    first_row, index_bits = (np.take(column, binade, mode="clip") for column in (TANH_FIRST_ROWS, TANH_INDEX_BITS))
+    first_row, index_bits = (look_up(column, binade.clip(0, len(column) - 1)) for column in (FIRST_ROWS, INDEX_BITS))
     y = _truncate(_sum("tanh", (first_row << OFFSET_BITS) + (fraction >> 23 - OFFSET_BITS - index_bits)))
     y = np.select([binade < 0, binade >= len(TANH_INDEX_BITS)], [x, np.float32(1)], y)
     return _canonical(np.copysign(y, x), np.isnan(x))

@@ -14,20 +14,18 @@ from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
     TANH_FIRST_EXPONENT,
-    TANH_FIRST_ROWS,
     TANH_INDEX_BITS,
     interpolators,
     squares,
 )
 
-from .approx import FRACTION, HUGE, LG2_LOST_BITS, NAN, REVOLUTIONS_PER_RADIAN, TINY
+from .approx import FIRST_ROWS, FRACTION, HUGE, INDEX_BITS, LG2_LOST_BITS, NAN, REVOLUTIONS_PER_RADIAN, TINY
 from .compiled import compiled
 
 SIGN, MAGNITUDE = 0x80000000, 0x7FFFFFFF
 SMALLEST_NORMAL, ONE, INFINITY = 0x00800000, 0x3F800000, 0x7F800000
 UP, QUARTER = np.float32(2**24), np.float32(0.25)
 ROUNDS_TO_TINY = 2.0**-126 - 2.0**-151  # a product is flushed after it is rounded to 24 bits
-INDEX_BITS, FIRST_ROWS = np.array(TANH_INDEX_BITS), np.array(TANH_FIRST_ROWS)
 
 # Nothing here allocates. With numba's runtime on, each call of a helper would count references to its arrays.
 loop = compiled(_nrt=False)

@@ -7,6 +7,10 @@ from functools import cache
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.llvm.operations import loosely
+from lanewise.sim.llvm.outline import rarely
+from lanewise.sim.llvm.tables import look_up
+from lanewise.sim.llvm.values import is_traced
 from lanewise.specs.types import ElementType
 
 from . import doubles
@@ -20,6 +24,7 @@ from .formats import (
     canonical,
     decode,
     encode,
+    is_nan,
     patterns,
     replace,
     round_to_odd,
@@ -42,7 +47,7 @@ def from_f32(a: Array, target: ElementType, rounding: str = "rn") -> Array:
     if rounding == "rn" and target in (F16, BF16) and are_many(a):
         return run(f"{target.name}_from_f32", np.uint16, raw(a))
     if target.bits == 8:  # so narrow that the low half of an f32 matters only in being zero or not
-        return _table(BF16, target, rounding).take(raw(a) >> 16 | (raw(a) << 16 != 0))
+        return look_up(_table(BF16, target, rounding), raw(a) >> 16 | (raw(a) << 16 != 0))
     return encode(decode(a, F32), target, rounding)
 
 
@@ -59,23 +64,28 @@ def convert(a: Array, source: ElementType, target: ElementType, rounding: str = 
     if target is F32 and source is not F64 and not ftz:
         return to_f32(a, source)
     if source.bits == 8 and target.bits == 16:
-        return _table(source, target, rounding).take(a)
+        return look_up(_table(source, target, rounding), a)
     x = decode(a, source)
     d = x if target is F64 else encode(x, target, rounding, ftz)
-    if F64 in (source, target) and (is_nan := np.isnan(x)).any():
-        return replace(d, is_nan, _carry_payload(a, source, target))
+    if F64 in (source, target):
+        return loosely(rarely(d, np.isnan(x), _carry_payload, d, a, source, target), d)
     return d
 
 
-def _carry_payload(a: Array, source: ElementType, target: ElementType) -> Array:
+def _carry_payload(d: Array, a: Array, source: ElementType, target: ElementType) -> Array:
     """Conversions to and from f64 keep a NaN's sign and the top of its payload, and make it quiet."""
     fraction = raw(a).astype(np.uint64) << 64 - source.fraction_bits >> 64 - target.fraction_bits
     sign = (raw(a) >> source.bits - 1).astype(np.uint64) << target.bits - 1
     bits = patterns(target)
-    return (sign | bits.infinity | bits.least_normal >> 1 | fraction).astype(target.raw)
+    return replace(d, is_nan(a, source), (sign | bits.infinity | bits.least_normal >> 1 | fraction).astype(target.raw))
 
 
 def from_integer(a: Array, target: ElementType, rounding: str = "rn") -> Array:
+    if rounding == "rn" and is_traced(a):
+        if target is F16:  # whatever f32 would round is too large for f16
+            return from_f32(a.astype(np.float32), F16)
+        if target is not BF16:  # LLVM rounds even 64 bits once, which numpy does not promise
+            return a.astype(target.carrier)
     if a.itemsize < 8:
         if target is F64 or (target is F32 and rounding == "rn"):
             return a.astype(target.carrier)

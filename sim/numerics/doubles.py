@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.llvm.operations import loosely
+from lanewise.sim.llvm.outline import rarely
+
 from .elementwise import are_many, run
 from .formats import replace, two_sum
 from .integers import raw
@@ -20,13 +23,14 @@ _INVALID = 0xFFF8_0000_0000_0000
 
 def propagate(d: Array, *operands: Array) -> Array:
     """`d` with the GPU's NaNs: the first operand that is one, made quiet, or else that of an invalid operation."""
-    is_nan = np.isnan(d)
-    if not is_nan.any():
-        return d
+    return loosely(rarely(d, np.isnan(d), _with_nans, d, *operands), d)
+
+
+def _with_nans(d: Array, *operands: Array) -> Array:
     nan = np.array(_INVALID, np.uint64)
     for a in reversed(operands):
         nan = np.where(np.isnan(a), raw(a) | QUIET, nan)
-    return replace(d, is_nan, nan)
+    return replace(d, np.isnan(d), nan)
 
 
 def exact_fma(a: float, b: float, c: float) -> float:

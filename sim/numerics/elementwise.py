@@ -1,4 +1,4 @@
-"""Runs the compiled loops of `loops.py` on arrays that broadcast."""
+"""Runs the compiled loops of `loops.py` on arrays that broadcast, and their twins on traced values."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.llvm.values import is_traced
+from lanewise.sim.llvm.values import Value, is_traced
 
 from .integers import raw
 
@@ -25,11 +25,21 @@ def _loop(name: str) -> Any:
 
 def run(name: str, result: type, *operands: Array, flags: tuple[int, ...] = ()) -> Array:
     """The loop's results, in the shape to which the operands broadcast."""
+    if is_traced(*operands):
+        from . import traced_loops
+
+        return getattr(traced_loops, name)(*traced(*operands), *flags).view(result)
     shape = np.broadcast(*operands).shape
     d: Array = np.empty(shape, result)
     flat = [(a if a.size in (1, d.size) else spread(a, shape)).ravel() for a in operands]
     _loop(name)(d.ravel(), *flat, *flags)
     return d
+
+
+def traced(*operands: Any) -> list[Any]:
+    """All as `Value`s, given that one is."""
+    code = next(a.code for a in operands if isinstance(a, Value))
+    return [code.value(a) for a in operands]
 
 
 def spread(a: Array, shape: tuple[int, ...]) -> Array:
@@ -41,8 +51,8 @@ def spread(a: Array, shape: tuple[int, ...]) -> Array:
 
 
 def are_many(*operands: Array) -> bool:
-    """Whether there are enough lanes for compiled code to pay. Traced operands are being compiled already."""
-    return not is_traced(*operands) and np.broadcast(*operands).size >= _MANY_LANES
+    """Whether there are enough lanes for compiled code to pay. Traced operands are being compiled anyway."""
+    return is_traced(*operands) or np.broadcast(*operands).size >= _MANY_LANES
 
 
 def select(condition: Array, a: Array, b: Array) -> Array:

@@ -7,16 +7,20 @@ Operands are arrays of the type's carrier, and broadcast. `type` is f16, bf16, t
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.llvm.operations import numeric
+from lanewise.sim.llvm.outline import outlined, rarely
+from lanewise.sim.llvm.values import is_traced
 from lanewise.specs.types import ElementType
 
 from . import doubles
 from .conversions import from_f32, to_f32
-from .elementwise import are_many, run, spread
+from .elementwise import are_many, run, spread, traced
 from .formats import (
     F32,
     F64,
@@ -41,10 +45,13 @@ def each_element(function: Callable[..., Array], type: ElementType, *operands: A
     """`function(*operands, element type)`, on both halves if the type is a pair."""
     if type.count == 1:
         return function(*operands, type)
-    # numpy is slow to broadcast across an innermost axis of two.
-    element, shape = type.element, np.broadcast(*operands).shape
-    halves = [elements(spread(a, shape), element.raw) for a in operands]
-    return packed(function(*halves, element))
+    if is_traced(*operands):
+        wholes = traced(*operands)
+    else:  # numpy is slow to broadcast across an innermost axis of two
+        shape = np.broadcast(*operands).shape
+        wholes = [spread(a, shape) for a in operands]
+    element = type.element
+    return packed(function(*[elements(a, element.raw) for a in wholes], element))
 
 
 @cache
@@ -67,10 +74,18 @@ def fma_reference(a: Array, b: Array, c: Array, type: ElementType, rounding: str
     return encode(total, type, rounding, ftz)
 
 
-def _needs_flushing(type: ElementType, d: Array, *operands: Array) -> bool:
-    """Whether .ftz could change `d`: an operand is subnormal, or `d` is, or it may have been rounded up from there."""
+def _flushed(
+    d: Array, type: ElementType, operands: tuple[Array, ...], rule: Callable[..., Array], *given: Any
+) -> Array:
+    """`rule(*given)`, which is `d` but for .ftz.
+
+    That matters only if an operand is subnormal, or `d` is, or it may have been rounded up from there.
+    """
     least_normal = patterns(type).least_normal
-    return any((magnitude(a, type) - 1).min() < least_normal for a in (d, *operands))
+    if is_traced(d):
+        least = reduce(np.minimum, (magnitude(numeric(a), type) - 1 for a in traced(d, *operands)))
+        return rarely(d, least < least_normal, rule, *map(numeric, given))
+    return rule(*given) if any((magnitude(a, type) - 1).min() < least_normal for a in (d, *operands)) else d
 
 
 def fma(a: Array, b: Array, c: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
@@ -79,7 +94,7 @@ def fma(a: Array, b: Array, c: Array, type: ElementType = F32, rounding: str = "
     if type is F64:
         return doubles.propagate(doubles.fma(a, b, c, rounding), b, c, a)
     if not are_many(a, b, c) or (type is not F32 and rounding != "rn"):
-        return fma_reference(a, b, c, type, rounding, ftz)
+        return outlined(fma_reference, a, b, c, type, rounding, ftz)
     if type is not F32:
         wide = run("fma_directed", np.uint32, *(to_f32(x, type) for x in (a, b, c)), flags=_DIRECTIONS["odd"])
         d = from_f32(wide.view(np.float32), type)
@@ -87,46 +102,52 @@ def fma(a: Array, b: Array, c: Array, type: ElementType = F32, rounding: str = "
         d = run("fma", np.uint32, a, b, c).view(np.float32)
     else:
         d = run("fma_directed", np.uint32, a, b, c, flags=_DIRECTIONS[rounding]).view(np.float32)
-    return fma_reference(a, b, c, type, rounding, ftz) if ftz and _needs_flushing(type, d, a, b, c) else d
+    return _flushed(d, type, (a, b, c), fma_reference, a, b, c, type, rounding, ftz) if ftz else d
 
 
-def _nearest_f32(name: str, function: np.ufunc, a: Array, b: Array, ftz: bool) -> Array | None:
-    """The common case, or None where flushing has a say."""
-    d = run(name, np.uint32, a, b).view(np.float32) if are_many(a, b) else canonical(function(a, b), F32)
-    return None if ftz and _needs_flushing(F32, d, a, b) else d
+_NEAREST = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 
 
-def _add_halves(a: Array, b: Array, type: ElementType) -> Array:
-    """f32 has over twice the precision, so rounding a sum to it first does no harm."""
-    return from_f32(add(to_f32(a, type), to_f32(b, type)), type)
+def _as_fma(name: str, a: Array, b: Array, type: ElementType, rounding: str) -> tuple[Array, Array, Array]:
+    """The operands of the fma that gives a sum, a difference or a product."""
+    bits = patterns(type.element)
+    if name == "mul":
+        return a, b, _constant(0 if rounding == "rm" else bits.sign, type)
+    return (a, _one(type), b) if name == "add" else (b, _constant(bits.sign | bits.one, type), a)
+
+
+def _flushing_reference(name: str, a: Array, b: Array, type: ElementType) -> Array:
+    return fma_reference(*_as_fma(name, a, b, type, "rn"), type, "rn", True)
+
+
+def _binary(name: str, a: Array, b: Array, type: ElementType, rounding: str, ftz: bool) -> Array:
+    if rounding != "rn":
+        return fma(*_as_fma(name, a, b, type, rounding), type, rounding, ftz)
+    if type.count == 2:
+        return each_element(lambda a, b, element: _binary(name, a, b, element, rounding, ftz), type, a, b)
+    if type is not F32:  # f32 has over twice the precision, so rounding to it first does no harm
+        d = from_f32(_binary(name, to_f32(a, type), to_f32(b, type), F32, rounding, False), type)
+    else:
+        d = run(name, np.uint32, a, b).view(np.float32) if are_many(a, b) else canonical(_NEAREST[name](a, b), F32)
+    return _flushed(d, type, (a, b), _flushing_reference, name, a, b, type) if ftz else d
 
 
 def add(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
-    if type is F32 and rounding == "rn" and (d := _nearest_f32("add", np.add, a, b, ftz)) is not None:
-        return d
     if type is F64:
         return doubles.propagate(doubles.add(a, b, rounding), b, a)
-    if type.element.bits == 16 and rounding == "rn" and not ftz:
-        return each_element(_add_halves, type, a, b)
-    return fma(a, _one(type), b, type, rounding, ftz)
+    return _binary("add", a, b, type, rounding, ftz)
 
 
 def sub(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
-    if type is F32 and rounding == "rn" and (d := _nearest_f32("sub", np.subtract, a, b, ftz)) is not None:
-        return d
     if type is F64:
         return doubles.propagate(doubles.add(a, -b, rounding), b, a)
-    bits = patterns(type.element)
-    return fma(b, _constant(bits.sign | bits.one, type), a, type, rounding, ftz)
+    return _binary("sub", a, b, type, rounding, ftz)
 
 
 def mul(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
-    if type is F32 and rounding == "rn" and (d := _nearest_f32("mul", np.multiply, a, b, ftz)) is not None:
-        return d
     if type is F64:
         return doubles.propagate(doubles.mul(a, b, rounding), b, a)
-    neutral_zero = 0 if rounding == "rm" else patterns(type.element).sign
-    return fma(a, b, _constant(neutral_zero, type), type, rounding, ftz)
+    return _binary("mul", a, b, type, rounding, ftz)
 
 
 # An inexact quotient or root of f32 values is never so near an f32 value, or the midpoint of two, that rounding
@@ -136,10 +157,15 @@ def mul(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: 
 def div(a: Array, b: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
     if type is F64:
         return doubles.propagate(doubles.div(a, b, rounding), a, b)
+    if rounding != "rn":
+        return _div_reference(a, b, type, rounding, ftz)
+    d = canonical(a / b, type)
+    return _flushed(d, type, (a, b), _div_reference, a, b, type, rounding, ftz) if ftz else d
+
+
+def _div_reference(a: Array, b: Array, type: ElementType, rounding: str, ftz: bool) -> Array:
     if ftz:
         a, b = flush(a, type), flush(b, type)
-    elif rounding == "rn":
-        return canonical(a / b, type)
     return encode(decode(a, type) / decode(b, type), type, rounding, ftz)
 
 

@@ -12,8 +12,13 @@ from functools import cache
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.llvm.operations import loosely, numeric
+from lanewise.sim.llvm.outline import outlined
+from lanewise.sim.llvm.tables import look_up
+from lanewise.sim.llvm.values import is_traced
 from lanewise.specs.types import TYPES, ElementType
 
+from .elementwise import run
 from .integers import raw
 
 F16, BF16, F32, F64 = (TYPES[name] for name in ("f16", "bf16", "f32", "f64"))
@@ -63,6 +68,8 @@ def replace(a: Array, where: Array, bits: Array | int) -> Array:
 
 def canonical(a: Array, type: ElementType) -> Array:
     """`a` with the GPU's NaN in place of every other."""
+    if is_traced(a):
+        return loosely(replace(numeric(a), is_nan(a, type), patterns(type).nan), a)
     return replace(a, is_nan(a, type), patterns(type).nan)
 
 
@@ -97,13 +104,30 @@ def _values(type: ElementType) -> Array:
         return np.arange(1 << type.bits, dtype=type.raw).view(type.dtype).astype(np.float64)
 
 
+def values_of(a: Array, type: ElementType) -> Array:
+    """`decode`, by a table, for at most 16 bits."""
+    return look_up(_values(type), a)
+
+
 def decode(a: Array, type: ElementType) -> Array:
     """The values, as float64."""
-    return _values(type).take(a) if type.bits <= 16 else a.view(f"f{type.size}").astype(np.float64, copy=False)
+    if type.bits > 16:
+        return a.view(f"f{type.size}").astype(np.float64, copy=False)
+    if type.bits == 16 and is_traced(a):  # a table is slow for a vector
+        return decode(a.astype(np.uint32) << 16 if type is BF16 else run("f32_from_f16", np.uint32, a), F32)
+    return values_of(a, type)
 
 
 def encode(x: Array, type: ElementType, rounding: str = "rn", ftz: bool = False) -> Array:
     """float64 values rounded once into a narrower format, with the GPU's NaN."""
+    if not is_traced(x):
+        return _rounded(x, type, rounding, ftz)
+    if type is F32 and rounding == "rn" and not ftz:
+        return canonical(x.astype(np.float32), F32)
+    return outlined(_rounded, x, type, rounding, bool(ftz))
+
+
+def _rounded(x: Array, type: ElementType, rounding: str, ftz: bool) -> Array:
     bits, least_exponent = patterns(type), 1 - type.bias
     exponent = np.frexp(x)[1] - 1
     if not ftz:

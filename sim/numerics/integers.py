@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from lanewise.sim.llvm.operations import intrinsic
+from lanewise.sim.llvm.values import Value
 from lanewise.specs.types import ElementType, unsigned
 
 
@@ -12,13 +16,17 @@ def raw(a: np.ndarray) -> np.ndarray:
     return a.view(unsigned(8 * a.itemsize))
 
 
-def elements(a: np.ndarray, element: np.dtype | type) -> np.ndarray:
+def elements(a: Any, element: np.dtype | type) -> Any:
     """The elements packed in each value, lowest first, along a new last axis."""
+    if isinstance(a, Value):
+        return a.recast(element)
     return np.asarray(a)[..., None].view(element)
 
 
-def packed(parts: np.ndarray) -> np.ndarray:
+def packed(parts: Any) -> Any:
     """The inverse of `elements`."""
+    if isinstance(parts, Value):
+        return parts.recast(unsigned(8 * parts.itemsize * parts.parts))
     return np.ascontiguousarray(parts).view(unsigned(8 * parts.itemsize * parts.shape[-1]))[..., 0]
 
 
@@ -49,8 +57,10 @@ def shift_right(a: np.ndarray, count: np.ndarray) -> np.ndarray:
     return a >> np.minimum(count, 8 * a.itemsize).astype(a.dtype)
 
 
-def bit_length(a: np.ndarray) -> np.ndarray:
+def bit_length(a: Any) -> np.ndarray:
     """How many bits each unsigned value needs."""
+    if isinstance(a, Value):
+        return 8 * a.itemsize - intrinsic("ctlz", a, flag=False).astype(np.uint32)
     step = 1
     while step < 8 * a.itemsize:
         a = a | a >> step
