@@ -17,7 +17,8 @@ class Compiled(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
-        self.py_func, self._options = function, options
+        self.py_func, self._options = function, {"nogil": True, "fastmath": False, "error_model": "numpy", **options}
+        self._signature = self._options.pop("signature_or_function", None)
 
     @functools.cached_property
     def dispatcher(self) -> Any:
@@ -26,9 +27,8 @@ class Compiled(Generic[Result]):
         from .code_cache import CodeCache
 
         _announce_compilation()
-        options = {"nogil": True, "fastmath": False, "error_model": "numpy", **self._options}
-        signature = options.pop("signature_or_function", None)  # numba would compile it before the cache is set
-        dispatcher = numba.njit(**options)(self.py_func)
+        signature = self._signature  # numba would compile it before the cache is set
+        dispatcher = numba.njit(**{"no_cfunc_wrapper": signature is None, **self._options})(self.py_func)
         with contextlib.suppress(RuntimeError):  # no folder for the cache can be written
             dispatcher._cache = CodeCache(self.py_func)  # as `cache=True` does
         if signature is not None:
@@ -36,10 +36,12 @@ class Compiled(Generic[Result]):
             dispatcher.disable_compile()
         return dispatcher
 
-    @property
+    @functools.cached_property
     def _numba_type_(self) -> Any:
         """Lets one compiled function call another."""
-        return self.dispatcher._numba_type_
+        from .callees import callee_type
+
+        return callee_type(self.py_func, self._options)
 
     def __call__(self, *arguments: Any) -> Result:
         return self.dispatcher(*arguments)
@@ -74,6 +76,7 @@ def compiled(function: Callable[..., Any] | None = None, /, **options: Any) -> A
 
     The code is cached on disk where that is possible, releases the GIL, keeps IEEE arithmetic, and does not
     raise on division by zero. The cache does not notice a change in a callee that lies in another file.
+    Another compiled function may call it with positional arguments. With a fixed signature, it also has a C entry.
     """
     if function is None:
         return lambda later: Compiled(later, options)

@@ -22,7 +22,7 @@ _SIGN = 0x80000000
 def _loop(result: str, *operands: str, flags: int = 0) -> Callable[[Callable[..., None]], Compiled[None]]:
     inputs = (types.Array(getattr(types, name), 1, "C", readonly=True) for name in operands)
     signature = types.void(getattr(types, result)[::1], *inputs, *[types.int64] * flags)
-    return compiled(signature_or_function=signature)
+    return compiled(signature_or_function=signature, no_cfunc_wrapper=True, _nrt=False)
 
 
 @intrinsic
