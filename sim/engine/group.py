@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 Registers = list[np.ndarray]
 
 _NO_LAG = np.zeros((1, 1, 1), np.int64)
+SHRINK_COST = 1 << 14  # of looking for a smaller rectangle, in steps of one lane
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,45 @@ class Frame:
         return self.base + self.routine.frame_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Roll:
+    """The lanes that a group had at some time."""
+
+    ctas: np.ndarray
+    warps: np.ndarray
+    mask: np.ndarray | None
+
+    @property
+    def total(self) -> int:
+        size = len(self.ctas) * len(self.warps) * WARP_SIZE
+        return size if self.mask is None else size // self.mask.size * int(np.count_nonzero(self.mask))
+
+    def counts(self) -> np.ndarray:
+        """Of the lanes in each of `ctas`."""
+        size, mask = len(self.warps) * WARP_SIZE, self.mask
+        return np.full(len(self.ctas), size if mask is None else size // mask[0].size * mask.sum((1, 2)))
+
+    def ctas_with_more_than(self, later: Roll) -> np.ndarray:
+        rows = later.ctas[:-1].searchsorted(self.ctas)
+        return self.ctas[self.counts() > np.where(later.ctas[rows] == self.ctas, later.counts()[rows], 0)]
+
+    def own(self, values: np.ndarray) -> np.ndarray:
+        """The lanes' values, in order."""
+        shape = len(self.ctas), len(self.warps), WARP_SIZE
+        return np.broadcast_to(values, shape)[np.broadcast_to(True if self.mask is None else self.mask, shape)]
+
+    def threads(self, warp_count: int) -> np.ndarray:
+        return self.own(
+            (self.ctas[:, None, None] * warp_count + self.warps[:, None]) * WARP_SIZE + np.arange(WARP_SIZE)
+        )
+
+
+@dataclass(slots=True)
 class Lap:
     """A group's state when it last came round a loop."""
 
     writes: int
-    ctas: np.ndarray
-    warps: np.ndarray
-    mask: np.ndarray | None
+    lanes: Roll
     registers: Registers | None
 
 
@@ -64,6 +95,7 @@ class Group:
         self.suspended: list[tuple[Registers, dict[int, Lap]]] = []  # the callers', outermost first
         self.waiting: Wait | None = None  # set once the step at `pc` has begun
         self.blocked_at: int | None = None  # the machine's event count when it last could not go on
+        self.dozes_at: int | None = None  # its count of writes, if another lap is unlikely to help until the next
         self.why: Callable[[], str] | None = None  # what its last unsuccessful poll was for
         self.spins: Step | None = None  # the latch of the last loop in which it was found blocked
         self.diverged_at: Step | None = None  # where it last split
@@ -77,6 +109,11 @@ class Group:
     def position(self) -> tuple[int, ...]:
         return (self.batch.number, self.team, *self.frame.path, self.pc, self.waiting is not None, self.leads)
 
+    @property
+    def size(self) -> int:
+        """Of its rectangle, in lanes."""
+        return len(self.ctas) * len(self.warps) * WARP_SIZE
+
     def is_mate_of(self, other: Group) -> bool:
         return self.batch is other.batch and self.team == other.team
 
@@ -89,8 +126,12 @@ class Group:
         lag = self.lag if self.mask is None else np.where(self.mask, self.lag, self.steps)
         return self.steps - int(lag.min())
 
+    def roll(self) -> Roll:
+        return Roll(self.ctas, self.warps, self.mask)
+
     def copy(self) -> Group:
-        other = copy.copy(self)
+        other = object.__new__(Group)
+        other.__dict__ = self.__dict__.copy()
         other.registers, other.laps = list(self.registers), dict(self.laps)
         other.suspended = [(list(registers), dict(laps)) for registers, laps in self.suspended]
         return other
@@ -102,12 +143,24 @@ class Group:
         part.mask = None if part.mask is None or part.mask.all() else part.mask
         return part
 
+    def cut(self, rows: np.ndarray) -> list[Group]:
+        """A new group of just the lanes in some of its CTAs, if there are any. It has come round no loop."""
+        present = np.broadcast_to(
+            True if self.mask is None else self.mask, (len(self.ctas), len(self.warps), WARP_SIZE)
+        )
+        present = present[rows].any(2)
+        if not present.any():
+            return []
+        part = self.part(rows[present.any(1)], np.flatnonzero(present.any(0)))
+        part.laps, part.suspended = {}, [(registers, {}) for registers, _ in part.suspended]
+        return [part]
+
     def split(self, chosen: np.ndarray) -> tuple[Group | None, Group | None]:
         """The lanes in `chosen` and the rest. When all fall on one side, that side is this very group."""
         inside, outside = (chosen, ~chosen) if self.mask is None else (self.mask & chosen, self.mask & ~chosen)
-        if not outside.any():
+        if not np.count_nonzero(outside):
             return self, None
-        if not inside.any():
+        if not np.count_nonzero(inside):
             return None, self
         self.age = 0
         other = self.copy()
@@ -127,13 +180,19 @@ class Group:
             self.lag = blend(other.mask, other.lag + (steps - other.steps), self.lag + (steps - self.steps))
             self.steps = steps
         mask = self.mask | other.mask
-        self.mask, self.blocked_at = None if mask.all() else mask, None
+        self.mask = None if np.count_nonzero(mask) == mask.size else mask
+        self.blocked_at = self.dozes_at = None
         self.polls, self.why = max(self.polls, other.polls), self.why or other.why
         other.why = None
 
     def shrink(self) -> None:
         """Drops CTAs and warps with no lane here, once the work wasted on them outweighs the copying."""
-        if self.mask is None or self.age < len(self.batch.machine.live(self.pc)):
+        if self.mask is not None and (self.age - len(self.batch.machine.live(self.pc))) * self.size >= SHRINK_COST:
+            self.tighten()
+
+    def tighten(self) -> None:
+        """Drops them now, if they are a quarter of its rectangle."""
+        if self.mask is None:
             return
         self.age = 0
         present = np.broadcast_to(self.mask.any(2), (len(self.ctas), len(self.warps)))
@@ -144,8 +203,10 @@ class Group:
 
     def widen(self, ctas: np.ndarray, warps: np.ndarray) -> None:
         """Spreads over a rectangle that holds its own."""
-        rows = np.searchsorted(self.ctas, ctas).clip(max=len(self.ctas) - 1)
-        columns = np.searchsorted(self.warps, warps).clip(max=len(self.warps) - 1)
+        if self.mask is not None and len(ctas) == len(self.ctas) and len(warps) == len(self.warps):
+            self.ctas, self.warps = ctas, warps
+            return
+        rows, columns = self.ctas[:-1].searchsorted(ctas), self.warps[:-1].searchsorted(warps)
         own = (self.ctas[rows] == ctas)[:, None, None] & (self.warps[columns] == warps)[:, None]
         self._reshape(ctas, warps, rows, columns)
         self.mask = own if self.mask is None else self.mask & own
@@ -179,29 +240,52 @@ class Group:
             yield registers, machine.live(machine.program.steps[call].next)
 
     def repeats(self, lap: Lap, ignored: frozenset[int]) -> bool:
-        """Whether the same lanes hold the same values as on that lap."""
-        if lap.registers is None or not (np.array_equal(lap.ctas, self.ctas) and np.array_equal(lap.warps, self.warps)):
-            return False
-        mask = True if self.mask is None else self.mask
-        if lap.mask is not self.mask and np.any(mask != (True if lap.mask is None else lap.mask)):
+        """Whether the same lanes hold the same values as on that lap, whatever rectangle they lay in."""
+        then, old, new = lap.lanes, lap.registers, self.registers
+        if old is None:
             return False
         count = len(self.frame.routine.registers)
+        slots = (slot for slot in self.batch.machine.live(self.pc) if slot < count and slot not in ignored)
+        if then.ctas is not self.ctas or then.warps is not self.warps:
+            now, warps = self.roll(), self.batch.warp_count
+            return (
+                then.total == now.total
+                and np.array_equal(then.threads(warps), now.threads(warps))
+                and all(np.array_equal(then.own(old[slot]), now.own(new[slot])) for slot in slots)
+            )
+        mask = True if self.mask is None else self.mask
+        if then.mask is not self.mask and np.count_nonzero(mask != (True if then.mask is None else then.mask)):
+            return False
         return not any(
-            self.registers[slot] is not lap.registers[slot]
-            and ((self.registers[slot] != lap.registers[slot]) & mask).any()
-            for slot in self.batch.machine.live(self.pc)
-            if slot < count and slot not in ignored
+            new[slot] is not old[slot] and np.count_nonzero((new[slot] != old[slot]) & mask) for slot in slots
         )
+
+
+def merged(groups: list[Group]) -> list[Group]:
+    """One group for each position, in order. They join in pairs, so that no lane is copied once for each."""
+    alike: dict[tuple[int, ...], list[Group]] = {}
+    for group in groups:
+        alike.setdefault(group.position, []).append(group)
+    for found in alike.values():
+        while len(found) > 1:
+            for first, second in zip(found[::2], found[1::2], strict=False):
+                first.absorb(second)
+            del found[1::2]
+    return [alike[position][0] for position in sorted(alike)]
 
 
 def share_rectangle(groups: list[Group]) -> None:
     first = groups[0]
     if all(group.ctas is first.ctas and group.warps is first.warps for group in groups):
         return
-    ctas = np.unique(np.concatenate([group.ctas for group in groups]))
-    warps = np.unique(np.concatenate([group.warps for group in groups]))
+    ctas, warps = _joined([group.ctas for group in groups]), _joined([group.warps for group in groups])
     for group in groups:
         group.widen(ctas, warps)
+
+
+def _joined(axes: list[np.ndarray]) -> np.ndarray:
+    is_same = len({axis.tobytes() for axis in axes}) == 1
+    return axes[0] if is_same else np.bincount(np.concatenate(axes)).nonzero()[0]
 
 
 def blend(mask: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:

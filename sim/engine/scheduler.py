@@ -15,11 +15,12 @@ from lanewise.sim.program.steps import Routine, Step
 from lanewise.specs.errors import RunError
 
 from .batch import Batch
+from .contention import Contention
 from .deadlock import deadlock
 from .device_calls import LIBRARY
 from .execute import absent, execute, guard_of, meet, members_of, write
 from .faults import Kind, StillRunning
-from .group import Frame, Group, Lap
+from .group import Frame, Group, Lap, merged
 from .lanes import Lanes
 from .machine import Machine
 from .tier import NO_STOP, Tier
@@ -34,6 +35,7 @@ class Scheduler:
     """
 
     patience = 64  # laps of a polling loop, after which other lanes get a turn
+    sets_losers_aside = True
 
     def __init__(
         self, machine: Machine, batches: Iterator[np.ndarray], limit: int, tick: Callable[[int], None]
@@ -43,6 +45,7 @@ class Scheduler:
         self.tier: Tier | None = None
         self.groups: list[Group] = []
         self.resident: list[Batch] = []
+        self.contention = Contention(machine, self.sets_losers_aside)
         self.next_clusters = next(batches, None)
         self.started = 0  # batches
         self.finished = 0  # CTAs
@@ -51,9 +54,10 @@ class Scheduler:
 
     def run(self) -> None:
         with np.errstate(all="ignore"):
-            while self.groups or self._admit():
+            while self.groups or self.contention.widen(self.groups) or self._admit():
                 group = self._choose()
                 if group:
+                    self.contention.trim(group)
                     self._advance(group)
                 elif not (self._meet() or self._make_way()):
                     raise deadlock(self.groups, self.next_clusters is not None and self._room() == 0)
@@ -91,12 +95,11 @@ class Scheduler:
     def _choose(self) -> Group | None:
         """Merges groups that stand together, and returns one that can run."""
         if len(self.groups) > 1:
-            merged: dict[tuple[int, ...], Group] = {}
-            for group in self.groups:
-                if (first := merged.setdefault(group.position, group)) is not group:
-                    first.absorb(group)
-            self.groups = [merged[position] for position in sorted(merged)]
-        return self._pick(g for g in self.groups if g.blocked_at != self.machine.events and g.polls < self.patience)
+            self.groups = merged(self.groups)
+        events, writes = self.machine.events, self.machine.writes
+        return self._pick(
+            g for g in self.groups if g.blocked_at != events and g.dozes_at != writes and g.polls < self.patience
+        )
 
     def _pick(self, ready: Iterator[Group]) -> Group | None:
         return next(ready, None)
@@ -104,6 +107,8 @@ class Scheduler:
     def _make_way(self) -> bool:
         """Starts more CTAs for the blocked ones to wait on, and lets those that gave way run again."""
         patient = self._hear_again()
+        if self.contention.is_narrow:
+            return patient or self.contention.widen(self.groups)
         return (self.machine.program.communicates and self._admit()) or patient or self._go_round_again()
 
     def _hear_again(self) -> bool:
@@ -137,7 +142,8 @@ class Scheduler:
             self._resume(group)
             return
         lanes, steps, first, before, stop = Lanes(group), self.steps, group.pc, group.steps, self._stop(group)
-        if tier := self.tier:
+        # Compiled code does not report its laps, which bound how long clusters stay aside.
+        if tier := None if self.contention.is_narrow else self.tier:
             if self._run_compiled(tier, group, stop):
                 return
             stop = min(stop, tier.next_door(group, self.groups))
@@ -192,11 +198,11 @@ class Scheduler:
         if lanes.observer:
             lanes.observer.guard(lanes)
         guard = guard_of(step, lanes.group)
-        if guard.all():
+        if np.count_nonzero(guard) == guard.size:
             return lanes
         part = lanes.only(guard)
         assert part.mask is not None
-        return part if part.mask.any() else None
+        return part if np.count_nonzero(part.mask) else None
 
     def _execute_partly(self, lanes: Lanes, step: Step) -> bool:
         """Executes a step that some lanes skip or are late for. Says whether the group can go on as it is."""
@@ -264,6 +270,7 @@ class Scheduler:
         group = lanes.group
         if step.control is Control.LATCH:
             self._take_back_edge(group, step)
+            self.contention.lap(self.groups, group, step)
             return False
         part = self._guarded(lanes, step)
         if part is None:
@@ -298,7 +305,7 @@ class Scheduler:
             return
         # Most loops write memory. Keeping their old registers would only hold on to large arrays.
         kept = list(group.registers) if quiet or latch.poll else None
-        group.laps[latch.pc] = Lap(writes, group.ctas, group.warps, group.mask, kept)
+        group.laps[latch.pc] = Lap(writes, group.roll(), kept)
         group.polls += latch.poll is not None
         self.fresh_laps += 1
 
@@ -306,7 +313,8 @@ class Scheduler:
         batch = lanes.batch
         self.groups.remove(lanes.group)
         self.machine.events += 1
-        if any(group.batch is batch for group in self.groups):
+        self.contention.exit()
+        if self.contention.sidelines.holds(batch) or any(group.batch is batch for group in self.groups):
             self._leave(lanes)
         else:
             lanes.group.why = None
@@ -314,12 +322,13 @@ class Scheduler:
 
     def _leave(self, lanes: Lanes) -> None:
         batch = lanes.batch
-        batch.live.flat[lanes.threads[lanes.active]] = False
-        batch.barriers.settle()
-        batch.cluster_barrier.settle()
+        batch.live[lanes.ctas[:, None], lanes.warps] &= False if lanes.mask is None else ~lanes.mask
+        batch.barriers.settle(lanes)
+        batch.cluster_barrier.settle(lanes)
 
     def _finish(self, batch: Batch) -> None:
         self.resident.remove(batch)
+        self.contention.forget(batch)
         if observer := self.machine.observer:
             observer.finish(batch)
         # Without these cycles the batch's memory is freed now, and not whenever Python next collects.

@@ -59,6 +59,7 @@ class SeededScheduler(Scheduler):
     """Observers follow an asynchronous operation from its issue, so under one nothing is late."""
 
     patience = 16
+    sets_losers_aside = False  # the seed alone says which lanes wait
 
     def __init__(
         self,
