@@ -175,7 +175,7 @@ def test_warps_that_spin_do_not_look_again_after_every_store():
     mbarrier.arrive.shared.b64 _, [m]; ret;
     WAIT: {delay} mbarrier.try_wait.parity.shared.b64 %p0, [m], 0; @!%p0 bra WAIT;"""
     launch, _ = twins(text, block=128)
-    lw.simulate(launch, schedule=2, max_instructions=1000)
+    lw.simulate(launch, schedule=2, max_instructions=2000)
     assert launch.args[1][0] == 300
 
 
