@@ -13,6 +13,8 @@ from .faults import Kind
 from .group import Group, blend, lane_bits, share_rectangle
 from .lanes import EVERY_LANE, LANE, Lanes, Wait
 
+PARTED = "the lanes parted at"
+
 
 def guard_of(step: Step, group: Group) -> np.ndarray:
     assert step.guard is not None
@@ -78,7 +80,7 @@ def absent(lanes: Lanes, members: np.ndarray) -> np.ndarray:
 def divergence_point(lanes: Lanes) -> str:
     """A line of a message: where these lanes left the others."""
     step = lanes.group.diverged_at
-    return f"\n  the lanes parted at {lanes.machine.kernel.describe(step.instruction)}" if step else ""
+    return f"\n  {PARTED} {lanes.machine.kernel.describe(step.instruction)}" if step else ""
 
 
 def lowest_bit(bits: int) -> int:

@@ -132,6 +132,7 @@ class Scheduler:
         stop = NO_STOP
         for other in self.groups:
             if other is not group and other.is_mate_of(group) and (pc := other.pc_in(group.frame)) is not None:
+                pc += pc == group.pc and len(other.frame.path) > len(group.frame.path)  # inside the call here
                 stop = pc if group.pc < pc < stop else stop
         return stop
 

@@ -72,6 +72,7 @@ class NativeRegion:
         self.frame_bytes = max([start, *(rows.end for rows in self.frames.values())])
 
         self.starts = {block.pc: block for block in reversed(self.own) if block.steps}
+        self.latches = {block.pc for block in self.own if block.kind is BlockKind.LATCH}
         self.tested = {block.pc for block in self.own if block.is_tested}
         self.after_holes = [b.pc for a, b in pairwise(self.own) if a.kind > BlockKind.LATCH and b.steps]
         self.door, self.table = cache(self._door), cache(self._table)

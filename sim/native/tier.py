@@ -1,24 +1,24 @@
-"""Decides when a group runs compiled code, and how far it may go before the scheduler would have turned to another."""
+"""Decides when a group runs compiled code."""
 
 from __future__ import annotations
 
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from lanewise.sim.engine.faults import Fault, Kind
+from lanewise.sim.engine.execute import PARTED
 from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.engine.tier import NO_STOP, Handed
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError
 
+from .allocations import OpenAllocations
 from .heat import LANES_PER_HEAT, candidates_of
-
-if TYPE_CHECKING:
-    from .allocations import OpenAllocations
-    from .region import Door, NativeRegion
+from .horizon import ahead_of, horizon
+from .region import Door, NativeRegion
+from .traits import Level
+from .visit import Visit
 
 VARIABLE = "LANEWISE_NATIVE"
 SETTINGS = ("hot", "off", "always")
@@ -49,11 +49,13 @@ class NativeTier:
         self.limit = limit - 5 * len(machine.program.steps)  # the last laps are the scheduler's, to find a deadlock in
         self.candidates, self.is_forced = candidates_of(machine.program), setting() == "always"
         self.allocations: OpenAllocations | None = None
-        self.has_run = self.has_strayed = False
+        self.has_strayed = False  # whether lanes have been handed back that were out of step
+        self.rest, self.penalty = 0, 1  # as a door's
 
     def may_differ(self, error: Exception) -> bool:
         """Whether the numpy engine alone might have ended with another error, or with none."""
-        return self.has_strayed or (self.has_run and tells_of_parting(error))
+        # Compiled code does not note where lanes part.
+        return self.has_strayed or (self.allocations is not None and PARTED in str(error))
 
     def note(self, group: Group, first: int, count: int) -> None:
         self.candidates.turns += 1
@@ -62,10 +64,11 @@ class NativeTier:
 
     def _region(self, pc: int) -> NativeRegion | None:
         candidate = self.candidates.by_pc[pc]
-        return self.candidates.region(candidate) if candidate.cold <= 0 or self.is_forced else None
+        is_hot = candidate.cold <= 0 or self.is_forced
+        return self.candidates.region(candidate) if is_hot and self.rest <= self.candidates.turns else None
 
     def next_door(self, group: Group, others: Sequence[Group]) -> int:
-        if group.steps >= self.limit or _ahead_of(group, others):
+        if group.steps >= self.limit or ahead_of(group, others):
             return NO_STOP  # the limit would be looked at there, or another group get a turn
         if region := self._region(group.pc):
             for pc in region.after_holes[bisect_right(region.after_holes, group.pc) :]:
@@ -78,72 +81,32 @@ class NativeTier:
         door = region.door(group.pc) if region else None
         if not region or not door or door.rest > self.candidates.turns or group.steps >= self.limit:
             return None
-        end = self._end(region, door, group, others, stop)
+        end = horizon(region.own, door.block.number, group, others, stop, calls=not self.in_step)
         if end <= door.block.number:
             return None
-        from .allocations import OpenAllocations
-        from .traits import Level
-        from .visit import Visit
-
         self.allocations = self.allocations or OpenAllocations(self.machine.grid)
         least = Level.LANE if self.in_step else Level.CTA if group.batch.cluster_size > 1 else Level.BATCH
-        visit, strayed = Visit(region, door, group, self.allocations), self.has_strayed
-        self.has_run, self.has_strayed = True, not self.in_step
+        visit, had_strayed = Visit(region, door, group, self.allocations), self.has_strayed
+        self.has_strayed = not self.in_step  # as the visit may raise
         is_done = visit.run(end, self.limit - group.steps, least, self.tick)
-        self.has_strayed &= strayed or not is_done
-        groups, gone = visit.groups()
-        paid = (
-            self.is_forced
-            or visit.steps >= VISIT_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
-        )
-        self._judge(region, door, is_done and paid, [] if is_done else groups)
-        for waiting in groups:  # at a step whose guard they have passed, which is all that compiled code does with it
+        self.has_strayed &= had_strayed or not is_done
+        handed = visit.handed()
+        self._set_rests(region, door, visit, is_done)
+        for waiting in handed.groups:  # they have passed a guard, which is all that compiled code does with that step
             if waiting.pc in region.tested and (again := region.door(waiting.pc)):
                 again.rest = max(again.rest, self.candidates.turns + 1)
-        return Handed(groups, gone, visit.has_lapped)
+        return handed
 
-    def _judge(self, region: NativeRegion, door: Door, paid: bool, stopped: list[Group]) -> None:
-        """A door that did not pay rests, for longer each time. Lanes that stopped must get a turn with numpy."""
-        if paid:
-            door.penalty = max(door.penalty // 2, 1)
-            return
-        here = [region.door(group.pc) for group in stopped if group.frame.routine is region.routine]
-        for resting in filter(None, dict.fromkeys([door, *here])):
-            resting.rest = self.candidates.turns + resting.penalty
-            resting.penalty = 1 if self.is_forced else min(8 * resting.penalty, LONGEST_REST)
-
-    def _end(self, region: NativeRegion, door: Door, group: Group, others: Sequence[Group], stop: int) -> int:
-        """The first block that the group may not enter, as the scheduler might choose another there."""
-        from .traits import BlockKind, Level
-
-        if len(others) == 1 and not self.in_step:
-            return len(region.own)
-        earlier = _ahead_of(group, others)
-        behind = [other for other in earlier if other.is_mate_of(group)]
-        floor = max((pc for other in behind if (pc := other.pc_in(group.frame)) is not None), default=-1)
-        is_watched = any(not other.waiting for other in earlier)  # by lanes that would wake if memory changed
-        for block in region.own:
-            forbidden = (
-                (is_watched and block.level >= Level.CTA and block.kind is not BlockKind.HOLE)
-                or (bool(behind) and block.kind is BlockKind.EXIT)
-                or (self.in_step and block.kind is BlockKind.CALL)
-            )
-            if block.number < door.block.number:
-                floor = max(floor, block.pc) if forbidden else floor
-            elif (
-                forbidden
-                or (block.steps or [block.first])[-1].pc >= stop
-                or (block.kind is BlockKind.LATCH and block.first.next <= floor)
-            ):
-                return block.number
-        return len(region.own)
+    def _set_rests(self, region: NativeRegion, door: Door, visit: Visit, is_done: bool) -> None:
+        """After a stop the numpy engine must get some turns in a row, and a door that did not pay is shut a while."""
+        turns = self.candidates.turns
+        self.rest = 0 if is_done else turns + self.penalty
+        self.penalty = _next_penalty(self.penalty, is_done)
+        if is_done and not self.is_forced:
+            paid = visit.steps >= VISIT_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
+            door.rest = 0 if paid else turns + door.penalty
+            door.penalty = _next_penalty(door.penalty, paid)
 
 
-def _ahead_of(group: Group, others: Sequence[Group]) -> list[Group]:
-    """Those that would run first, if they could."""
-    return [other for other in others if other is not group and other.position < group.position]
-
-
-def tells_of_parting(error: Exception) -> bool:
-    """Such a message says where lanes last parted, which compiled code does not note."""
-    return isinstance(error, Fault) and error.kind in (Kind.DIVERGENCE, Kind.DEADLOCK)
+def _next_penalty(penalty: int, went_well: bool) -> int:
+    return max(penalty // 2, 1) if went_well else min(8 * penalty, LONGEST_REST)

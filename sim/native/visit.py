@@ -12,6 +12,7 @@ from lanewise.sim.engine.group import Frame, Group, lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.scheduler import MAX_CALL_DEPTH
 from lanewise.sim.engine.specials import SPECIALS
+from lanewise.sim.engine.tier import Handed
 from lanewise.sim.llvm.machine_code import MachineCode
 from lanewise.specs.architectures import WARP_SIZE
 
@@ -168,12 +169,10 @@ class Visit:
         """The most that a lane has taken."""
         return int((self.warps["steps"] + self.warps["most"]).max())
 
-    @property
-    def has_lapped(self) -> bool:
-        return bool(self.context[C.LAPPED])
-
-    def groups(self) -> tuple[list[Group], Group | None]:
-        """Those that go on, and the lanes that have exited."""
+    def handed(self) -> Handed:
+        if self.context[C.LAPPED]:  # the last lap that the scheduler saw is no longer the one before the next
+            self.group.laps = {pc: lap for pc, lap in self.group.laps.items() if pc not in self.region.latches}
+        self.group.diverged_at = self.door.block.first  # a stand-in: a run whose error tells of it is made again
         warps, steps = self.warps, self.steps
         behind = steps - warps["steps"][..., None]
         if warps["most"].any():
@@ -208,7 +207,8 @@ class Visit:
             bits.flat[self.context[C.WARP]] = 1 << self.context[C.LANE]
             call = self.region.blocks[self.stack[1, Called.CALL]]
             groups.append(self._into_calls(group_at(call, bits), call))
-        return groups, self._with_lanes(warps["gone"]) if warps["gone"].any() else None
+        exited = self._with_lanes(warps["gone"]) if warps["gone"].any() else None
+        return Handed(groups, exited, bool(self.context[C.LAPPED]))
 
     def _with_lanes(self, bits: np.ndarray) -> Group:
         group, words = self.group.copy(), bits.astype(np.uint32)[..., None]

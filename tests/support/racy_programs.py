@@ -73,7 +73,8 @@ class _Writer:
     def compute(self, depth):
         operation = self.random.choice(["add.u32", "xor.b32", "mul.lo.u32", "mul.hi.u32", "sub.u32"])
         d = self.register()
-        return f"{self.guard()} {operation} {d}, {self.register()}, {self.register()}; mad.lo.u32 {d}, {d}, 2654435761, %g;"
+        line = f"{self.guard()} {operation} {d}, {self.register()}, {self.register()};"
+        return f"{line} mad.lo.u32 {d}, {d}, 2654435761, %g;"
 
     def load(self, depth):
         lines, space = self.address(("global", "shared", "generic", "table"))
@@ -81,7 +82,8 @@ class _Writer:
 
     def own(self, depth):
         lines, _ = self.address(("local",), 4)
-        return f"{lines} ld.local.u32 %r13, [%d0]; {self.guard()} st.local.u32 [%d0], {self.register()}; mov.b32 {self.register()}, %r13;"
+        store = f"{self.guard()} st.local.u32 [%d0], {self.register()};"
+        return f"{lines} ld.local.u32 %r13, [%d0]; {store} mov.b32 {self.register()}, %r13;"
 
     def store(self, depth):
         count = self.random.choice([1, 1, 2, 4])
@@ -133,7 +135,8 @@ class _Writer:
 
     def branch(self, depth):
         other, end = next(self.labels), next(self.labels)
-        return f"{self.test()} @%p0 bra {other};\n{self.block(depth + 1)}\nbra {end}; {other}:\n{self.block(depth + 1)}\n{end}:"
+        first = f"{self.test()} @%p0 bra {other};\n{self.block(depth + 1)}\nbra {end};"
+        return f"{first} {other}:\n{self.block(depth + 1)}\n{end}:"
 
     def loop(self, depth):
         head, end, counter = next(self.labels), next(self.labels), f"%r{20 + depth}"
