@@ -14,7 +14,10 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.mbarriers import Found
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import Access, Effects, Mode, Queue
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
+from lanewise.sim.llvm.values import Untranslatable, Value
+from lanewise.sim.native.lanes import NativeLanes, NativePointer
 from lanewise.specs.types import ElementType
 
 from . import atomic
@@ -27,6 +30,7 @@ SIGNAL = "mbarrier::complete_tx::bytes"
 MULTICAST = "multicast::cluster"
 CHUNK = 16
 _WORD, _LONG = np.dtype(np.uint32), np.dtype(np.uint64)
+_SIZES = {"ca": (4, 8, 16), "cg": (16,)}
 _COPY = "cp.async.cache.space.global{.hint}{.prefetch}"
 
 
@@ -53,8 +57,7 @@ _COPY_CHOICES: dict[str, Any] = {
 @effect(_COPY, "[to], [source], #size, ignored:pred, policy:b64?hint", **_COPY_CHOICES)
 @effect(_COPY, "[to], [source], #size, wanted:u32?, policy:b64?hint", **_COPY_CHOICES)
 def copy(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int, wanted: Array | None, _: object) -> None:
-    sizes = (16,) if op.cache == "cg" else (4, 8, 16)
-    if size not in sizes:
+    if size not in _SIZES[op.cache]:
         lanes.fault(Kind.INVALID_OPERAND, True, f"cp.async.{op.cache} cannot copy {size} bytes")
     if wanted is not None and wanted.dtype == bool:
         wanted = size * ~wanted
@@ -72,23 +75,39 @@ def copy(lanes: Lanes, op: Op, to: Pointer, source: Pointer, size: int, wanted: 
     lanes.store(to, words)
 
 
+@lowers(copy)
+def _copy(lanes: NativeLanes, op: Op, to: NativePointer, source: NativePointer, size: int, wanted: Any, _: Any) -> None:
+    if size not in _SIZES[op.cache]:
+        raise Untranslatable("a bad size")
+    whole: Value | None = None
+    if wanted is not None:
+        whole = ~wanted if wanted.dtype == bool else wanted == size
+        if wanted.dtype != bool:
+            lanes.hand_back(~whole & (wanted != 0))
+    lanes.copy(to, source, size, whole)
+
+
 @effect("cp.async.commit_group", evidence=isa_defined, effects=Effects(commits="cp.async"))
+@lowered
 def commit(lanes: Lanes, op: Op) -> None:
     lanes.commit()
 
 
 @effect("cp.async.wait_group", "#pending", evidence=isa_defined, effects=Effects(waits="cp.async"))
+@lowered
 def wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait(pending)
 
 
 @effect("cp.async.wait_all", evidence=isa_defined, effects=Effects(commits="cp.async", waits="cp.async"))
+@lowered
 def wait_all(lanes: Lanes, op: Op) -> None:
     lanes.commit()
     lanes.wait(0)
 
 
 @effect("cp.async.bulk.commit_group", evidence=isa_defined, requires="sm_90", effects=Effects(commits="bulk"))
+@lowered
 def bulk_commit(lanes: Lanes, op: Op) -> None:
     lanes.commit()
 
@@ -96,6 +115,7 @@ def bulk_commit(lanes: Lanes, op: Op) -> None:
 @effect(
     "cp.async.bulk.wait_group{.read}", "#pending", evidence=isa_defined, requires="sm_90", effects=Effects(waits="bulk")
 )
+@lowered
 def bulk_wait(lanes: Lanes, op: Op, pending: int) -> None:
     lanes.wait(pending, reads_only=op.read)
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.group import lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.isa.effects import Depends, Effects
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
+from lanewise.sim.llvm.values import Value
+from lanewise.sim.native import exchanges
+from lanewise.sim.native.accesses import bits_of
+from lanewise.sim.native.lanes import NativeLanes
 from lanewise.specs.architectures import WARP_SIZE
 
 from .evidence import isa_defined
@@ -22,8 +29,12 @@ def _per_lane(values: Array) -> Array:
     return values if values.shape[2] == WARP_SIZE else values.repeat(WARP_SIZE, 2)
 
 
+def _bits(mask: Array | Value) -> Any:
+    return bits_of(mask) if isinstance(mask, Value) else lane_bits(mask)
+
+
 def _here(lanes: Lanes) -> Array:
-    return lane_bits(np.ones((1, 1, 1), bool) if lanes.mask is None else lanes.mask)
+    return _bits(np.ones((1, 1, 1), bool) if lanes.mask is None else lanes.mask)
 
 
 def _partners(lanes: Lanes, membermask: Array) -> Array:
@@ -34,6 +45,7 @@ def _partners(lanes: Lanes, membermask: Array) -> Array:
 
 
 @effect("activemask.b32", "d = ", evidence=isa_defined, effects=_BY_SCHEDULE)
+@lowered
 def activemask(lanes: Lanes, op: Op) -> Array:
     return _here(lanes)
 
@@ -47,16 +59,27 @@ def activemask(lanes: Lanes, op: Op) -> Array:
     effects=_SHUFFLE,
 )
 def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) -> tuple[Array, Array]:
+    """A source lane that is not executing it gives 0, as on an H200. One that is gives its value, member or not."""
+    source, in_range = _sources(op, b, c)
+    if lanes.observer:
+        lanes.observer.exchange(lanes, membermask, source)
+    return from_lanes(a if lanes.mask is None else a * lanes.mask, source), in_range
+
+
+@lowers(shfl)
+def _shfl(lanes: NativeLanes, op: Op, a: Value, b: Value, c: Value, membermask: object = None) -> tuple[Value, Any]:
+    source, in_range = _sources(op, *(x if x.known is None else x.known for x in (b, c)))
+    return exchanges.from_lanes(lanes, np.where(lanes.mask, a, 0), source), in_range  # type: ignore[arg-type]
+
+
+def _sources(op: Op, b: Any, c: Any) -> tuple[Any, Any]:
     lane, b, c = LANE.view(np.int32), b.view(np.int32) & 31, c.view(np.int32)
     segment = c >> 8 & 31
     first = lane & segment
     last = first | c & 31 & ~segment
     source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": first | b & ~segment}[op.mode]
     in_range = source >= last if op.mode == "up" else source <= last
-    source = np.where(in_range, source, lane)
-    if lanes.observer:
-        lanes.observer.exchange(lanes, membermask, source)
-    return from_lanes(a, source), in_range
+    return np.where(in_range, source, lane), in_range
 
 
 def from_lanes(values: Array, source: Array) -> Array:
@@ -67,9 +90,10 @@ def from_lanes(values: Array, source: Array) -> Array:
 
 @effect("vote.sync.mode.pred", "d = a, membermask:b32", evidence=isa_defined, mode="all any uni", sync="members")
 @effect("vote.sync.ballot.b32", "d = a:pred, membermask", evidence=isa_defined, sync="members")
+@lowered
 def vote(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     voters = _partners(lanes, membermask)
-    ayes = lane_bits(a) & voters
+    ayes = _bits(a) & voters
     return {"all": ayes == voters, "any": ayes != 0, "uni": (ayes == voters) | (ayes == 0), None: ayes}[op.mode]
 
 
@@ -79,26 +103,34 @@ def old_shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array) -> tuple[Array,
     return shfl(lanes, op, a, b, c, _here(lanes))
 
 
+lowers(old_shfl)(_shfl)
+
+
 @effect("vote.mode.pred", "d = a", mode="all any uni", effects=_ACROSS_WARP)
 @effect("vote.ballot.b32", "d = a:pred", effects=_ACROSS_WARP)
+@lowered
 def old_vote(lanes: Lanes, op: Op, a: Array) -> Array:
     return vote(lanes, op, a, _here(lanes))
 
 
-def _equal_lanes(a: Array) -> Array:
+def _equal_lanes(lanes: Any, a: Array) -> Any:
+    if isinstance(a, Value):
+        return exchanges.fold(lanes, a, np.uint32(0), lambda bits, lane, other: bits | (a == other) * (1 << lane))
     a = _per_lane(a)
     return np.packbits(a[..., None] == a[:, :, None, :], axis=3, bitorder="little").view("<u4")[..., 0]
 
 
 @effect("match.any.sync.type", "d:b32 = a, membermask:b32", evidence=isa_defined, type="b32 b64", sync="members")
+@lowered
 def match_any(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
-    return _equal_lanes(a) & _partners(lanes, membermask)
+    return _equal_lanes(lanes, a) & _partners(lanes, membermask)
 
 
 @effect("match.all.sync.type", "d|p:b32 = a, membermask:b32", evidence=isa_defined, type="b32 b64", sync="members")
+@lowered
 def match_all(lanes: Lanes, op: Op, a: Array, membermask: Array) -> tuple[Array, Array]:
     partners = _partners(lanes, membermask)
-    agree = _equal_lanes(a) & partners == partners
+    agree = _equal_lanes(lanes, a) & partners == partners
     return partners * agree, agree
 
 
@@ -132,6 +164,14 @@ def redux(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     return op.function.reduce(terms, axis=3, dtype=a.dtype)
 
 
+@lowers(redux)
+def _redux(lanes: NativeLanes, op: Op, a: Value, membermask: Value) -> Value:
+    def add(total: Value, lane: Value, other: Value) -> Any:
+        return np.where(membermask >> lane & 1 == 1, op.function(total, other), total)
+
+    return exchanges.fold(lanes, a, a.dtype.type(op.identity), add)
+
+
 @effect(
     "elect.sync",
     "d|p:b32 = membermask:b32",
@@ -140,6 +180,7 @@ def redux(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
     requires="sm_90",
     effects=_BY_SCHEDULE,
 )
+@lowered
 def elect(lanes: Lanes, op: Op, membermask: Array) -> tuple[Array, Array]:
     partners = _partners(lanes, membermask)
     leader = np.bitwise_count((partners & -partners) - 1).astype(np.uint32)
@@ -147,6 +188,7 @@ def elect(lanes: Lanes, op: Op, membermask: Array) -> tuple[Array, Array]:
 
 
 @effect("bar.warp.sync", "membermask:b32", evidence=isa_defined, sync="members")
+@lowered
 def warp_sync(lanes: Lanes, op: Op, membermask: Array) -> None:
     if lanes.observer:
         lanes.observer.warp_sync(lanes, _partners(lanes, membermask))

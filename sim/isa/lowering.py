@@ -19,6 +19,7 @@ from typing import Any
 from .table import Meaning
 
 LOWERINGS: dict[Callable[..., Any], Callable[..., Any]] = {}  # by meaning
+TOGETHER: set[Callable[..., Any]] = set()
 
 
 def lowers(*meanings: Callable[..., Any]) -> Callable[[Meaning], Meaning]:
@@ -31,3 +32,10 @@ def lowers(*meanings: Callable[..., Any]) -> Callable[[Meaning], Meaning]:
 
 def lowered(meaning: Meaning) -> Meaning:
     return lowers(meaning)(meaning)
+
+
+def lowers_together(meaning: Callable[..., Any]) -> Callable[[Meaning], Meaning]:
+    """For a pure form of which several steps are cheaper at once. The lowering gets the lanes, the op and a list of
+    operands for each of some steps that do not depend on one another, and returns a result for each."""
+    TOGETHER.add(meaning)
+    return lowers(meaning)

@@ -71,7 +71,9 @@ class Context(_Fields):
 SITES = 512  # for each access, the `Opened` that it used last
 ADDRESSES = SITES + WORD_BYTES * SITE_COUNT  # a word for each lane
 DATA = ADDRESSES + WORD_BYTES * WARP_SIZE  # the lanes' bytes of one access, end to end
-CONTEXT_BYTES = DATA + WIDEST_ACCESS * WARP_SIZE * 2
+DESCRIPTORS = DATA + WIDEST_ACCESS * WARP_SIZE * 2  # for each site, what the first warp of a warpgroup gave
+WORKSPACE = DESCRIPTORS + WORD_BYTES * SITE_COUNT  # of tensor-core products
+CONTEXT_BYTES = WORKSPACE + (64 << 10)
 
 
 class Opened(_Fields):

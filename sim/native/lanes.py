@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim.isa.effects import Mode
+from lanewise.sim.llvm import operations
 from lanewise.sim.llvm.code import WORD, Code, Variable
 from lanewise.sim.llvm.operations import any_of
 from lanewise.sim.llvm.values import Untranslatable, Value, joined
@@ -38,15 +39,28 @@ class NativeLanes:
     step: Step
     guard: Value | None = None
     may_stop = False
+    observer = None
 
     def __init__(self, context: Value, frame: Variable, lane: Value | None, present: Value | None) -> None:
         """Either `lane` or `present` is given."""
         self.code: Code = context.code
-        self.context, self._frame, self.present = context, frame, present
+        self.context, self._frame, self._entered = context, frame, present
         self.lane = self.code.value(LANES) if lane is None else lane
         self.width = self.lane.width
         self.changed = Variable(self.code.value(False))
         self._sites = (SITES + WORD_BYTES * (number % SITE_COUNT) for number in counter())
+
+    def begin(self, read: Callable[[Any], Value]) -> None:
+        """A block starts. `read` gives what its region is given."""
+        self._read, self.present = read, self._entered
+        self.accumulators: list[str] = []  # the names of the values that a product has left in the workspace
+
+    def special(self, name: str) -> Value:
+        return self._read((name, np.dtype(np.uint32)))
+
+    def site(self) -> int:
+        """The offset of a word at `SITES` that no other in the block has."""
+        return next(self._sites)
 
     @property
     def mask(self) -> Value | None:
@@ -87,7 +101,7 @@ class NativeLanes:
         context, top, lane = self.context, self.in_frame(Called.TOP), self.lane.pick([0])
         if not reach.is_fixed:
             self.may_stop = True
-            return reach.host_address(context, context + next(self._sites), top, lane, address.value)
+            return reach.host_address(context, context + self.site(), top, lane, address.value)
         host, fits = reach.in_fixed(context, top, lane, address.value)
         start = address.in_frame
         if start is None or start % reach.size or not 0 <= start <= self.step.routine.frame_bytes - reach.size:
@@ -96,11 +110,11 @@ class NativeLanes:
 
     def _for_warp(self, function: Callable[..., Value], address: NativePointer, mask: Value) -> Value:
         self.code.store(self.context + ADDRESSES, address.value.spread(WARP_SIZE))
-        result = function(self.context, self.context + next(self._sites), self.in_frame(Called.TOP), bits_of(mask))
+        result = function(self.context, self.context + self.site(), self.in_frame(Called.TOP), bits_of(mask))
         self._stop_if(result == 0)
         return result
 
-    def _some(self, mask: Value | None) -> Any:
+    def when_any(self, mask: Value | None) -> Any:
         """What is written inside happens unless there is no lane in the mask."""
         return self.code.when(None if mask is None or mask is self.present else any_of(mask))
 
@@ -108,7 +122,7 @@ class NativeLanes:
         """`count` words for each lane of the warp, lane after lane. Other lanes get anything."""
         reach, mask = self._reach(address, "read", np.dtype(dtype).itemsize * count), _both(self.mask, where)
         place = Variable(self.context + DATA)
-        with self._some(mask):
+        with self.when_any(mask):
             place.set(self._for_warp(reach.load, address, mask))
         return self.code.load(place.get(), dtype, WARP_SIZE * count)
 
@@ -119,14 +133,14 @@ class NativeLanes:
             run = self.load_run(address, dtype, count, where)
             return [run.pick(LANES * count + i) for i in range(count)] if count > 1 else [run]
         place = Variable(self.context + DATA)
-        with self._some(mask):
+        with self.when_any(mask):
             place.set(self._host(reach, address))
         return [self.code.load(place.get() + i * np.dtype(dtype).itemsize, dtype) for i in range(count)]
 
     def store_run(self, address: NativePointer, run: Value, where: Value | None = None) -> None:
         """The reverse of `load_run`."""
         reach, mask = self._reach(address, "write", run.itemsize * run.width // WARP_SIZE), _both(self.mask, where)
-        with self._some(mask):
+        with self.when_any(mask):
             self.code.store(self.context + DATA, run)
             self._for_warp(reach.store, address, mask)
 
@@ -135,10 +149,27 @@ class NativeLanes:
         if self.width > 1:
             order = np.arange(len(words) * WARP_SIZE).reshape(len(words), -1).T.ravel()
             return self.store_run(address, joined(words).pick(order))
-        with self._some(self.mask):
+        with self.when_any(self.mask):
             host = self._host(self._reach(address, "write", words[0].itemsize * len(words)), address)
             for i, word in enumerate(words):
                 self._put(host + i * word.itemsize, word)
+
+    def copy(self, to: NativePointer, source: NativePointer, size: int, where: Value | None) -> None:
+        """With zeros for the lanes outside `where`."""
+        count = size // 4
+        if self.width == 1:
+            words = self.load(source, np.uint32, count, where)
+            return self.store(to, words if where is None else [word * where for word in words])
+        run = self.load_run(source, np.uint32, count, where)
+        if where is not None:
+            run = operations.where(where.spread(WARP_SIZE).pick(LANES.repeat(count)), run, 0)
+        self.store_run(to, run)
+
+    def commit(self) -> None:
+        """Compiled code runs under the default schedule only, in which operations take effect at issue."""
+
+    def wait(self, pending: int, reads_only: bool = False) -> None:
+        pass
 
     def _put(self, host: Value, word: Value) -> None:
         self.changed.set(self.changed.get() | (self.code.load(host, word.dtype) != word))
@@ -159,7 +190,7 @@ class NativeLanes:
             self._put(host, change(old, *given).view(f"u{size}"))
             code.store(result, old)
 
-        with self._some(self.mask):
+        with self.when_any(self.mask):
             if self.mask is None or self.width == 1:
                 apply(self._host(reach, address), operands, data)
             else:

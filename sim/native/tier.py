@@ -11,7 +11,7 @@ from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.engine.tier import NO_STOP, Handed
 from lanewise.specs.architectures import WARP_SIZE
-from lanewise.specs.errors import InputError
+from lanewise.specs.errors import InputError, RunError
 
 from .allocations import OpenAllocations
 from .heat import LANES_PER_HEAT, candidates_of
@@ -24,6 +24,10 @@ VARIABLE = "LANEWISE_NATIVE"
 SETTINGS = ("hot", "off", "always")
 LONGEST_REST = 1 << 16
 VISIT_STEPS = 12  # as long as a visit takes, in steps of the numpy engine, besides its registers
+
+
+class Undecided(RunError):
+    """Only a run from the start, without compiled code, can tell whether the kernel is at fault."""
 
 
 def setting() -> str:
@@ -55,7 +59,8 @@ class NativeTier:
     def may_differ(self, error: Exception) -> bool:
         """Whether the numpy engine alone might have ended with another error, or with none."""
         # Compiled code does not note where lanes part.
-        return self.has_strayed or (self.allocations is not None and PARTED in str(error))
+        tells_of_parting = self.allocations is not None and PARTED in str(error)
+        return self.has_strayed or tells_of_parting or isinstance(error, Undecided)
 
     def note(self, group: Group, first: int, count: int) -> None:
         self.candidates.turns += 1
@@ -89,6 +94,8 @@ class NativeTier:
         visit, had_strayed = Visit(region, door, group, self.allocations), self.has_strayed
         self.has_strayed = not self.in_step  # as the visit may raise
         is_done = visit.run(end, self.limit - group.steps, least, self.tick)
+        if not is_done and visit.has_split_warpgroup():
+            raise Undecided("the warps of a warpgroup may have given a wgmma different descriptors")
         self.has_strayed &= had_strayed or not is_done
         handed = visit.handed()
         self._set_rests(region, door, visit, is_done)

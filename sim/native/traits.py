@@ -131,7 +131,8 @@ class Survey:
             return _HOLE
         reads, writes = _spaces(step, "read"), _spaces(step, "write") | _spaces(step, "update")
         is_shared = bool(step.form.sync) or step.effects.depends in (Depends.WARP, Depends.SCHEDULE)
-        level = Level.BATCH if "global" in writes else Level.CTA if "shared" in writes else Level(is_shared)
+        is_seen = "shared" in writes or step.effects.issues == "wgmma"  # whose warps compare their descriptors
+        level = Level.BATCH if "global" in writes else Level.CTA if is_seen else Level(is_shared)
         kind = BlockKind.WARP if is_shared else BlockKind.CODE
         return Traits(kind, level, reads, writes, lanes.may_stop, False, tuple(given))
 

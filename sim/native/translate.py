@@ -12,7 +12,7 @@ from lanewise.sim.address_map import LOCAL_START
 from lanewise.sim.engine.specials import CLOCKS
 from lanewise.sim.isa.decoded import items_of, pair_of
 from lanewise.sim.isa.literals import constant
-from lanewise.sim.isa.lowering import LOWERINGS
+from lanewise.sim.isa.lowering import LOWERINGS, TOGETHER
 from lanewise.sim.isa.table import Role
 from lanewise.sim.llvm.code import WORD
 from lanewise.sim.llvm.operations import where
@@ -34,7 +34,23 @@ class Translator:
     def __init__(self, lanes: NativeLanes, fetch: Callable[[int | Given], Value]) -> None:
         self.lanes, self.code, self._fetch = lanes, lanes.code, fetch
         self._values: dict[int | Given, Value] = {}
-        self.written: dict[int, Value] = {}
+        self._written: dict[int, Value] = {}
+        self._held: list[tuple[Step, list[Any]]] = []  # steps that will be lowered together, with their operands
+        self._awaited: set[int] = set()  # the slots that they write
+        lanes.begin(self._read)
+
+    @property
+    def written(self) -> dict[int, Value]:
+        self._release()
+        return self._written
+
+    def _release(self) -> None:
+        held, self._held, self._awaited = self._held, [], set()
+        if held:
+            first = held[0][0]
+            results = LOWERINGS[first.form.meaning](self.lanes, first.op, [given for _, given in held])
+            for (step, _), result in zip(held, results, strict=True):
+                self._write_all(step, result)
 
     def _read(self, key: int | Given) -> Value:
         if key not in self._values:
@@ -50,14 +66,25 @@ class Translator:
         lanes, form = self.lanes, step.form
         if form.meaning not in LOWERINGS:
             raise Untranslatable(step.instruction.spelling)
+        is_apart = form.meaning in TOGETHER and self._held and self._held[0][0].op is not step.op
+        if is_apart or step.guard is not None or not self._awaited.isdisjoint((*step.used, *step.writes)):
+            self._release()
         lanes.step, lanes.guard = step, self.guard_of(step)
         operands = {role.name: self._source(step, role) for role in form.sources if role.mark != "@"}
         if form.sync:
             members = operands["membermask"].view(np.uint32) if form.sync == "members" else np.uint32(0xFFFFFFFF)
             lanes.hand_back((members & lanes.living if form.sync == "members" else members) & ~lanes.here != 0)
+            if form.sync == "warp" and step.guard is None:
+                lanes.present = self.code.value(True).spread(lanes.width)
         given = [step.operand(role) if role.mark == "@" else operands[role.name] for role in form.sources]
-        result = LOWERINGS[form.meaning](*[lanes] * form.is_effect, step.op, *given)
-        self._write_all(step, result)
+        if form.meaning in TOGETHER:
+            self._held.append((step, given))
+            self._awaited.update(step.writes)
+        else:
+            self._write_all(step, LOWERINGS[form.meaning](*[lanes] * form.is_effect, step.op, *given))
+        if step.guard is not None:
+            self._release()
+            lanes.guard = None
 
     def _source(self, step: Step, role: Role) -> Any:
         operand = step.operand(role)
@@ -128,7 +155,7 @@ class Translator:
         value = value.view(declared.raw) if declared.bits == element.bits else value.astype(declared.raw)
         if self.lanes.guard is not None:
             value = where(self.lanes.guard, value, self._read(slot))
-        self._values[slot] = self.written[slot] = value
+        self._values[slot] = self._written[slot] = value
 
 
 def _wrapped(offset: int) -> int:

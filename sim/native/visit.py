@@ -15,6 +15,7 @@ from lanewise.sim.engine.specials import SPECIALS
 from lanewise.sim.engine.tier import Handed
 from lanewise.sim.llvm.machine_code import MachineCode
 from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.fragments import WARPGROUP_WARPS
 
 from .allocations import OpenAllocations
 from .blocks import Block
@@ -168,6 +169,15 @@ class Visit:
     def steps(self) -> int:
         """The most that a lane has taken."""
         return int((self.warps["steps"] + self.warps["most"]).max())
+
+    def has_split_warpgroup(self) -> bool:
+        """Whether a warp stands at a wgmma that an earlier one of its warpgroup may have gone past."""
+        index = int(self.context[C.WARP])
+        place, number = index % self.shape[1], self.lowest[index]
+        warpgroups = self.lanes.warps // WARPGROUP_WARPS
+        if not place or warpgroups[place - 1] != warpgroups[place] or number == NOWHERE:
+            return False
+        return any(step.effects.issues == "wgmma" for step in self.region.blocks[number].steps)
 
     def handed(self) -> Handed:
         if self.context[C.LAPPED]:  # the last lap that the scheduler saw is no longer the one before the next

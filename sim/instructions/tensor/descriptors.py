@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
 
-_MODES = (0, 3, 2, 1)  # the swizzle mode that each value of the top two bits stands for
+MODES = (0, 3, 2, 1)  # the swizzle mode that each value of the top two bits stands for
 _FIELD = 0x3FFF
 
 
 @lru_cache(maxsize=1024)
 def row_addresses(descriptor: int, depth: int, blocks: int, transposed: bool) -> np.ndarray:
     """The address of each 16-byte row of each atom, by [atom along K, atom along M or N, row]."""
-    start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32))
-    base, mode = descriptor >> 49 & 7, _MODES[descriptor >> 62]
     k, block, row = np.ogrid[:depth, :blocks, :8]
+    return row_address(descriptor, MODES[descriptor >> 62], k, block, row, transposed).astype(np.uint32)
+
+
+def row_address(descriptor: Any, mode: int, k: Any, block: Any, row: Any, transposed: bool) -> Any:
+    start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32))
+    base = descriptor >> 49 & 7
     side_by_side = 1 << mode  # atoms whose rows make one line of the swizzle pattern
     along, across = (block, k) if transposed and mode else (k, block)
-    lines = start + along // side_by_side * leading + across * stride + row * side_by_side * CHUNK_BYTES
-    plain = lines + along % side_by_side * CHUNK_BYTES
+    lines = start + (along >> mode) * leading + across * stride + row * side_by_side * CHUNK_BYTES
+    plain = lines + (along & side_by_side - 1) * CHUNK_BYTES
     # The base offset says in which 128 bytes the pattern starts.
-    return (Swizzle.mode(mode)(plain - 128 * base) + 128 * base).astype(np.uint32)
+    return Swizzle.mode(mode)(plain - 128 * base) + 128 * base

@@ -13,6 +13,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Op
+from lanewise.sim.llvm.values import Untranslatable
 from lanewise.sim.numerics.tensor.atoms import gather_atoms
 from lanewise.sim.numerics.tensor.core import TensorCore, tensor_core
 from lanewise.sim.numerics.tensor.products import (
@@ -135,6 +136,13 @@ def rule_of(op: Op) -> Arithmetic:
 @cache
 def core_of(op: Op) -> TensorCore:
     return tensor_core(rule_of(op))
+
+
+def native_core(op: Op) -> TensorCore:
+    """For a product that compiled code can make."""
+    if not is_fused(op) or op.sp or op.atype.bits == 8:
+        raise Untranslatable("such a product")
+    return core_of(op)
 
 
 def product_of(op: Op) -> Product:

@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
+from lanewise.sim.address_map import WINDOW_BITS, WINDOWS, generic_start
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import Access, Effects, Mode
+from lanewise.sim.isa.lowering import lowers
 from lanewise.sim.isa.table import Op, derives, effect, pure
+from lanewise.sim.llvm.values import Untranslatable, Value, joined
+from lanewise.sim.native import matrices as native
+from lanewise.sim.native.accesses import Reach
+from lanewise.sim.native.lanes import NativeLanes, NativePointer
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES
 from lanewise.specs.fragments import (
@@ -82,3 +87,38 @@ def stmatrix(lanes: Lanes, op: Op, row: Pointer, a: Registers) -> None:
 def movmatrix(op: Op, a: np.ndarray) -> np.ndarray:
     shape = common_shape([a])
     return pack(unpack([a], matrix_fragment(), shape), matrix_fragment(trans=True), shape)[0]
+
+
+def _in_shared(lanes: NativeLanes, op: Op, row: NativePointer) -> NativePointer:
+    if space := row.space or op.space:
+        if not space.startswith("shared"):
+            raise Untranslatable(f"rows in {space} memory")
+        return NativePointer(row.value, space)
+    place = row.value - generic_start("shared", op.arch)
+    lanes.hand_back((place >> 32 != 0) & (8 * op.count > LANE))
+    return NativePointer(place, "shared::cluster")
+
+
+@lowers(ldmatrix)
+def _ldmatrix(lanes: NativeLanes, op: Op, row: NativePointer) -> list[Value]:
+    row, to = _in_shared(lanes, op, row), lanes.context + native.B
+    reach = Reach(op.arch, str(row.space), False, ROW_BYTES)
+    lanes.hand_back(~native.read_rows(lanes.context, reach, row.value, to, op.count, op.trans))
+    return native.atoms_at(to, op.count)
+
+
+def _as_stored(atom: Value, trans: bool) -> Value:
+    """A register's elements in the order of the matrix's rows."""
+    order = np.argsort(matrix_fragment(1, trans).table.ravel())
+    return atom.spread(WARP_SIZE).recast(np.uint16).pick(order).recast(np.uint32)
+
+
+@lowers(stmatrix)
+def _stmatrix(lanes: NativeLanes, op: Op, row: NativePointer, a: list[Value]) -> None:
+    rows = joined([_as_stored(atom, op.trans) for atom in a] * (native.AT_ONCE // op.count))
+    lanes.store_run(_in_shared(lanes, op, row), rows, lanes.code.value(8 * op.count > LANE))
+
+
+@lowers(movmatrix)
+def _movmatrix(op: Op, a: Value) -> Value:
+    return _as_stored(a, True)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from lanewise.sim.engine.lanes import Lanes
+from lanewise.sim.isa.lowering import lowers_together
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
+from lanewise.sim.llvm.values import Value
+from lanewise.sim.native import matrices as native
+from lanewise.sim.native.lanes import NativeLanes
 from lanewise.sim.numerics.formats import encode
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.fragments import MMAS, fragment_evidence, m8n8k4_fragment, mma_form
@@ -20,6 +26,7 @@ from .matrices import (
     core_of,
     is_fused,
     kept_columns,
+    native_core,
     pack,
     product_evidence,
     product_of,
@@ -57,6 +64,7 @@ FLOATS, INTEGERS = "f16 bf16 tf32 e4m3 e5m2", "s8 u8 s4 u4"
 DENSE = "d:word*nc = a:word*na, b:word*nb, c:word*nc"
 SPARSE, SP = f"{DENSE}, metadata:b32, #selector", "sp sp::ordered_metadata"
 TAIL = "dtype.atype.btype.ctype"
+_GRID_ROWS, _GRID_COLUMNS = 4, 8  # of products, as the workspace allows
 
 
 @pure(f"mma.sync.aligned.shape.row.col.{TAIL}.logic.popc", DENSE, logic="and xor", **_family("b1", "s32"))
@@ -69,6 +77,33 @@ def mma(op: Op, a: Any, b: Any, c: Any) -> Registers:
     form, tile, shape = op.form, op.form.c(op.ctype), common_shape(a, b, c)
     d = product_of(op)(unpack(a, form.a, shape), unpack(b, form.b, shape), unpack(c, tile, shape))
     return pack(d, tile, shape)
+
+
+@lowers_together(mma)
+def _mma(lanes: NativeLanes, op: Op, products: list[list[list[Value]]]) -> list[list[Value]]:
+    core, depth = native_core(op), op.nb
+    results: dict[int, list[Value]] = {}
+    for grid in _grids(products):
+        a, b = [products[row[0]][0] for row in grid], [products[number][1] for number in grid[0]]
+        numbers = [number for column in zip(*grid, strict=True) for number in column]
+        native.put_atoms(lanes.context + native.A, [x[2 * k + i] for k in range(depth) for x in a for i in (0, 1)])
+        native.put_atoms(lanes.context + native.B, [y[k] for k in range(depth) for y in b])
+        native.put_accumulators(lanes, [atom for number in numbers for atom in products[number][2]])
+        d = native.multiply(lanes, core, 2 * len(a), len(b), depth)
+        results |= {number: d[i * op.nc :][: op.nc] for i, number in enumerate(numbers)}
+    return [results[number] for number in range(len(products))]
+
+
+def _grids(products: list[list[list[Value]]]) -> Iterator[list[list[int]]]:
+    """Their numbers, in rectangles whose rows share A and whose columns share B. Each is then decoded once."""
+    by_a, by_bs = defaultdict(list), defaultdict(list)
+    for number, (a, _, _) in enumerate(products):
+        by_a[tuple(atom.name for atom in a)].append(number)
+    for numbers in by_a.values():
+        for row in (numbers[start : start + _GRID_COLUMNS] for start in range(0, len(numbers), _GRID_COLUMNS)):
+            by_bs[tuple(atom.name for number in row for atom in products[number][1])].append(row)
+    for rows in by_bs.values():
+        yield from (rows[start : start + _GRID_ROWS] for start in range(0, len(rows), _GRID_ROWS))
 
 
 @effect(f"mma.sp.sync.aligned.shape.row.col{{.satfinite}}.{TAIL}", SPARSE, sp=SP, **_family(INTEGERS, "s32", True))

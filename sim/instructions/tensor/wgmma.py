@@ -14,19 +14,25 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.lanes import Lanes, Wait
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.isa.effects import Access, Effects
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect
+from lanewise.sim.llvm.values import Untranslatable, Value
+from lanewise.sim.native import matrices as native
+from lanewise.sim.native.lanes import NativeLanes
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.fragments import WARPGROUP_WARPS, mma_form, parse_shape, wgmma_accumulator, wgmma_b, wgmma_shapes
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 
+from . import described
 from .descriptors import row_addresses
 from .matrices import (
     Registers,
     core_of,
     is_fused,
     kept_columns,
+    native_core,
     pack,
     product_evidence,
     product_of,
@@ -36,6 +42,7 @@ from .matrices import (
 )
 
 WARPGROUP: dict[str, Any] = {"sync": "warp", "requires": INSTRUCTION_REQUIRES["wgmma"]}
+_SCALES, _TRANSPOSES = {None, 1, -1}, {None, 0, 1}
 _SIGNS = {8: 0x80808080, 16: 0x80008000, 32: 0x80000000}
 
 
@@ -123,10 +130,27 @@ def wgmma(
     return pack(product_of(op)(left, right, c), tile, shape)
 
 
+@lowers(wgmma)
+def _wgmma(lanes: NativeLanes, op: Op, d: list[Value], a: Any, b: Value, *rest: Any) -> list[Value]:
+    core, (_, _, keep, scale_a, scale_b, trans_a, trans_b) = native_core(op), rest
+    if lanes.guard is not None or {scale_a, scale_b} - _SCALES or {trans_a, trans_b} - _TRANSPOSES:
+        raise Untranslatable("a guard or a bad immediate")
+    context, rank = lanes.context, described.rank_of(lanes)
+    if isinstance(a, Value):
+        described.read_operand(lanes, rank, a, native.A, 2 * rank, 2, bool(trans_a))
+        a = native.atoms_at(context + native.A, 4) if scale_a != scale_b else []
+    native.put_atoms(context + native.A, [x ^ _SIGNS[op.atype.bits] for x in a] if scale_a != scale_b else a)
+    described.read_operand(lanes, rank, b, native.B, 0, op.n // 8, bool(trans_b))
+    native.put_accumulators(lanes, d)
+    if not keep.all():
+        native.clear_accumulators(lanes, len(d), ~keep)
+    return native.multiply(lanes, core, 2, op.n // 8, described.DEPTH)
+
+
 def _check(lanes: Lanes, scales: tuple[int | None, ...], transposes: tuple[int | None, ...]) -> None:
-    if not {None, 1, -1}.issuperset(scales):
+    if not _SCALES.issuperset(scales):
         lanes.fault("invalid-operand", True, "imm-scale-a and imm-scale-b must be 1 or -1")
-    if not {None, 0, 1}.issuperset(transposes):
+    if not _TRANSPOSES.issuperset(transposes):
         lanes.fault("invalid-operand", True, "imm-trans-a and imm-trans-b must be 0 or 1")
     count = lanes.batch.warp_count
     if left_over := count % WARPGROUP_WARPS:
@@ -181,11 +205,13 @@ def _read_b(lanes: Lanes, op: Op, descriptors: Array, transposed: bool) -> Array
 
 
 @effect("wgmma.fence.sync.aligned", evidence=Evidence.MEASURED, effects=Effects(fence="registers"), **WARPGROUP)
+@lowered
 def fence(lanes: Lanes, op: Op) -> None:
     """Orders register accesses before the next wgmma, which here are never out of order."""
 
 
 @effect("wgmma.commit_group.sync.aligned", evidence=Evidence.MEASURED, effects=Effects(commits="wgmma"), **WARPGROUP)
+@lowered
 def commit_group(lanes: Lanes, op: Op) -> None:
     lanes.commit()
 
@@ -193,5 +219,6 @@ def commit_group(lanes: Lanes, op: Op) -> None:
 @effect(
     "wgmma.wait_group.sync.aligned", "#pending", evidence=Evidence.MEASURED, effects=Effects(waits="wgmma"), **WARPGROUP
 )
+@lowered
 def wait_group(lanes: Lanes, op: Op, pending: int) -> Wait | None:
     return lanes.wait(pending)

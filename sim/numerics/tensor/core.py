@@ -56,15 +56,15 @@ class TensorCore:
 
     def __init__(self, rule: Arithmetic) -> None:
         self.rule = rule
-        self._step_atoms, remainder = divmod(rule.length * max(rule.a.bits, 16), 128)
-        assert not remainder and self._step_atoms.bit_count() == 1, "a step is a power of two of atoms"
-        self._tile_atoms = rule.accumulator.bits // 16
+        self.step_atoms, remainder = divmod(rule.length * max(rule.a.bits, 16), 128)
+        assert not remainder and self.step_atoms.bit_count() == 1, "a step is a power of two of atoms"
+        self.tile_atoms = rule.accumulator.bits // 16
         fields = Fields(
             planes=1 if rule.a.bits == 32 else 2,
             half_operands=rule.a.exponent_bits < 8,
             half_result=rule.accumulator.bits == 16,
             expanded=bool(rule.expanded_k),
-            step_atoms=self._step_atoms,
+            step_atoms=self.step_atoms,
             least_field_a=rule.min_exponent(rule.a) + 15,
             least_field_b=rule.min_exponent(rule.b) + 15,
             least_field_c=128 - rule.accumulator.bias,
@@ -110,8 +110,8 @@ class TensorCore:
         self, table: np.ndarray, count: int, shape: tuple[int, ...], sharing: int, rows: int, columns: int, depth: int
     ) -> np.ndarray:
         # The kernel trusts all this, and the caller keeps the arrays at those addresses alive.
-        assert len(table) - count == depth * (rows + columns) and count == rows * columns * self._tile_atoms
-        assert depth % self._step_atoms == 0
+        assert len(table) - count == depth * (rows + columns) and count == rows * columns * self.tile_atoms
+        assert depth % self.step_atoms == 0
         buffer = room_for(count, shape, scratch_bytes(rows, columns, depth))
         start = multiply(self.fields, table, buffer, shape[0] * shape[1], sharing, rows, columns, depth)
         return atoms_in(buffer, start, count, shape)
