@@ -18,7 +18,7 @@ from lanewise.sim.llvm.operations import any_of, intrinsic, where
 from lanewise.sim.llvm.values import Value
 from lanewise.specs.architectures import WARP_SIZE, Architecture
 
-from .context import ADDRESSES, DATA, WORD_BYTES, Context, Opened, Stop
+from .context import ADDRESSES, DATA, WORD_BYTES, Context, Opened, Reason
 
 LANES = np.arange(WARP_SIZE, dtype=np.int64)
 _EVERY_LANE = (1 << WARP_SIZE) - 1
@@ -153,7 +153,7 @@ class Reach:
         first, end = field(context, Context.ALLOCATIONS), field(context, Context.ALLOCATIONS_END)
         with code.counting(first, end, _OPENED_BYTES) as opened:
             use(opened)
-        code.store(context + Context.STOPPED.offset, int(Stop.WRITE if self.writes else Stop.READ))
+        code.store(context + Context.STOPPED.offset, int(Reason.WRITE if self.writes else Reason.READ))
         code.store(context + Context.WANTED.offset, address)
         code.end(0)
 

@@ -28,6 +28,7 @@ class Block:
     number: int = 0
     next: Block | None = None
     target: Block | None = None  # where the lanes go that pass the guard of its last step
+    table: list[Block] = field(default_factory=list)
 
     @property
     def pc(self) -> int:
@@ -39,7 +40,7 @@ class Block:
 
     @property
     def successors(self) -> list[Block]:
-        return [block for block in (self.next, self.target) if block]
+        return [block for block in (self.next, self.target, *self.table) if block]
 
 
 def blocks_of(steps: Sequence[Step], survey: Survey, is_called: bool) -> list[Block]:
@@ -52,8 +53,11 @@ def blocks_of(steps: Sequence[Step], survey: Survey, is_called: bool) -> list[Bl
         traits = survey.traits(step, is_called)
         if traits.kind is BlockKind.LATCH and step.next < first:
             traits = Traits(BlockKind.HOLE, Level.BATCH)
-        stands_alone = traits.kind > BlockKind.WARP or traits.is_fatal or step.control is Control.RETURN
-        is_tested = stands_alone and step.guard is not None
+        stands_alone = (
+            traits.kind > BlockKind.WARP or traits.is_fatal or step.control in (Control.RETURN, Control.TABLE)
+        )
+        # Lanes leave a table a target at a time, and its step is to count once.
+        is_tested = stands_alone and (step.guard is not None or step.control is Control.TABLE)
         if is_tested:
             blocks.append(Block(step, BlockKind.CODE, steps=[step], is_test=True))
         if stands_alone or step.pc in led_to or not _can_follow(held, traits):
@@ -91,7 +95,9 @@ def _linked(blocks: list[Block], survey: Survey) -> list[Block]:
         last = block.steps[-1]
         goes_on = last.next != last.pc
         if block.is_test:
-            block.next, block.target = at(last.next), following
+            block.next, block.target = None if last.guard is None else at(last.next), following
+        elif last.control is Control.TABLE and block.kind is BlockKind.CODE:
+            block.table = [at(pc) for pc in last.targets]
         elif last.control is Control.JUMP:
             block.next, block.target = (
                 at(last.next) if goes_on and last.guard is not None else None,

@@ -49,7 +49,7 @@ class Context(_Fields):
     # What a function leaves behind.
     BUDGET = auto()  # steps
     CHANGED = auto()  # whether memory has
-    STOPPED = auto()  # a `Stop`
+    STOPPED = auto()  # a `Reason`
     WANTED = auto()  # what that is about
     TAKEN = auto()  # the lanes that branched, when not all did
     TARGET = auto()  # their block
@@ -104,7 +104,7 @@ class Called(_Fields):
     PASSED = auto()
 
 
-class Stop(IntEnum):
+class Reason(IntEnum):
     """Why the driver has returned. A block that stops has had no effect that running it again would not have."""
 
     NONE = 0

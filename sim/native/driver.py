@@ -16,7 +16,7 @@ from numpy import ndarray as Array
 from lanewise.sim.numerics.compiled import compiled, intrinsic
 from lanewise.specs.architectures import WARP_SIZE
 
-from .context import Context, Stop
+from .context import Context, Reason
 from .traits import BlockKind, Level
 
 NOWHERE = 1 << 30
@@ -99,11 +99,11 @@ def _run_code(
     """One call of a function, for lanes that have been taken from the warp's parts."""
     function, lane = context.one_lane if alone else context.whole_warp, _lowest_bit(lanes)
     room = context.room - warp.steps - (own[lane] if alone else warp.most)
-    budget, stop = min(room, context.work), Stop.NONE.value
+    budget, stop = min(room, context.work), Reason.NONE.value
     if not function:
-        stop = Stop.ONE_LANE.value if alone else Stop.WHOLE_WARP.value
+        stop = Reason.ONE_LANE.value if alone else Reason.WHOLE_WARP.value
     elif budget < blocks[block].cost:
-        stop = Stop.HAND_BACK.value if room < blocks[block].cost else Stop.PAUSED.value
+        stop = Reason.HAND_BACK.value if room < blocks[block].cost else Reason.PAUSED.value
     else:
         context.shared, context.local, context.rank = warp.shared, warp.local, warp.rank
         context.living, context.budget, context.taken = warp.living & ~warp.gone, budget, 0
@@ -131,7 +131,7 @@ def _run_warp(context: Any, blocks: Array, warp: Any, own: Array, end: int) -> A
         else:
             number = _lowest(warp)
             if number >= end or blocks[number].kind >= BlockKind.BARRIER:
-                return Stop.NONE.value
+                return Reason.NONE.value
             warp.count -= 1
             block, lanes, until = blocks[number], warp.parts[warp.count] & _LOW, min(end, _lowest(warp))
             if block.kind == BlockKind.EXIT:
@@ -177,7 +177,7 @@ def _two_lowest(lowest: Array, first: int, last: int) -> Any:
 def drive(
     context: Any, blocks: Array, warps: Array, own: Array, lowest: Array, width: int, end: int, pause: int
 ) -> Any:
-    """Returns a `Stop`, and can be called again after any that is not final.
+    """Returns a `Reason`, and can be called again after any that is not final.
 
     A CTA has `width` warps, and `lowest` is each one's lowest block. Lanes go no further than the block `end`. Below
     `pause` steps of work, it pauses at the next latch that lanes pass together.
@@ -189,7 +189,7 @@ def drive(
             chosen, until = range(context.warp, context.warp + 1), 0
         elif number >= limit or blocks[number].kind == BlockKind.HOLE:
             if not is_apart:
-                return Stop.DONE.value
+                return Reason.DONE.value
             is_apart = last < len(warps)
             first, last, limit = (last, last + width, limit) if is_apart else (0, len(warps), end)
             continue
@@ -200,7 +200,7 @@ def drive(
             block, chosen = blocks[number], range(first, last)
             until = min(limit, max(block.ends[1], second))
             if block.kind == BlockKind.BARRIER and not _can_pass(warps, first, last, width, number):
-                return Stop.HAND_BACK.value
+                return Reason.HAND_BACK.value
             if block.kind == BlockKind.BARRIER or (block.kind == BlockKind.LATCH and block.level >= Level.CTA):
                 # All at once: a lane that had gone round would otherwise be taken to come first.
                 for index in chosen:
@@ -214,7 +214,7 @@ def drive(
                         context.work -= 1
                 context.lapped |= block.kind == BlockKind.LATCH
                 if block.kind == BlockKind.LATCH and context.work < pause:
-                    return Stop.PAUSED.value
+                    return Reason.PAUSED.value
                 continue
         for index in chosen:
             if lowest[index] < until or context.inner:

@@ -10,15 +10,17 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
+
 from lanewise.sim.isa.effects import Control
 from lanewise.sim.llvm.code import Code, Unit, Variable
-from lanewise.sim.llvm.operations import where
+from lanewise.sim.llvm.operations import any_of, where
 from lanewise.sim.llvm.values import Value
 from lanewise.specs.architectures import WARP_SIZE
 
 from .accesses import bits_of, field, fixed, mask_of
 from .blocks import Block
-from .context import WORD_BYTES, Called, Context, Stop
+from .context import WORD_BYTES, Called, Context, Reason
 from .lanes import NativeLanes
 from .region import NativeRegion, Rows
 from .traits import BlockKind
@@ -65,7 +67,7 @@ class _Writer:
             self._block(block)
         code.label("stopped")
         with code.when(field(self.context, Context.STOPPED) == 0):
-            self._set(Context.STOPPED, int(Stop.HAND_BACK))
+            self._set(Context.STOPPED, int(Reason.HAND_BACK))
         code.label("out")
         self._set(Context.BUDGET, self.budget.get())
         self._set(Context.FRAME, self.frame.get())
@@ -109,6 +111,8 @@ class _Writer:
             if step.control is Control.NONE:
                 translator.execute(step)
         guard = translator.guard_of(last) if block.target else None
+        if block.table:
+            return self._choose(block, self._fetch(block, last.reads["index"][0]))
         if block.kind is BlockKind.CALL:
             self._push(block, translator)
         live = self.region.live_after(block)
@@ -120,7 +124,7 @@ class _Writer:
         self._leave(block, guard)
 
     def _leave(self, block: Block, guard: Value | None) -> None:
-        code, last = self.code, block.steps[-1]
+        last = block.steps[-1]
         if block.kind is BlockKind.CALL:
             callee = self.region.survey.callee(last)
             assert callee is not None
@@ -130,17 +134,38 @@ class _Writer:
         if block.kind is BlockKind.LATCH:
             self._set(Context.LAPPED, 1)
         if block.next and block.target and guard is not None:
-            if guard.width > 1:
-                taken = bits_of(guard).astype(self.who.dtype) & self.who
-                with code.when((taken != 0) & (taken != self.who)):
-                    self._set(Context.TAKEN, taken)
-                    self._set(Context.TARGET, block.target.number)
-                    self.at.set(block.next.number)
-                    code.jump("out")
-                guard = taken != 0
-            with code.when(guard):
-                self._go(block.target)
+            return self._branch(guard, block.target, block.next)
         self._go(block.successors[0])
+
+    def _choose(self, block: Block, index: Value) -> None:
+        """The lanes with the least index go on, and the others stay."""
+        code, present = self.code, self.lanes.present
+        is_beyond = index >= len(block.table)
+        code.jump_if(any_of(is_beyond if present is None else is_beyond & present), "stopped", likely=False)
+        least = index if present is None else where(present, index, len(block.table))
+        while least.width > 1:
+            half = least.width // 2
+            least = np.minimum(least.pick(range(half)), least.pick(range(half, 2 * half)))  # type: ignore[assignment]
+        labels = {number: code.fresh("t") for number in range(len(block.table))}
+        code.switch(least, labels)
+        for label, target in zip(labels.values(), block.table, strict=True):
+            code.label(label)
+            self._branch(None if present is None else index == least, target, block)
+
+    def _branch(self, taking: Value | None, target: Block, other: Block) -> None:
+        """None is all lanes."""
+        code = self.code
+        if taking is not None and taking.width > 1:
+            taken = bits_of(taking).astype(self.who.dtype) & self.who
+            with code.when((taken != 0) & (taken != self.who)):
+                self._set(Context.TAKEN, taken)
+                self._set(Context.TARGET, target.number)
+                self.at.set(other.number)
+                code.jump("out")
+            taking = taken != 0
+        with code.when(taking):
+            self._go(target)
+        self._go(other)
 
     def _push(self, block: Block, translator: Translator) -> None:
         code, region, step = self.code, self.region, block.first
@@ -150,7 +175,7 @@ class _Writer:
         code.jump_if(frame >= fixed(self.context, Context.STACK_END), "stopped", likely=False)
         base = self.lanes.in_frame(Called.TOP) + (callee.alignment - 1) & -callee.alignment
         with code.when(base + callee.frame_bytes > fixed(self.context, Context.LOCAL_SIZE), likely=False):
-            self._set(Context.STOPPED, int(Stop.ROOM))
+            self._set(Context.STOPPED, int(Reason.ROOM))
             self._set(Context.WANTED, base)
             self._set(Context.TARGET, block.number)
             code.jump("stopped")
@@ -173,4 +198,4 @@ class _Writer:
             self._go(caller.next)
 
 
-WIDTHS = {Stop.ONE_LANE: 1, Stop.WHOLE_WARP: WARP_SIZE}
+WIDTHS = {Reason.ONE_LANE: 1, Reason.WHOLE_WARP: WARP_SIZE}

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 from lanewise.sim.engine.execute import PARTED
+from lanewise.sim.engine.faults import StillRunning
 from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.engine.tier import NO_STOP, Handed
@@ -16,14 +17,14 @@ from lanewise.specs.errors import InputError, RunError
 from .allocations import OpenAllocations
 from .heat import LANES_PER_HEAT, candidates_of
 from .horizon import ahead_of, horizon
+from .passage import Passage
 from .region import Door, NativeRegion
 from .traits import Level
-from .visit import Visit
 
 VARIABLE = "LANEWISE_NATIVE"
 SETTINGS = ("hot", "off", "always")
 LONGEST_REST = 1 << 16
-VISIT_STEPS = 12  # as long as a visit takes, in steps of the numpy engine, besides its registers
+PASSAGE_STEPS = 12  # as long as a passage takes, in steps of the numpy engine, besides its registers
 
 
 class Undecided(RunError):
@@ -54,16 +55,18 @@ class NativeTier:
         self.candidates, self.is_forced = candidates_of(machine.program), setting() == "always"
         self.allocations: OpenAllocations | None = None
         self.has_strayed = False  # whether lanes have been handed back that were out of step
+        self.has_spun = False  # whether a loop that does not poll has been blocked
         self.rest, self.penalty = 0, 1  # as a door's
 
     def may_differ(self, error: Exception) -> bool:
         """Whether the numpy engine alone might have ended with another error, or with none."""
-        # Compiled code does not note where lanes part.
-        tells_of_parting = self.allocations is not None and PARTED in str(error)
-        return self.has_strayed or tells_of_parting or isinstance(error, Undecided)
+        # Compiled code does not note where lanes part, and takes more laps to find that a loop is blocked.
+        is_inexact = PARTED in str(error) or (self.has_spun and isinstance(error, StillRunning))
+        return self.has_strayed or (self.allocations is not None and is_inexact) or isinstance(error, Undecided)
 
     def note(self, group: Group, first: int, count: int) -> None:
         self.candidates.turns += 1
+        self.has_spun |= group.spins is not None and not group.spins.poll
         lanes = len(group.ctas) * len(group.warps) * WARP_SIZE
         self.candidates.by_pc[first].cold -= count + count * lanes // LANES_PER_HEAT
 
@@ -91,26 +94,28 @@ class NativeTier:
             return None
         self.allocations = self.allocations or OpenAllocations(self.machine.grid)
         least = Level.LANE if self.in_step else Level.CTA if group.batch.cluster_size > 1 else Level.BATCH
-        visit, had_strayed = Visit(region, door, group, self.allocations), self.has_strayed
-        self.has_strayed = not self.in_step  # as the visit may raise
-        is_done = visit.run(end, self.limit - group.steps, least, self.tick)
-        if not is_done and visit.has_split_warpgroup():
+        passage, had_strayed = Passage(region, door, group, self.allocations), self.has_strayed
+        self.has_strayed = not self.in_step  # as the passage may raise
+        is_done = passage.run(end, self.limit - group.steps, least, self.tick)
+        if not is_done and passage.has_split_warpgroup():
             raise Undecided("the warps of a warpgroup may have given a wgmma different descriptors")
         self.has_strayed &= had_strayed or not is_done
-        handed = visit.handed()
-        self._set_rests(region, door, visit, is_done)
+        handed = passage.handed()
+        self._set_rests(region, door, passage, is_done)
         for waiting in handed.groups:  # they have passed a guard, which is all that compiled code does with that step
             if waiting.pc in region.tested and (again := region.door(waiting.pc)):
                 again.rest = max(again.rest, self.candidates.turns + 1)
         return handed
 
-    def _set_rests(self, region: NativeRegion, door: Door, visit: Visit, is_done: bool) -> None:
+    def _set_rests(self, region: NativeRegion, door: Door, passage: Passage, is_done: bool) -> None:
         """After a stop the numpy engine must get some turns in a row, and a door that did not pay is shut a while."""
         turns = self.candidates.turns
         self.rest = 0 if is_done else turns + self.penalty
         self.penalty = _next_penalty(self.penalty, is_done)
         if is_done and not self.is_forced:
-            paid = visit.steps >= VISIT_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
+            paid = (
+                passage.steps >= PASSAGE_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
+            )
             door.rest = 0 if paid else turns + door.penalty
             door.penalty = _next_penalty(door.penalty, paid)
 

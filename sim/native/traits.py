@@ -94,6 +94,8 @@ class Survey:
                 return self._of_barrier(step) if step.effects.barrier else self._by_translating(step)
             case Control.JUMP | Control.RETURN:
                 return Traits(BlockKind.CODE)
+            case Control.TABLE if isinstance(step.operands["index"], ir.Register):
+                return Traits(BlockKind.CODE, may_stop=True)
             case Control.LATCH if not step.poll:
                 return Traits(BlockKind.LATCH)
             case Control.EXIT:

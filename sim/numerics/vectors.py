@@ -1,6 +1,6 @@
 """Python functions that write LLVM vector code. Importing this loads numba.
 
-Such a function runs once, on `Value`s, when its caller is compiled. Its own `for` and `if` are settled then; `loop`,
+Such a function runs once, on `Simd`s, when its caller is compiled. Its own `for` and `if` are settled then; `loop`,
 `when` and `either` stay in the code. That compiles many times faster than the same code typed by numba.
 
 Operators work lane by lane, a scalar stands for a vector of it, and integers are signed. Addresses are plain integers,
@@ -40,16 +40,16 @@ def cpu_converts_halves() -> bool:
     return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
 
 
-def _operator(on_integers: str, on_floats: str = "", reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def apply(self: Value, other: Any) -> Value:
+def _operator(on_integers: str, on_floats: str = "", reflected: bool = False) -> Callable[[Simd, Any], Simd]:
+    def apply(self: Simd, other: Any) -> Simd:
         left, right = _alike(other, self) if reflected else _alike(self, other)
         return self.made(getattr(self.builder, on_floats if left.is_float else on_integers)(left.llvm, right.llvm))
 
     return apply
 
 
-def _comparison(sign: str) -> Callable[[Value, Any], Value]:
-    def apply(self: Value, other: Any) -> Value:
+def _comparison(sign: str) -> Callable[[Simd, Any], Simd]:
+    def apply(self: Simd, other: Any) -> Simd:
         left, right = _alike(self, other)
         compare = self.builder.fcmp_ordered if left.is_float else self.builder.icmp_signed
         return self.made(compare(sign, left.llvm, right.llvm))
@@ -57,7 +57,7 @@ def _comparison(sign: str) -> Callable[[Value, Any], Value]:
     return apply
 
 
-class Value:
+class Simd:
     """A scalar or a vector of the code that is being written."""
 
     def __init__(self, builder: Any, llvm: Any) -> None:
@@ -75,31 +75,31 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals = _comparison("==")
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Simd:
         return self ^ -1
 
     def __bool__(self) -> bool:
         raise TypeError("a value is not known until the code runs; use `when`, `either` or `where`")
 
-    def made(self, llvm: Any) -> Value:
-        return Value(self.builder, llvm)
+    def made(self, llvm: Any) -> Simd:
+        return Simd(self.builder, llvm)
 
-    def like(self, other: Value | float) -> Value:
+    def like(self, other: Simd | float) -> Simd:
         """`other` in the type of this value."""
-        if not isinstance(other, Value):
+        if not isinstance(other, Simd):
             other = self.made(self.element(other))
         if other.count == self.count:
             return other.to(self.element)
         one = self.builder.insert_element(ir.VectorType(self.element, 1)(None), other.to(self.element).llvm, WORD(0))
         return self.made(one).pick([0] * self.count)
 
-    def view(self, element: Any) -> Value:
+    def view(self, element: Any) -> Simd:
         """The same bits as other elements."""
         return self.made(
             self.builder.bitcast(self.llvm, _type(element, self.count * _BITS[self.element] // _BITS[element]))
         )
 
-    def to(self, element: Any) -> Value:
+    def to(self, element: Any) -> Simd:
         """The same numbers as other elements. A float is truncated to an integer, which it must fit."""
         if element == self.element:
             return self
@@ -110,31 +110,31 @@ class Value:
             how = "sitofp" if not to_integer else "sext" if wider else "trunc"
         return self.made(getattr(self.builder, how)(self.llvm, _type(element, self.count)))
 
-    def unsigned(self) -> Value:
+    def unsigned(self) -> Simd:
         """These integers as `LONG`, with no sign."""
         return self.made(self.builder.zext(self.llvm, _type(LONG, self.count)))
 
-    def numbered(self, count: int, step: int = 1) -> Value:
+    def numbered(self, count: int, step: int = 1) -> Simd:
         """A vector that starts from this scalar."""
         return self + self.made(ir.VectorType(self.element, count)([i * step for i in range(count)]))
 
-    def pick(self, lanes: Iterable[int], second: Value | None = None) -> Value:
+    def pick(self, lanes: Iterable[int], second: Simd | None = None) -> Simd:
         """Some lanes of this vector, which `second` continues."""
         picks = [int(lane) for lane in lanes]
         other = self if second is None else second
         return self.made(self.builder.shuffle_vector(self.llvm, other.llvm, ir.VectorType(WORD, len(picks))(picks)))
 
-    def any(self) -> Value:
+    def any(self) -> Simd:
         """Of a comparison's lanes."""
         return ~self.made(self.builder.bitcast(self.llvm, ir.IntType(self.count or 1))).equals(0)
 
-    def truncated(self) -> Value:
+    def truncated(self) -> Simd:
         """Floats without their fractions."""
         kind = self.llvm.type
         return self.made(_call(self, f"llvm.trunc.v{self.count}f{_BITS[self.element]}", kind, self.llvm))
 
 
-class Buffer(Value):
+class Buffer(Simd):
     """A contiguous array, whose value is its address."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, llvm: Any) -> None:
@@ -146,14 +146,14 @@ class Buffer(Value):
         self.item = context.get_data_type(kind.dtype)
         self.itemsize = _BITS[self.item] // 8
 
-    def __getitem__(self, index: Value | int) -> Value:
+    def __getitem__(self, index: Simd | int) -> Simd:
         return self.read(index, 0)
 
-    def read(self, index: Value | int, count: int) -> Value:
+    def read(self, index: Simd | int, count: int) -> Simd:
         """A vector, from a place in the flattened array."""
         return load(self + index * self.itemsize, self.item, count)
 
-    def __setitem__(self, index: Value | int, value: Value) -> None:
+    def __setitem__(self, index: Simd | int, value: Simd) -> None:
         store(self + index * self.itemsize, value.to(self.item))
 
 
@@ -161,75 +161,75 @@ def _type(element: Any, count: int) -> Any:
     return ir.VectorType(element, count) if count else element
 
 
-def _alike(left: Any, right: Any) -> tuple[Value, Value]:
-    leads = isinstance(left, Value) and (not isinstance(right, Value) or left.count >= right.count)
+def _alike(left: Any, right: Any) -> tuple[Simd, Simd]:
+    leads = isinstance(left, Simd) and (not isinstance(right, Simd) or left.count >= right.count)
     return (left, left.like(right)) if leads else (right.like(left), right)
 
 
-def _call(near: Value, name: str, result: Any, *arguments: Any) -> Any:
+def _call(near: Simd, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return near.builder.call(cgutils.get_or_insert_function(near.builder.module, kind, name), arguments)
 
 
-def where(condition: Value, chosen: Value | float, other: Value | float) -> Value:
+def where(condition: Simd, chosen: Simd | float, other: Simd | float) -> Simd:
     first, second = _alike(chosen, other)
     return condition.made(condition.builder.select(condition.llvm, first.llvm, second.llvm))
 
 
-def maximum(left: Value, right: Value | float) -> Value:
+def maximum(left: Simd, right: Simd | float) -> Simd:
     return where(left > right, left, right)
 
 
-def minimum(left: Value, right: Value | float) -> Value:
+def minimum(left: Simd, right: Simd | float) -> Simd:
     return where(left < right, left, right)
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[Simd]) -> Simd:
     """A power of two of vectors, end to end."""
     while len(parts) > 1:
         parts = [one.pick(range(2 * one.count), other) for one, other in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
-def load(address: Value, element: Any, count: int = 0) -> Value:
+def load(address: Simd, element: Any, count: int = 0) -> Simd:
     builder = address.builder
     return address.made(builder.load(builder.inttoptr(address.llvm, _type(element, count).as_pointer()), align=1))
 
 
-def store(address: Value, value: Value) -> None:
+def store(address: Simd, value: Simd) -> None:
     address.builder.store(value.llvm, address.builder.inttoptr(address.llvm, value.llvm.type.as_pointer()), align=1)
 
 
-def copy_bytes(to: Value, source: Value, size: Value) -> None:
+def copy_bytes(to: Simd, source: Simd, size: Simd) -> None:
     ends = [to.builder.inttoptr(address.llvm, cgutils.voidptr_t) for address in (to, source)]
     cgutils.raw_memmove(to.builder, *ends, size.llvm, 1)
 
 
-def prefetch(address: Value, size: int) -> None:
+def prefetch(address: Simd, size: int) -> None:
     """Asks for bytes to be brought into the cache. Any address will do."""
     for line in range(0, size, 64):
         pointer = address.builder.inttoptr((address + line).llvm, cgutils.voidptr_t)
         _call(address, "llvm.prefetch.p0", ir.VoidType(), pointer, WORD(0), WORD(3), WORD(1))  # read, keep near, data
 
 
-class Variable:
+class Mutable:
     """A value that loops and branches may change."""
 
-    def __init__(self, first: Value) -> None:
+    def __init__(self, first: Simd) -> None:
         self._first, self._slot = first, cgutils.alloca_once_value(first.builder, first.llvm)
 
     @property
-    def value(self) -> Value:
+    def value(self) -> Simd:
         return self._first.made(self._first.builder.load(self._slot))
 
     @value.setter
-    def value(self, new: Value) -> None:
+    def value(self, new: Simd) -> None:
         new.builder.store(new.llvm, self._slot)
 
 
-def loop(stop: Value, start: Value | int = 0, step: Value | int = 1) -> Iterator[Value]:
+def loop(stop: Simd, start: Simd | int = 0, step: Simd | int = 1) -> Iterator[Simd]:
     """`for i in loop(n)` writes its body once. LLVM does not unroll it, which would mostly cost time to compile."""
-    builder, index = stop.builder, Variable(stop.like(start))
+    builder, index = stop.builder, Mutable(stop.like(start))
     body, end = builder.append_basic_block("loop"), builder.append_basic_block("looped")
     builder.cbranch((stop > start).llvm, body, end)
     builder.position_at_end(body)
@@ -242,12 +242,12 @@ def loop(stop: Value, start: Value | int = 0, step: Value | int = 1) -> Iterator
     builder.position_at_end(end)
 
 
-def when(condition: Value) -> Any:
+def when(condition: Simd) -> Any:
     """`with when(condition):`"""
     return condition.builder.if_then(condition.llvm)
 
 
-def either(condition: Value, likely: bool | None = None) -> Iterator[bool]:
+def either(condition: Simd, likely: bool | None = None) -> Iterator[bool]:
     """`for holds in either(condition)` writes its body twice, as the two arms of a branch."""
     with condition.builder.if_else(condition.llvm, likely) as arms:
         for holds, arm in zip((True, False), arms, strict=True):
@@ -255,14 +255,14 @@ def either(condition: Value, likely: bool | None = None) -> Iterator[bool]:
                 yield holds
 
 
-def written(function: Callable[..., Value | None]) -> Any:
+def written(function: Callable[..., Simd | None]) -> Any:
     """Lets compiled code call such a function with one tuple, and get an integer. Its items are arrays and integers."""
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         values = [
             Buffer(context, builder, kind, value)
             if isinstance(kind, types.Array)
-            else Value(builder, context.cast(builder, value, kind, types.int64))
+            else Simd(builder, context.cast(builder, value, kind, types.int64))
             for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
         ]
         result = function(*values)

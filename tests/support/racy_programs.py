@@ -138,6 +138,14 @@ class _Writer:
         first = f"{self.test()} @%p0 bra {other};\n{self.block(depth + 1)}\nbra {end};"
         return f"{first} {other}:\n{self.block(depth + 1)}\n{end}:"
 
+    def table(self, depth):
+        name, end, *arms = (next(self.labels) for _ in range(5))
+        index = f"rem.u32 %r17, {self.register()}, {3 + (self.is_faulty and self.random.random() < 0.3)};"
+        bodies = "".join(f"{arm}: {self.block(depth + 1)} bra {end};\n" for arm in arms)
+        return (
+            f"{index} {name}: .branchtargets {', '.join(arms)}; {self.guard()} brx.idx %r17, {name};\n{bodies} {end}:"
+        )
+
     def loop(self, depth):
         head, end, counter = next(self.labels), next(self.labels), f"%r{20 + depth}"
         trips = self.random.choice([f"mov.u32 {counter}, 3;", f"and.b32 {counter}, {self.register()}, 7;"])
@@ -146,7 +154,7 @@ class _Writer:
         return f"{trips} {head}: {count}\n{self.block(depth + 1)}\n{early}\n{self.block(3)}\nbra {head}; {end}:"
 
     def block(self, depth):
-        kinds = self.kinds + [self.branch, self.loop, self.loop] * (depth < 3)
+        kinds = self.kinds + [self.random.choice([self.branch, self.table]), self.loop, self.loop] * (depth < 3)
         count = self.random.randint(3, 6) if depth == 0 else self.random.randint(0, 3)
         return "\n".join(self.random.choice(kinds)(depth) for _ in range(count))
 

@@ -9,7 +9,7 @@ from lanewise.sim.numerics.compiled import compiled
 from lanewise.sim.numerics.vectors import (
     SHORT,
     Buffer,
-    Value,
+    Simd,
     either,
     joined,
     load,
@@ -56,7 +56,7 @@ def atoms_in(buffer: np.ndarray, start: int, count: int, shape: tuple[int, ...])
 
 
 @written
-def _gather_rows(data: Buffer, offsets: Buffer, trans: Value, count: Value, buffer: Buffer) -> Value:
+def _gather_rows(data: Buffer, offsets: Buffer, trans: Simd, count: Simd, buffer: Buffer) -> Simd:
     groups, listed = offsets.shape[0] * offsets.shape[1], offsets.shape[2]
     first = buffer + ATOM_BYTES & -ATOM_BYTES
     for transposes in either(trans > 0):

@@ -27,8 +27,8 @@ from lanewise.sim.numerics.vectors import (
     LONG,
     SHORT,
     WORD,
-    Value,
-    Variable,
+    Mutable,
+    Simd,
     cpu_converts_halves,
     either,
     joined,
@@ -94,7 +94,7 @@ def scratch_bytes(rows: Any, columns: Any, depth: Any) -> Any:
     return (rows + columns) * depth * DECODED + (8 * rows + 1) * ATOM_BYTES
 
 
-def _from_halves(words: Value) -> tuple[Value, Value]:
+def _from_halves(words: Simd) -> tuple[Simd, Simd]:
     """The float32 bits of the f16 in each word's low half, and of that in its high half."""
     if not cpu_converts_halves():
         return _from_low_half(words), _from_low_half(words >> 16)
@@ -103,14 +103,14 @@ def _from_halves(words: Value) -> tuple[Value, Value]:
     return low, high
 
 
-def _from_low_half(words: Value) -> Value:
+def _from_low_half(words: Simd) -> Simd:
     as_normal = (((words & 0x7FFF) << 13) + HALF_REBIAS).view(FLOAT)
     # Taking the implicit one away again avoids arithmetic on subnormals, which some CPUs do very slowly.
     size = minimum(as_normal, as_normal + as_normal - 2.0**-14).view(WORD)
     return where((words & 0x7C00).equals(0x7C00), size | INFINITY, size) | words << 16 & SIGN
 
 
-def _to_half(bits: Value) -> Value:
+def _to_half(bits: Simd) -> Simd:
     """The f16 bits of float32 values that f16 can hold."""
     size = bits & MAGNITUDE
     subnormal = (minimum(size, HALF_LEAST_NORMAL).view(FLOAT) * 2.0**24).to(WORD)
@@ -118,7 +118,7 @@ def _to_half(bits: Value) -> Value:
     return where(size >= INFINITY, size >> 13 & 0x7FFF, finite) | bits >> 16 & 0x8000
 
 
-def _round_to_half(bits: Value) -> Value:
+def _round_to_half(bits: Simd) -> Simd:
     size = bits & MAGNITUDE
     # Adding this leaves just the bits that f16 has.
     shifter = (maximum(size & INFINITY, HALF_LEAST_NORMAL) + (13 << 23)).view(FLOAT)
@@ -126,17 +126,17 @@ def _round_to_half(bits: Value) -> Value:
     return where(rounded > 0, rounded | bits & SIGN, 0)
 
 
-def _double_power(exponent: Value) -> Value:
+def _double_power(exponent: Simd) -> Simd:
     return (exponent.to(LONG) + 1023 << 52).view(DOUBLE)
 
 
-def _turned(vector: Value, turn: int) -> Value:
+def _turned(vector: Simd, turn: int) -> Simd:
     return vector.pick(lane ^ turn for lane in range(vector.count))
 
 
-def _fold(count: Value, terms: Callable[[Any], list[Value]], combine: Callable[[Value, Value], Value]) -> Value:
+def _fold(count: Simd, terms: Callable[[Any], list[Simd]], combine: Callable[[Simd, Simd], Simd]) -> Simd:
     """Combines terms(i) for each i below `count`, with each turn's taken to the lanes that they are for."""
-    totals = [Variable(term) for term in terms(0)]
+    totals = [Mutable(term) for term in terms(0)]
     for i in loop(count, 1):
         for total, term in zip(totals, terms(i), strict=True):
             total.value = combine(total.value, term)
@@ -146,34 +146,34 @@ def _fold(count: Value, terms: Callable[[Any], list[Value]], combine: Callable[[
 class _Range:
     """Whether exponent fields are all from `LOWEST` to `HIGHEST`."""
 
-    def __init__(self, like: Value) -> None:
-        self._least, self._most = Variable(like.like(LOWEST)), Variable(like.like(HIGHEST))
+    def __init__(self, like: Simd) -> None:
+        self._least, self._most = Mutable(like.like(LOWEST)), Mutable(like.like(HIGHEST))
 
-    def note(self, fields: Value) -> Value:
+    def note(self, fields: Simd) -> Simd:
         self._least.value, self._most.value = minimum(self._least.value, fields), maximum(self._most.value, fields)
         return fields
 
-    def fits(self) -> Value:
+    def fits(self) -> Simd:
         return ~((self._least.value < LOWEST) | (self._most.value > HIGHEST)).any()
 
 
 class _Decoded(NamedTuple):
     """Where a run of atoms along K has its planes of values, and its exponents."""
 
-    values: Value
-    exponents: Value
+    values: Simd
+    exponents: Simd
 
-    def past(self, size: Value) -> _Decoded:
+    def past(self, size: Simd) -> _Decoded:
         return _Decoded(self.values + size, self.exponents + size)
 
 
-Locator = Callable[[Value], Value]  # the address of an operand's atom, by its number
+Locator = Callable[[Simd], Simd]  # the address of an operand's atom, by its number
 
 
 class _Product:
     """Writes the code for one warp's product. The counts are of atoms, and the orders are those of `TensorCore`."""
 
-    def __init__(self, fields: Value, scratch: Value, rows: Value, columns: Value, depth: Value) -> None:
+    def __init__(self, fields: Simd, scratch: Simd, rows: Simd, columns: Simd, depth: Simd) -> None:
         self.rule = Fields(*(load(fields + 8 * i, LONG) for i in range(len(Fields._fields))))
         self.rows, self.columns, self.depth = rows, columns, depth
         self.width = vector_bytes()
@@ -208,11 +208,11 @@ class _Product:
                     self._round(self.c)
             self._store_accumulators(d, column)
 
-    def _from(self, strip: Value, k: Value) -> _Decoded:
+    def _from(self, strip: Simd, k: Simd) -> _Decoded:
         return _Decoded(strip + k * self.rule.planes * ATOM_BYTES, strip + (2 * self.depth + k) * ATOM_BYTES)
 
-    def _decode(self, atom: Locator, strips: Value, count: Value, order: Any, least_field: Value, plus: int) -> None:
-        def each() -> Iterator[tuple[Value, _Decoded]]:
+    def _decode(self, atom: Locator, strips: Simd, count: Simd, order: Any, least_field: Simd, plus: int) -> None:
+        def each() -> Iterator[tuple[Simd, _Decoded]]:
             for k in loop(self.depth):
                 for i in loop(count):
                     yield (
@@ -236,7 +236,7 @@ class _Product:
                         store(to.values + ATOM_BYTES, words & -0x10000)
                         store(to.exponents, _exponents(words.view(SHORT) & 0x7FFF, 7, 127, 1, plus))
 
-    def _load_accumulators(self, c: Locator, column: Value) -> None:
+    def _load_accumulators(self, c: Locator, column: Simd) -> None:
         for is_half in either(self.rule.half_result > 0):
             for row in loop(self.rows):
                 tile, to = column * self.rows + row, self.c + row * (2 * ATOM_BYTES)
@@ -247,7 +247,7 @@ class _Product:
                 store(to, even)
                 store(to + ATOM_BYTES, odd)
 
-    def _store_accumulators(self, d: Locator, column: Value) -> None:
+    def _store_accumulators(self, d: Locator, column: Simd) -> None:
         for is_half in either(self.rule.half_result > 0):
             for row in loop(self.rows):
                 tile = column * self.rows + row
@@ -258,37 +258,37 @@ class _Product:
                     store(d(2 * tile), even)
                     store(d(2 * tile + 1), odd)
 
-    def _words(self, address: Value) -> Value:
+    def _words(self, address: Simd) -> Simd:
         return load(address, WORD, self.width // 4)
 
-    def _update(self, results: Value, new: Callable[[Value], Value]) -> None:
+    def _update(self, results: Simd, new: Callable[[Simd], Simd]) -> None:
         for at in loop(self.size, step=self.width):
             store(results + at, new(results + at))
 
-    def _plus_apart(self, c: Value) -> Value:
+    def _plus_apart(self, c: Simd) -> Simd:
         total = (self._words(c).view(FLOAT) + self._words(c - self.c + self.apart).view(FLOAT)).view(WORD)
         return where((total & MAGNITUDE) > INFINITY, NAN, total)
 
-    def _round(self, results: Value) -> None:
+    def _round(self, results: Simd) -> None:
         with when(self.rule.half_result > 0):
             self._update(results, lambda at: _round_to_half(self._words(at)))
 
-    def _slices(self, a: _Decoded, b: _Decoded) -> Iterator[tuple[Value, _Decoded, _Decoded]]:
+    def _slices(self, a: _Decoded, b: _Decoded) -> Iterator[tuple[Simd, _Decoded, _Decoded]]:
         """For each vector of results: its offset, its rows of A and its columns of B."""
         for at in loop(self.size, step=self.width):
             row, register, lane = at >> 8, at >> 7 & 1, at & ATOM_BYTES - 1
             yield at, a.past(row * self.strip + lane), b.past(register * (len(TURNS) * ROW_BYTES))
 
-    def _each_turn(self, a: Value, b: Value, i: Any, element: Any) -> list[tuple[Value, Value]]:
+    def _each_turn(self, a: Simd, b: Simd, i: Any, element: Any) -> list[tuple[Simd, Simd]]:
         """The operands that meet in each turn, from vector i along K."""
         a, b, lanes = a + i * ATOM_BYTES, b + i * ATOM_BYTES, range(self.width // 4)
         rows = (load(b + turn * ROW_BYTES, WORD, 4).pick(lane % 4 for lane in lanes) for turn in TURNS)
         left = self._words(a).view(element)
         return [(left, row.view(element)) for row in rows]
 
-    def _step(self, a: _Decoded, b: _Decoded, c: Value) -> None:
+    def _step(self, a: _Decoded, b: _Decoded, c: Simd) -> None:
         """It has three passes, as the CPU would have to wait between the parts of one."""
-        fits = Variable(self._find_largest(a, b, c))
+        fits = Mutable(self._find_largest(a, b, c))
         with when(~fits.value | (self.rule.half_result > 0)):
             fits.value = self._correct_largest(c)
         with when(fits.value):
@@ -300,12 +300,12 @@ class _Product:
                 self._step_as_doubles(a, b, c)
         self._round(c)
 
-    def _find_largest(self, a: _Decoded, b: _Decoded, c: Value) -> Value:
+    def _find_largest(self, a: _Decoded, b: _Decoded, c: Simd) -> Simd:
         """Fills `largest` with the greatest exponent field of each result's terms. Says whether all are in range."""
         seen = _Range(self._words(c))
         for at, left, right in self._slices(a, b):
 
-            def sums(atom: Any, left: _Decoded = left, right: _Decoded = right) -> list[Value]:
+            def sums(atom: Any, left: _Decoded = left, right: _Decoded = right) -> list[Simd]:
                 pairs = self._each_turn(left.exponents, right.exponents, atom, SHORT)
                 return [(x + y).view(WORD) for x, y in pairs]
 
@@ -315,7 +315,7 @@ class _Product:
             store(self.largest + at, seen.note(maximum(products, (self._words(c + at) & MAGNITUDE) >> 23)))
         return seen.fits()
 
-    def _correct_largest(self, c: Value) -> Value:
+    def _correct_largest(self, c: Simd) -> Simd:
         """The rules for zeros, a subnormal C and the floor, which matter only out of range or with f16 results."""
         rule, seen = self.rule, _Range(self._words(c))
         for at in loop(self.size, step=self.width):
@@ -326,20 +326,20 @@ class _Product:
             store(self.largest + at, seen.note(largest))
         return seen.fits()
 
-    def _aligned_sum(self, a: _Decoded, b: _Decoded, c: Value, scale: Value, cut: Callable[[Value], Value]) -> Value:
+    def _aligned_sum(self, a: _Decoded, b: _Decoded, c: Simd, scale: Simd, cut: Callable[[Simd], Simd]) -> Simd:
         """The sum of cut(term * scale) for C and each product, in the type of `scale`."""
         scales = [_turned(scale, turn) for turn in TURNS]
 
-        def products(plane: Any) -> list[Value]:
+        def products(plane: Any) -> list[Simd]:
             pairs = self._each_turn(a.values, b.values, plane, FLOAT)
             return [cut(by.like(x) * by.like(y) * by) for (x, y), by in zip(pairs, scales, strict=True)]
 
         start = cut(scale * self._words(c).view(FLOAT))
         return _fold(self.rule.step_atoms * self.rule.planes, products, operator.add) + start
 
-    def _add_as_integers(self, a: _Decoded, b: _Decoded, c: Value) -> Value:
+    def _add_as_integers(self, a: _Decoded, b: _Decoded, c: Simd) -> Simd:
         """Fills `sums`, and says whether all fit."""
-        wrapped = Variable(self._words(c).like(0))
+        wrapped = Mutable(self._words(c).like(0))
         for at, left, right in self._slices(a, b):
             scale = (self.rule.fraction_bits + 2 * BIAS - self._words(self.largest + at) << 23).view(FLOAT)
             total = self._aligned_sum(left, right, c + at, scale, lambda term: term.to(WORD))
@@ -348,7 +348,7 @@ class _Product:
             wrapped.value |= maximum(total, 0 - total) + (1 << 26)
         return ~(wrapped.value < 0).any()
 
-    def _cut_sums(self, c: Value) -> None:
+    def _cut_sums(self, c: Simd) -> None:
         rule = self.rule
         for is_half in either(rule.half_result > 0):
             for at in loop(self.size, step=self.width):
@@ -363,12 +363,12 @@ class _Product:
                 else:
                     store(c + at, result & at.like(-1) << 23 - rule.cut_bits)
 
-    def _step_as_doubles(self, a: _Decoded, b: _Decoded, c: Value) -> None:
+    def _step_as_doubles(self, a: _Decoded, b: _Decoded, c: Simd) -> None:
         rule = self.rule
         for at, left, right in self._slices(a, b):
             largest = minimum(self._words(self.largest + at) - BIAS, 256)  # a special term keeps the scale finite
             shift = rule.fraction_bits - largest
-            total = self._aligned_sum(left, right, c + at, _double_power(shift), Value.truncated)
+            total = self._aligned_sum(left, right, c + at, _double_power(shift), Simd.truncated)
             total *= _double_power(0 - shift)
             exponent = ((total.view(LONG) >> 52).to(WORD) & 0x7FF) - 1023
             unit = minimum(maximum(exponent, -126), 512) - rule.cut_bits
@@ -378,17 +378,17 @@ class _Product:
             store(c + at, where(total.equals(total), result, NAN))
 
 
-def _exponents(sizes: Value, fraction_bits: int, bias: int, least_field: Value | int, plus: int) -> Value:
+def _exponents(sizes: Simd, fraction_bits: int, bias: int, least_field: Simd | int, plus: int) -> Simd:
     field = sizes >> fraction_bits
     return where(field > 2 * bias, SPECIAL, where(sizes > 0, maximum(field, least_field) + (plus - bias), ZERO))
 
 
-def _larger_halves(left: Value, right: Value) -> Value:
+def _larger_halves(left: Simd, right: Simd) -> Simd:
     return maximum(left.view(SHORT), right.view(SHORT)).view(WORD)
 
 
 @written
-def _one_warp(fields: Value, a: Value, b: Value, c: Value, d: Value, scratch: Value, *counts: Value) -> None:
+def _one_warp(fields: Simd, a: Simd, b: Simd, c: Simd, d: Simd, scratch: Simd, *counts: Simd) -> None:
     product = _Product(fields, scratch, *counts)
     product.decode_a(lambda i: a + i * ATOM_BYTES)
     product.decode_b(lambda i: b + i * ATOM_BYTES)
@@ -413,19 +413,19 @@ def multiply_warp_address() -> int:
 
 
 @written
-def _groups(fields: Value, atoms: Value, d: Value, groups: Value, sharing: Value, *counts: Value) -> Value:
+def _groups(fields: Simd, atoms: Simd, d: Simd, groups: Simd, sharing: Simd, *counts: Simd) -> Simd:
     rows, columns, depth = counts
     first, pitch = d + scratch_bytes(*counts) & -ATOM_BYTES, (groups + 1) * ATOM_BYTES
     product = _Product(fields, d, *counts)
 
-    def fetched(address: Value) -> Value:
+    def fetched(address: Simd) -> Simd:
         prefetch(address + ATOM_BYTES, ATOM_BYTES)  # there are more streams than a CPU follows by itself
         return address
 
-    def listed(start: Value | int, group: Value) -> Locator:
+    def listed(start: Simd | int, group: Simd) -> Locator:
         return lambda i: fetched(load(atoms + 8 * (start + i), LONG) + group * ATOM_BYTES)
 
-    def results(group: Value) -> Locator:
+    def results(group: Simd) -> Locator:
         return lambda i: fetched(first + i * pitch + group * ATOM_BYTES)
 
     for shared in loop(groups // sharing):

@@ -19,7 +19,7 @@ from lanewise.specs.fragments import WARPGROUP_WARPS
 
 from .allocations import OpenAllocations
 from .blocks import Block
-from .context import ADDRESSES, CONTEXT_BYTES, SITES, WORD_BYTES, Called, Context as C, Stop
+from .context import ADDRESSES, CONTEXT_BYTES, SITES, WORD_BYTES, Called, Context as C, Reason
 from .driver import CONTEXT, NOWHERE, WARP, drive
 from .functions import NAME, WIDTHS, unit_of
 from .region import Door, NativeRegion
@@ -34,7 +34,7 @@ def _aligned(size: int) -> np.ndarray:
     return data[-data.ctypes.data % _LINE :][:size]
 
 
-class Visit:
+class Passage:
     def __init__(self, region: NativeRegion, door: Door, group: Group, allocations: OpenAllocations) -> None:
         self.region, self.door, self.group, self.allocations = region, door, group, allocations
         self.batch, self.lanes = group.batch, Lanes(group)
@@ -113,12 +113,12 @@ class Visit:
                 for need, width in WIDTHS.items():
                     context[C[need.name]] = region.code[width].address if width in region.code else 0
                 pause = min(turn, LONGEST_TURN) // 2
-                stop = Stop(
+                stop = Reason(
                     drive(self.record, table, self.warps.ravel(), self.own, self.lowest, self.shape[1], end, pause)
                 )
-                if stop is not Stop.PAUSED:
+                if stop is not Reason.PAUSED:
                     if not self._supply(stop):
-                        return stop is Stop.DONE
+                        return stop is Reason.DONE
                     continue
                 tick(0)
                 # Lanes that come to the same state twice are the scheduler's to block.
@@ -149,18 +149,18 @@ class Visit:
     def _depth(self) -> int:
         return int(self.context[C.FRAME] - self.stack.ctypes.data) // self.region.frame_bytes
 
-    def _supply(self, stop: Stop) -> bool:
+    def _supply(self, stop: Reason) -> bool:
         """Gives the driver what it stopped for, if that can be had."""
         region, wanted = self.region, int(self.context[C.WANTED])
         if stop in WIDTHS:
             region.code[WIDTHS[stop]] = MachineCode(unit_of(region, WIDTHS[stop]), NAME)
-        elif stop is Stop.ROOM:
+        elif stop is Reason.ROOM:
             callee = region.survey.callee(region.blocks[self.context[C.TARGET]].first)
             assert callee is not None
             self.batch.make_room(Frame(callee, wanted))
             self._place_local()
         else:
-            return stop in (Stop.READ, Stop.WRITE) and self.allocations.open(wanted, stop is Stop.WRITE)
+            return stop in (Reason.READ, Reason.WRITE) and self.allocations.open(wanted, stop is Reason.WRITE)
         return True
 
     # Afterwards
