@@ -13,8 +13,8 @@ from lanewise.sim.numerics.compiled import compiled, intrinsic
 from lanewise.sim.numerics.vectors import (
     WORD,
     Buffer,
-    Value,
-    Variable,
+    Mutable,
+    Simd,
     either,
     joined,
     load,
@@ -66,10 +66,10 @@ class Span:
 
 
 @written
-def _locate(address: Buffer, active: Buffer, rows: Buffer, offsets: Buffer, *numbers: Value) -> Value:
+def _locate(address: Buffer, active: Buffer, rows: Buffer, offsets: Buffer, *numbers: Simd) -> Simd:
     lane_stride, displacement, keep, start, last, alignment = numbers
     ctas, warps, width = offsets.shape
-    wrong = Variable(width < 0)
+    wrong = Mutable(width < 0)
     for is_wide in either((width & 15).equals(0)):
         count = 16 if is_wide else 1
         for c in loop(ctas):
@@ -136,11 +136,11 @@ def poke(typing: Any, data: Any, offset: Any, word: Any) -> Any:
     return types.void(data, types.int64, word), emit
 
 
-def _ahead(offsets: Buffer, lane: Value) -> Value:
+def _ahead(offsets: Buffer, lane: Simd) -> Simd:
     return offsets[minimum(lane + _AHEAD, offsets.size - 1)]
 
 
-def _common(value: Value, choices: tuple[int, ...]) -> Iterator[int | None]:
+def _common(value: Simd, choices: tuple[int, ...]) -> Iterator[int | None]:
     """Writes a body for each of these values, and one for the rest."""
     for matches in either(value.equals(choices[0])):
         yield from [choices[0]] if matches else _common(value, choices[1:]) if choices[1:] else [None]
@@ -149,10 +149,10 @@ def _common(value: Value, choices: tuple[int, ...]) -> Iterator[int | None]:
 def _by_phases(
     data: Buffer,
     offsets: Buffer,
-    size: Value,
+    size: Simd,
     known: int | None,
-    one: Callable[[Value], None],
-    run: Callable[[Value, int], None] | None = None,
+    one: Callable[[Simd], None],
+    run: Callable[[Simd, int], None] | None = None,
 ) -> None:
     """Writes one(lane) for each lane, in the order that leaves the winner of a place last. A warp is the last axis.
 
@@ -162,7 +162,7 @@ def _by_phases(
     for warp in loop(offsets.size, step=width):
         for first in loop(warp + width, warp, phase):
             count = minimum(phase, warp + width - first)
-            is_done = Variable(count < 0)
+            is_done = Mutable(count < 0)
             if run and known:
                 lanes = min(PHASE_BYTES // known, WARP_SIZE)
                 with when(count.equals(lanes) & (offsets[first] >= 0)):
@@ -181,13 +181,13 @@ def _gather(data: Buffer, offsets: Buffer, words: Buffer) -> None:
     size, pitch = words.itemsize, words.shape[1]
 
     def for_count(count: int | None) -> None:
-        def one(lane: Value) -> None:
+        def one(lane: Simd) -> None:
             offset = offsets[lane]
             for is_present in either(offset >= 0):
                 for i in range(count) if count else loop(words.shape[0]):
                     words[i * pitch + lane] = load(data + offset + i * size, words.item) if is_present else lane.like(0)
 
-        def run(first: Value, lanes: int) -> None:
+        def run(first: Simd, lanes: int) -> None:
             assert count
             found = load(data + offsets[first], words.item, lanes * count)
             for i in range(count):
@@ -205,23 +205,23 @@ def gather(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
     _gather((data, offsets, words))
 
 
-def _replace(address: Value, new: Value, changed: Variable) -> None:
+def _replace(address: Simd, new: Simd, changed: Mutable) -> None:
     changed.value |= (~load(address, new.element, new.count).equals(new)).any()
     store(address, new)
 
 
 @written
-def _scatter(data: Buffer, offsets: Buffer, words: Buffer) -> Value:
-    size, pitch, changed = words.itemsize, words.shape[1], Variable(data.size < 0)
+def _scatter(data: Buffer, offsets: Buffer, words: Buffer) -> Simd:
+    size, pitch, changed = words.itemsize, words.shape[1], Mutable(data.size < 0)
 
     def for_count(count: int | None) -> None:
-        def one(lane: Value) -> None:
+        def one(lane: Simd) -> None:
             offset = offsets[lane]
             with when(offset >= 0):
                 for i in range(count) if count else loop(words.shape[0]):
                     _replace(data + offset + i * size, words[i * pitch + lane], changed)
 
-        def run(first: Value, lanes: int) -> None:
+        def run(first: Simd, lanes: int) -> None:
             assert count
             rows = joined([words.read(i * pitch + first, lanes) for i in range(count)])
             _replace(data + offsets[first], rows.pick(np.arange(rows.count).reshape(count, -1).T.ravel()), changed)
@@ -247,11 +247,11 @@ def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
 
 
 @written
-def _copy(source: Buffer, origins: Buffer, data: Buffer, offsets: Buffer, size: Value) -> Value:
-    changed = Variable(size < 0)
+def _copy(source: Buffer, origins: Buffer, data: Buffer, offsets: Buffer, size: Simd) -> Simd:
+    changed = Mutable(size < 0)
 
     def for_size(known: int) -> None:
-        def one(lane: Value) -> None:
+        def one(lane: Simd) -> None:
             origin, offset = origins[lane], offsets[lane]
             prefetch(source + _ahead(origins, lane), 1)
             prefetch(data + _ahead(offsets, lane), 1)

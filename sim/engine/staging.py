@@ -11,8 +11,8 @@ from lanewise.sim.numerics.compiled import compiled
 from lanewise.sim.numerics.vectors import (
     LONG,
     Buffer,
-    Value,
-    Variable,
+    Mutable,
+    Simd,
     copy_bytes,
     either,
     load,
@@ -128,7 +128,7 @@ def write_runs(memory: Array, runs: Array, data: Array) -> bool:
     return differing != 0
 
 
-def _touch_run(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, start: Value, end: Value) -> None:
+def _touch_run(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, start: Simd, end: Simd) -> None:
     with when(start < end):
         for first in loop(end, start & -PAGE, PAGE):
             page = first // PAGE
@@ -144,9 +144,9 @@ def _touch_run(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, sta
 
 
 @written
-def _touch_lanes(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, offsets: Buffer, size: Value) -> None:
+def _touch_lanes(original: Buffer, copy: Buffer, pages: Buffer, marks: Buffer, offsets: Buffer, size: Simd) -> None:
     """Neighbouring lanes mostly touch neighbouring bytes, so they are taken a run at a time."""
-    start, end = Variable(size.like(0)), Variable(size.like(0))
+    start, end = Mutable(size.like(0)), Mutable(size.like(0))
     for lane in loop(offsets.size):
         offset = offsets[lane]
         with when(offset > ABSENT):
@@ -212,8 +212,8 @@ def _runs(marks: Array, pages: Array) -> Array:
 
 
 @written
-def _move_each(memory: Buffer, runs: Buffer, packed: Buffer, to_memory: Value) -> None:
-    place = Variable(packed)
+def _move_each(memory: Buffer, runs: Buffer, packed: Buffer, to_memory: Simd) -> None:
+    place = Mutable(packed)
     for i in loop(runs.size, step=2):
         whole, part, size = memory + runs[i], place.value, runs[i + 1] - runs[i]
         copy_bytes(where(to_memory > 0, whole, part), where(to_memory > 0, part, whole), size)

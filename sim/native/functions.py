@@ -145,7 +145,7 @@ class _Writer:
         least = index if present is None else where(present, index, len(block.table))
         while least.width > 1:
             half = least.width // 2
-            least = np.minimum(least.pick(range(half)), least.pick(range(half, 2 * half)))  # type: ignore[assignment]
+            least = np.minimum(least.pick(range(half)), least.pick(range(half, 2 * half)))
         labels = {number: code.fresh("t") for number in range(len(block.table))}
         code.switch(least, labels)
         for label, target in zip(labels.values(), block.table, strict=True):

@@ -137,14 +137,8 @@ class Passage:
     def _state(self) -> tuple[int, ...]:
         index = self.context[C.WARP]
         warp, rows = self.warps.flat[index], self.rows.reshape(self.warps.size, -1)[index]
-        frames = self.stack[1 : self._depth() + 1]
-        return (
-            index,
-            self.context[C.INNER],
-            zlib.crc32(rows),
-            zlib.crc32(frames),
-            *warp["parts"][: warp["count"]],
-        )
+        held = rows.tobytes() + self.stack[1 : self._depth() + 1].tobytes()
+        return index, self.context[C.INNER], zlib.crc32(held), *warp["parts"][: warp["count"]]
 
     def _depth(self) -> int:
         return int(self.context[C.FRAME] - self.stack.ctypes.data) // self.region.frame_bytes
