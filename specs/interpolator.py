@@ -23,14 +23,18 @@ TANH_INDEX_BITS = (0, 0, 0, 1, 1, 2, 2, 2, 3, 4, 3)
 TANH_FIRST_ROWS = tuple(sum(1 << bits for bits in TANH_INDEX_BITS[:i]) for i in range(len(TANH_INDEX_BITS)))
 
 
+def square(offset: np.ndarray) -> np.ndarray:
+    """What the squarer gives for an offset v: about v² / 2^19, with the low bits of each partial product lost."""
+    v = (offset >> 2).astype(np.uint16)  # its two lowest bits are lost in all of them
+    total = np.zeros((), np.uint16)
+    for bit in range(OFFSET_BITS - 2):
+        total = total + np.where(v & 1 << bit, v >> OFFSET_BITS - 3 - bit, 0)
+    return total >> 1
+
+
 @cache
 def squares() -> np.ndarray:
-    """What the squarer gives for each offset v: about v² / 2^19, with the low bits of each partial product lost."""
-    v = np.arange(1 << OFFSET_BITS, dtype=np.uint32)
-    total = np.zeros_like(v)
-    for bit in range(OFFSET_BITS):
-        total += (v >> bit & 1) * (v >> 18 - bit)
-    return (total >> 1).astype(np.uint16)
+    return square(np.arange(1 << OFFSET_BITS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +49,21 @@ class Interpolator:
 
     @cached_property
     def columns(self) -> list[np.ndarray]:
-        return [self.rows[name].copy() for name in ("base", "slope", "curve")]
+        return [self.rows["base"].copy(), self.rows["slope"].astype(np.int32), self.rows["curve"].astype(np.int32)]
 
-    def __call__(self, position: np.ndarray, take: Callable[..., np.ndarray] = np.take) -> np.ndarray:
-        """The sums at these positions, each a row number followed by an offset of `OFFSET_BITS` bits."""
+    def __call__(
+        self,
+        position: np.ndarray,
+        take: Callable[..., np.ndarray] = np.take,
+        squarer: Callable[..., np.ndarray] = lambda offset: squares()[offset],
+    ) -> np.ndarray:
+        """The sums at these positions, each a row number followed by an offset of `OFFSET_BITS` bits.
+
+        The other arguments are for positions that stand in for arrays.
+        """
         base, slope, curve = (take(column, position >> OFFSET_BITS) for column in self.columns)
         offset = position & (1 << OFFSET_BITS) - 1
-        return base + slope * offset + curve * take(squares(), offset)
+        return base + slope * offset.astype(np.int64) + curve * squarer(offset).astype(np.int64)
 
 
 @cache

@@ -9,7 +9,7 @@ from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.llvm.operations import numeric
 from lanewise.sim.llvm.outline import outlined
 from lanewise.sim.llvm.tables import look_up
-from lanewise.sim.numerics import approx, approx_compiled
+from lanewise.sim.numerics import approx, approx_compiled, approx_traced
 from lanewise.sim.numerics.elementwise import are_many
 from lanewise.sim.numerics.floats import each_element
 
@@ -34,6 +34,8 @@ def single(op: Op, a: Array) -> Array:
 
 @lowers(single)
 def _single(op: Op, a: Array) -> Array:
+    if op.opcode in ("ex2", "rcp"):
+        return getattr(approx_traced, op.opcode)(a, bool(op.ftz))
     return outlined(getattr(approx, op.opcode), numeric(a), bool(op.ftz))
 
 
@@ -45,7 +47,7 @@ def divide(op: Op, a: Array, b: Array) -> Array:
 
 @lowers(divide)
 def _divide(op: Op, a: Array, b: Array) -> Array:
-    return outlined(approx.divide, numeric(a), numeric(b), bool(op.ftz), op.kind == "full")
+    return approx_traced.divide(a, b, bool(op.ftz), op.kind == "full")
 
 
 @pure("ex2.approx.type", "d = a", type="f16 f16x2", evidence=machine_specific)

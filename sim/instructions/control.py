@@ -75,10 +75,12 @@ def alloca(lanes: Lanes, op: Op, size: Array, alignment: int | None, used: Array
 
 
 @effect("stacksave.type", "d = %used:u32", evidence=isa_defined, type="u32 u64", effects=OPAQUE)
+@lowered
 def stacksave(lanes: Lanes, op: Op, used: Array) -> Array:
     return used.astype(op.type.raw)
 
 
 @effect("stackrestore.type", "%used:u32 = a", evidence=isa_defined, type="u32 u64")
+@lowered
 def stackrestore(lanes: Lanes, op: Op, a: Array) -> Array:
     return a.astype(np.uint32)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.address_map import RANK_SHIFT, WINDOW_BITS, WINDOWS, generic_start
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.effects import OPAQUE, Depends, Effects
-from lanewise.sim.isa.lowering import lowered
+from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
+from lanewise.sim.native.accesses import field
+from lanewise.sim.native.context import Context
+from lanewise.sim.native.lanes import NativeLanes
 from lanewise.specs.types import B128, TYPES
 
 from .evidence import isa_defined
@@ -93,12 +99,21 @@ def cvta(op: Op, a: Array) -> Array:
 
 @effect("isspacep.space", "p:pred = a:u64", evidence=isa_defined, space=SPACES, requires=CLUSTER, effects=OPAQUE)
 def isspacep(lanes: Lanes, op: Op, a: Array) -> Array:
+    return _is_in_space(op, a, lambda: lanes.take(lanes.batch.ranks))
+
+
+@lowers(isspacep)
+def _isspacep(lanes: NativeLanes, op: Op, a: Array) -> Array:
+    return _is_in_space(op, a, lambda: field(lanes.context, Context.RANK) >> RANK_SHIFT)
+
+
+def _is_in_space(op: Op, a: Array, own_rank: Callable[[], Any]) -> Array:
     window = a >> WINDOW_BITS
     if op.space == "global":  # the parameters' window lies inside the global one
         return ~np.isin(window, [WINDOWS[space] for space in ("shared", "local", "const")])
     inside = window == WINDOWS[op.space.partition("::")[0]]
     if op.space in ("shared", "shared::cta"):
-        return inside & (getctarank(op, a) == lanes.take(lanes.batch.ranks))
+        return inside & (getctarank(op, a) == own_rank())
     return inside
 
 

@@ -64,14 +64,15 @@ class Code:
         self.prologue: list[str] = []
         self.lines: list[str] = []
         self._numbers = count()
+        self._computed: dict[str, str] = {}  # the names of what every path to this point has computed, by its text
         self._once: dict[Hashable, Value] = {}
 
     def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` computes, at the start of the function, from its arguments."""
         if key not in self._once:
-            lines, self.lines = self.lines, self.prologue
+            later, self.lines, self._computed = (self.lines, self._computed), self.prologue, {}
             self._once[key] = make()
-            self.lines = lines
+            self.lines, self._computed = later
         return self._once[key]
 
     def fresh(self, prefix: str) -> str:
@@ -84,6 +85,12 @@ class Code:
         value = Value(self, self.fresh("%v"), dtype, width)
         self.do(f"{value.name} = {text}")
         return value
+
+    def shared(self, text: str, dtype: Any, width: int = 1) -> Value:
+        """`compute`, unless the same has been computed on the way here. It must depend on its operands alone."""
+        if text not in self._computed:
+            self._computed[text] = self.compute(text, dtype, width).name
+        return Value(self, self._computed[text], dtype, width)
 
     def value(self, given: Any, dtype: Any = None) -> Value:
         """A `Value`, a number or a small array, as a `Value`."""
@@ -152,6 +159,7 @@ class Code:
 
     def label(self, name: str) -> None:
         self.do(f"br label %{name}\n{name}:")
+        self._computed = {}
 
     def _unreached(self) -> None:
         self.do(f"{self.fresh('u')}:")
@@ -180,12 +188,13 @@ class Code:
     @contextmanager
     def when(self, condition: Value | None, likely: bool | None = None) -> Iterator[None]:
         """Values that are made inside cannot be used afterwards, except through a `Variable`. None is always."""
-        after = self.fresh("c")
+        after, before = self.fresh("c"), self._computed.copy()
         if condition is not None:
             self.jump_if(~condition, after, None if likely is None else not likely)
         yield
         if condition is not None:
             self.label(after)
+            self._computed = before
 
     @contextmanager
     def counting(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:

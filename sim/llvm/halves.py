@@ -8,14 +8,6 @@ from .operations import numeric
 from .values import Value
 
 
-def has_halves() -> bool:
-    """Elsewhere LLVM would call a library that the process may lack."""
-    from .machine_code import cpu
-
-    triple, _, features = cpu()
-    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
-
-
 def _half_type(a: Value) -> str:
     return a.type.replace("i16", "half").replace("float", "half")
 

@@ -46,11 +46,12 @@ def _call(code: Code, rule: Callable[..., Any], arguments: tuple[Any, ...]) -> V
     if name not in code.unit.parts:
         body = Code(code.unit)
         own = [Value(body, f"%a{i}", a.dtype, a.width) if isinstance(a, Value) else a for i, a in enumerate(given)]
-        result = body.value(rule(*own))
+        with np.errstate(all="ignore"):  # for what it does with constants
+            result = body.value(rule(*own))
         head = f"define internal {result.type} {name}({_listed(own)}) {ATTRIBUTES} willreturn memory(read) {{"
         code.unit.parts[name] = "\n".join([head, *body.prologue, *body.lines, f"ret {result}", "}"])
         _RESULTS[name] = result.dtype, result.width
-    return code.compute(f"call {llvm_type(*_RESULTS[name])} {name}({_listed(given)})", *_RESULTS[name])
+    return code.shared(f"call {llvm_type(*_RESULTS[name])} {name}({_listed(given)})", *_RESULTS[name])
 
 
 def _spelling(argument: Any) -> str:

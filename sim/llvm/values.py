@@ -153,7 +153,7 @@ class Value(NDArrayOperatorsMixin):
         width = self.width * old // new
         if llvm_type(dtype, width) == self.type:
             return Value(self.code, self.name, dtype, width)
-        return self.code.compute(f"bitcast {self} to {llvm_type(dtype, width)}", dtype, width)
+        return self.code.shared(f"bitcast {self} to {llvm_type(dtype, width)}", dtype, width)
 
     def spread(self, width: int) -> Value:
         if self.width == width:

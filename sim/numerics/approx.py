@@ -1,4 +1,4 @@
-"""The approximate instructions, stated in plain numpy. `approx_compiled` has the fast twins of the f32 ones.
+"""The approximate instructions, stated in plain numpy. `approx_compiled` and `approx_traced` have faster twins.
 
 The GPU's special function unit reduces its argument to a position, looks up a sum in `specs.interpolator`, and
 truncates it to f32. It flushes subnormal arguments and results, so without `.ftz` ptxas scales them round it.
@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from lanewise.sim.llvm.operations import two_to
 from lanewise.sim.llvm.tables import look_up
+from lanewise.sim.llvm.values import Value
 from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
@@ -21,6 +23,8 @@ from lanewise.specs.interpolator import (
     TANH_FIRST_ROWS,
     TANH_INDEX_BITS,
     interpolators,
+    square,
+    squares,
 )
 from lanewise.specs.types import ElementType
 
@@ -38,8 +42,13 @@ INDEX_BITS, FIRST_ROWS = np.array(TANH_INDEX_BITS), np.array(TANH_FIRST_ROWS)
 LG2_LOST_BITS = SCALE - 36  # lg2 keeps 36 fraction bits of its sum
 
 
+def square_of(offset: Any) -> np.ndarray:
+    """A traced vector works it out faster than it could gather it."""
+    return square(offset) if isinstance(offset, Value) and offset.width > 1 else look_up(squares(), offset)
+
+
 def _sum(name: str, position: np.ndarray) -> np.ndarray:
-    return interpolators()[name](position, look_up)
+    return interpolators()[name](position, look_up, square_of)
 
 
 def _fields(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +108,7 @@ def _reciprocal(x: np.ndarray) -> np.ndarray:
 
 def divisor_scale(x: np.ndarray, ftz: bool, full: bool) -> np.ndarray:
     """What keeps a tiny divisor from being flushed, and with `full` the reciprocal of a huge one."""
-    return np.select([_tiny(x, ftz), (abs(x) > HUGE) & full], [2**24, 0.25], 1).astype(np.float32)
+    return np.select([_tiny(x, ftz), (abs(x) > HUGE) & full], [np.float32(2**24), np.float32(0.25)], np.float32(1))
 
 
 def rcp(x: np.ndarray, ftz: bool) -> np.ndarray:

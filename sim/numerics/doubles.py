@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.sim.llvm.operations import loosely
-from lanewise.sim.llvm.outline import rarely
+from lanewise.sim.llvm.outline import outlined, rarely
 
 from .elementwise import are_many, run
 from .formats import replace, two_sum
@@ -52,22 +50,16 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return run("fma_f64", np.float64, a, b, c)
 
 
-def _direct(nearest: Array, rounding: str, error: Array, exact_error: Callable[..., Any], *operands: Array) -> Array:
+def _direct(nearest: Array, rounding: str, error: Array, is_finite: Array) -> Array:
     """`nearest`, moved one step where it lies on the wrong side of the true result.
 
-    `error` has the sign of (true - nearest) unless its calculation overflowed or underflowed. Where it may have,
-    `exact_error(nearest, *operands)` decides, on fractions.
+    Where the true result `is_finite` and `nearest` is too, `error` has the sign of (true - nearest).
     """
-    nearest, *arrays = np.broadcast_arrays(nearest, *operands)
-    sizes = np.abs(arrays)
-    is_finite = np.isfinite(sizes).all(axis=0)
-    is_extreme = ((sizes > 2.0**400) | (sizes < 2.0**-400) & (sizes > 0)).any(axis=0)
     error = np.where(is_finite, np.where(np.isinf(nearest), -nearest, error), 0)
-    for index in map(tuple, np.argwhere(is_finite & is_extreme & np.isfinite(nearest))):
-        exact = exact_error(Fraction(nearest[index]), *(Fraction(a[index]) for a in arrays))
-        error[index] = (exact > 0) - (exact < 0)
-    direction = {"rm": -np.inf, "rp": np.inf, "rz": np.copysign(np.inf, -nearest)}[rounding]
-    return np.where(error * direction > 0, np.nextafter(nearest, direction), nearest)
+    is_negative = np.signbit(nearest)
+    is_inward = np.where(is_negative, error > 0, error < 0)
+    moves = {"rm": error < 0, "rp": error > 0, "rz": is_inward}[rounding]
+    return np.where(moves, raw(nearest) + 1 - is_inward * np.uint64(2), raw(nearest)).view(np.float64)
 
 
 def fma(a: Array, b: Array, c: Array, rounding: str) -> Array:
@@ -75,31 +67,60 @@ def fma(a: Array, b: Array, c: Array, rounding: str) -> Array:
     d = -_fma(-a, b, -c) if rounding == "rm" else _fma(a, b, c)  # rounding down, x - x is -0
     if rounding == "rn":
         return d
+    d, a, b, c = np.broadcast_arrays(d, a, b, c)
     # The error of an fma, from Boldo and Muller, "Exact and approximated error of the FMA" (2011).
     product = a * b
     small, smallest = two_sum(c, _fma(a, b, -product))
     large, rest = two_sum(product, small)
-    error = (large - d) + rest + smallest
-    return _direct(d, rounding, error, lambda d, a, b, c: a * b + c - d, a, b, c)
+    error = np.asarray((large - d) + rest + smallest)
+    # Where that may have overflowed or underflowed, fractions decide.
+    sizes = np.abs([a, b, c])
+    is_finite = np.isfinite(sizes).all(axis=0)
+    is_extreme = ((sizes > 2.0**400) | (sizes < 2.0**-400) & (sizes > 0)).any(axis=0)
+    for index in map(tuple, np.argwhere(is_finite & is_extreme & np.isfinite(d))):
+        exact = Fraction(a[index]) * Fraction(b[index]) + Fraction(c[index]) - Fraction(d[index])
+        error[index] = (exact > 0) - (exact < 0)
+    return _direct(d, rounding, error, is_finite)
 
 
 def add(a: Array, b: Array, rounding: str) -> Array:
-    return a + b if rounding == "rn" else fma(a, np.ones(1), b, rounding)
+    return a + b if rounding == "rn" else outlined(_directed_sum, a, b, rounding)
 
 
 def mul(a: Array, b: Array, rounding: str) -> Array:
-    d = a * b
-    return d if rounding == "rn" else _direct(d, rounding, _fma(a, b, -d), lambda d, a, b: a * b - d, a, b)
+    return a * b if rounding == "rn" else outlined(_directed_product, a, b, rounding)
 
 
 def div(a: Array, b: Array, rounding: str) -> Array:
-    d = a / b
-    if rounding == "rn":
-        return d
-    divisor = np.where(b == 0, np.nan, b)  # an infinity from division by zero is exact
-    return _direct(d, rounding, _fma(-d, b, a) * np.sign(b), lambda d, a, b: a / b - d, a, divisor)
+    return a / b if rounding == "rn" else outlined(_directed_quotient, a, b, rounding)
 
 
 def sqrt(a: Array, rounding: str) -> Array:
+    return np.sqrt(a) if rounding == "rn" else outlined(_directed_root, a, rounding)
+
+
+def _directed_sum(a: Array, b: Array, rounding: str) -> Array:
+    d = -(-a - b) if rounding == "rm" else a + b
+    error = np.where(abs(a) > abs(b), b - (d - a), a - (d - b))  # Dekker's, which cannot overflow as Knuth's can
+    return _direct(d, rounding, error, np.isfinite(a) & np.isfinite(b))
+
+
+# These find the error among significands, where nothing overflows or underflows.
+
+
+def _directed_product(a: Array, b: Array, rounding: str) -> Array:
+    d, (x, x_exponent), (y, y_exponent) = a * b, np.frexp(a), np.frexp(b)
+    error = _fma(x, y, -np.ldexp(d, -x_exponent - y_exponent))
+    return _direct(d, rounding, error, np.isfinite(a) & np.isfinite(b))
+
+
+def _directed_quotient(a: Array, b: Array, rounding: str) -> Array:
+    d, (x, x_exponent), (y, y_exponent) = a / b, np.frexp(a), np.frexp(b)
+    error = _fma(-np.ldexp(d, y_exponent - x_exponent), y, x) * y
+    return _direct(d, rounding, error, np.isfinite(a) & np.isfinite(b) & (b != 0))
+
+
+def _directed_root(a: Array, rounding: str) -> Array:
     d = np.sqrt(a)
-    return d if rounding == "rn" else _direct(d, rounding, _fma(-d, d, a), lambda d, a: a - d * d, a)
+    root, exponent = np.frexp(d)
+    return _direct(d, rounding, _fma(-root, root, np.ldexp(a, -2 * exponent)), np.isfinite(a))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.sim.llvm import halves
+from lanewise.sim.llvm.features import converts_halves
 from lanewise.sim.llvm.operations import intrinsic, numeric
 from lanewise.sim.llvm.outline import outlined
 
@@ -57,7 +58,7 @@ def extreme(a: Any, b: Any, greater: int) -> Any:
 
 def f16_from_f32(bits: Any) -> Any:
     a = numeric(bits.view(np.float32))
-    if not halves.has_halves():
+    if not converts_halves():
         return encode(decode(a, F32), F16)
     return np.where(np.isnan(a), np.uint16(patterns(F16).nan), halves.narrowed(a))
 
@@ -68,5 +69,5 @@ def bf16_from_f32(bits: Any) -> Any:
 
 
 def f32_from_f16(bits: Any) -> Any:
-    wide: Any = halves.widened(bits) if halves.has_halves() else values_of(bits, F16).astype(np.float32)
+    wide: Any = halves.widened(bits) if converts_halves() else values_of(bits, F16).astype(np.float32)
     return canonical(wide, F32)
