@@ -176,9 +176,9 @@ def red(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) 
 
 @lowers(atom, red)
 def _update(lanes: NativeLanes, op: Op, a: NativePointer, b: list[Any], *others: Any) -> list[Value] | None:
-    if op.vector or op.type.count > 1:
-        raise Untranslatable("several elements")
-    unit = _unit(lanes.step, (a.space or op.space or "global").partition("::")[0])
-    change = partial(atomics.combine, op.operation, op.type, unit=unit)
-    found = lanes.update(a, change, b[0], others[0] if op.compares else b[0])
-    return [found] if op.opcode == "atom" else None
+    space = a.space or op.space or "global"
+    if op.type.count == 2 and space == "shared::cluster":
+        raise Untranslatable("a pair that may be another CTA's")
+    change = partial(atomics.combine, op.operation, op.type, unit=_unit(lanes.step, space.partition("::")[0]))
+    found = lanes.update(a, change, b, [others[0]] if op.compares else b)
+    return found if op.opcode == "atom" else None

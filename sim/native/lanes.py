@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count as counter
+from itertools import chain, count as counter
 from typing import Any
 
 import numpy as np
@@ -175,33 +175,35 @@ class NativeLanes:
         self.changed.set(self.changed.get() | (self.code.load(host, word.dtype) != word))
         self.code.store(host, word)
 
-    def update(self, address: NativePointer, change: Callable[..., Any], *operands: Value) -> Value:
-        """Lane after lane, a word becomes `change(word, *operands)`. Returns what each lane found.
+    def update(self, address: NativePointer, change: Callable[..., Any], *operands: Sequence[Value]) -> list[Value]:
+        """Lane after lane, each of a few consecutive words becomes `change(word, *its operands)`.
 
-        A generic address must be global.
+        Returns what each lane found. A generic address must be global.
         """
-        code, dtype, size = self.code, operands[0].dtype, operands[0].itemsize
-        reach, data = self._reach(address, "update", size).only_global(), self.context + DATA
+        code, dtype, size, count = self.code, operands[0][0].dtype, operands[0][0].itemsize, len(operands[0])
+        reach, data = self._reach(address, "update", size * count).only_global(), self.context + DATA
         if reach.space == "local":
             raise Untranslatable("an atomic in local memory")
+        # A row for each word of each operand. What is found replaces the first operand.
+        rows = [[data + (i * count + word) * WARP_SIZE * size for word in range(count)] for i in range(len(operands))]
 
-        def apply(host: Value, given: Sequence[Value], result: Value) -> None:
-            old = code.load(host, dtype)
-            self._put(host, change(old, *given).view(f"u{size}"))
-            code.store(result, old)
+        def apply(host: Value, given: Sequence[Sequence[Value]], offset: Value | int) -> None:
+            for word, own in enumerate(zip(*given, strict=True)):
+                old = code.load(host + word * size, dtype)
+                self._put(host + word * size, change(old, *own).view(f"u{size}"))
+                code.store(rows[0][word] + offset, old)
 
         with self.when_any(self.mask):
             if self.mask is None or self.width == 1:
-                apply(self._host(reach, address), operands, data)
+                apply(self._host(reach, address), operands, 0)
             else:
                 self._for_warp(reach.locate, address, self.mask)
-                rows = [data + i * WARP_SIZE * size for i in range(len(operands))]
-                for row, operand in zip(rows, operands, strict=True):
-                    code.store(row, operand.spread(WARP_SIZE))
+                for row, value in zip(chain(*rows), chain(*operands), strict=True):
+                    code.store(row, value.spread(WARP_SIZE))
                 with code.each_bit(self.here) as lane:
-                    host = code.load(self.context + ADDRESSES + WORD_BYTES * lane, WORD)
-                    apply(host, [code.load(row + size * lane, dtype) for row in rows], data + size * lane)
-        return code.load(data, dtype, self.width)
+                    host, offset = code.load(self.context + ADDRESSES + WORD_BYTES * lane, WORD), size * lane
+                    apply(host, [[code.load(row + offset, dtype) for row in own] for own in rows], offset)
+        return [code.load(row, dtype, self.width) for row in rows[0]]
 
 
 def _both(mask: Value | None, other: Value | None) -> Any:
