@@ -194,6 +194,7 @@ def cache_hint(op: Op, *operands: object) -> None:
     effects=OPAQUE,
 )
 @pure("createpolicy.cvt.L2.b64", "d = property", effects=OPAQUE)
+@lowered
 def createpolicy(op: Op, *operands: object) -> Array:
     """A policy is opaque."""
     return np.zeros((1, 1, 1), np.uint64)

@@ -31,7 +31,16 @@ def _by_kind(names: dict[str, str], a: Value) -> str:
 
 
 def _binary(names: dict[str, str], a: Value, b: Value) -> Value:
-    return a.code.compute(f"{_by_kind(names, a)} {numeric(a)}, {numeric(b).name}", a.dtype, a.width)
+    name = _by_kind(names, a)
+    if name in ("lshr", "ashr", "udiv") and a.itemsize == 8 and a.width > 1:
+        # For x86, LLVM 22 gets 16 bits from the middle of a product wrong if its factors are short. This hides them.
+        a = _fenced(a.view(np.float64)).view(a.dtype)
+    return a.code.compute(f"{name} {numeric(a)}, {numeric(b).name}", a.dtype, a.width)
+
+
+def _fenced(a: Value) -> Value:
+    """The same floats, of whose origin LLVM knows nothing. It takes no instruction."""
+    return a if a.known is not None else intrinsic("arithmetic.fence", a)
 
 
 def _comparison(integers: str, floats: str, a: Value, b: Value) -> Value:
@@ -99,7 +108,7 @@ for _function, _name in {
     OPERATIONS[_function] = partial(lambda name, a: intrinsic(name, numeric(a)), _name)
 OPERATIONS[np.copysign] = partial(intrinsic, "copysign")
 # Without the fence LLVM drops a choice between a root and a NaN, as though all NaNs were alike.
-OPERATIONS[np.sqrt] = lambda a: intrinsic("arithmetic.fence", intrinsic("sqrt", numeric(a)))
+OPERATIONS[np.sqrt] = lambda a: _fenced(intrinsic("sqrt", numeric(a)))
 
 
 @_translates(np.where)

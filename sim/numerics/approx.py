@@ -15,7 +15,7 @@ import numpy as np
 
 from lanewise.sim.llvm.operations import two_to
 from lanewise.sim.llvm.tables import look_up
-from lanewise.sim.llvm.values import Value
+from lanewise.sim.llvm.values import is_traced
 from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
@@ -44,7 +44,7 @@ LG2_LOST_BITS = SCALE - 36  # lg2 keeps 36 fraction bits of its sum
 
 def square_of(offset: Any) -> np.ndarray:
     """A traced vector works it out faster than it could gather it."""
-    return square(offset) if isinstance(offset, Value) and offset.width > 1 else look_up(squares(), offset)
+    return square(offset) if is_traced(offset) and offset.width > 1 else look_up(squares(), offset)
 
 
 def _sum(name: str, position: np.ndarray) -> np.ndarray:

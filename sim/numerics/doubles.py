@@ -50,7 +50,7 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     return run("fma_f64", np.float64, a, b, c)
 
 
-def _direct(nearest: Array, rounding: str, error: Array, is_finite: Array) -> Array:
+def _direct(nearest: Array, rounding: str, error: Array, is_finite: Array | np.bool_) -> Array:
     """`nearest`, moved one step where it lies on the wrong side of the true result.
 
     Where the true result `is_finite` and `nearest` is too, `error` has the sign of (true - nearest).

@@ -152,7 +152,7 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def round_to_odd(nearest: Array, error: Array) -> Array:
-    """`nearest + error` in float64, with its last bit set if it is inexact: rounding that again is harmless."""
+    """`nearest + error`, with its last bit set if it is inexact: rounding that again is harmless."""
     is_inexact = np.abs(error) > 0
     is_too_large = is_inexact & (np.signbit(error) != np.signbit(nearest))
-    return (raw(nearest) - is_too_large | is_inexact).view(np.float64)
+    return (raw(nearest) - is_too_large | is_inexact).view(nearest.dtype)

@@ -9,9 +9,9 @@ import numpy as np
 from lanewise.sim.llvm import halves
 from lanewise.sim.llvm.features import converts_halves
 from lanewise.sim.llvm.operations import intrinsic, numeric
-from lanewise.sim.llvm.outline import outlined
+from lanewise.sim.llvm.outline import outlined, rarely
 
-from .formats import BF16, F16, F32, canonical, decode, encode, patterns, replace, two_sum, values_of
+from .formats import BF16, F16, F32, canonical, decode, encode, patterns, replace, round_to_odd, two_sum, values_of
 from .integers import raw
 
 
@@ -36,7 +36,14 @@ def fma_f64(a: Any, b: Any, c: Any) -> Any:
 
 
 def fma_directed(a: Any, b: Any, c: Any, up: int, down: int, odd: int) -> Any:
-    return canonical(outlined(_directed, numeric(a), numeric(b), numeric(c), bool(up), bool(down), bool(odd)), F32)
+    given = numeric(a), numeric(b), numeric(c), bool(up), bool(down), bool(odd)
+    if not odd:
+        return canonical(outlined(_directed, *given), F32)
+    # Only 16-bit operands are rounded to odd. Their product is exact in f32, unless it leaves the normal range.
+    product = a * b
+    total, error = two_sum(product, c)
+    is_extreme = ~np.isfinite(error) | (abs(product) < np.finfo(np.float32).tiny) & (a != 0) & (b != 0)
+    return rarely(round_to_odd(total, error), is_extreme, _directed, *given)
 
 
 def _directed(a: Any, b: Any, c: Any, up: bool, down: bool, odd: bool) -> Any:
