@@ -15,7 +15,7 @@ import lanewise as lw
 from lanewise.backend.conform import scalars, suite
 from lanewise.backend.conform.values import operand_values
 from lanewise.sim.isa.table import forms
-from lanewise.sim.native import visit
+from lanewise.sim.native import passage
 from lanewise.specs.architectures import architecture
 from lanewise.specs.types import TYPES
 from support.snippets import snippet
@@ -54,7 +54,7 @@ GROUPS = {name: some for name, group in scalars.groups(ARCH).items() if (some :=
 
 def compiled_at(width, launch):
     """The buffers after a run in which code of this width executed every step."""
-    with mock.patch.object(visit, "unit_of", wraps=visit.unit_of) as unit_of:
+    with mock.patch.object(passage, "unit_of", wraps=passage.unit_of) as unit_of:
         _, buffers, left = outcome(launch, "always")
     assert left == 0
     assert {call.args[1] for call in unit_of.call_args_list} == {width}
