@@ -113,7 +113,7 @@ class Value(NDArrayOperatorsMixin):
         if old == new:
             return self
         if self.known is not None and old.kind != "f":
-            return self.code.value(np.array(self.known).astype(new))
+            return self.code.value(np.array(self.known).astype(new)).spread(self.width)
         if new.kind == "b":
             return np.not_equal(self, 0)  # type: ignore[return-value]
         if old.kind == "f" and self.loose is not self and self.loose.dtype == old:
@@ -139,7 +139,7 @@ class Value(NDArrayOperatorsMixin):
         if "b" in (dtype.kind, self.dtype.kind):
             return self.astype(dtype)
         if self.known is not None:
-            return self.code.value(self.known.view(dtype))
+            return self.code.value(self.known.view(dtype)).spread(self.width)
         viewed = self.recast(dtype)
         viewed.loose = viewed if self.loose is self else self.loose
         return viewed

@@ -79,6 +79,12 @@ def test_matrix_moves():
     runs_compiled(snippet(body, data, block=64, module=TILE))
 
 
+def test_a_constant_that_a_whole_warp_leaves_for_a_later_block():
+    body = """movmatrix.sync.aligned.m8n8.trans.b16 %r0, %t; mov.pred %p0, -1; mov.b32 %r1, 7; bar.sync 0;
+        selp.b32 %r0, %r1, %r0, %p0; st.global.u32 [%w0], %r0;"""
+    runs_compiled(snippet(body, np.zeros(32, np.uint32)))
+
+
 def copying(copies, block=48):
     body = f"""
         mad.wide.u32 %d0, %t, 16, %a0; mov.u32 %r7, tile; mad.lo.u32 %r8, %t, 16, %r7; ld.global.u32 %r0, [%d0];
