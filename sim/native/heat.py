@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from lanewise.sim.isa.effects import Control
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
 USUAL_STEPS = 400  # of a region
 MOST_STEPS = 4000  # a longer loop is cut
 
-# Heat counts steps of the numpy engine, at about 5 µs each. A region is hot when that is a fair part of compiling it.
+# Heat counts plain steps of the numpy engine, of 5 µs each. A region is hot when that is a fair part of compiling it.
 LANES_PER_HEAT = 8192
 BASE_HEAT = 8000
-HEAT_PER_STEP = 30
+HEAT_PER_RESULT = 30  # as compiling takes time for each
+ACCESS_WEIGHT = 4  # in plain steps
+PRODUCT_WEIGHT = 2  # for each register of the result
+WIDE = 16384  # lanes, from which numpy runs code without branches as fast as compiled code does
 
 
 @dataclass(eq=False)
@@ -28,6 +32,13 @@ class Candidate:
     steps: Sequence[Step]
     cold: int  # the heat that it still lacks
     region: NativeRegion | None = None
+
+    @cached_property
+    def is_straight(self) -> bool:
+        return all(step.control in (Control.NONE, Control.EXIT) for step in self.steps)
+
+    def is_hot(self, lanes: int) -> bool:
+        return self.cold <= 0 and not (lanes >= WIDE and self.is_straight)
 
 
 class Candidates:
@@ -38,7 +49,16 @@ class Candidates:
         self.turns = 0  # of the numpy engine
         self.by_pc: list[Candidate] = []
         for steps in (steps for routine in program.routines for steps in _regions(routine.steps)):
-            self.by_pc += [Candidate(steps, BASE_HEAT + HEAT_PER_STEP * len(steps))] * len(steps)
+            results = sum(max(len(step.writes), 1) for step in steps)
+            self.by_pc += [Candidate(steps, BASE_HEAT + HEAT_PER_RESULT * results)] * len(steps)
+
+        self._weights = [0, *accumulate(map(_weight, program.steps))]  # of the steps before each
+
+    def warm(self, first: int, count: int, lanes: int) -> None:
+        """The numpy engine has had a turn. Its steps are taken to be consecutive."""
+        self.turns += 1
+        weight = self._weights[min(first + count, len(self.by_pc))] - self._weights[first]
+        self.by_pc[first].cold -= count + weight * lanes // LANES_PER_HEAT
 
     @cached_property
     def survey(self) -> Survey:
@@ -55,6 +75,12 @@ class Candidates:
 
 
 candidates_of = lru_cache(maxsize=32)(Candidates)
+
+
+def _weight(step: Step) -> int:
+    if step.effects.multiplies:
+        return PRODUCT_WEIGHT * len(step.writes)
+    return ACCESS_WEIGHT if step.effects.accesses else 1
 
 
 def _regions(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:

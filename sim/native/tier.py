@@ -15,7 +15,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, RunError
 
 from .allocations import OpenAllocations
-from .heat import LANES_PER_HEAT, candidates_of
+from .heat import candidates_of
 from .horizon import ahead_of, horizon
 from .passage import Passage
 from .region import Door, NativeRegion
@@ -65,27 +65,25 @@ class NativeTier:
         return self.has_strayed or (self.allocations is not None and is_inexact) or isinstance(error, Undecided)
 
     def note(self, group: Group, first: int, count: int) -> None:
-        self.candidates.turns += 1
+        self.candidates.warm(first, count, _lanes_of(group))
         self.has_spun |= group.spins is not None and not group.spins.poll
-        lanes = len(group.ctas) * len(group.warps) * WARP_SIZE
-        self.candidates.by_pc[first].cold -= count + count * lanes // LANES_PER_HEAT
 
-    def _region(self, pc: int) -> NativeRegion | None:
-        candidate = self.candidates.by_pc[pc]
-        is_hot = candidate.cold <= 0 or self.is_forced
+    def _region(self, group: Group) -> NativeRegion | None:
+        candidate = self.candidates.by_pc[group.pc]
+        is_hot = self.is_forced or candidate.is_hot(_lanes_of(group))
         return self.candidates.region(candidate) if is_hot and self.rest <= self.candidates.turns else None
 
     def next_door(self, group: Group, others: Sequence[Group]) -> int:
         if group.steps >= self.limit or ahead_of(group, others):
             return NO_STOP  # the limit would be looked at there, or another group get a turn
-        if region := self._region(group.pc):
+        if region := self._region(group):
             for pc in region.after_holes[bisect_right(region.after_holes, group.pc) :]:
                 if (door := region.door(pc)) and door.rest <= self.candidates.turns:
                     return pc
         return self.candidates.by_pc[group.pc].steps[-1].pc + 1
 
     def run(self, group: Group, others: Sequence[Group], stop: int) -> Handed | None:
-        region = self._region(group.pc)
+        region = self._region(group)
         door = region.door(group.pc) if region else None
         if not region or not door or door.rest > self.candidates.turns or group.steps >= self.limit:
             return None
@@ -118,6 +116,10 @@ class NativeTier:
             )
             door.rest = 0 if paid else turns + door.penalty
             door.penalty = _next_penalty(door.penalty, paid)
+
+
+def _lanes_of(group: Group) -> int:
+    return len(group.ctas) * len(group.warps) * WARP_SIZE
 
 
 def _next_penalty(penalty: int, went_well: bool) -> int:
