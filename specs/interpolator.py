@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -25,11 +27,12 @@ TANH_FIRST_ROWS = tuple(sum(1 << bits for bits in TANH_INDEX_BITS[:i]) for i in 
 
 def square(offset: np.ndarray) -> np.ndarray:
     """What the squarer gives for an offset v: about v² / 2^19, with the low bits of each partial product lost."""
-    v = (offset >> 2).astype(np.uint16)  # its two lowest bits are lost in all of them
-    total = np.zeros((), np.uint16)
-    for bit in range(OFFSET_BITS - 2):
-        total = total + np.where(v & 1 << bit, v >> OFFSET_BITS - 3 - bit, 0)
-    return total >> 1
+    return partial_products((offset >> 2).astype(np.uint16)) >> 1  # its two lowest bits are lost in all of them
+
+
+def partial_products(v: Any, where: Callable[..., Any] = np.where) -> Any:
+    """Their sum, in 16 bits."""
+    return reduce(add, (where(v & 1 << bit > 0, v >> OFFSET_BITS - 3 - bit, 0) for bit in range(OFFSET_BITS - 2)))
 
 
 @cache

@@ -23,6 +23,7 @@ from .evidence import isa_defined
 _ACROSS_WARP = Effects(depends=Depends.WARP)
 _SHUFFLE = Effects(pointer_from=("a",), depends=Depends.WARP)
 _BY_SCHEDULE = Effects(depends=Depends.SCHEDULE)
+_WIDE = 4096  # lanes, from which a compiled shuffle is worth loading
 
 
 def _per_lane(values: Array) -> Array:
@@ -85,7 +86,13 @@ def _sources(op: Op, b: Any, c: Any) -> tuple[Any, Any]:
 def from_lanes(values: Array, source: Array) -> Array:
     if values.shape[2] == 1:
         return values
-    return values.take(source[0, 0], 2) if source.size == WARP_SIZE else np.take_along_axis(values, source, 2)
+    if source.size != WARP_SIZE:
+        return np.take_along_axis(values, source, 2)
+    if values.itemsize != 4 or values.size < _WIDE:
+        return values.take(source[0, 0], 2)
+    from lanewise.sim.numerics.warp_loops import permuted  # which loads numba
+
+    return permuted(values, source)
 
 
 @effect("vote.sync.mode.pred", "d = a, membermask:b32", evidence=isa_defined, mode="all any uni", sync="members")

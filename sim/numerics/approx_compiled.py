@@ -21,6 +21,7 @@ from lanewise.specs.interpolator import (
 
 from .approx import FIRST_ROWS, FRACTION, HUGE, INDEX_BITS, LG2_LOST_BITS, NAN, REVOLUTIONS_PER_RADIAN, TINY
 from .compiled import compiled
+from .elementwise import spread
 
 SIGN, MAGNITUDE = 0x80000000, 0x7FFFFFFF
 SMALLEST_NORMAL, ONE, INFINITY = 0x00800000, 0x3F800000, 0x7F800000
@@ -52,24 +53,6 @@ def _sum(rows: Any, square: Any, position: Any) -> Any:
 def _truncate(total: Any, exponent: Any) -> Any:
     """The bits of a positive sum times 2^exponent: below SMALLEST_NORMAL if it underflows, or if the sum is zero."""
     return (np.float64(total).view(np.int64) >> 29) + (exponent - SCALE - 1023 + 127 << 23)
-
-
-@loop
-def _ex2_loop(rows: Any, square: Any, xs: Any, ftz: bool, out: Any) -> None:
-    """In three loops, because LLVM vectorises the two that look nothing up. That more than halves the time."""
-    halve_below = np.float32(-np.inf if ftz else -126)
-    for i in range(len(out)):
-        x = xs[i] * np.float32(0.5) if xs[i] < halve_below else xs[i]
-        x = min(x, np.float32(128)) if x > np.float32(-127) else np.float32(-127)
-        fixed = np.int32(x * np.float32(2**23))
-        out[i] = fixed - 1 if fixed < 0 and fixed & FRACTION != 0 else fixed
-    for i in range(len(out)):
-        fraction = out[i] & FRACTION
-        out[i] += (_sum(rows, square, fraction) >> SCALE - 23) - fraction + (126 << 23)
-    for i in range(len(out)):
-        y = _float(out[i] if out[i] >= SMALLEST_NORMAL else 0)
-        y *= y if xs[i] < halve_below else np.float32(1)
-        out[i] = _bits(y) if xs[i] == xs[i] else NAN
 
 
 @loop
@@ -127,16 +110,19 @@ def _flushed_product(a: Any, b: Any) -> Any:
 
 @loop
 def _divide_loop(rows: Any, square: Any, dividends: Any, divisors: Any, ftz: bool, full: bool, out: Any) -> None:
-    last, scale, reciprocal = -1, np.float32(1), np.float32(1)
-    for i in range(len(out)):
-        b = divisors[i]
-        if _bits(b) != last:  # neighbouring lanes often share a divisor, such as the sum of a row
-            last = _bits(b)
-            scale = UP if abs(b) < TINY and not ftz else QUARTER if abs(b) > HUGE and full else np.float32(1)
-            reciprocal = _reciprocal(rows, square, b * scale)
-        a = dividends[i]
-        y = _flushed_product(_flushed_product(a, scale), reciprocal) if ftz else a * scale * reciprocal
-        out[i] = _bits(y) if y == y else NAN
+    """Each divisor serves an equal run of the dividends. Neighbours often share one, such as the sum of a row."""
+    each, first = len(out) // len(divisors), 0
+    while first < len(divisors):
+        b, end = divisors[first], first + 1
+        while end < len(divisors) and _bits(divisors[end]) == _bits(b):
+            end += 1
+        scale = UP if abs(b) < TINY and not ftz else QUARTER if abs(b) > HUGE and full else np.float32(1)
+        reciprocal = _reciprocal(rows, square, b * scale)
+        for i in range(np.uint64(first * each), np.uint64(end * each)):
+            a = dividends[i]
+            y = _flushed_product(_flushed_product(a, scale), reciprocal) if ftz else a * scale * reciprocal
+            out[i] = _bits(y) if y == y else NAN
+        first = end
 
 
 @loop
@@ -195,7 +181,9 @@ def _run(function: Callable[..., None], name: str, arguments: tuple[np.ndarray, 
 
 
 def ex2(x: np.ndarray, ftz: bool) -> np.ndarray:
-    return _run(_ex2_loop, "ex2", (x,), ftz)
+    from .warp_loops import ex2  # which loads numba
+
+    return ex2(x, ftz)
 
 
 def lg2(x: np.ndarray, ftz: bool) -> np.ndarray:
@@ -229,5 +217,7 @@ def tanh(x: np.ndarray, ftz: bool = False) -> np.ndarray:
 def divide(a: np.ndarray, b: np.ndarray, ftz: bool, full: bool) -> np.ndarray:
     if a.shape != b.shape:
         shape = np.broadcast_shapes(a.shape, b.shape)
-        a, b = np.broadcast_to(a, shape), np.broadcast_to(b, shape)
+        b = b.reshape((1,) * (len(shape) - b.ndim) + b.shape)
+        axes = max((axis + 1 for axis, length in enumerate(b.shape) if length > 1), default=0)
+        a, b = spread(a, shape), spread(b, shape[:axes] + b.shape[axes:])
     return _run(_divide_loop, "rcp", (a, b), ftz, full)

@@ -196,6 +196,24 @@ def load(address: Simd, element: Any, count: int = 0) -> Simd:
     return address.made(builder.load(builder.inttoptr(address.llvm, _type(element, count).as_pointer()), align=1))
 
 
+def looked_up(table: Simd, size: int, places: Simd) -> Simd:
+    """Words from a table, at places that wrap round. Both counts are powers of two, from 32 and 16 up."""
+    builder, kind = table.builder, places.llvm.type
+    if "+avx512f" not in _cpu()[1]:
+        found = kind(None)
+        for lane in map(WORD, range(places.count)):
+            place = table.made(builder.extract_element(places.llvm, lane)) & size - 1
+            found = builder.insert_element(found, load(table + 4 * place, WORD).llvm, lane)
+        return table.made(found)
+    if places.count > 16:
+        return joined([looked_up(table, size, places.pick(range(i, i + 16))) for i in range(0, places.count, 16)])
+    if size > 32:
+        low, high = (looked_up(table + 2 * size * half, size // 2, places) for half in range(2))
+        return where((places & size // 2).equals(0), low, high)
+    low, high = (load(table + 2 * size * half, WORD, 16) for half in range(2))
+    return table.made(_call(table, "llvm.x86.avx512.vpermi2var.d.512", kind, low.llvm, places.llvm, high.llvm))
+
+
 def store(address: Simd, value: Simd) -> None:
     address.builder.store(value.llvm, address.builder.inttoptr(address.llvm, value.llvm.type.as_pointer()), align=1)
 

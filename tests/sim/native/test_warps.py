@@ -97,3 +97,12 @@ def test_the_forms_without_sync():
     launch = snippet(body, np.zeros(32, np.uint32), target="sm_60")
     old = lw.load_ptx(launch.kernel.ptx.replace(".version 8.7", ".version 6.0"))
     assert assert_same(lw.Launch(old, 1, 32, launch.args), left_to_numpy=0) == ""
+
+
+def test_a_shuffle_of_many_warps():
+    data = np.random.default_rng(1).integers(0, 1 << 32, (160, 32), np.uint32)
+    body = "ld.global.u32 %r0, [%w0]; shfl.sync.down.b32 %r0, %r0, 13, 31, -1; st.global.u32 [%w0], %r0;"
+    launch, expected = snippet(body, data, grid=160), data[:, np.where(LANE < 19, LANE + 13, LANE)]
+    assert_same(launch, left_to_numpy=0)
+    lw.simulate(launch)
+    assert (data == expected).all()

@@ -77,6 +77,14 @@ def test_compiled_division_equals_its_twin(ftz, full):
         np.testing.assert_array_equal(fast, plain)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 1, 1), (1, 3, 1), (5, 3, 1), (1, 1, 32), (5, 1, 32)])
+def test_compiled_division_by_shared_divisors(shape):
+    values = singles(5)
+    a, b = values[:480].reshape(5, 3, 32), values[480:].repeat(2)[: math.prod(shape)].reshape(shape)
+    fast, plain = (module.divide(a, b, False, True).view(np.uint32) for module in (approx_compiled, approx))
+    np.testing.assert_array_equal(fast, plain)
+
+
 def test_pair_is_two_single_results():
     bits = np.random.default_rng(4).integers(0, 1 << 32, 1000)
     expected = execute("tanh.approx.bf16", bits >> 16).astype(np.uint32) << 16 | execute("tanh.approx.bf16", bits)
