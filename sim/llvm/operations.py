@@ -32,7 +32,7 @@ def _by_kind(names: dict[str, str], a: Value) -> str:
 
 def _binary(names: dict[str, str], a: Value, b: Value) -> Value:
     name = _by_kind(names, a)
-    if name in ("lshr", "ashr", "udiv") and a.itemsize == 8 and a.width > 1:
+    if name in ("lshr", "ashr", "udiv") and a.itemsize == 8 and a.width > 1 and a.known is None:
         # For x86, LLVM 22 gets 16 bits from the middle of a product wrong if its factors are short. This hides them.
         a = _fenced(a.view(np.float64)).view(a.dtype)
     return a.code.compute(f"{name} {numeric(a)}, {numeric(b).name}", a.dtype, a.width)
@@ -40,7 +40,7 @@ def _binary(names: dict[str, str], a: Value, b: Value) -> Value:
 
 def _fenced(a: Value) -> Value:
     """The same floats, of whose origin LLVM knows nothing. It takes no instruction."""
-    return a if a.known is not None else intrinsic("arithmetic.fence", a)
+    return intrinsic("arithmetic.fence", a)
 
 
 def _comparison(integers: str, floats: str, a: Value, b: Value) -> Value:

@@ -13,6 +13,7 @@ import pytest
 
 import lanewise as lw
 from lanewise.backend.conform import scalars, suite
+from lanewise.backend.conform.kernel_builder import Bench
 from lanewise.backend.conform.values import operand_values
 from lanewise.sim.isa.table import forms
 from lanewise.sim.native import passage
@@ -23,7 +24,7 @@ from support.tiers import assert_same, outcome
 
 ARCH = architecture("sm_90")
 EVERYTHING = "LANEWISE_EXAMPLES" in os.environ
-LANES = 8192 if EVERYTHING else 1024
+LANES = 8192 if EVERYTHING else 2048
 WIDTHS = (1, 32)
 
 _COMMON = """
@@ -50,6 +51,7 @@ def chosen(name, group):
 
 
 GROUPS = {name: some for name, group in scalars.groups(ARCH).items() if (some := chosen(name, group))}
+BATCHES = [[name] for name in GROUPS] if EVERYTHING else [list(GROUPS)[start::6] for start in range(6)]
 
 
 def compiled_at(width, launch):
@@ -81,16 +83,27 @@ def test_the_common_spellings_are_all_tried():
     assert not COMMON - {op.spelling for group in GROUPS.values() for _, op in group}
 
 
-@pytest.mark.parametrize("name", GROUPS)
-def test_a_scalar_form_gives_the_same_bits(name):
-    rng = np.random.default_rng(zlib.crc32(name.encode()))
-    given = GROUPS[name], ARCH, rng, LANES
-    others = [lambda: scalars.on_constants(*given, tries=2), lambda: scalars.under_guard(*given)]
-    some = [make for make in others if EVERYTHING or rng.random() < 0.15]
-    for case in (scalars.on_registers(*given), *(make() for make in some)):
-        expected = outcome(case.launch, "off")[1]
-        for width, launch in ((32, case.launch), (1, one_lane_a_warp(case.launch))):
-            assert first_difference(case, expected, compiled_at(width, launch)) is None, f"at width {width}"
+def case_of(names):
+    """The suite's probes for several groups in one kernel, since much of the cost of compiling is per kernel."""
+    bench = Bench(ARCH, LANES)
+    with mock.patch.object(scalars, "Bench", return_value=bench), mock.patch.object(bench, "case"):
+        for name in names:
+            rng = np.random.default_rng(zlib.crc32(name.encode()))
+            given = GROUPS[name], ARCH, rng, LANES
+            scalars.on_registers(*given)
+            if EVERYTHING or rng.random() < 0.4:
+                scalars.under_guard(*given)
+            if EVERYTHING or rng.random() < 0.2:
+                scalars.on_constants(*given, tries=2)
+    return bench.case()
+
+
+@pytest.mark.parametrize("names", BATCHES, ids=lambda names: names[0])
+def test_scalar_forms_give_the_same_bits(names):
+    case = case_of(names)
+    expected = outcome(case.launch, "off")[1]
+    for width, launch in ((32, case.launch), (1, one_lane_a_warp(case.launch))):
+        assert first_difference(case, expected, compiled_at(width, launch)) is None, f"at width {width}"
 
 
 def assert_same_at(width, body, *arrays, lanes=256, **options):
