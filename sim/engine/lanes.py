@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lanewise.sim.isa.effects import Mode
+from lanewise.sim.numerics.elementwise import spread
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import B128
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 LANE = np.arange(WARP_SIZE, dtype=np.uint32).reshape(1, 1, -1)
 EVERY_LANE = np.full((1, 1, 1), 0xFFFFFFFF, np.uint32)
+_WIDE = 16384  # lanes, from which finding a register's address is quicker than copying it
 
 
 @dataclass(frozen=True)
@@ -204,13 +206,11 @@ class Lanes:
             offsets = span.offsets
             if offsets.shape != shape:
                 offsets = np.full(shape, offsets)
-            if isinstance(values, np.ndarray) and values.shape[1:] == shape:
-                words = np.ascontiguousarray(values)
+            flat: Any
+            if offsets.size < _WIDE or self.observer:
+                flat = _stacked(values, shape).view(f"u{size}").reshape(len(values), -1)
             else:
-                words = np.empty((len(values), *shape), values[0].dtype)
-                for row, value in zip(words, values, strict=True):
-                    row[...] = value
-            flat = words.view(f"u{size}").reshape(len(values), -1)
+                flat = [np.ascontiguousarray(spread(value, shape), values[0].dtype) for value in values]
             if self.observer:
                 access = self.step.effects.access("write", how.get("role"))
                 self.observer.storing(self, Span(span.region, offsets), flat, access, how.get("per_warp", False))
@@ -262,3 +262,12 @@ class Lanes:
             return backlog.await_warpgroup(self, pending, complete)
         complete(self)
         return None
+
+
+def _stacked(values: Sequence[np.ndarray] | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if isinstance(values, np.ndarray) and values.shape[1:] == shape:
+        return np.ascontiguousarray(values)
+    words = np.empty((len(values), *shape), values[0].dtype)
+    for row, value in zip(words, values, strict=True):
+        row[...] = value
+    return words

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -153,10 +154,12 @@ def _by_phases(
     known: int | None,
     one: Callable[[Simd], None],
     run: Callable[[Simd, int], None] | None = None,
+    idle: Callable[[Simd, int], None] = lambda first, lanes: None,
 ) -> None:
     """Writes one(lane) for each lane, in the order that leaves the winner of a place last. A warp is the last axis.
 
-    Where the `size` of a lane's bytes is `known`, a phase of lanes that lie end to end is run(first, lanes) instead.
+    Where the `size` of a lane's bytes is `known`, a phase of lanes that lie end to end is run(first, lanes) instead,
+    and one in which no lane takes part is idle(first, lanes).
     """
     width, phase = offsets.shape[-1], maximum(minimum(size.like(PHASE_BYTES) // size, WARP_SIZE), 1)
     for warp in loop(offsets.size, step=width):
@@ -171,6 +174,10 @@ def _by_phases(
                     with when(is_done.value):
                         prefetch(data + _ahead(offsets, first), lanes * known)
                         run(first, lanes)
+                with when(count.equals(lanes) & ~is_done.value):
+                    is_done.value = ~(offsets.read(first, lanes) >= 0).any()
+                    with when(is_done.value):
+                        idle(first, lanes)
             with when(~is_done.value):
                 for back in loop(count):
                     one(first + count - 1 - back)
@@ -193,7 +200,11 @@ def _gather(data: Buffer, offsets: Buffer, words: Buffer) -> None:
             for i in range(count):
                 words[i * pitch + first] = found.pick(range(i, found.count, count))
 
-        _by_phases(data, offsets, pitch.like(count or words.shape[0]) * size, count and count * size, one, run)
+        def idle(first: Simd, lanes: int) -> None:
+            for i in range(count or 0):
+                words[i * pitch + first] = first.like(0).numbered(lanes, 0)
+
+        _by_phases(data, offsets, pitch.like(count or words.shape[0]) * size, count and count * size, one, run, idle)
 
     for count in _common(words.shape[0], (1, 2, 4)):
         for_count(count)
@@ -211,39 +222,54 @@ def _replace(address: Simd, new: Simd, changed: Mutable) -> None:
 
 
 @written
-def _scatter(data: Buffer, offsets: Buffer, words: Buffer) -> Simd:
-    size, pitch, changed = words.itemsize, words.shape[1], Mutable(data.size < 0)
+def _scatter(data: Buffer, offsets: Buffer, words: Buffer, rows: Buffer) -> Simd:
+    """Each row of words starts that many bytes from `words`."""
+    size, changed = words.itemsize, Mutable(data.size < 0)
 
     def for_count(count: int | None) -> None:
+        starts = [words + rows[i] for i in range(count or 0)]
+
         def one(lane: Simd) -> None:
             offset = offsets[lane]
             with when(offset >= 0):
-                for i in range(count) if count else loop(words.shape[0]):
-                    _replace(data + offset + i * size, words[i * pitch + lane], changed)
+                for i, start in enumerate(starts) if count else ((i, words + rows[i]) for i in loop(rows.size)):
+                    _replace(data + offset + i * size, load(start + lane * size, words.item), changed)
 
         def run(first: Simd, lanes: int) -> None:
-            assert count
-            rows = joined([words.read(i * pitch + first, lanes) for i in range(count)])
-            _replace(data + offsets[first], rows.pick(np.arange(rows.count).reshape(count, -1).T.ravel()), changed)
+            found = joined([load(start + first * size, words.item, lanes) for start in starts])
+            order = np.arange(found.count).reshape(len(starts), -1).T.ravel()
+            _replace(data + offsets[first], found.pick(order), changed)
 
-        _by_phases(data, offsets, pitch.like(count or words.shape[0]) * size, count and count * size, one, run)
+        _by_phases(data, offsets, rows.size.like(count or rows.size) * size, count and count * size, one, run)
 
-    for count in _common(words.shape[0], (1, 2, 4)):
+    for count in _common(rows.size, (1, 2, 4)):
         for_count(count)
     return changed.value
 
 
 @compiled(_nrt=False)
-def _scatter_warps(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
-    return _scatter((data, offsets, words)) != 0
+def _scatter_warps(data: np.ndarray, offsets: np.ndarray, words: np.ndarray, rows: np.ndarray) -> bool:
+    return _scatter((data, offsets, words, rows)) != 0
 
 
-def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> bool:
+@lru_cache(maxsize=256)
+def _evenly(count: int, pitch: int) -> np.ndarray:
+    return np.arange(count) * pitch
+
+
+def scatter(data: np.ndarray, offsets: np.ndarray, words: np.ndarray | list[np.ndarray]) -> bool:
     """The reverse of `gather`, with each warp's offsets along the last axis. Says whether any byte changed.
 
     Where lanes write one place, an H100 keeps the lowest lane's value from the last phase. A later warp's comes later.
+    Rows in a list are read where they lie, and must be contiguous.
     """
-    return _scatter_warps(data, np.ascontiguousarray(offsets).reshape(-1, offsets.shape[-1] or 1), words)
+    if isinstance(words, list):
+        assert all(row.flags.c_contiguous and row.nbytes == offsets.size * words[0].itemsize for row in words)
+        first = np.require(words[0], None, "W").view(f"u{words[0].itemsize}").reshape(1, -1)
+        rows = np.array([row.ctypes.data for row in words]) - first.ctypes.data
+    else:
+        first, rows = words, _evenly(len(words), words.shape[1] * words.itemsize)
+    return _scatter_warps(data, np.ascontiguousarray(offsets).reshape(-1, offsets.shape[-1] or 1), first, rows)
 
 
 @written

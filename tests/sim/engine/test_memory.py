@@ -92,10 +92,11 @@ def test_the_plain_address_rule_gives_the_recorded_bits_too(name, monkeypatch):
 
 
 def some_places(rng, width):
-    """Indices below 128 for ten warps: scattered with absent lanes, end to end, or end to end but for one lane."""
+    """Indices below 128 for ten warps: scattered with absent lanes, end to end, end to end but for one lane, or absent."""
     places = rng.integers(0, 128 - width, (10, 1)) + np.arange(width)
     places[::3] = rng.integers(-1, 128, places[::3].shape)
     places[1::3, rng.integers(width)] = rng.integers(-1, 2)
+    places[5] = -1
     return places
 
 
@@ -112,10 +113,11 @@ def test_gather_and_scatter_equal_numpy_indexing(word, count, width):
     rng, size = np.random.default_rng(0), np.dtype(word).itemsize * count
     data, places = rng.integers(0, 256, 128 * size, np.uint8), some_places(rng, width)
     rows, offsets = data.view(word).reshape(-1, count), np.maximum(places * size, memory.ABSENT)
-    found = np.empty((count, places.size), word)
+    found = np.ones((count, places.size), word)
     memory.gather(data, offsets.ravel(), found)
     assert np.array_equal(found.T, rows[places.ravel()] * (places >= 0).reshape(-1, 1))
     assert not memory.scatter(data, offsets, found)
+    assert not memory.scatter(data, offsets, [row.copy() for row in found])
 
     values, expected = rng.integers(0, 256, found.shape).astype(word), rows.copy()
     store_plainly(expected, places, values.T.reshape(*places.shape, count))
