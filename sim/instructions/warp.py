@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def activemask(lanes: Lanes, op: Op) -> Array:
 )
 def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) -> tuple[Array, Array]:
     """A source lane that is not executing it gives 0, as on an H200. One that is gives its value, member or not."""
-    source, in_range = _sources(op, b, c)
+    source, in_range = _same_sources(op, b.item(), c.item()) if b.size == c.size == 1 else _sources(op, b, c)
     if lanes.observer:
         lanes.observer.exchange(lanes, membermask, source)
     return from_lanes(a if lanes.mask is None else a * lanes.mask, source), in_range
@@ -71,6 +72,11 @@ def shfl(lanes: Lanes, op: Op, a: Array, b: Array, c: Array, membermask: Array) 
 def _shfl(lanes: NativeLanes, op: Op, a: Value, b: Value, c: Value, membermask: object = None) -> tuple[Value, Any]:
     source, in_range = _sources(op, *(x if x.known is None else x.known for x in (b, c)))
     return exchanges.from_lanes(lanes, np.where(lanes.mask, a, 0), source), in_range  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _same_sources(op: Op, b: int, c: int) -> tuple[Array, Array]:
+    return _sources(op, np.uint32(b), np.uint32(c))
 
 
 def _sources(op: Op, b: Any, c: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 
-from .descriptors import MODES, row_address
+from .descriptors import MODES, fields_of, row_address
 
 DEPTH = 2  # atoms along K, in a dense product
 
@@ -48,7 +48,7 @@ def read_operand(
 def _read(
     reach: Reach, blocks: int, transposed: bool, code: Code, context: Value, descriptor: Value, to: Value, first: Value
 ) -> None:
-    count = DEPTH * blocks
+    count, fields = DEPTH * blocks, [field.astype(np.int32) for field in fields_of(descriptor)]
     with code.counting(0, count, native.AT_ONCE) as start:
         # Past the last atom it is read again, into room that the workspace has.
         atom = np.minimum(start.astype(np.int32) + (LANES // native.ROWS).astype(np.int32), count - 1)
@@ -57,8 +57,9 @@ def _read(
         addresses = Variable(atom)
         for bits, mode in enumerate(MODES):
             with code.when(descriptor >> 62 & 3 == bits):
-                addresses.set(row_address(descriptor, mode, *place, transposed))
+                addresses.set(row_address(fields, mode, *place, transposed))
         target = context + to + start * ATOM_BYTES
-        with code.when(~native.read_rows(context, reach, addresses.get().astype(WORD), target, 4, transposed)):
+        is_good = native.read_rows(context, reach, addresses.get().astype(WORD), target, native.AT_ONCE, transposed)
+        with code.when(~is_good):
             code.leave(0)
     code.end(1)

@@ -17,12 +17,15 @@ _FIELD = 0x3FFF
 def row_addresses(descriptor: int, depth: int, blocks: int, transposed: bool) -> np.ndarray:
     """The address of each 16-byte row of each atom, by [atom along K, atom along M or N, row]."""
     k, block, row = np.ogrid[:depth, :blocks, :8]
-    return row_address(descriptor, MODES[descriptor >> 62], k, block, row, transposed).astype(np.uint32)
+    return row_address(fields_of(descriptor), MODES[descriptor >> 62], k, block, row, transposed).astype(np.uint32)
 
 
-def row_address(descriptor: Any, mode: int, k: Any, block: Any, row: Any, transposed: bool) -> Any:
-    start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32))
-    base = descriptor >> 49 & 7
+def fields_of(descriptor: Any) -> list[Any]:
+    return [*((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32)), descriptor >> 49 & 7]
+
+
+def row_address(fields: list[Any], mode: int, k: Any, block: Any, row: Any, transposed: bool) -> Any:
+    start, leading, stride, base = fields
     side_by_side = 1 << mode  # atoms whose rows make one line of the swizzle pattern
     along, across = (block, k) if transposed and mode else (k, block)
     lines = start + (along >> mode) * leading + across * stride + row * side_by_side * CHUNK_BYTES
