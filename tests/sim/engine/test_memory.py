@@ -92,7 +92,7 @@ def test_the_plain_address_rule_gives_the_recorded_bits_too(name, monkeypatch):
 
 
 def some_places(rng, width):
-    """Indices below 128 for ten warps: scattered with absent lanes, end to end, end to end but for one lane, or absent."""
+    """Indices below 128 for ten warps: scattered with gaps, end to end, end to end but for one lane, or absent."""
     places = rng.integers(0, 128 - width, (10, 1)) + np.arange(width)
     places[::3] = rng.integers(-1, 128, places[::3].shape)
     places[1::3, rng.integers(width)] = rng.integers(-1, 2)
