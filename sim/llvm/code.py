@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -106,8 +107,7 @@ class Code:
             raise Untranslatable(str(error)) from None
         if array.size == 1:
             return Value(self, _literal(array.flat[0]), array.dtype, known=array.flat[0])
-        items = ", ".join(f"{llvm_type(array.dtype)} {_literal(item)}" for item in array.flat)
-        return Value(self, f"<{items}>", array.dtype, array.size)
+        return Value(self, _vector_literal(array.dtype, array.tobytes()), array.dtype, array.size)
 
     # Memory
 
@@ -216,6 +216,11 @@ class Code:
             yield operations.intrinsic("cttz", left, flag=True).astype(WORD)
             rest.set(left & left - 1)
             self.jump(head)
+
+
+@lru_cache(maxsize=1024)
+def _vector_literal(dtype: np.dtype, data: bytes) -> str:
+    return f"<{', '.join(f'{llvm_type(dtype)} {_literal(item)}' for item in np.frombuffer(data, dtype))}>"
 
 
 def _literal(number: Any) -> str:

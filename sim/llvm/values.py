@@ -7,6 +7,7 @@ Whatever has no translation raises `Untranslatable`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Untranslatable(Exception):
     pass
 
 
+@cache
 def llvm_type(dtype: np.dtype, width: int = 1) -> str:
     if dtype.kind == "f" and dtype.itemsize > 2:
         element = "float" if dtype.itemsize == 4 else "double"

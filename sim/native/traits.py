@@ -52,6 +52,7 @@ class Traits:
 
 _HOLE = Traits(BlockKind.HOLE, Level.BATCH)
 _FATAL = Traits(BlockKind.CODE, may_stop=True, is_fatal=True)
+_TRIALS = Unit()  # is never compiled, and saves writing the same helpers for each program
 _WRITABLE = frozenset(("global", "shared", "local"))
 
 
@@ -59,7 +60,7 @@ class Survey:
     """Finds the traits of a program's steps by translating them."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._unit = program, Unit()
+        self.program = program
         self._routines = {routine.function.name: routine for routine in program.routines[1:]}
         self._own, self.callees = cache(self._find_own), cache(self._find_callees)
 
@@ -114,7 +115,7 @@ class Survey:
         return _HOLE
 
     def _by_translating(self, step: Step) -> Traits:
-        code, given = Code(self._unit), []
+        code, given = Code(_TRIALS), []
         context = Value(code, "%context", WORD)
         lanes = NativeLanes(context, Variable(context), None, Value(code, "%present", bool, WARP_SIZE))
 
