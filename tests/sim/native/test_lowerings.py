@@ -17,6 +17,7 @@ from lanewise.backend.conform.kernel_builder import Bench
 from lanewise.backend.conform.values import operand_values
 from lanewise.sim.isa.table import forms
 from lanewise.sim.native import passage
+from lanewise.sim.native.tier import NativeTier
 from lanewise.specs.architectures import architecture
 from lanewise.specs.types import TYPES
 from support.snippets import snippet
@@ -56,9 +57,17 @@ BATCHES = [[name] for name in GROUPS] if EVERYTHING else [list(GROUPS)[start::6]
 
 def compiled_at(width, launch):
     """The buffers after a run in which code of this width executed every step."""
-    with mock.patch.object(passage, "unit_of", wraps=passage.unit_of) as unit_of:
-        _, buffers, left = outcome(launch, "always")
-    assert left == 0
+    left = set()
+
+    def note(tier, group, first, count):
+        left.update(step.instruction.spelling for step in tier.machine.program.steps[first : first + count])
+
+    with (
+        mock.patch.object(passage, "unit_of", wraps=passage.unit_of) as unit_of,
+        mock.patch.object(NativeTier, "note", note),
+    ):
+        buffers = outcome(launch, "always")[1]
+    assert left <= {"ret"}  # which may be a region of its own
     assert {call.args[1] for call in unit_of.call_args_list} == {width}
     return buffers
 
