@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray as Array
 
@@ -9,6 +11,7 @@ from lanewise.sim.isa.effects import keeps_pointer
 from lanewise.sim.isa.lowering import lowered, lowers
 from lanewise.sim.isa.table import Op, pure
 from lanewise.sim.llvm.operations import intrinsic
+from lanewise.sim.llvm.outline import outlined
 from lanewise.sim.llvm.tables import look_up
 from lanewise.sim.llvm.values import Value
 from lanewise.sim.numerics.elementwise import select
@@ -189,11 +192,20 @@ _SELECTOR_TABLES = {mode: np.array(row, np.uint32) for mode, row in _SELECTORS.i
 
 
 @pure("prmt.b32{.mode}", "d = a, b, selector", mode=" ".join(_SELECTORS), evidence=isa_defined)
-@lowered
 def prmt(op: Op, a: Array, b: Array, selector: Array) -> Array:
+    return _permute(a, b, selector, op.mode)
+
+
+@lowers(prmt)
+def _prmt(op: Op, a: Array, b: Array, selector: Any) -> Array:
+    """Little is left of it when the selector is a constant."""
+    return outlined(_permute, a, b, selector, op.mode) if selector.known is None else prmt(op, a, b, selector)
+
+
+def _permute(a: Array, b: Array, selector: Array, mode: str | None) -> Array:
     """Each nibble of the selector picks one of the eight bytes; its top bit asks for that byte's sign instead."""
-    if op.mode:
-        selector = look_up(_SELECTOR_TABLES[op.mode], selector & 3)
+    if mode:
+        selector = look_up(_SELECTOR_TABLES[mode], selector & 3)
     d = np.zeros((), np.uint32)
     for place in range(4):
         nibble = selector >> 4 * place

@@ -236,6 +236,14 @@ def _clip(a: Value, low: Any, high: Any) -> Any:
     return np.minimum(np.maximum(a, low), high)
 
 
+def high_product(a: Value, b: Value) -> Value:
+    """The upper half of the product of two 64-bit integers, for one lane."""
+    code, extend = a.code, "sext" if a.dtype.kind == "i" else "zext"
+    x, y = (code.compute(f"{extend} {factor} to i128", a.dtype).name for factor in (a, b))
+    high = code.compute(f"lshr i128 {code.compute(f'mul i128 {x}, {y}', a.dtype).name}, 64", a.dtype)
+    return code.compute(f"trunc i128 {high.name} to i64", a.dtype)
+
+
 def any_of(mask: Value) -> Value:
     """Whether it holds in some lane, at run time."""
     if mask.width == 1:

@@ -22,6 +22,8 @@ def look_up(table: np.ndarray, index: Any) -> Any:
     """`table.take(index)`. In compiled code the table is kept for good, and an index outside it gives its last item."""
     if not isinstance(index, Value):
         return table.take(index)
+    if index.known is not None:
+        return index.code.value(table[min(int(index.known) % 2**64, table.size - 1)])
     place: Any = np.minimum(index.astype(f"u{max(index.itemsize, 4)}"), table.size - 1)
     if table.size <= _MOST_PERMUTED and table.dtype.kind in "iu" and place.width >= _VECTOR and permutes_words():
         return _permuted(table, place.astype(np.uint32))

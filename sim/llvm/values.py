@@ -194,3 +194,8 @@ def joined(values: Sequence[Value]) -> Value:
 
 def is_traced(*operands: object) -> bool:
     return Value in map(type, operands)
+
+
+def is_vector(*operands: object) -> bool:
+    """Whether one is traced, and differs between lanes."""
+    return any(isinstance(a, Value) and a.width > 1 for a in operands)

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from lanewise.sim.llvm.operations import two_to
 from lanewise.sim.llvm.tables import look_up
-from lanewise.sim.llvm.values import is_traced
+from lanewise.sim.llvm.values import is_vector
 from lanewise.specs.interpolator import (
     OFFSET_BITS,
     SCALE,
@@ -42,9 +41,9 @@ INDEX_BITS, FIRST_ROWS = np.array(TANH_INDEX_BITS), np.array(TANH_FIRST_ROWS)
 LG2_LOST_BITS = SCALE - 36  # lg2 keeps 36 fraction bits of its sum
 
 
-def square_of(offset: Any) -> np.ndarray:
+def square_of(offset: np.ndarray) -> np.ndarray:
     """A traced vector works it out faster than it could gather it."""
-    return square(offset) if is_traced(offset) and offset.width > 1 else look_up(squares(), offset)
+    return square(offset) if is_vector(offset) else look_up(squares(), offset)
 
 
 def _sum(name: str, position: np.ndarray) -> np.ndarray:

@@ -88,6 +88,11 @@ def _flushed(
     return rule(*given) if any((magnitude(a, type) - 1).min() < least_normal for a in (d, *operands)) else d
 
 
+def _fma_halves(a: Array, b: Array, c: Array, type: ElementType) -> Array:
+    wide = run("fma_directed", np.uint32, *(to_f32(x, type) for x in (a, b, c)), flags=_DIRECTIONS["odd"])
+    return from_f32(wide.view(np.float32), type)
+
+
 def fma(a: Array, b: Array, c: Array, type: ElementType = F32, rounding: str = "rn", ftz: bool = False) -> Array:
     if type.count == 2:
         return each_element(lambda a, b, c, element: fma(a, b, c, element, rounding, ftz), type, a, b, c)
@@ -96,8 +101,7 @@ def fma(a: Array, b: Array, c: Array, type: ElementType = F32, rounding: str = "
     if not are_many(a, b, c) or (type is not F32 and rounding != "rn"):
         return outlined(fma_reference, a, b, c, type, rounding, ftz)
     if type is not F32:
-        wide = run("fma_directed", np.uint32, *(to_f32(x, type) for x in (a, b, c)), flags=_DIRECTIONS["odd"])
-        d = from_f32(wide.view(np.float32), type)
+        d = outlined(_fma_halves, a, b, c, type)
     elif rounding == "rn":
         d = run("fma", np.uint32, a, b, c).view(np.float32)
     else:

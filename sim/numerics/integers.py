@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.sim.llvm.operations import intrinsic
-from lanewise.sim.llvm.values import Value
+from lanewise.sim.llvm.operations import high_product, intrinsic
+from lanewise.sim.llvm.outline import outlined
+from lanewise.sim.llvm.values import Value, is_vector
 from lanewise.specs.types import ElementType, unsigned
 
 
@@ -72,10 +73,15 @@ def multiply_wide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.multiply(a, b, dtype=f"{a.dtype.kind}{2 * a.itemsize}")
 
 
-def multiply_high(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def multiply_high(a: Any, b: Any) -> Any:
     """The upper half of the full product."""
     if a.itemsize < 8:
         return (multiply_wide(a, b) >> 8 * a.itemsize).astype(a.dtype)
+    # In line, a long chain of 128-bit products takes LLVM minutes.
+    return outlined(high_product if isinstance(a, Value) and not is_vector(a, b) else _high_by_halves, a, b)
+
+
+def _high_by_halves(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a_low, a_high, b_low, b_high = raw(a) & 0xFFFFFFFF, raw(a) >> 32, raw(b) & 0xFFFFFFFF, raw(b) >> 32
     first = a_high * b_low + (a_low * b_low >> 32)
     second = a_low * b_high + (first & 0xFFFFFFFF)
@@ -87,6 +93,11 @@ def multiply_high(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The quotient, rounded toward zero; 0 where `b` is."""
+    # LLVM writes a 64-bit division for each lane, and is slow about it.
+    return outlined(_quotient, a, b) if a.itemsize == 8 and is_vector(a, b) else _quotient(a, b)
+
+
+def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype.kind == "u":
         return a // b
     flip = (a ^ b) >> 8 * a.itemsize - 1
