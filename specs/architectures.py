@@ -33,6 +33,7 @@ class Architecture:
     parameter_start: int = 0
     small_parameter_bytes: int | None = None
     ctas_per_multiprocessor: int = 0
+    has_own_target: bool = False
     product: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what programs are told of the card
 
     def __str__(self) -> str:
@@ -41,6 +42,16 @@ class Architecture:
     @property
     def number(self) -> int:
         return target_number(self.name)
+
+    @property
+    def target(self) -> str:
+        """The target that has all of this card's instructions."""
+        return self.name + "a" * self.has_own_target
+
+    @property
+    def a_card(self) -> str:
+        """With its article: an H100, a B200."""
+        return f"{'an' if self.card[0] in 'AHLR' else 'a'} {self.card}"
 
     def occupancy(self, threads: int, shared_bytes: int, registers: int = 0) -> int:
         """How many CTAs fit on one SM, by the rules of the toolkit's cuda_occupancy.h; 0 if none can be launched.
@@ -79,7 +90,12 @@ def _units(amount: int, unit: int) -> int:
 
 
 def runs_on(target: str, card: str) -> bool:
-    """A plain target runs on every later card, sm_100f on the later ones of its family, and sm_90a on sm_90 alone."""
+    """A plain target runs on every later card, sm_100f on the later ones of its family, and sm_90a on sm_90 alone.
+
+    "sm_100f or sm_120f" runs wherever either does.
+    """
+    if " or " in target:
+        return any(runs_on(one, card) for one in target.split(" or "))
     needed, present = target_number(target), target_number(card)
     if target.endswith("a"):
         return present == needed
@@ -109,6 +125,6 @@ def architecture(name: str | Architecture) -> Architecture:
 def simulated_architecture(name: str) -> Architecture:
     arch = architecture(name)
     if not arch.simulated:
-        names = " and ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
+        names = ", ".join(name for name, known in ARCHITECTURES.items() if known.simulated)
         raise UnsupportedError(f"kernels run on {names}; for {name} only lanewise.mma is modelled")
     return arch

@@ -79,6 +79,8 @@ def arithmetic(
     row = _STEPS.get((arch.name, instruction, a.name))
     if row is None:
         first = next(key[0] for key in _STEPS if key[1:] == (instruction, a.name))
+        if arch.has(first):
+            raise UnsupportedError(f"{instruction} of {a} is not modelled for {arch}")
         raise UnsupportedError(f"{instruction} of {a} requires {first}, and the architecture is {arch}")
     evidence = Evidence(_TABLE["sparse"].get(arch.name, "inferred") if sparse else row["evidence"][arch.name])
     floor = row["floor"].get(accumulator.name, NO_FLOOR)

@@ -85,6 +85,11 @@ _SCALARS = (
     *(ElementType(f"s{n}", "signed", n, dtype_name=f"int{n}") for n in _WIDTHS),
     *(ElementType(f"u{n}", "unsigned", n) for n in (2, 4)),
     *(ElementType(f"s{n}", "signed", n) for n in (2, 4)),
+    ElementType("e2m1", "float", 4, 2, 1),  # these three have no infinity and no NaN
+    ElementType("e2m3", "float", 6, 2, 3),
+    ElementType("e3m2", "float", 6, 3, 2),
+    ElementType("ue8m0", "float", 8, 8, 0),  # the scales of blocks, which have no sign
+    ElementType("ue4m3", "float", 8, 4, 3),
     ElementType("e4m3", "float", 8, 4, 3, "float8_e4m3fn"),
     ElementType("e5m2", "float", 8, 5, 2, "float8_e5m2"),
     ElementType("f16", "float", 16, 5, 10, "float16"),
@@ -93,12 +98,14 @@ _SCALARS = (
     ElementType("f32", "float", 32, 8, 23, "float32"),
     ElementType("f64", "float", 64, 11, 52, "float64"),
 )
-_PAIRS = tuple(
-    ElementType(f"{t.name}x2", t.kind, 2 * t.bits, t.exponent_bits, t.fraction_bits, count=2)
+_COUNTS = {2: "u16 s16 e2m1 e2m3 e3m2 ue8m0 e4m3 e5m2 f16 bf16 f32", 4: "e2m1 e2m3 e3m2 e4m3 e5m2"}
+_PACKED = tuple(  # six bits take a byte
+    ElementType(f"{t.name}x{n}", t.kind, n * (t.bits + t.bits % 4), t.exponent_bits, t.fraction_bits, count=n)
+    for n, names in _COUNTS.items()
     for t in _SCALARS
-    if t.name in ("u16", "s16", "e4m3", "e5m2", "f16", "bf16")
+    if t.name in names.split()
 )
-TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PAIRS)}
+TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PACKED)}
 # tf32 is held in float32 too, but such an array means f32.
 _BY_DTYPE_NAME = {t.dtype_name: t for t in _SCALARS if t.dtype_name and t.name != "tf32"}
 

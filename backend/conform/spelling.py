@@ -73,9 +73,9 @@ def module(
 
     Its dynamic shared memory is `memory`.
     """
-    target = "sm_90a" if arch.name == "sm_90" else arch.name
+    version = "8.8" if arch.number > 90 else "8.7"
     parameters = ", ".join(f".param {text}" for text in (*(f".u64 {name}" for name in buffers), *others))
     lines = "".join(f"    {line}\n" for line in body)
-    head = f".version 8.7\n.target {target}\n.address_size 64\n\n.extern .shared .align 1024 .b8 memory[];\n"
+    head = f".version {version}\n.target {arch.target}\n.address_size 64\n\n.extern .shared .align 1024 .b8 memory[];\n"
     head += "".join(f"{variable}\n" for variable in variables)
     return f"{head}\n.visible .entry k({parameters})\n{{\n{lines}}}\n"

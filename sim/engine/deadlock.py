@@ -25,7 +25,7 @@ def deadlock(groups: list[Group], is_full: bool) -> Fault:
 def _not_resident(grid: Grid) -> str:
     arch, most = grid.program.arch, grid.resident_ctas - grid.resident_ctas % grid.cluster_size
     return (
-        f"\n  of the {grid.cluster_count * grid.cluster_size:,} CTAs, an {arch.card} holds at most {most:,} at once, "
+        f"\n  of the {grid.cluster_count * grid.cluster_size:,} CTAs, {arch.a_card} holds at most {most:,} at once, "
         f"with {grid.thread_count} threads and {grid.shared_bytes:,} bytes of shared memory each, and starts no more "
         "until some exit\n  fix: if CTAs wait for later ones, launch only as many as fit, and loop over the work"
     )

@@ -99,9 +99,21 @@ def limit_to_finite(a: Array, type: ElementType) -> Array:
 
 @cache
 def _values(type: ElementType) -> Array:
-    assert type.dtype is not None
+    if type.dtype is None:
+        return _small_values(type)
     with np.errstate(invalid="ignore"):
         return np.arange(1 << type.bits, dtype=type.raw).view(type.dtype).astype(np.float64)
+
+
+def _small_values(type: ElementType) -> Array:
+    """fp4, fp6 and the scales, one to a byte. Bits above the format's own are ignored."""
+    codes, width = np.arange(256), type.exponent_bits + type.fraction_bits
+    field, fraction = np.divmod(codes % (1 << width), 1 << type.fraction_bits)
+    least = 1 if type.fraction_bits else 0  # ue8m0 has no zero
+    size = np.ldexp((field >= least) + fraction / (1 << type.fraction_bits), np.maximum(field, least) - type.bias)
+    if type.name.startswith("u"):
+        return np.where(~codes % (1 << width), size, np.nan)
+    return np.where(codes >> width & 1, -size, size)
 
 
 def values_of(a: Array, type: ElementType) -> Array:

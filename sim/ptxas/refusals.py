@@ -102,7 +102,7 @@ def refusals(kernel: Kernel, arch: Architecture, addresses: AddressMap) -> Itera
     module = kernel.module
     if not arch.has(module.target):
         yield Refusal(
-            f"the module is for .target {module.target}, which an {arch.card} cannot run",
+            f"the module is for .target {module.target}, which {arch.a_card} cannot run",
             f"compile it for {arch}, or name another card with `arch`",
         )
     static = addresses.static_end - arch.shared_start

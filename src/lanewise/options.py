@@ -17,7 +17,7 @@ from lanewise.specs.errors import InputError, LanewiseError, RunError
 
 BAD_INPUT = 2
 
-Arch = Annotated[str, typer.Option(help="The card to model: sm_80 (A100) or sm_90 (H100).")]
+Arch = Annotated[str, typer.Option(help="The card to model: sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120.")]
 Cases = Annotated[list[Path], typer.Argument(help="Launch files, or folders of them.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="How many cores to use. By default, all.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lanewise.backend.compilers.toolkits import STAND_INS, programs
+from lanewise.specs.architectures import architecture
 from lanewise.specs.errors import InputError, SetupError
 
 from .native.libraries import DRIVER, LOADER, NO_LIBPYTHON, RELEASES, libpython, runtime_name
@@ -50,7 +51,7 @@ def built(command: Sequence[str], arch: str, scratch: Path, environment: dict[st
         raise InputError(f"cannot run {source}: there is no such file")
     if not (nvcc := next(programs("nvcc"), None)):
         raise SetupError(f"{source} needs nvcc, and there is none on PATH or in CUDA_HOME; install the CUDA toolkit")
-    program, target = scratch / source.stem, arch + "a" * (arch == "sm_90")
+    program, target = scratch / source.stem, architecture(arch).target
     code = f"arch={target.replace('sm', 'compute')},code=[{target},{target.replace('sm', 'compute')}]"
     words = [nvcc, "-gencode", code, os.path.abspath(source), "-o", str(program), "-ldl", "-lcuda"]
     if subprocess.run(words, env=environment, stdout=2).returncode:

@@ -170,7 +170,7 @@ def test_the_text_shows_the_bit_that_was_cut_and_the_card_that_keeps_it():
     assert [term.cut for term in explanation.steps[0].terms] == [0, 0, 2**-25]
     text = str(explanation)
     assert f"+00.{'0' * 24}|1  " in text and "cut to multiples of 2^-24" in text
-    assert "sm_90 mma, sm_90 wgmma, sm_100 mma: 2.9802322387695312e-08 (0x33000000)" in text
+    assert "sm_90 mma, sm_90 wgmma, sm_100 mma, sm_120 mma: 2.9802322387695312e-08 (0x33000000)" in text
 
 
 def test_it_says_when_tf32_dropped_a_bit():
