@@ -24,7 +24,7 @@ from .traits import Level
 VARIABLE = "LANEWISE_NATIVE"
 SETTINGS = ("hot", "off", "always")
 LONGEST_REST = 1 << 16
-PASSAGE_STEPS = 12  # as long as a passage takes, in steps of the numpy engine, besides its registers
+PASSAGE_STEPS = 30  # as long as a passage takes, in steps of the numpy engine, besides its registers
 
 
 class Undecided(RunError):
