@@ -31,6 +31,9 @@ class Arithmetic:
     floor: int  # the least that the largest exponent can be
     evidence: Evidence
     expanded_k: int = 0  # if not 0, each run of this many k is two steps from zero and an ordinary add
+    is_narrow: bool = False  # it is Blackwell's step on fp8, fp6 and fp4
+    scale: ElementType | None = None  # of the factor that each block of a row of A, and of a column of B, has
+    group: int = 1  # products that are added exactly before they are aligned
 
     @property
     def result_bits(self) -> int:
@@ -72,19 +75,41 @@ def arithmetic(
 ) -> Arithmetic:
     """The rule for the widest form of `instruction`, "mma" or "wgmma", on these types."""
     arch.require(INSTRUCTION_REQUIRES[instruction], instruction)
-    if a.bits == 8 and instruction == "mma" and arch.name in _TABLE["expanded_fp8"]:
+    if a.bits == b.bits == 8 and instruction == "mma" and arch.name in _TABLE["expanded_fp8"]:
         half = arithmetic(arch, instruction, TYPES["f16"], TYPES["f16"], accumulator, sparse)
         evidence = half.evidence if sparse else Evidence(_TABLE["expanded_fp8"][arch.name])
         return replace(half, a=a, b=b, expanded_k=2 * half.length, evidence=evidence)
+    if a.bits <= 8 and instruction == "mma" and arch.name in _TABLE["narrow"]["evidence"]:
+        rule = narrow_arithmetic(arch, a, b, accumulator)
+        return replace(rule, evidence=Evidence.INFERRED) if sparse else rule
     row = _STEPS.get((arch.name, instruction, a.name))
     if row is None:
         first = next(key[0] for key in _STEPS if key[1:] == (instruction, a.name))
-        if arch.has(first):
-            raise UnsupportedError(f"{instruction} of {a} is not modelled for {arch}")
         raise UnsupportedError(f"{instruction} of {a} requires {first}, and the architecture is {arch}")
     evidence = Evidence(_TABLE["sparse"].get(arch.name, "inferred") if sparse else row["evidence"][arch.name])
     floor = row["floor"].get(accumulator.name, NO_FLOOR)
     return Arithmetic(a, b, accumulator, row["length"][a.name], row["fraction_bits"], floor, evidence)
+
+
+@cache
+def narrow_arithmetic(
+    arch: Architecture,
+    a: ElementType,
+    b: ElementType,
+    accumulator: ElementType,
+    scale: ElementType | None = None,
+    packed: bool = False,
+) -> Arithmetic:
+    """The rule of .kind::f8f6f4, or with a `scale` of .kind::mxf8f6f4; if `packed`, of .kind::mxf4 and mxf4nvf4.
+
+    `sim/numerics/tensor/narrow.py` applies it.
+    """
+    row = _TABLE["packed_fp4" if packed else "narrow"]
+    if arch.name not in row["evidence"]:
+        raise UnsupportedError(f"this product requires {' or '.join(row['evidence'])}, and the architecture is {arch}")
+    shape = row["length"], row["fraction_bits"], row["floor"][accumulator.name]
+    evidence = Evidence(row["evidence"][arch.name])
+    return Arithmetic(a, b, accumulator, *shape, evidence, is_narrow=True, scale=scale, group=row.get("group", 1))
 
 
 def exact_evidence(arch: Architecture) -> Evidence:

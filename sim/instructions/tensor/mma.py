@@ -30,6 +30,7 @@ from .matrices import (
     pack,
     product_evidence,
     product_of,
+    rule_of,
     sparse_product,
     unpack,
 )
@@ -72,7 +73,7 @@ _GRID_ROWS, _GRID_COLUMNS = 4, 8  # of products, as the workspace allows
 @pure(f"mma.sync.aligned.shape.row.col{{.rnd}}.{TAIL}", DENSE, rnd="rn rz rm rp", **_family("f64", "f64"))
 @pure(f"mma.sync.aligned.shape.row.col.{TAIL}", DENSE, **_family(FLOATS, "f16 f32"))
 def mma(op: Op, a: Any, b: Any, c: Any) -> Registers:
-    if is_fused(op):
+    if is_fused(op) and not rule_of(op).is_narrow:
         return core_of(op).on_registers(a, b, c)
     form, tile, shape = op.form, op.form.c(op.ctype), common_shape(a, b, c)
     d = product_of(op)(unpack(a, form.a, shape), unpack(b, form.b, shape), unpack(c, tile, shape))

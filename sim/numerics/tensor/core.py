@@ -55,6 +55,7 @@ class TensorCore:
     """One arithmetic, ready to run. The orders of atoms are A[k][row], B[k][column] and C[column][row], as in mma."""
 
     def __init__(self, rule: Arithmetic) -> None:
+        assert not rule.is_narrow, "its sums do not fit 32 bits"
         self.rule = rule
         self.step_atoms, remainder = divmod(rule.length * max(rule.a.bits, 16), 128)
         assert not remainder and self.step_atoms.bit_count() == 1, "a step is a power of two of atoms"

@@ -18,6 +18,7 @@ from lanewise.specs.types import B128, TYPES, ElementType
 
 from .core import tensor_core
 from .kernel import ATOM_WORDS
+from .narrow import narrow_product
 
 Product = Callable[[Array, Array, Array], Array]
 
@@ -44,6 +45,8 @@ def _half_empty(lines: Array, length: int) -> Array:
 
 def float_product(a: Array, b: Array, c: Array, rule: Arithmetic) -> Array:
     """A chain of instructions, k rising."""
+    if rule.is_narrow:
+        return narrow_product(a, b, c, rule)
     count, m, n = c.shape
     b = b.swapaxes(1, 2)
     if rule.length * max(rule.a.bits, 16) < 128:  # Volta's step is half an atom

@@ -94,7 +94,32 @@ def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray, rule: Arithmetic) -> np.nda
         x, y, total = values(a, rule.a), values(b, rule.b), values(c, rule.accumulator)
         for link in chain(x, y, total, rule):
             total = link.result
-        raw = rule.accumulator.raw
-        return np.where(
-            np.isnan(total), raw.type(np.iinfo(raw).max >> 1), total.astype(rule.accumulator.dtype).view(raw)
-        )
+        return result_bits(total, rule)
+
+
+def result_bits(total: np.ndarray, rule: Arithmetic) -> np.ndarray:
+    raw = rule.accumulator.raw
+    return np.where(np.isnan(total), raw.type(np.iinfo(raw).max >> 1), total.astype(rule.accumulator.dtype).view(raw))
+
+
+def scaled_dot(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, scale_a: np.ndarray, scale_b: np.ndarray, rule: Arithmetic
+) -> np.ndarray:
+    """`dot` for one block-scaled instruction. The scales' last axis counts the blocks."""
+    assert rule.scale is not None
+    with np.errstate(all="ignore"):
+        x, y, z = values(a, rule.a), values(b, rule.b), values(c, rule.accumulator)
+        u, v = (values(s, rule.scale).repeat(a.shape[-1] // s.shape[-1], -1) for s in (scale_a, scale_b))
+        products = x * y * u * v
+        exponents = _exponent(u, least_exponent(rule.scale)) + _exponent(v, least_exponent(rule.scale))
+        if rule.group == 1:
+            exponents = exponents + _exponent(x, rule.min_exponent(rule.a)) + _exponent(y, rule.min_exponent(rule.b))
+        largest = np.where(products != 0, exponents, rule.floor).max(-1, initial=rule.floor)
+        largest = np.where(z != 0, np.maximum(largest, _exponent(z, 1 - rule.accumulator.bias)), largest)
+        unit, terms = largest - rule.fraction_bits, products.reshape(*products.shape[:-1], -1, rule.group).sum(-1)
+        return result_bits(_round(_cut(terms, unit[..., None]).sum(-1) + _cut(z, unit), rule), rule)
+
+
+def least_exponent(element: ElementType) -> int:
+    """ue8m0 has no subnormal numbers."""
+    return bool(element.fraction_bits) - element.bias
