@@ -25,7 +25,7 @@ class _Fields(IntEnum):
 class Context(_Fields):
     # Of the warp that runs.
     SHARED = auto()  # the host's address of its CTA's shared memory
-    LOCAL = auto()  # and of its first lane's local memory
+    LOCAL = auto()  # and of the local memory of the one lane that runs, or else of lane 0
     RANK = auto()  # its CTA's, as the bits of a shared address
     LIVING = auto()  # a bit for each lane that has not exited
 

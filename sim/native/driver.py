@@ -105,7 +105,11 @@ def _run_code(
     elif budget < blocks[block].cost:
         stop = Reason.HAND_BACK.value if room < blocks[block].cost else Reason.PAUSED.value
     else:
-        context.shared, context.local, context.rank = warp.shared, warp.local, warp.rank
+        context.shared, context.local, context.rank = (
+            warp.shared,
+            warp.local + alone * lane * context.local_size,
+            warp.rank,
+        )
         context.living, context.budget, context.taken = warp.living & ~warp.gone, budget, 0
         block = _call(function, context.itself, warp.rows, lane if alone else lanes, block, until)
         context.work -= budget - context.budget

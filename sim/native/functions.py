@@ -21,6 +21,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from .accesses import bits_of, field, fixed, mask_of
 from .blocks import Block
 from .context import WORD_BYTES, Called, Context, Reason
+from .frames import FrameWords, header_bytes
 from .lanes import NativeLanes
 from .region import NativeRegion, Rows
 from .traits import BlockKind
@@ -50,7 +51,8 @@ class _Writer:
         self.region, self.width, self.code, self.context = region, width, code, context
         self.rows, self.who, self.until = rows, who, until
         self.at = Variable(block)
-        self.budget, self.frame = (Variable(field(context, name)) for name in (Context.BUDGET, Context.FRAME))
+        self.budget = Variable(field(context, Context.BUDGET))
+        self.frame = FrameWords(field(context, Context.FRAME), region.frame_bytes)
         self.lanes = NativeLanes(context, self.frame, *((who, None) if width == 1 else (None, mask_of(who))))
         absent = BlockKind.WARP if width == 1 else BlockKind.CALL
         blocks = region.blocks if width == 1 else region.own
@@ -61,6 +63,10 @@ class _Writer:
 
     def write(self) -> None:
         code = self.code
+        self.frame.fetch(range(0, header_bytes(self.region.routine), WORD_BYTES))
+        if self.width == 1 and self.region.called:
+            with code.when(self.at.get() >= len(self.region.own)):
+                self.frame.fetch(range(0, self.frame.size, WORD_BYTES))
         code.switch(self.at.get(), {number: f"b{number}" for number in self.blocks})
         code.jump("out")
         for block in self.blocks.values():
@@ -70,7 +76,7 @@ class _Writer:
             self._set(Context.STOPPED, int(Reason.HAND_BACK))
         code.label("out")
         self._set(Context.BUDGET, self.budget.get())
-        self._set(Context.FRAME, self.frame.get())
+        self._set(Context.FRAME, self.frame.address.get())
         self._set(Context.CHANGED, field(self.context, Context.CHANGED) | self.lanes.changed.get())
         code.end(self.at.get())
 
@@ -85,15 +91,22 @@ class _Writer:
         return self.region.rows if self._is_own(block) else self.region.frames[block.first.routine]
 
     def _place(self, block: Block, key: int | Given) -> Value:
-        if isinstance(key, int) and not self._is_own(block):
-            return self.frame.get() + self._rows(block).offsets[key]
         size = (block.first.routine.registers[key].type.raw if isinstance(key, int) else key[1]).itemsize
         start = self.rows + self.who * size if self.width == 1 else self.rows
         return start + (self.region.rows.offsets[key] if isinstance(key, int) else self.region.given[key])
 
     def _fetch(self, block: Block, key: int | Given) -> Value:
         dtype = block.first.routine.registers[key].type.raw if isinstance(key, int) else key[1]
+        if isinstance(key, int) and not self._is_own(block):
+            return self.frame.get(self._rows(block).offsets[key]).astype(dtype)
         return self.code.load(self._place(block, key), dtype, self.width)
+
+    def _keep(self, block: Block, slot: int, value: Value) -> None:
+        if not self._is_own(block):
+            return self.frame.set(self._rows(block).offsets[slot], value)
+        present = self.lanes.present
+        kept = value if present is None else where(present, value, self._fetch(block, slot))
+        self.code.store(self._place(block, slot), kept.spread(self.width))
 
     def _block(self, block: Block) -> None:
         code, lanes, last = self.code, self.lanes, block.steps[-1]
@@ -118,8 +131,7 @@ class _Writer:
         live = self.region.live_after(block)
         for slot, value in translator.written.items():
             if slot in live:
-                kept = value if lanes.present is None else where(lanes.present, value, self._fetch(block, slot))
-                code.store(self._place(block, slot), kept.spread(self.width))
+                self._keep(block, slot, value)
         self.budget.set(budget - block.cost)
         self._leave(block, guard)
 
@@ -171,8 +183,11 @@ class _Writer:
         code, region, step = self.code, self.region, block.first
         callee = region.survey.callee(step)
         assert callee is not None and block.next is not None
-        frame = self.frame.get() + region.frame_bytes
-        code.jump_if(frame >= fixed(self.context, Context.STACK_END), "stopped", likely=False)
+        code.jump_if(
+            self.frame.address.get() + self.frame.size >= fixed(self.context, Context.STACK_END),
+            "stopped",
+            likely=False,
+        )
         base = self.lanes.in_frame(Called.TOP) + (callee.alignment - 1) & -callee.alignment
         with code.when(base + callee.frame_bytes > fixed(self.context, Context.LOCAL_SIZE), likely=False):
             self._set(Context.STOPPED, int(Reason.ROOM))
@@ -180,21 +195,25 @@ class _Writer:
             self._set(Context.TARGET, block.number)
             code.jump("stopped")
         words = [base, base + callee.frame_bytes, block.number, *map(translator.symbol, step.passed)]
+        self.frame.move(1)
         for index, word in enumerate(words):
-            code.store(frame + WORD_BYTES * index, word)
+            self.frame.set(WORD_BYTES * index, word)
         for slot in sorted(region.live(callee.entry) & region.frames[callee].offsets.keys()):
-            code.store(frame + region.frames[callee].offsets[slot], 0)
-        self.frame.set(frame)
+            self.frame.set(region.frames[callee].offsets[slot], 0)
 
     def _pop(self, block: Block) -> None:
         code, call = self.code, self.lanes.in_frame(Called.CALL)
-        self.frame.set(self.frame.get() - self.region.frame_bytes)
+        self.frame.move(-1)
         calls = [b for b in self.blocks.values() if b.kind is BlockKind.CALL]
         labels = {b: code.fresh("r") for b in calls if self.region.survey.callee(b.first) is block.first.routine}
         code.switch(call, {b.number: label for b, label in labels.items()})
         for caller, label in labels.items():
             assert caller.next is not None
             code.label(label)
+            self.frame.fetch(range(0, header_bytes(caller.first.routine), WORD_BYTES))
+            if not self._is_own(caller):
+                offsets = self._rows(caller).offsets
+                self.frame.fetch(offsets[slot] for slot in sorted(self.region.live(caller.next.pc) & offsets.keys()))
             self._go(caller.next)
 
 

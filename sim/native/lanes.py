@@ -17,8 +17,9 @@ from lanewise.sim.llvm.values import Untranslatable, Value, joined
 from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
-from .accesses import LANES, Reach, bits_of, field
+from .accesses import LANES, Reach, bits_of, field, fixed
 from .context import ADDRESSES, DATA, SITE_COUNT, SITES, WIDEST_ACCESS, WORD_BYTES, Called, Context
+from .frames import FrameWords
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class NativeLanes:
     may_stop = False
     observer = None
 
-    def __init__(self, context: Value, frame: Variable, lane: Value | None, present: Value | None) -> None:
+    def __init__(self, context: Value, frame: FrameWords, lane: Value | None, present: Value | None) -> None:
         """Either `lane` or `present` is given."""
         self.code: Code = context.code
         self.context, self._frame, self._entered = context, frame, present
         self.lane = self.code.value(LANES) if lane is None else lane
         self.width = self.lane.width
-        self.changed = Variable(self.code.value(False))
+        self.changed = Variable(self.code.value(0, WORD))  # the bits that differed in any word written
         self._sites = (SITES + WORD_BYTES * (number % SITE_COUNT) for number in counter())
 
     def begin(self, read: Callable[[Any], Value]) -> None:
@@ -78,7 +79,7 @@ class NativeLanes:
         return field(self.context, Context.LIVING).astype(np.uint32)
 
     def in_frame(self, name: Called, index: int = 0) -> Value:
-        return field(self._frame.get() + WORD_BYTES * index, name)
+        return self._frame.get(name.offset + WORD_BYTES * index)
 
     def hand_back(self, where: Any = True) -> None:
         """Leaves the step to the numpy engine, if an active lane is in `where`. So does a fault."""
@@ -98,14 +99,15 @@ class NativeLanes:
 
     def _host(self, reach: Reach, address: NativePointer) -> Value:
         """For one lane, or for all if they read one place."""
-        context, top, lane = self.context, self.in_frame(Called.TOP), self.lane.pick([0])
+        context, top, lane = self.context, self.in_frame(Called.TOP), self.code.value(0, WORD)
         if not reach.is_fixed:
             self.may_stop = True
             return reach.host_address(context, context + self.site(), top, lane, address.value)
-        host, fits = reach.in_fixed(context, top, lane, address.value)
         start = address.in_frame
-        if start is None or start % reach.size or not 0 <= start <= self.step.routine.frame_bytes - reach.size:
-            self._stop_if(~fits)
+        if start is not None and start % reach.size == 0 and 0 <= start <= self.step.routine.frame_bytes - reach.size:
+            return fixed(context, Context.LOCAL) + self.in_frame(Called.BASE) + start
+        host, fits = reach.in_fixed(context, top, lane, address.value)
+        self._stop_if(~fits)
         return host
 
     def _for_warp(self, function: Callable[..., Value], address: NativePointer, mask: Value) -> Value:
@@ -172,7 +174,7 @@ class NativeLanes:
         pass
 
     def _put(self, host: Value, word: Value) -> None:
-        self.changed.set(self.changed.get() | (self.code.load(host, word.dtype) != word))
+        self.changed.set(self.changed.get() | (self.code.load(host, word.dtype) ^ word).astype(WORD))
         self.code.store(host, word)
 
     def update(self, address: NativePointer, change: Callable[..., Any], *operands: Sequence[Value]) -> list[Value]:

@@ -17,8 +17,9 @@ from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 
 from .blocks import Block, blocks_of, ends_of, levels_of
-from .context import WORD_BYTES, Called
+from .context import WORD_BYTES
 from .driver import BLOCK
+from .frames import header_bytes
 from .traits import BlockKind, Level, Survey
 from .translate import Given
 
@@ -67,7 +68,7 @@ class NativeRegion:
             if key not in self.given:
                 self.given[key], end = end, end + _row_bytes(key[1].itemsize)
         self.rows = self._allot(self.own, end, True)
-        start = Called.PASSED.offset + WORD_BYTES * max(len(routine.formals) for routine in (self.routine, *callees))
+        start = max(map(header_bytes, (self.routine, *callees)))
         self.frames = {routine: self._allot(blocks, start, False) for routine, blocks in self.called.items()}
         self.frame_bytes = max([start, *(rows.end for rows in self.frames.values())])
 

@@ -9,11 +9,12 @@ from functools import cache
 from lanewise.ptx import ir
 from lanewise.sim.engine.barriers import BARRIER_COUNT
 from lanewise.sim.isa.effects import Control, Depends
-from lanewise.sim.llvm.code import WORD, Code, Unit, Variable
+from lanewise.sim.llvm.code import WORD, Code, Unit
 from lanewise.sim.llvm.values import Untranslatable, Value
 from lanewise.sim.program.steps import Program, Routine, Step
 from lanewise.specs.architectures import WARP_SIZE
 
+from .frames import FrameWords, header_bytes
 from .lanes import NativeLanes
 from .translate import Given, Translator
 
@@ -117,7 +118,9 @@ class Survey:
     def _by_translating(self, step: Step) -> Traits:
         code, given = Code(_TRIALS), []
         context = Value(code, "%context", WORD)
-        lanes = NativeLanes(context, Variable(context), None, Value(code, "%present", bool, WARP_SIZE))
+        lanes = NativeLanes(
+            context, FrameWords(context, header_bytes(step.routine)), None, Value(code, "%present", bool, WARP_SIZE)
+        )
 
         def fetch(key: int | Given) -> Value:
             given.extend([] if isinstance(key, int) else [key])
