@@ -92,7 +92,8 @@ def barrier_reduce(lanes: Lanes, op: Op, a: Array, threads: Array | None, c: Arr
     barriers = lanes.batch.barriers
     if _pass_together(lanes, a, _warps_wanted(lanes, a, threads), True, c):
         return outcome(*(mask.sum((1, 2), np.uint32, keepdims=True) for mask in (lanes.active & c, lanes.active)))
-    return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes), lanes.take(barriers.voters)))
+    # A copy, since the next release changes the counts in place.
+    return Wait(_released, _why, lambda lanes: outcome(lanes.take(barriers.ayes).copy(), lanes.take(barriers.voters)))
 
 
 @effect(

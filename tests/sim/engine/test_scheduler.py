@@ -208,3 +208,14 @@ def test_a_cta_that_exits_makes_room_for_one_more():
     lw.simulate(launch(133))
     with pytest.raises(lw.LanewiseError, match="deadlock"):
         lw.simulate(launch(134))
+
+
+def test_a_count_from_a_barrier_is_not_changed_by_the_next():
+    """Thread t comes to the first barrier t + 1 times, and meets the others at either."""
+    out = words(
+        """setp.eq.u32 %p2, 0, 0; L: add.u32 %r0, %r0, 1; sub.u32 %r1, 3, %r0; setp.le.u32 %p0, %r1, %t;
+        @%p0 barrier.red.popc.u32 %r2, 0, %p2; setp.lt.u32 %p1, %r0, 3; @%p1 bra L;
+        barrier.red.popc.u32 %r3, 0, %p2; mad.lo.u32 %r2, %r2, 10, %r3; st.global.u32 [%w0], %r2;""",
+        block=3,
+    )
+    assert out.tolist() == [33, 32, 21]

@@ -18,7 +18,8 @@ MEMORY = sorted(suite.memory_kernels(ARCH))
 @pytest.mark.parametrize("seed", range(EXAMPLES))
 def test_a_fuzzer_program(seed):
     draw = random.Random(seed)
-    program = programs._program([draw.randbytes(7) for _ in range(draw.randint(14, 100))], draw.randbytes(7))
+    size = min(14 + int(draw.expovariate(1 / 14)), 100)  # as hypothesis draws it
+    program = programs._program([draw.randbytes(7) for _ in range(size)], draw.randbytes(7))
     assert_same(builder.build(program, ARCH))
 
 
