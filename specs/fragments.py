@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from .architectures import Architecture, target_number
+from .architectures import WARP_SIZE, Architecture, target_number
 from .data import read_table
 from .errors import InputError, UnsupportedError
 from .evidence import Evidence
@@ -237,6 +237,20 @@ def matrix_fragment(count: int = 1, trans: bool = False) -> Fragment:
 def matrix_suppliers(count: int = 1) -> Layout:
     """Which lane supplies the address of each (matrix, row)."""
     return _stacked("suppliers", count, 8, "laneid")
+
+
+@cache
+def byte_matrix_fragment(shape: str, count: int) -> Fragment:
+    """Who holds the data of ldmatrix and stmatrix of bytes, by (row in memory, column). Lane i supplies row i."""
+    one = Layout.parse(_TABLE["byte_matrix"][shape])
+    return Fragment((count * one.size // 16, 16), 8, Layout([(count, one.size // WARP_SIZE, "m"), *one.shard]))
+
+
+@cache
+def scale_suppliers(operand: str) -> np.ndarray:
+    """[thread selector, i] is the lane with the scales of row i of "a", or of column i of "b"."""
+    first = Layout.parse(_TABLE["scales"][operand]).holders()[0][:, 0]
+    return np.arange(0, 4, len(first) // 8)[:, None] + first
 
 
 def fragment_evidence(arch: Architecture) -> Evidence:

@@ -98,14 +98,12 @@ _SCALARS = (
     ElementType("f32", "float", 32, 8, 23, "float32"),
     ElementType("f64", "float", 64, 11, 52, "float64"),
 )
-_COUNTS = {2: "u16 s16 e2m1 e2m3 e3m2 ue8m0 e4m3 e5m2 f16 bf16 f32", 4: "e2m1 e2m3 e3m2 e4m3 e5m2"}
-_PACKED = tuple(  # six bits take a byte
-    ElementType(f"{t.name}x{n}", t.kind, n * (t.bits + t.bits % 4), t.exponent_bits, t.fraction_bits, count=n)
-    for n, names in _COUNTS.items()
+_PAIRS = tuple(  # six bits take a byte
+    ElementType(f"{t.name}x2", t.kind, 2 * (t.bits + t.bits % 4), t.exponent_bits, t.fraction_bits, count=2)
     for t in _SCALARS
-    if t.name in names.split()
+    if t.name in ("u16", "s16", "e2m1", "e2m3", "e3m2", "ue8m0", "e4m3", "e5m2", "f16", "bf16", "f32")
 )
-TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PACKED)}
+TYPES: dict[str, ElementType] = {t.name: t for t in (*_SCALARS, *_PAIRS)}
 # tf32 is held in float32 too, but such an array means f32.
 _BY_DTYPE_NAME = {t.dtype_name: t for t in _SCALARS if t.dtype_name and t.name != "tf32"}
 

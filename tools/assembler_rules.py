@@ -1,6 +1,6 @@
 """Holds the instruction table to ptxas, through the rules in specs/assembler.toml.
 
-    python tools/assembler_rules.py fit            asks ptxas about every form, and writes the rules
+    python tools/assembler_rules.py fit [WORD]...  asks ptxas about all forms, or those with a WORD; writes the rules
     python tools/assembler_rules.py hold [SEED]    asks about a fresh sample; exits 1 where `check` and ptxas differ
     python tools/assembler_rules.py record         keeps a small such sample, with ptxas's answers, for the tests
 
@@ -18,6 +18,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,16 +29,23 @@ from lanewise.backend.conform.spelling import register_type
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import AddressMap
 from lanewise.sim.engine.specials import SPECIALS
+from lanewise.sim.isa.decoded import decode_function
 from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.literals import OperandMismatch
+from lanewise.sim.isa.matching import MissingFeature
 from lanewise.sim.isa.table import Form, Illegal, Op, Role, forms
-from lanewise.sim.ptxas.refusals import ABSENT, NEVER, NEWEST, Rule, refusals
-from lanewise.specs.architectures import architecture
+from lanewise.sim.ptxas.refusals import ABSENT, NEVER, NEWEST, Rule, is_met, refusals
+from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.data import read_table
+from lanewise.specs.types import TYPES
 
 ROOT = Path(__file__).parents[1]
 RULES, RECORDING = ROOT / "specs" / "assembler.toml", ROOT / "tests" / "recordings" / "assembler.tsv"
-ARCH = architecture("sm_90")
+CARDS = [architecture(name) for name in ("sm_90", "sm_100", "sm_120")]  # between them they have every form
 # Oldest first. Whatever the first of each takes gets no rule.
 TARGETS = [f"sm_{n}" for n in (20, 30, 32, 35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, "90a")]
+BRANCHES = [f"sm_{n}{suffix}" for n in (100, 120) for suffix in ("", "f", "a")]  # these have no single order
+OWN_TARGETS = ["sm_86", "sm_89", "sm_100a", "sm_120a"]  # at which the instruction table's gates are held to ptxas too
 VERSIONS = ["2.3", "3.0", "3.1", "3.2", "4.0", "4.1", "4.2", "4.3", "5.0", "6.0", "6.1", "6.2", "6.3", "6.4", "6.5"]
 VERSIONS += [f"{major}.{minor}" for major in (7, 8) for minor in range(9)] + ["{}.{}".format(*NEWEST)]
 EXHAUSTIVE, SAMPLE, CHUNK = 20_000, 2_000, 2_000
@@ -51,7 +59,7 @@ DIRECTIVES = {
 HEADING = """# What ptxas {release} demands of PTX that lanewise runs. `tools/assembler_rules.py` writes this.
 # A key is a form's syntax, a special register or a directive. Each rule is a demand, and the conditions under which it
 # is made: a field of the form, an operand (?) or a constant (#) is (=) or is not (!=) one of some words; `-` is none.
-# A demand is a least .target, a least .version, `before` a version or a target, or `never`.
+# A demand is a least .target (or one of several), a least .version, `before` a version or a target, or `never`.
 """
 
 
@@ -59,6 +67,7 @@ class Line(NamedTuple):
     subject: str
     choices: tuple[tuple[str, str], ...]
     text: str
+    top: str = TARGETS[-1]  # the target of the first card that has it
 
 
 # Writing PTX
@@ -93,10 +102,12 @@ def written(form: Form, op: Op, extras: dict[str, str]) -> str:
                 return "[passed]"
             if op.opcode == "ld" and str(op.space).startswith("param"):
                 return "[given]"
-            return f"[{registers('b64')}{', ' + registers('b32', op.rank) if role.name == 'tensor' else ''}]"
+            base = registers("b64")
+            return f"[{base}, {registers('b32', op.coordinate_count)}]" if role.name == "tensor" else f"[{base}]"
         count = role.count_in(op)
         is_vector = count and (count > 1 or op.opcode not in ("ld", "ldu", "st", "atom", "red"))
         element = role.type_in(op) if op.opcode == "mov" else register_type(role.type_in(op))
+        element = TYPES["b8"] if role.type_in(op).name == "e2m1x2" else element
         text = registers(element.name, count if is_vector else None)
         return f"{text}|{registers('pred')}" if role.paired and "?second" in extras else text
 
@@ -111,10 +122,11 @@ def lines_of(form: Form, words: Sequence[str]) -> Iterator[Line]:
     """A spelling, if lanewise takes it, with each choice of optional operands."""
     modifiers = tuple(filter(None, words))
     try:
-        op = form.match(modifiers, ARCH)
+        ops = (form.match(modifiers, card) for card in CARDS)
+        op = next((op for op in ops if op is None or not form.missing_target(op)), None)
     except Illegal:
         return
-    if op is None or form.missing_target(op) or form.effects_of(op).control is not Control.NONE:
+    if op is None or form.effects_of(op).control is not Control.NONE:
         return
     options = [(f"?{role.name}", "+") for role in form.sources if role.when == "" and role.mark != "@"]
     options += [("?second", "+") for role in form.results if role.paired]
@@ -124,7 +136,7 @@ def lines_of(form: Form, words: Sequence[str]) -> Iterator[Line]:
     fixed = form.written(modifiers) | {f"?{r.name}": "+" for r in form.sources if r.type == "pred" and r.when is None}
     for count in range(len(options) + 1):
         for extras in map(dict, itertools.combinations(options, count)):
-            yield Line(form.syntax, tuple((fixed | extras).items()), written(form, op, extras))
+            yield Line(form.syntax, tuple((fixed | extras).items()), written(form, op, extras), op.arch.target)
 
 
 def every_form() -> list[Form]:
@@ -186,7 +198,12 @@ def special_lines() -> list[Line]:
 # Asking ptxas
 
 
-def run_ptxas(text: str, card: str = "sm_90a") -> str:
+def card_of(target: str) -> Architecture:
+    return architecture(target) if target in BRANCHES else CARDS[0]
+
+
+def run_ptxas(text: str) -> str:
+    card = card_of(re.findall(r"\.target (\w+)", text)[0]).target
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(text, encoding="ascii")
         command = [find_ptxas(card).program, f"-arch={card}", "-O0", "k.ptx", "-o", "k.cubin"]
@@ -233,7 +250,7 @@ def least(lines: Sequence[str], levels: list[str], ask: Callable[[Sequence[str],
 
 class Answer(NamedTuple):
     complaint: str = ""
-    target: int = 0
+    target: str = TARGETS[0]
     version: int = 0
 
     @property
@@ -243,14 +260,33 @@ class Answer(NamedTuple):
         return NEVER if self.complaint else ""
 
 
+@cache
+def takers(demand: str) -> frozenset[str]:
+    return frozenset(target for target in TARGETS + BRANCHES if is_met(demand, NEWEST, target))
+
+
 def answers(lines: list[Line]) -> dict[Line, Answer]:
-    found = dict(zip(lines, map(Answer, complaints([x.text for x in lines], VERSIONS[-1], TARGETS[-1])), strict=True))
+    found: dict[Line, Answer] = {}
+    for top in dict.fromkeys(line.top for line in lines):
+        found |= answers_under(top, [line for line in lines if line.top == top])
+    return {line: found[line] for line in lines}
+
+
+def answers_under(top: str, lines: list[Line]) -> dict[Line, Answer]:
+    found = dict(zip(lines, map(Answer, complaints([x.text for x in lines], VERSIONS[-1], top)), strict=True))
     taken = [line for line in lines if not found[line].complaint]
     texts = [line.text for line in taken]
-    targets = least(texts, TARGETS, lambda some, target: complaints(some, VERSIONS[-1], target))
-    versions = least(texts, VERSIONS, lambda some, version: complaints(some, version, TARGETS[-1]))
+    demands: list[list[str]] = [[] for _ in taken]
+    if top in TARGETS:
+        levels = least(texts, TARGETS, lambda some, target: complaints(some, VERSIONS[-1], target))
+        demands = [[TARGETS[level]] for level in levels]
+    for target in BRANCHES:
+        unknown = [i for i, own in enumerate(demands) if not any(target in takers(demand) for demand in own)]
+        for i, complaint in zip(unknown, complaints([texts[i] for i in unknown], VERSIONS[-1], target), strict=True):
+            demands[i] += [] if complaint else [target]
+    versions = least(texts, VERSIONS, lambda some, version: complaints(some, version, top))
     return found | {
-        line: Answer("", *pair) for line, pair in zip(taken, zip(targets, versions, strict=True), strict=True)
+        line: Answer("", " or ".join(own), version) for line, own, version in zip(taken, demands, versions, strict=True)
     }
 
 
@@ -307,13 +343,13 @@ def fitted(known: dict[Line, Answer]) -> list[str]:
     refusal = np.array([answer.refusal for answer in known.values()])
     for demand in sorted(set(refusal.tolist()) - {""}):
         found += [(demand, rule) for rule in cover(lines, refusal == demand, refusal == "")]
-    for levels, needed in (
-        (TARGETS, [a.target for a in known.values()]),
-        (VERSIONS, [a.version for a in known.values()]),
-    ):
-        needs = np.array(needed)
-        for level in sorted(set(needed) - {0}):
-            found += [(levels[level], rule) for rule in cover(lines, needs == level, (needs < level) & (refusal == ""))]
+    targets, versions = np.array([a.target for a in known.values()]), np.array([a.version for a in known.values()])
+    for demand in sorted(set(targets.tolist()) - {TARGETS[0]}, key=lambda demand: (-len(takers(demand)), demand)):
+        is_freer = np.array([not takers(own) <= takers(demand) for own in targets.tolist()])
+        found += [(demand, rule) for rule in cover(lines, targets == demand, is_freer & (refusal == ""))]
+    for level in sorted(set(versions.tolist()) - {0}):
+        barred = (versions < level) & (refusal == "")
+        found += [(VERSIONS[level], rule) for rule in cover(lines, versions == level, barred)]
     return [f"{demand}: {conditions}" if conditions else demand for demand, conditions in found]
 
 
@@ -321,8 +357,9 @@ def predicts(rules: list[Rule], line: Line, answer: Answer) -> bool:
     demands = {rule.demand for rule in rules if rule.applies(dict(line.choices))}
     if answer.refusal or NEVER in demands:
         return answer.refusal in demands
-    highest = (max([0, *(i for i, level in enumerate(levels) if level in demands)]) for levels in (TARGETS, VERSIONS))
-    return (answer.target, answer.version) == tuple(highest)
+    allowed = takers(TARGETS[0]).intersection(*(takers(demand) for demand in demands if demand.startswith("sm_")))
+    version = max([0, *(i for i, level in enumerate(VERSIONS) if level in demands)])
+    return (takers(answer.target), answer.version) == (allowed, version)
 
 
 def of_directives() -> Iterator[tuple[str, list[str]]]:
@@ -330,21 +367,24 @@ def of_directives() -> Iterator[tuple[str, list[str]]]:
         index = next(i for i, level in enumerate(levels) if not run_ptxas(text(level)))
         return [levels[index]] if index else []
 
-    for target in TARGETS:
+    for target in TARGETS + BRANCHES:
         yield f".target {target}", first(VERSIONS, lambda version, t=target: module(version, t, []))
     for name, extra in DIRECTIVES.items():
         target = first(TARGETS, lambda target, e=extra: module(VERSIONS[-1], target, [], *e))
         yield name, target + first(VERSIONS, lambda version, t=target[0], e=extra: module(version, t, [], *e))
 
 
-def fit() -> None:
-    lines = [line for form in every_form() if is_small(form) for line in every_line(form)] + special_lines()
+def fit(names: Sequence[str]) -> None:
+    chosen = [form for form in every_form() if not names or {form.opcode, *form.words} & set(names)]
+    lines = [line for form in chosen if is_small(form) for line in every_line(form)] + special_lines()
     known: dict[str, dict[Line, Answer]] = defaultdict(dict)
     for line, answer in answers(list(dict.fromkeys(lines))).items():
         known[line.subject][line] = answer
-    table = {subject: fitted(own) for subject, own in known.items()}
+    others = {form.syntax for form in every_form() if form not in chosen}
+    table = {subject: own for subject, own in read_table("assembler").items() if subject in others}
+    table |= {subject: fitted(own) for subject, own in known.items()}
     draw = random.Random(0)
-    for form in (form for form in every_form() if not is_small(form)):
+    for form in (form for form in chosen if not is_small(form)):
         own, clear = known[form.syntax], 0
         own |= answers(list(sparse(form, draw)))
         table[form.syntax] = fitted(own)
@@ -377,7 +417,23 @@ def fit() -> None:
 
 def is_refused(version: str, target: str, line: str) -> bool:
     kernel = Kernel.from_text(module(version, target, [line]))
-    return any(refusals(kernel, ARCH, AddressMap(kernel.module, kernel.function, ARCH)))
+    card = card_of(target)
+    return any(refusals(kernel, card, AddressMap(kernel.module, kernel.function, card)))
+
+
+def is_gated_wrongly(version: str, target: str, line: str, refused: bool) -> bool:
+    """Whether the card lacks what ptxas takes for its own target, or has what only another card's target takes."""
+    if version != VERSIONS[-1] or target not in OWN_TARGETS:
+        return False
+    try:
+        decode_function(Kernel.from_text(module(version, target, [line])).function, architecture(target))
+    except (MissingFeature, OperandMismatch):
+        return not refused
+    return refused and not all(is_refused(version, card.target, line) for card in CARDS)
+
+
+def is_wrong(version: str, target: str, line: str, refused: bool) -> bool:
+    return is_refused(version, target, line) != refused or is_gated_wrongly(version, target, line, refused)
 
 
 def trials(each: int, seed: int) -> list[tuple[str, str, str, bool]]:
@@ -386,10 +442,13 @@ def trials(each: int, seed: int) -> list[tuple[str, str, str, bool]]:
     headers = [(v, t) for t in TARGETS[5:] for v in VERSIONS[9:] if not is_refused(v, t, "")]
     headers = draw.sample(headers, 30) + [(v, t) for v in ("7.8", "8.0", "8.3", "8.7") for t in ("sm_80", "sm_90")]
     headers += [("8.0", "sm_90a"), ("8.7", "sm_90a")] * 5
+    later = [(v, t) for t in BRANCHES for v in VERSIONS[-4:] if not is_refused(v, t, "")]
     asked = defaultdict(list)
     lines = [line for form in every_form() for line in sampled(form, each * (1 if is_small(form) else 20), draw)]
     for line in lines + draw.sample(special_lines(), min(10 * each, len(special_lines()))):
-        asked[draw.choice(headers)].append(line.text)
+        asked[draw.choice(headers if line.top in TARGETS else later)].append(line.text)
+    for line in lines:
+        asked[VERSIONS[-1], draw.choice(OWN_TARGETS)].append(line.text)
     return [
         (*header, text, bool(complaint))
         for header, texts in sorted(asked.items())
@@ -399,7 +458,7 @@ def trials(each: int, seed: int) -> list[tuple[str, str, str, bool]]:
 
 def hold(seed: int) -> int:
     found = trials(20, seed)
-    wrong = [trial for trial in found if is_refused(*trial[:3]) != trial[3]]
+    wrong = [trial for trial in found if is_wrong(*trial)]
     for version, target, text, refused in wrong:
         print(f"ptxas {'refuses' if refused else 'takes'} under {version} and {target}: {text}")
     print(f"ptxas refuses {sum(t[3] for t in found):,} of {len(found):,} lines; lanewise differs on {len(wrong)}")
@@ -413,8 +472,8 @@ def record() -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["fit"]:
-            fit()
+        case ["fit", *names]:
+            fit(names)
         case ["hold", *seed] if len(seed) < 2 and all(map(str.isdigit, seed)):
             sys.exit(hold(int(seed[0]) if seed else 2))
         case ["record"]:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from lanewise.sim.isa.refused import REFUSED
 from lanewise.sim.isa.table import Form, forms
-from lanewise.specs.architectures import architecture
+from lanewise.specs.architectures import ARCHITECTURES, architecture
 from lanewise.specs.data import read_table
 
 PAGE = Path(__file__).parents[1] / "docs" / "instructions.md"
+CARDS = [name for name, card in ARCHITECTURES.items() if card.simulated]
 SAMPLED = 400  # spellings of one form; hints and orderings multiply those of ld into the millions
 INTRODUCTION = """# Instructions
 
@@ -16,7 +17,7 @@ Every instruction of the PTX ISA: modelled, or refused and why. `python tools/in
 from the code, and a test keeps it current. An instruction or a modifier that is not here is refused by name and line
 [when a thread reaches it](simulating.md#what-is-refused).
 
-In a form, braces mark what is optional and `/` separates choices; not every combination is legal PTX. The last two
+In a form, braces mark what is optional and `/` separates choices; not every combination is legal PTX. The other
 columns say how the form is known on each architecture, and a dash that the architecture lacks it.
 
 | evidence | meaning |
@@ -44,16 +45,15 @@ def evidence(form: Form, arch: str) -> set[str]:
 def page() -> str:
     lines = [INTRODUCTION]
     for heading, opcodes in read_table("opcodes").items():
-        lines += [f"## {heading}", "", "| form | sm_80 | sm_90 |", "|---|---|---|"]
+        lines += [f"## {heading}", "", f"| form | {' | '.join(CARDS)} |", "|---" * (len(CARDS) + 1) + "|"]
         for opcode in opcodes.split():
             rows = {
-                written(f): [", ".join(sorted(evidence(f, a))) or "-" for a in ("sm_80", "sm_90")]
-                for f in forms().get(opcode, [])
+                written(f): [", ".join(sorted(evidence(f, a))) or "-" for a in CARDS] for f in forms().get(opcode, [])
             }
-            lines += [f"| `{text}` | {ampere} | {hopper} |" for text, (ampere, hopper) in rows.items()]
+            lines += [f"| `{text}` | {' | '.join(cells)} |" for text, cells in rows.items()]
             for reason, names in REFUSED.items():
                 if own := [name.replace(".", " with .") for name in names if name.partition(".")[0] == opcode]:
-                    lines.append(f"| {', '.join(own)} | refused | refused: {reason} |")
+                    lines.append(f"| {', '.join(own)}: {reason} |" + " refused |" * len(CARDS))
         lines.append("")
     return "\n".join(lines)
 

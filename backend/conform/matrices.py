@@ -28,11 +28,12 @@ _PATTERN_BYTES = 1024
 
 @cache
 def spellings(arch: Architecture) -> dict[str, tuple[Form, Op]]:
-    """Every matrix product, under the name of its kernel."""
+    """Every matrix product but the block-scaled ones, under the name of its kernel."""
     found = [
         (form, op)
         for form in (*forms()["mma"], *(form for form in forms()["wmma"] if "mma" in form.words))
         for op in form.spellings(arch)
+        if not op.stype
     ]
     found += [(form, op) for form in forms()["wgmma"] if form.results for op in _wgmma_spellings(form, arch)]
     return {_name(form, op): (form, op) for form, op in found}

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Form, Illegal, Op, forms
-from lanewise.specs.architectures import Architecture
+from lanewise.specs.architectures import Architecture, architecture
 
 Item = TypeVar("Item")
 _Words = dict[int, str]  # by the field's place in the form
@@ -82,8 +82,14 @@ def _legal(form: Form, arch: Architecture, candidates: Iterable[_Words]) -> Iter
             op = form.match(tuple(word for _, word in sorted(words.items()) if word), arch)
         except Illegal:
             continue
-        if op and not form.missing_target(op) and _assembles(op):
+        if op and not form.missing_target(op) and _is_hoppers(form, op) and _assembles(op):
             yield words, op
+
+
+def _is_hoppers(form: Form, op: Op) -> bool:
+    """The suite has no kernels for the accesses that later cards add."""
+    hoppers = form.match(op.modifiers, architecture("sm_90")) if op.arch.number > 90 else op
+    return hoppers is not None and not form.missing_target(hoppers)
 
 
 def needs_global(op: Op) -> bool:

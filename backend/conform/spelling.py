@@ -24,6 +24,7 @@ def scalar_spellings(arch: Architecture) -> tuple[tuple[Form, Op], ...]:
         if not any(role.mark in ("[", "@") or role.count for role in (*form.results, *form.sources))
         for op in form.spellings(arch)
         if all(role.type_in(op).bits <= 64 for role in form.results)
+        if "e2m1x2" not in op.modifiers  # which takes only 8-bit registers
         if form.effects_of(op).depends is not Depends.MACHINE
     )
 

@@ -58,7 +58,7 @@ def groups(arch: Architecture) -> dict[str, list[TensorTrial]]:
                     found[f"tma_{kind}_types"] += [TensorTrial(form, op, type=type) for type in _types_for(op)]
     tiled = [t for name, trials in found.items() if "_tiled_" in name and "_reduce_" not in name for t in trials]
     for form in forms()["tensormap"]:
-        for op in form.spellings(arch):
+        for op in (op for op in form.spellings(arch) if op.field != "swizzle_atomicity"):
             name = f"tma_replace_{op.field}" if op.field else "tma_publish"
             for _ in range(4):
                 copy = tiled[37 * sum(map(len, found.values())) % len(tiled)]

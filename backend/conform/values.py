@@ -25,6 +25,11 @@ def from_numbers(x: Array, type: ElementType) -> Array:
         return raw(x if type.bits == 64 else encode(x, type))
 
 
+def _is_small(type: ElementType) -> bool:
+    """fp4, fp6 and the scales, all of whose values are edges."""
+    return type.kind == "float" and type.element.dtype is None
+
+
 @cache
 def edges(type: ElementType) -> Array:
     """The bits of the values at which behaviour changes."""
@@ -33,6 +38,8 @@ def edges(type: ElementType) -> Array:
     if type.count > 1:
         single = edges(type.element)
         return packed(np.stack([single, np.roll(single, 7)], axis=-1))
+    if _is_small(type):
+        return np.arange(1 << type.bits, dtype=np.uint8)
     top = 1 << type.bits - 1
     if type.kind != "float":
         small = [0, 1, 2, 3, 7, 8, 15, 16, 31, 32, 33, 63, 64, 127, 128, 255, 256, 257]
@@ -62,7 +69,7 @@ def _mix(rng: Generator, *choices: Array) -> Array:
 
 
 def random_values(rng: Generator, type: ElementType, count: int) -> Array:
-    if type.kind == "pred":
+    if type.kind == "pred" or _is_small(type):
         return rng.choice(edges(type), count)
     if type.count > 1:
         return packed(random_values(rng, type.element, 2 * count).reshape(count, 2))
@@ -109,6 +116,8 @@ def matrix_values(rng: Generator, type: ElementType, groups: int, words: int, is
     """(groups, words) registers full of matrix elements. Group g has values of kind g % 8 in every operand, since
     a single NaN or huge term would hide the rounding of all the others."""
     word = np.dtype(np.uint64 if type.bits == 64 else np.uint32)
+    if _is_small(type):  # in a byte, whose other bits are zeros
+        return random_bits(rng, word, (groups, words)) & (0x3C3C3C3C if type.bits == 4 else 0x3F3F3F3F)
     if type.kind != "float":
         bits = random_bits(rng, word, (groups, words))
         if is_accumulator:  # near the ends of the range, for .satfinite

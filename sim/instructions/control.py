@@ -12,6 +12,7 @@ from lanewise.sim.isa.effects import OPAQUE, Access, Control, Effects
 from lanewise.sim.isa.lowering import lowered
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.sim.program.calls import ALLOCA_AREA
+from lanewise.specs.architectures import FROM_HOPPER
 from lanewise.specs.errors import RunError
 
 from .evidence import isa_defined
@@ -54,7 +55,7 @@ def trap(lanes: Lanes, op: Op) -> None:
     "setmaxnreg.action.sync.aligned.u32",
     "#count",
     action="inc dec",
-    requires="sm_90a",
+    requires=FROM_HOPPER,
     effects=lambda op: Effects(registers=op.action),
 )
 @lowered

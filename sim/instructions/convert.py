@@ -15,6 +15,7 @@ from lanewise.sim.numerics.formats import (
     F32,
     canonical,
     decode,
+    encode,
     flush,
     limit_to_finite,
     magnitude,
@@ -24,6 +25,7 @@ from lanewise.sim.numerics.formats import (
     saturate,
 )
 from lanewise.sim.numerics.integers import clamp, elements, limits, packed, raw
+from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import TYPES, ElementType
 
 from .evidence import isa_defined, machine_specific
@@ -170,6 +172,26 @@ def half_pair_from_f32(op: Op, a: Array, b: Array) -> Array:
     return _pair(*(_limit(op, from_f32(x, type, op.rnd), type) for x in (a, b)))
 
 
+@pure(
+    "cvt.rs{.relu}{.satfinite}.dtype.f32",
+    "d:dtype = a:f32, b:f32, random:b32",
+    dtype="f16x2 bf16x2",
+    requires="sm_100a",
+    evidence=Evidence.INFERRED,  # the ISA does not say how the random bits meet those that a subnormal result drops
+)
+def half_pair_at_random(op: Op, a: Array, b: Array, random: Array) -> Array:
+    """The random bits are added to the first ones that are dropped, and the sum is cut."""
+    type = op.dtype.element
+    dropped = F32.fraction_bits - type.fraction_bits
+
+    def rounded(x: Array, bits: Array) -> Array:
+        exponent = np.maximum(np.frexp(x)[1] - 1, 1 - type.bias) - type.fraction_bits
+        steps = np.floor(np.ldexp(np.abs(decode(x, F32)), -exponent) + bits % (1 << dropped) / (1 << dropped))
+        return _limit(op, encode(np.copysign(np.ldexp(steps, exponent), x), type), type)
+
+    return _pair(rounded(a, random >> 16), rounded(b, random))
+
+
 def _to_fp8(op: Op, a: Array) -> Array:
     type = op.dtype.element
     largest = np.float32(decode(np.array(patterns(type).largest), type))
@@ -206,6 +228,14 @@ def f16_pair_from_fp8(op: Op, a: Array) -> Array:
     return packed(_limit(op, convert(elements(a, np.uint8), op.atype.element, F16), F16))
 
 
+@pure(
+    "cvt.rnd.satfinite{.relu}.tf32.f32",
+    "d:tf32 = a:~f32",
+    rnd="rn rz",
+    satfinite="satfinite",
+    requires="sm_100",
+    evidence=machine_specific,
+)
 @pure("cvt.rnd{.relu}.tf32.f32", "d:tf32 = a:~f32", rnd="rn rz", requires="sm_90", evidence=machine_specific)
 @lowered
 def tf32_from_f32(op: Op, a: Array) -> Array:

@@ -97,6 +97,31 @@ _form("sqrt.rnd{.ftz}.f32", "d = a")
 _form("sqrt.rnd.f64", "d = a")
 
 
+@lowered
+def arithmetic_on_pairs(op: Op, *operands: Array) -> Array:
+    def half(shift: int) -> Array:
+        singles = ((x >> shift).astype(np.uint32).view(np.float32) for x in operands)
+        return raw(_ARITHMETIC[op.opcode](*singles, F32, op.rnd or "rn", bool(op.ftz))).astype(np.uint64)
+
+    return half(32) << 32 | half(0)
+
+
+@lowered
+def mixed_arithmetic(op: Op, *operands: Array) -> Array:
+    """All but the last operand have 16 bits."""
+    d = _ARITHMETIC[op.opcode](*(to_f32(x, op.atype) for x in operands[:-1]), operands[-1], F32, op.rnd or "rn")
+    return saturate(d, F32) if op.sat else d
+
+
+_FROM_SM_100: dict[str, Any] = {"rnd": ROUNDINGS, "requires": "sm_100", "evidence": machine_specific}
+for opcode in ("add", "sub", "mul"):
+    pure(opcode + "{.rnd}{.ftz}.f32x2", "d = a, b", **_FROM_SM_100)(arithmetic_on_pairs)
+pure("fma.rnd{.ftz}.f32x2", "d = a, b, c", **_FROM_SM_100)(arithmetic_on_pairs)
+for opcode in ("add", "sub"):
+    pure(opcode + "{.rnd}{.sat}.f32.atype", "d:f32 = a, c:f32", atype="f16 bf16", **_FROM_SM_100)(mixed_arithmetic)
+pure("fma.rnd{.sat}.f32.atype", "d:f32 = a, b, c:f32", atype="f16 bf16", **_FROM_SM_100)(mixed_arithmetic)
+
+
 @pure(
     "fma.direction{.oob}{.relu}.type",
     "d = a, b, c",
@@ -170,3 +195,12 @@ for opcode in ("min", "max"):
             requires={"xorsign": "sm_86"},
             evidence=machine_specific,
         )(extreme)
+
+
+@pure("min{.ftz}{.NaN}{.abs}.f32", "d = a, b, c", requires="sm_100", evidence=isa_defined)
+@pure("max{.ftz}{.NaN}{.abs}.f32", "d = a, b, c", requires="sm_100", evidence=isa_defined)
+@lowered
+def extreme_of_three(op: Op, *operands: Array) -> Array:
+    choose = floats.minimum if op.opcode == "min" else floats.maximum
+    a, b, c = (np.abs(x) if op.abs else x for x in operands)
+    return choose(choose(a, b, F32, bool(op.ftz), bool(op.NaN)), c, F32, bool(op.ftz), bool(op.NaN))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array
 
+from lanewise.sim.address_map import WINDOW_BITS, WINDOWS
+from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import CLUSTER, OPAQUE, Access, Depends, Effects, Mode, Queue, ordered, scope_named
@@ -28,6 +31,8 @@ _CHOICES = {
     "vector": "v2 v4 v8",
     "type": "b8 b16 b32 b64 b128 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64",
 }
+_WIDE_BYTES = 32
+_ZEROS = np.zeros((16, 1, 1, 1), np.uint64)  # what st.bulk writes at a time
 _PRIORITIES = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged"
 
 
@@ -35,13 +40,24 @@ _PRIORITIES = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchang
 def vector_count(op: Op) -> None:
     op.count = int(op.vector[1:]) if op.vector else 1
     if op.count * op.type.size > 16:
-        raise Illegal("an access of more than 16 bytes needs sm_100")
+        raise Illegal("an access has at most 16 bytes, or from sm_100 on 32 of global memory as .v8.b32 or .v4.b64")
 
 
 def _access(op: Op) -> None:
     vector_count(op)
     if op.vector == "v8":
         raise Illegal(".v8 is for 32-bit types on sm_100; ptxas takes narrower ones, but moves only the first element")
+    _qualifiers(op)
+
+
+def _wide_access(op: Op) -> None:
+    op.count = int(op.vector[1:])
+    if op.count * op.type.size != _WIDE_BYTES:
+        raise Illegal(f"an L2 eviction priority needs an access of {_WIDE_BYTES} bytes")
+    _qualifiers(op)
+
+
+def _qualifiers(op: Op) -> None:
     if (op.order in ("relaxed", "acquire", "release")) != bool(op.scope):
         raise Illegal("a scope goes with .relaxed, .acquire or .release, and they need one")
     if op.nc and op.space != "global":
@@ -50,7 +66,8 @@ def _access(op: Op) -> None:
 
 def vector_access(op: Op, mode: Mode, queue: Queue | None = None) -> Access:
     """Of `op.count` elements at the operand `a`."""
-    return Access("a", mode, op.space, op.count * op.type.size, queue=queue)
+    size = op.count * op.type.size
+    return Access("a", mode, op.space, size, queue=queue, confined="global" if size == _WIDE_BYTES else None)
 
 
 def _loads(op: Op) -> Effects:
@@ -109,6 +126,72 @@ effect(
 @lowered
 def st(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
     lanes.store(a, b)
+
+
+_WIDE: dict[str, Any] = _CHOICES | {
+    "space": "global",
+    "priority": "L2::evict_last L2::evict_normal L2::evict_first",
+    "vector": "v4 v8",
+    "type": "b32 b64 u32 u64 s32 s64 f32 f64",
+    "legal": _wide_access,
+    "requires": "sm_100",
+    "evidence": isa_defined,
+}
+
+
+@effect(
+    "ld{.order}{.scope}{.space}{.cache}{.nc}{.eviction}{.priority}{.hint}{.prefetch}.vector.type",
+    "d:~type*count = [a], policy:b64?hint",
+    order="weak volatile relaxed acquire",
+    cache="ca cg cs lu cv",
+    prefetch=PREFETCH,
+    effects=_loads,
+    **_WIDE,
+)
+def wide_load(lanes: Lanes, op: Op, a: Pointer, policy: Array | None) -> Array:
+    _require_window(lanes, op, a, "global")
+    return lanes.load(a, op.type.raw, op.count)
+
+
+@effect(
+    "st{.order}{.scope}{.space}{.cache}{.eviction}{.priority}{.hint}.vector.type",
+    "[a], b:~type*count, policy:b64?hint",
+    order="weak volatile relaxed release",
+    cache="wb cg cs wt",
+    effects=_stores,
+    **_WIDE,
+)
+def wide_store(lanes: Lanes, op: Op, a: Pointer, b: list[Array], policy: Array | None) -> None:
+    _require_window(lanes, op, a, "global")
+    lanes.store(a, b)
+
+
+@effect(
+    "st.bulk{.weak}{.space}",
+    "[a], size:u64, #value",
+    space="shared::cta",
+    requires="sm_100",
+    effects=lambda op: Effects((Access("a", "write", op.space, "size", _ZEROS.itemsize, confined="cta"),)),
+)
+def zero_fill(lanes: Lanes, op: Op, a: Pointer, size: Array, value: int) -> None:
+    unit = _ZEROS.itemsize
+    _require_window(lanes, op, a, "shared")
+    lanes.fault(Kind.INVALID_OPERAND, value != 0, "st.bulk can only write zeros")
+    lanes.fault(Kind.INVALID_OPERAND, size % unit != 0, lambda at: f"{lanes.at(size, at)} bytes is no multiple of 8")
+    lanes.fault(Kind.OUT_OF_BOUNDS, size > lanes.batch.shared.size, "the region is larger than shared memory")
+    done, total = np.zeros((1, 1, 1), np.int64), size.astype(np.int64) * lanes.active
+    for zeros in (_ZEROS, _ZEROS[:1]):
+        while (fits := done + zeros.nbytes <= total).any():
+            lanes.store(Pointer(a.value + done, space=a.space), zeros, where=fits, alignment=unit)
+            done = done + fits * zeros.nbytes
+
+
+def _require_window(lanes: Lanes, op: Op, address: Pointer, space: str) -> None:
+    if not op.space:
+        window = address.value >> WINDOW_BITS
+        inside = window == WINDOWS[space] if space in WINDOWS else ~np.isin(window, list(WINDOWS.values()))
+        outside = address.space != space if address.space else ~inside
+        lanes.fault(Kind.INVALID_OPERAND, outside, f"{op.spelling} needs an address in {space} memory")
 
 
 def _memory_fence(op: Op) -> Effects:

@@ -15,6 +15,7 @@ from lanewise.sim.engine.tensor_maps import COUNTS, DESCRIPTOR, REPLACEABLE, TF3
 from lanewise.sim.isa.effects import Access, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.sim.numerics.formats import encode
+from lanewise.specs.architectures import BLACKWELL, FROM_HOPPER
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.types import TYPES
 
@@ -23,7 +24,7 @@ from .async_copy import MULTICAST, SIGNAL, deliver, delivery, receivers, signal_
 from .evidence import isa_defined
 from .load_store import HINT, SCOPES
 from .mbarrier import mbarrier_at
-from .tensor_boxes import BOX_ALIGNMENT, MAP_ALIGNMENT, BoxTransfer, transfers
+from .tensor_boxes import BOX_ALIGNMENT, GATHERED_ROWS, MAP_ALIGNMENT, BoxTransfer, transfers
 from .warp import warp_sync
 
 _NAN_FILL = 0x7FF7  # repeated, it is a NaN in every float format
@@ -42,12 +43,22 @@ def _converted(words: Array, box: BoxTransfer) -> Array:
     return words
 
 
-@derives("rank", "is_im2col", "offset_count")
+@derives("rank", "is_im2col", "offset_count", "gathers", "coordinate_count")
 def _mode(op: Op) -> None:
-    op.rank, op.is_im2col = int(op.dimensions[0]), op.mode not in (None, "tile")
+    op.rank, op.is_im2col = int(op.dimensions[0]), (op.mode or "").startswith("im2col")
+    op.gathers = (op.mode or "").startswith("tile::")  # or scatters: a column, and then four rows
+    op.coordinate_count = 1 + GATHERED_ROWS if op.gathers else op.rank
+    if op.gathers and op.rank != 2:
+        raise Illegal(f".{op.mode} needs 2 dimensions")
     op.offset_count = op.rank - 2 if op.is_im2col else 0
     if op.is_im2col and op.rank not in CORNER_BITS:
         raise Illegal("im2col needs 3 to 5 dimensions")
+
+
+def _gate(op: Op) -> str:
+    if not op.gathers:
+        return "sm_90"
+    return "sm_100" if op.to == "shared::cta" else "sm_100f"
 
 
 def _loads(op: Op) -> Effects:
@@ -65,7 +76,7 @@ _COPY: dict[str, Any] = {
     "dimensions": "1d 2d 3d 4d 5d",
     "hint": HINT,
     "legal": _mode,
-    "requires": "sm_90",
+    "requires": _gate,
     "evidence": isa_defined,
 }
 _OFFSETS = "offsets:b16*offset_count?is_im2col"
@@ -75,7 +86,7 @@ _OFFSETS = "offsets:b16*offset_count?is_im2col"
     f"cp.async.bulk.tensor.dimensions.to.global{{.mode}}.{SIGNAL}{{.multicast}}{{.hint}}",
     f"[to], [tensor], [signal], {_OFFSETS}, ranks:b16?multicast, policy:b64?hint",
     to="shared::cta shared::cluster",
-    mode="tile im2col",
+    mode="tile im2col tile::gather4",
     multicast=MULTICAST,
     effects=_loads,
     **_COPY,
@@ -101,7 +112,7 @@ def load(
 @effect(
     "cp.async.bulk.tensor.dimensions.global.shared::cta{.mode}.bulk_group{.hint}",
     "[tensor], [source], policy:b64?hint",
-    mode="tile im2col_no_offs",
+    mode="tile im2col_no_offs tile::scatter4",
     effects=_stores,
     **_COPY,
 )
@@ -129,7 +140,7 @@ def store(lanes: Lanes, op: Op, tensor: Pointer, source: Pointer, _: object) -> 
 @pure(
     "cp.async.bulk.prefetch.tensor.dimensions.L2.global{.mode}{.hint}",
     f"[tensor], {_OFFSETS}, policy:b64?hint",
-    mode="tile im2col",
+    mode="tile im2col tile::gather4",
     **_COPY | {"evidence": Evidence.PUBLISHED},
 )
 def prefetch(op: Op, *operands: object) -> None:
@@ -148,11 +159,11 @@ def _field(op: Op) -> None:
     "tensormap.replace.tile.field{.space}.b1024.type",
     "[a], #dimension?is_array, value",
     evidence=isa_defined,
-    field=" ".join(REPLACEABLE),
+    field=" ".join((*REPLACEABLE, "swizzle_atomicity")),
     space="global shared::cta",
     type="b32 b64",
     legal=_field,
-    requires="sm_90a",
+    requires=lambda op: FROM_HOPPER if op.field in REPLACEABLE else BLACKWELL,
     effects=lambda op: Effects((Access("a", "write", op.space, DESCRIPTOR.itemsize),)),
 )
 def replace(lanes: Lanes, op: Op, a: Pointer, dimension: int | None, value: Array) -> None:

@@ -17,6 +17,8 @@ from lanewise.sim.llvm.values import Value
 from lanewise.sim.native import exchanges
 from lanewise.sim.native.accesses import bits_of
 from lanewise.sim.native.lanes import NativeLanes
+from lanewise.sim.numerics import floats
+from lanewise.sim.numerics.formats import F32, patterns, replace
 from lanewise.specs.architectures import WARP_SIZE
 
 from .evidence import isa_defined
@@ -183,6 +185,23 @@ def _redux(lanes: NativeLanes, op: Op, a: Value, membermask: Value) -> Value:
         return np.where(membermask >> lane & 1 == 1, op.function(total, other), total)
 
     return exchanges.fold(lanes, a, a.dtype.type(op.identity), add)
+
+
+@effect(
+    "redux.sync.operation{.abs}{.NaN}.f32",
+    "d = a, membermask:b32",
+    evidence=isa_defined,
+    operation="min max",
+    sync="members",
+    requires="sm_100f",
+)
+def redux_of_floats(lanes: Lanes, op: Op, a: Array, membermask: Array) -> Array:
+    counted = _partners(lanes, membermask)[..., None] >> LANE & 1 == 1
+    given = _per_lane(np.abs(a) if op.abs else a)[:, :, None, :]
+    terms = np.where(counted, given, np.float32("nan"))  # which loses to any number
+    while (half := terms.shape[3] // 2) > 0:
+        terms = floats.extreme_reference(terms[..., :half], terms[..., half:], F32, op.operation == "max")
+    return replace(terms[..., 0], (counted & np.isnan(given)).any(3) & op.NaN, patterns(F32).nan)
 
 
 @effect(

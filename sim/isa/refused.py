@@ -14,7 +14,10 @@ REFUSED: dict[str, list[str]] = {
         f"st.{CONVERTING}"
     ],
     "it spans several GPUs": ["multimem", "fabric"],
-    "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol", "st.bulk"],
+    "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol"],
+    "only a figure says which random bits each value gets": [
+        f"cvt.{name}x4" for name in ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
+    ],
 }
 
 

@@ -16,7 +16,7 @@ from lanewise.sim.engine.group import Group, lane_bits
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
-from lanewise.sim.engine.tensor_maps import DESCRIPTOR, ELEMENTS
+from lanewise.sim.engine.tensor_maps import DESCRIPTOR, element_name
 from lanewise.sim.instructions import convert
 from lanewise.sim.instructions.tensor.matrix_move import movmatrix
 from lanewise.sim.isa.decoded import items_of, pair_of
@@ -378,9 +378,13 @@ class Follower(Observer):
         assert descriptors.bits is not None
         maps = np.full((len(lanes.ctas), DESCRIPTOR.itemsize), descriptors.bits.max((1, 2))).view(DESCRIPTOR)
         for cta, fields in zip(lanes.ctas.tolist(), maps[:, 0], strict=True):
-            now.map_elements[cta] = "tf32" if fields["is_tf32"] else ELEMENTS[fields["elemtype"] % len(ELEMENTS)]
+            now.map_elements[cta] = "tf32" if fields["is_tf32"] else element_name(fields)
 
     def _loaded(self, now: Execution) -> Array:
+        if now.op.packed_bits:
+            return self.opaque_results(now, "computed")[0]
+        if now.op.byte_fragment:
+            return matrices.from_byte_rows(now.fetched[0].marks, now.op.byte_fragment)
         if now.step.effects.accesses[0].is_row:
             return matrices.from_rows(now.fetched[0].marks, now.op.count, now.op.trans)
         marks = side_by_side([part.marks for part in now.fetched])
@@ -396,6 +400,8 @@ class Follower(Observer):
             return Fetched(marks, now.fetched[-1].bits)
         if now.payload is None:
             return Fetched(np.zeros((1, 1, 1, size), np.int64))
+        if now.op.byte_fragment:
+            return Fetched(matrices.to_byte_rows(now.marks(now.payload), now.op.byte_fragment))
         if now.step.effects.accesses[0].is_row:
             return Fetched(matrices.to_rows(now.marks(now.payload), now.op.count, now.op.trans))
         own = slice((now.stores - 1) * size, now.stores * size)

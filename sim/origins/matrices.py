@@ -91,6 +91,16 @@ def to_rows(registers: Array, count: int, trans: bool) -> Array:
     return np.tile(rows, (1, 1, WARP_SIZE // (8 * count), 1))
 
 
+def from_byte_rows(rows: Array, fragment: Fragment) -> Array:
+    """As `from_rows`, for a matrix of bytes."""
+    rows = np.broadcast_to(rows, (*rows.shape[:2], WARP_SIZE, rows.shape[3]))
+    return to_slots(rows[:, :, : fragment.shape[0]], fragment)
+
+
+def to_byte_rows(registers: Array, fragment: Fragment) -> Array:
+    return np.tile(to_matrix(registers, fragment), (1, 1, WARP_SIZE // fragment.shape[0], 1))
+
+
 def transposed(register: Array) -> Array:
     """As by movmatrix."""
     return joined(to_slots(to_matrix(split(register, 2), matrix_fragment()), matrix_fragment(trans=True)))

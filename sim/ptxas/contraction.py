@@ -21,7 +21,8 @@ from .folding import Constants, flushing, is_division, is_reciprocal, literal
 
 Fused = list[tuple[Instruction, Instruction]]
 
-_TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
+_TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"}
+_ALWAYS_FUSED = "f32x2"  # even with .rn, and under --fmad=false
 # Instructions that ptxas keeps for reasons of its own, even if nothing reads their result.
 _KEPT = {"wgmma", "alloca"}
 
@@ -47,12 +48,16 @@ class Multiplication:
     is_needed: bool = False  # something reads it that cannot take it in
 
 
-def contract(function: Function, arch: Architecture) -> tuple[Function, Fused]:
+def contract(function: Function, arch: Architecture, fmad: bool = True) -> tuple[Function, Fused]:
     """The function with an fma in place of each addition that ptxas fuses, and the (mul, add) pairs."""
-    if not any(isinstance(s, Instruction) and _is_product(s) for s in function.body or ()):
+
+    def may_fuse(instruction: Instruction) -> bool:
+        return (fmad or _ALWAYS_FUSED in instruction.modifiers) and _is_product(instruction)
+
+    if not any(isinstance(s, Instruction) and may_fuse(s) for s in function.body or ()):
         return function, []
     values = ReachingDefinitions(function)
-    chosen = _choose(_products(values, arch))
+    chosen = _choose([product for product in _products(values, arch) if may_fuse(values.code[product.pc])])
     changes: dict[int, list[Instruction]] = {}
     pairs = []
     for product in chosen:
@@ -69,6 +74,7 @@ def contract(function: Function, arch: Architecture) -> tuple[Function, Fused]:
 
 def _arithmetic_type(instruction: Instruction, *allowed: str) -> ElementType | None:
     """The type of floating-point arithmetic that has two sources, and no modifiers but these."""
+    allowed += ("rn",) * (_ALWAYS_FUSED in instruction.modifiers)
     words = [word for word in instruction.modifiers if word not in allowed]
     kind = TYPES[words[0]] if len(words) == 1 and words[0] in _TYPES else None
     return kind if kind and is_plain(instruction, 2, kind.bits) else None
@@ -265,6 +271,10 @@ def _fma(values: ReachingDefinitions, use: Consumer, factors: list[Operand]) -> 
     for index, negate in ((0, use.negated ^ (subtracts and use.side == 1)), (2, subtracts and use.side == 0)):
         if negate:
             negative = values.fresh(kind.bits)
-            code.append(replace(addition.derived(f"neg.{kind}", negative, operands[index]), guard=None))
+            negation = addition.derived(f"neg.{kind}", negative, operands[index])
+            if kind.name == "f32x2":  # which has no neg
+                negation = addition.derived("xor.b64", negative, operands[index], Immediate(1 << 63 | 1 << 31))
+            code.append(replace(negation, guard=None))
             operands[index] = negative
-    return [*code, addition.derived(".".join(("fma", "rn", *addition.modifiers)), addition.operands[0], *operands)]
+    words = dict.fromkeys(("fma", "rn", *addition.modifiers))
+    return [*code, addition.derived(".".join(words), addition.operands[0], *operands)]

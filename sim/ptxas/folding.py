@@ -27,7 +27,7 @@ F32 = TYPES["f32"]
 
 _ON_INTEGERS = {"add", "sub", "mul", "mad", "mul24", "neg", "abs", "min", "max", "setp", "set"}
 _ON_BITS = {"and", "or", "xor", "not", "cnot", "shl", "shr", "shf", "bfe", "bfi", "popc", "clz", "brev", "selp", "slct"}
-_NEVER_EVALUATED = {"rz", "rm", "rp", "relu", "satfinite", "NaN", "xorsign", "cc", "pack"}
+_NEVER_EVALUATED = {"rz", "rm", "rp", "rs", "relu", "satfinite", "NaN", "xorsign", "cc", "pack"}
 
 
 @cache

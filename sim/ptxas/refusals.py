@@ -89,8 +89,19 @@ def is_met(demand: str, version: Version, target: str) -> bool:
         _, last_version, last_target = demand.split()
         return version < version_of(last_version) or not runs_on(last_target, target)
     if demand.startswith("sm_"):
-        return target == demand if demand.endswith("a") else target_number(target) >= target_number(demand)
+        return any(_includes(target, one) for one in demand.split(" or "))
     return version > NEWEST if demand == NEVER else version >= version_of(demand)
+
+
+def _includes(target: str, other: str) -> bool:
+    """Whether `target` has all that `other` has. One without a suffix has only what later cards have too."""
+    return runs_on(other, target) and (other[-1] not in "af" or target[-1] in ("a", other[-1]))
+
+
+def _least_for(demand: str, arch: Architecture) -> str:
+    """Of the targets that would do, the one to offer."""
+    choices = demand.split(" or ")
+    return next((one for one in choices if arch.has(one)), choices[0])
 
 
 def unmet(subject: str, choices: Choices, module: ir.Module) -> list[Rule]:
@@ -145,9 +156,12 @@ def _of_module(key: _Same, arch: Architecture) -> list[Refusal]:
             found.append(Refusal(message, "use its .sync form", instruction))
         else:
             for rule in broken:
-                needs["target" if rule.demand.startswith("sm_") else "version"].append((rule.demand, name, instruction))
+                if rule.demand.startswith("sm_"):
+                    needs["target"].append((_least_for(rule.demand, arch), name, instruction))
+                else:
+                    needs["version"].append((rule.demand, name, instruction))
     for directive, own, rank in (
-        ("target", module.target, lambda demand: (target_number(demand), demand)),
+        ("target", module.target, lambda demand: ("fa".find(demand[-1]), target_number(demand))),
         ("version", "{}.{}".format(*module.version), version_of),
     ):
         if needs[directive]:
@@ -189,8 +203,8 @@ def _decoded(instruction: ir.Instruction, arch: Architecture) -> Decoded | None:
     for card in (arch, *(known for known in ARCHITECTURES.values() if known.simulated)):
         try:
             return decode(instruction, card)
-        except MissingFeature:
+        except (MissingFeature, OperandMismatch):
             continue
-        except (UnsupportedError, OperandMismatch):
+        except UnsupportedError:
             break
     return None

@@ -16,4 +16,4 @@ def as_assembled(function: Function, fmad: bool, arch: Architecture) -> tuple[Fu
     if not function.body:
         return function, []
     function = merge_signs(fold(mark_converting_stores(function, arch), arch))
-    return contract(function, arch) if fmad else (function, [])
+    return contract(function, arch, fmad)

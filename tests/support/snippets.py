@@ -9,7 +9,7 @@ import numpy as np
 
 import lanewise as lw
 
-TEMPLATE = """.version 8.7
+TEMPLATE = """.version {version}
 .target {target}
 .address_size 64
 {module}
@@ -25,7 +25,7 @@ ret;
 """
 
 
-def snippet(body, *args, grid=1, block=32, module="", target="sm_90a", **options):
+def snippet(body, *args, grid=1, block=32, module="", target="sm_90a", version="8.7", **options):
     parameters, prologue = [], []
     for i, arg in enumerate(args):
         if isinstance(arg, lw.TensorMap):
@@ -38,7 +38,12 @@ def snippet(body, *args, grid=1, block=32, module="", target="sm_90a", **options
             parameters.append(f".param .u32 arg{i}")
             prologue.append(f"ld.param.u32 %n{i}, [arg{i}];")
     text = TEMPLATE.format(
-        target=target, module=module, parameters=", ".join(parameters), prologue=" ".join(prologue), body=body
+        version=version,
+        target=target,
+        module=module,
+        parameters=", ".join(parameters),
+        prologue=" ".join(prologue),
+        body=body,
     )
     return lw.Launch(lw.load_ptx(text), grid, block, args, **options)
 

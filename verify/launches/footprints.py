@@ -65,6 +65,8 @@ def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[
     """From what the form declares. Where that is not a run of bytes, the prover needs a rule of its own."""
     if "tensor" not in decoded.operands and any(access.role is None for access in decoded.effects.accesses):
         raise NotModelled(f"no operand says where all that {decoded.op.opcode} touches is")
+    if decoded.op.gathers:
+        raise NotModelled(f"the rows of a .{decoded.op.mode} copy are not modelled")
     for access in named_accesses(decoded):
         operand = decoded.operands[access.role or ""]
         if not isinstance(operand, Address):

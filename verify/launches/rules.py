@@ -120,7 +120,7 @@ def _tensor_copy(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterato
     assert isinstance(tensor, Address)
     corner, rank = [signed(read(item), 32) for item in coordinates_of(tensor)], len(tensor_map.shape)
     story = f"gives {len(corner)} coordinates to a .{decoded.op.dimensions} copy, with a tensor map of rank {rank}"
-    yield Rule(int(len(corner) == rank == int(decoded.op.dimensions[0])), story)
+    yield Rule(int(len(corner) == decoded.op.coordinate_count and rank == decoded.op.rank), story)
     yield Rule(int(decoded.op.is_im2col == bool(tensor_map.im2col)), "has a copy and a map of which only one is im2col")
     yield Rule(int(max(tensor_map.shape) <= 1 << 31), "uses a tensor map with an extent of more than 2^31")
     if tensor_map.im2col:

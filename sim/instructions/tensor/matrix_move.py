@@ -1,4 +1,4 @@
-"""ldmatrix, stmatrix and movmatrix: 8 × 8 matrices of 16-bit elements, one to a register."""
+"""ldmatrix, stmatrix and movmatrix: 8 × 8 matrices of 16-bit elements, one to a register, and matrices of bytes."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.isa.effects import Access, Effects, Mode
 from lanewise.sim.isa.lowering import lowers
-from lanewise.sim.isa.table import Op, derives, effect, pure
+from lanewise.sim.isa.table import Illegal, Op, derives, effect, pure
 from lanewise.sim.llvm.values import Untranslatable, Value, joined
 from lanewise.sim.native import matrices as native
 from lanewise.sim.native.accesses import Reach
 from lanewise.sim.native.lanes import NativeLanes, NativePointer
-from lanewise.specs.architectures import WARP_SIZE
+from lanewise.specs.architectures import BLACKWELL, WARP_SIZE
 from lanewise.specs.banks import ROW_BYTES
+from lanewise.specs.evidence import Evidence
 from lanewise.specs.fragments import (
     MATRIX_COUNTS,
     MATRIX_REQUIRES,
+    byte_matrix_fragment,
     fragment_evidence,
     matrix_fragment,
     matrix_suppliers,
@@ -28,14 +30,26 @@ from lanewise.specs.fragments import (
 
 from .matrices import Registers, common_shape, pack, read_atoms, unpack
 
+_PACKED_BITS = {"b4x16_p64": 4, "b6x16_p32": 6}  # of each of a row's 16 elements, which padding follows
+
 
 @derives("count")
 def _legal(op: Op) -> None:
     op.count = int(op.number[1:])
 
 
+@derives("count", "byte_fragment", "packed_bits")
+def _legal_bytes(op: Op) -> None:
+    shape = next(word for word in op.modifiers if word in ("m8n16", "m16n16", "m16n8"))
+    if (shape, op.number) == ("m16n16", "x4"):
+        raise Illegal(".m16n16 moves one or two matrices")
+    op.byte_fragment = byte_matrix_fragment(shape, int(op.number[1:]))
+    op.count, op.packed_bits = op.byte_fragment.registers, _PACKED_BITS.get(op.source_format)
+
+
 def _rows(op: Op, mode: Mode) -> Effects:
-    return Effects((Access("row", mode, op.space, ROW_BYTES, lanes=8 * op.count, is_row=True, confined="cta"),))
+    size = ROW_BYTES * (op.packed_bits or 8) // 8
+    return Effects((Access("row", mode, op.space, size, ROW_BYTES, lanes=8 * op.count, is_row=True, confined="cta"),))
 
 
 def _common(opcode: str) -> dict[str, Any]:
@@ -67,6 +81,33 @@ def ldmatrix(lanes: Lanes, op: Op, row: Pointer) -> Registers:
     return read_atoms(lanes.reach(row, ROW_BYTES), op.count, op.trans)
 
 
+_BYTES: dict[str, Any] = MEMORY | {"legal": _legal_bytes, "sync": "warp", "requires": BLACKWELL}
+_LOADS: dict[str, Any] = _BYTES | {"operands": "d:b32*count = [row]", "effects": lambda op: _rows(op, "read")}
+# No source but the order of everything else says that packed elements start at the lowest bits.
+_UNPACKS: dict[str, Any] = _LOADS | {"source_format": " ".join(_PACKED_BITS), "evidence": Evidence.INFERRED}
+
+
+@effect("ldmatrix.sync.aligned.m16n16.number.trans{.space}.b8", **_LOADS)
+@effect("ldmatrix.sync.aligned.m16n16.number.trans{.space}.b8x16.source_format", **_UNPACKS)
+@effect("ldmatrix.sync.aligned.m8n16.number{.space}.b8x16.source_format", **_UNPACKS)
+def ldmatrix_of_bytes(lanes: Lanes, op: Op, row: Pointer) -> Registers:
+    _require_shared(lanes, op, row)
+    words = lanes.load(row, np.dtype(np.uint32), (op.packed_bits or 8) // 2)
+    shape = (*words.shape[1:3], WARP_SIZE)
+    given = np.broadcast_to(words, (len(words), *shape))[..., : 8 * op.count]
+    rows = np.ascontiguousarray(np.moveaxis(given, 0, -1)).view(np.uint8)
+    if op.packed_bits:
+        bits = np.unpackbits(rows, -1, bitorder="little").reshape(*rows.shape[:-1], -1, op.packed_bits)
+        rows = np.packbits(bits, -1, bitorder="little")
+    return pack(rows, op.byte_fragment, shape)
+
+
+@effect(
+    "stmatrix.sync.aligned.m16n8.number.trans{.space}.b8",
+    "[row], a:b32*count",
+    effects=lambda op: _rows(op, "write"),
+    **_BYTES,
+)
 @effect(
     "stmatrix.sync.aligned.m8n8.number{.trans}{.space}.b16",
     "[row], a:b32*count",
@@ -76,8 +117,8 @@ def ldmatrix(lanes: Lanes, op: Op, row: Pointer) -> Registers:
 )
 def stmatrix(lanes: Lanes, op: Op, row: Pointer, a: Registers) -> None:
     _require_shared(lanes, op, row)
-    shape = common_shape(a)
-    rows = unpack(a, matrix_fragment(op.count, op.trans), shape).view(np.uint64).reshape(*shape[:2], -1, 2)
+    shape, fragment = common_shape(a), op.byte_fragment or matrix_fragment(op.count, op.trans)
+    rows = unpack(a, fragment, shape).view(np.uint64).reshape(*shape[:2], -1, 2)
     words = np.zeros((2, *shape[:2], WARP_SIZE), np.uint64)
     words[..., matrix_suppliers(op.count).holders()[0][:, 0]] = rows.transpose(3, 0, 1, 2)
     lanes.store(row, words)
@@ -115,6 +156,8 @@ def _as_stored(atom: Value, trans: bool) -> Value:
 
 @lowers(stmatrix)
 def _stmatrix(lanes: NativeLanes, op: Op, row: NativePointer, a: list[Value]) -> None:
+    if op.byte_fragment:
+        raise Untranslatable("a matrix of bytes")
     rows = joined([_as_stored(atom, op.trans) for atom in a] * (native.AT_ONCE // op.count))
     lanes.store_run(_in_shared(lanes, op, row), rows, lanes.code.value(8 * op.count > LANE))
 

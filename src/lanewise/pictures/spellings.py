@@ -51,7 +51,8 @@ def find_instruction(text: str) -> Op:
 
 def _match(form: Form, words: Sequence[str], reasons: list[str]) -> Op | None:
     try:
-        return form.match(tuple(words), architecture("sm_90"))
+        op = form.match(tuple(words), architecture("sm_90"))
+        return None if op is None or form.missing_target(op) else op
     except Illegal as reason:
         reasons.append(str(reason))
         return None

@@ -14,6 +14,7 @@ import pytest
 import lanewise as lw
 from lanewise.backend.conform import scalars, suite
 from lanewise.backend.conform.kernel_builder import Bench
+from lanewise.backend.conform.spelling import scalar_spellings
 from lanewise.backend.conform.values import operand_values
 from lanewise.sim.isa.table import forms
 from lanewise.sim.native import passage
@@ -225,3 +226,16 @@ ATOMICS = [name for name in suite.memory_kernels(ARCH) if name.startswith(("acce
 @pytest.mark.parametrize("name", ATOMICS if EVERYTHING else ["access_atom_shared_f16x2", "access_red_shared_f64"])
 def test_atomics_give_the_same_bits(name):
     assert_same(suite.make(name, ARCH, 0, 256).launch)
+
+
+def test_blackwells_scalar_forms_give_the_same_bits():
+    card, rng = architecture("sm_120"), np.random.default_rng(0)
+    wanted = "sub.f32x2 fma.rz.ftz.f32x2 add.rm.f32.bf16 fma.rn.sat.f32.f16 min.NaN.abs.f32 cvt.rz.satfinite.tf32.f32"
+    bench = Bench(card, LANES)
+    with mock.patch.object(scalars, "Bench", return_value=bench), mock.patch.object(bench, "case"):
+        for found in scalar_spellings(card):
+            if found[1].spelling in wanted.split():
+                scalars.on_registers([found], card, rng, LANES)
+    case = bench.case()
+    assert sum(map(len, case.rows.values())) == len(wanted.split())
+    assert_same(case.launch, left_to_numpy=1, arch="sm_120")

@@ -54,7 +54,7 @@ def test_an_arch_specific_target_may_have_more_static_shared_memory():
 def test_the_rules_give_the_recorded_answers_of_ptxas():
     rows = [line.split("\t") for line in (RECORDINGS / "assembler.tsv").read_text(encoding="utf-8").splitlines()]
     assert min(sum(row[2] == answer for row in rows) for answer in ("taken", "refused")) > 300
-    wrong = [row for row in rows if TOOL["is_refused"](row[0], row[1], row[3]) != (row[2] == "refused")]
+    wrong = [row for row in rows if TOOL["is_wrong"](row[0], row[1], row[3], row[2] == "refused")]
     assert wrong == []
 
 
