@@ -68,6 +68,8 @@ def has_result(instruction: Instruction) -> bool:
         return False
     if instruction.opcode == "call":
         return isinstance(operands[0], Arguments)
+    if instruction.opcode == "tcgen05":
+        return "ld" in instruction.modifiers
     return instruction.opcode not in _NO_RESULT or "red" in instruction.modifiers
 
 

@@ -30,7 +30,7 @@ from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import AddressMap
 from lanewise.sim.engine.specials import SPECIALS
 from lanewise.sim.isa.decoded import decode_function
-from lanewise.sim.isa.effects import Control
+from lanewise.sim.isa.effects import TENSOR, Control
 from lanewise.sim.isa.literals import OperandMismatch
 from lanewise.sim.isa.matching import MissingFeature
 from lanewise.sim.isa.table import Form, Illegal, Op, Role, forms
@@ -102,7 +102,8 @@ def written(form: Form, op: Op, extras: dict[str, str]) -> str:
                 return "[passed]"
             if op.opcode == "ld" and str(op.space).startswith("param"):
                 return "[given]"
-            base = registers("b64")
+            spaces = {access.space for access in form.effects_of(op).accesses if access.role == role.name}
+            base = registers("b32" if TENSOR in spaces else "b64")
             return f"[{base}, {registers('b32', op.coordinate_count)}]" if role.name == "tensor" else f"[{base}]"
         count = role.count_in(op)
         is_vector = count and (count > 1 or op.opcode not in ("ld", "ldu", "st", "atom", "red"))

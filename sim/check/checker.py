@@ -32,6 +32,7 @@ from .races.memory_model import MemoryModel
 from .races.ordering import Ordering
 from .races.release_acquire import ReleaseAcquire
 from .races.relevance import Excuses, excuses_for
+from .races.tensor_memory import TensorHazards
 from .registers import RegisterPool
 from .remote import Remote
 from .report import Finding, Incomplete, Log, Report
@@ -133,6 +134,7 @@ class Checker(Broadcast):
         observers += [Remote(ordering, log)] if size > 1 else []
         observers += [self.races, phases, self.undefined, self.costs, Advice(dependence, log), ClusterBarrier(log)]
         observers += [WgmmaRules(ordering, steps, log)] if Agent.WGMMA in self.model.agents else []
+        observers += [TensorHazards(ordering, log)] if TensorHazards.is_needed(steps) else []
         observers += [CountedBarriers(ordering, log)] if CountedBarriers.is_needed(steps) else []
         observers += [TensorMaps(self.races, log)] if TensorMaps.is_needed(steps) else []
         observers += [DependentLaunch(ordering, log)] if DependentLaunch.is_needed(launch, steps) else []

@@ -19,6 +19,7 @@ from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.tensor_memory import CellSpan, Use
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import RunError, UnsupportedError
@@ -71,6 +72,10 @@ class Garbage(Observer):
         for slot in batch.machine.program.live(routine.entry):
             if not routine.registers[slot].name.startswith("<"):
                 group.registers[slot] = self._value(group.registers[slot])
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        if use == "allocate":
+            lanes.batch.tensor.cells[cells.indices.reshape(-1)] = self._bytes(4 * cells.indices.size).view(np.uint32)
 
     def exchange(self, lanes: Lanes, members: Array, source: Array | None) -> None:
         self._absent = None if source is None else absent_sources(lanes, members, source)

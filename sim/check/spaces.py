@@ -70,11 +70,12 @@ class Spaces(Observer):
             self._refuse(
                 lanes, True, f"{step.op.opcode}.async needs a cluster of several CTAs", "store and arrive plainly"
             )
-        if lanes.batch.cluster_size == 1 or step.operands.get("ranks") is not None:
+        if lanes.batch.cluster_size == 1 or step.op.multicast:
             return
         target = _rank(lanes, data.role or "")
         what = "the data and the mbarrier that counts it are in different CTAs"
-        self._refuse(lanes, target != _rank(lanes, "signal"), what, "map both addresses to the CTA that gets the data")
+        is_far = target ^ _rank(lanes, "signal") > (step.op.cta_group == "cta_group::2")
+        self._refuse(lanes, is_far, what, "map both addresses to the CTA that gets the data")
         is_between = data.mode == "update" if is_store else step.effects.accesses[1].space == "shared::cta"
         if is_between and lanes.first(target == lanes.take(lanes.batch.ranks)):
             text = "this is aimed at the CTA's own shared memory, and the ISA defines it only for another's"

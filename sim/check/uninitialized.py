@@ -1,7 +1,8 @@
 """Follows undefined values from where they arise to an output, an address or a branch.
 
-Each register and each byte of shared and local memory has a shadow: 0, or the number of the source that its value
-may depend on. The rules are generous, so what reaches a sink is only a suspicion; `confirm.py` then tests it.
+Each register, each byte of shared and local memory and each cell of tensor memory has a shadow: 0, or the number of
+the source that its value may depend on. The rules are generous, so what reaches a sink is only a suspicion;
+`confirm.py` then tests it.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from lanewise.sim.engine.group import Group, lane_bits
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.tensor_memory import CellSpan, Use, by_lane, by_warp, name_cell
 from lanewise.sim.instructions.warp import from_lanes
-from lanewise.sim.isa.effects import Access, Control
+from lanewise.sim.isa.effects import TENSOR, Access, Control
 from lanewise.sim.numerics.compiled import compiled
 from lanewise.sim.program.steps import Step
 
@@ -76,7 +78,7 @@ class Uninitialized(Observer):
         return self._numbers[key]
 
     def finish(self, batch: Batch) -> None:
-        for space in ("shared", "local"):
+        for space in ("shared", "local", TENSOR):
             self._memory.pop((batch, space), None)
 
     def enter(self, group: Group) -> None:
@@ -206,10 +208,42 @@ class Uninitialized(Observer):
                 return Taint(Kind.UNINITIALIZED, what, step.instruction, index and lanes.thread(index), fix)
 
             found[fresh] = self._number(self.log.cause(step.instruction), source)
-        if per_warp and step.writes:
+        if step.effects.uses_tensor_memory:
+            found = found.max().reshape(1, 1, 1, 1)
+        elif per_warp and step.writes:
             found = found.max(3, keepdims=True)
         earlier = self._results or [CLEAN] * count
         self._results = [np.maximum(*pair) for pair in zip(found, earlier, strict=True)]
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        key = lanes.batch, TENSOR
+        if key not in self._memory:
+            self._memory[key] = np.zeros(lanes.batch.tensor.cells.size, np.uint8)
+        memory = self._memory[key]
+        if use == "allocate":
+            memory[cells.indices] = NEVER_WRITTEN
+        elif use == "read":
+            self._load_cells(lanes, cells, memory.take(cells.indices))
+        elif use == "write" and lanes.step.effects.copies:  # a product or a copy mixes all that it has read
+            read = [*(self._results or ()), *(shadow for shadows in self._inputs.values() for shadow in shadows)]
+            memory[cells.indices] = max((shadow.max() for shadow in read), default=0)
+        elif use == "write":
+            shadows = np.stack(np.broadcast_arrays(*self._inputs.get("r", [CLEAN])))
+            memory[cells.indices] = by_warp(lanes, shadows)[:, :, None]
+
+    def _load_cells(self, lanes: Lanes, cells: CellSpan, found: Array) -> None:
+        if not found.any():
+            return
+        if (fresh := found == NEVER_WRITTEN).any():
+            instruction, thread = lanes.step.instruction, lanes.batch.thread_at(cells.threads[fresh.nonzero()[0][0]])
+            what = f"{name_cell(cells.indices[fresh][0])}, which nothing has written"
+            fix = "give the first mma a false enable-input-d" if cells.role == "d" else "write it first"
+            origin = Taint(Kind.UNINITIALIZED, what, instruction, thread, fix)
+            found[fresh] = self._number(self.log.cause(instruction), lambda: origin)
+        if lanes.step.writes:
+            self._results, self._separate = list(by_lane(lanes, found.max(2))), True
+        else:
+            self._results = [_worst([*(self._results or ()), found.max().reshape(1, 1, 1)])]
 
     def exchange(self, lanes: Lanes, members: Array, source: Array | None) -> None:
         if source is None:

@@ -22,7 +22,7 @@ from lanewise.specs.layouts.layout import Layout
 
 from . import operands
 from .explanation import SumExplanation
-from .memory import global_buffers, shared_array
+from .memory import global_buffers, shared_array, tensor_array
 from .origins import Origins
 from .places import Breakpoint, find_breakpoint, no_source_lines
 from .session import Session, Until, Visit
@@ -290,6 +290,10 @@ class Debugger:
     ) -> np.ndarray:
         """The CTA's copy of a shared variable, from byte `offset`. Element i is at `layout(i)`, counted in `type`."""
         return shared_array(self._state, self._session.rank, name, type, shape, layout, offset)
+
+    def tensor_memory(self, type: Any = None) -> np.ndarray:
+        """The CTA's tensor memory, by lane and column. With a `type` narrower than a cell, the rows are longer."""
+        return tensor_array(self._state, self._session.rank, self._session.follower, type)
 
     @property
     def buffers(self) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Shared variables and global buffers as arrays."""
+"""Shared variables, tensor memory and global buffers as arrays."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ import numpy as np
 
 from lanewise.sim.address_map import Placed, plain_name
 from lanewise.sim.engine.grid import Grid
+from lanewise.sim.origins.follower import UNDEFINED, Follower
+from lanewise.sim.origins.marks import opaque
+from lanewise.specs import tensor_memory
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.layouts.layout import Layout
 from lanewise.specs.layouts.notation import parse_layout
 
 from .state import ClusterState
 from .values import dtype_of, masked, named_dtype
+
+_TENSOR_SHAPE = tensor_memory.LANES, tensor_memory.COLUMNS
 
 
 def global_buffers(grid: Grid) -> dict[str, np.ndarray]:
@@ -42,6 +47,22 @@ def shared_array(
     dtype, offsets = shared_places(state, name, type, shape, layout, offset)
     data, written = (array[offsets[..., None] + np.arange(dtype.itemsize)] for array in state.shared(rank))
     return masked(data.view(dtype)[..., 0], written.all(-1))
+
+
+def tensor_marks(state: ClusterState, rank: int, follower: Follower) -> np.ndarray:
+    """By lane, column and byte."""
+    state.batch.machine.program.arch.require(tensor_memory.REQUIRES, "tensor memory")
+    cells = (state.first_row + rank) * tensor_memory.CELLS + tensor_memory.block_pattern(*_TENSOR_SHAPE).offsets
+    return follower.cell_marks(state.batch).read(4 * cells[..., None] + np.arange(4))
+
+
+def tensor_array(state: ClusterState, rank: int, follower: Follower, type: Any) -> np.ndarray:
+    written = (tensor_marks(state, rank, follower) != opaque(UNDEFINED)).all(-1)
+    dtype = named_dtype("b32" if type is None else type)
+    if dtype.itemsize > 4 or dtype.kind == "b":
+        raise InputTypeError(f"a cell of tensor memory has 32 bits, and cannot be read as {dtype}")
+    values = state.batch.tensor.of_cta(state.first_row + rank).copy().view(dtype)
+    return masked(values, written.repeat(4 // dtype.itemsize, 1))
 
 
 def shared_places(

@@ -15,7 +15,7 @@ from lanewise.specs.errors import InputError
 from lanewise.specs.layouts.layout import Layout
 
 from . import operands
-from .memory import shared_places
+from .memory import shared_places, tensor_marks
 from .tiles import Tile, aligned
 
 if TYPE_CHECKING:
@@ -53,6 +53,11 @@ class Origins:
         row = (state.first_row + self._debugger._session.rank) * state.batch.shared_stride
         marks = self._follower.read(state.batch, Span(state.batch.shared, row + offsets), dtype.itemsize)
         return labels(self._follower.inputs, marks)
+
+    def tensor_memory(self) -> np.ndarray:
+        """One item for each cell."""
+        debugger = self._debugger
+        return labels(self._follower.inputs, tensor_marks(debugger._state, debugger._session.rank, self._follower))
 
     def matrix(self, operand: str) -> np.ndarray:
         """Operand "a", "b" or "c" of the tensor-core instruction at the stop."""

@@ -14,6 +14,7 @@ from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.tensor_memory import CellSpan, Use
 from lanewise.sim.isa.effects import Access, Control
 from lanewise.sim.origins.follower import Follower
 from lanewise.sim.origins.inputs import Inputs
@@ -179,6 +180,9 @@ class Session(Observer):
 
     def storing(self, lanes: Lanes, span: Span, words: np.ndarray, access: Access, per_warp: bool) -> None:
         self.follower.storing(lanes, span, words, access, per_warp)
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        self.follower.cells(lanes, cells, use)
 
     def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:
         self.follower.exchange(lanes, members, source)

@@ -19,6 +19,7 @@ from lanewise.sim.engine.execute import guard_of
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.tensor_memory import CellSpan, Use
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.origins.follower import Follower
 from lanewise.sim.origins.inputs import Inputs
@@ -27,6 +28,7 @@ from lanewise.sim.plan import MAX_INSTRUCTIONS
 from lanewise.sim.program.steps import Step
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.host import in_default_mode
+from lanewise.specs.tensor_memory import CELLS, LANES
 from lanewise.specs.types import TYPES, ElementType
 
 from .places import find_breakpoint
@@ -108,6 +110,7 @@ class _Tracer(Observer):
         self.follower = follower
         self.chosen: dict[Batch, np.ndarray] = {}
         self.writes: list[_Write] = []
+        self.cell_uses: list[tuple[CellSpan, Use]] = []
         self.heading = cache(_heading)
 
     def start(self, batch: Batch) -> None:
@@ -140,6 +143,7 @@ class _Tracer(Observer):
 
     def before(self, lanes: Lanes) -> None:
         self.writes.clear()
+        self.cell_uses.clear()
         if lanes.machine.printed:
             self.pass_on(lanes.machine.printed)
 
@@ -149,6 +153,10 @@ class _Tracer(Observer):
                 old = _bytes(span.region, span.offsets, size) if access.mode == "sync" else None
                 self.writes.append(_Write(lanes, span, size, per_warp, old))
 
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        if use != "read" and self._follows(lanes):
+            self.cell_uses.append((cells, use))
+
     def after(self, lanes: Lanes) -> None:
         if self._follows(lanes):
             shown = self._shown(lanes)
@@ -157,6 +165,8 @@ class _Tracer(Observer):
                 parts = [*_registers(lanes, row, column, mask, self.follower)]
                 for write in self.writes:
                     parts += _memory(write, lanes.ctas[row], lanes.warps[column], mask, self.follower)
+                for cells, use in self.cell_uses:
+                    parts += _cells(lanes.batch, cells, use, lanes.threads[row, column])
                 start = self._start(lanes, row, column, ranges(np.flatnonzero(mask).tolist()))
                 self.emit(f"{start} -> {' '.join(dict.fromkeys(parts))}" if parts else start)
         self.writes.clear()
@@ -226,6 +236,23 @@ def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray, follower: Foll
             left -= data.size
     if write.old is None and write.per_warp and offsets.size * size > MAX_LISTED_BYTES:
         yield f"({offsets.size * size} bytes in all)"
+
+
+def _cells(batch: Batch, cells: CellSpan, use: Use, threads: np.ndarray) -> Iterator[str]:
+    """The lanes and columns of tensor memory, and the first of the words written there, lane after lane."""
+    own = threads[0] // batch.live[0].size
+    for which in np.flatnonzero(np.isin(cells.threads, threads)):
+        cta, places = cells.starts[which] // CELLS, np.unique(cells.indices[which])
+        columns, rows = np.divmod(places % CELLS, LANES)
+        owner = "" if cta == own else f"rank{cta % batch.cluster_size}."
+        name = f"{owner}tensor[{ranges(np.unique(rows).tolist())};{ranges(np.unique(columns).tolist())}]"
+        if use != "write":
+            yield f"{name}={'allocated' if use == 'allocate' else 'freed'}"
+            continue
+        words = batch.tensor.cells[places[np.lexsort((columns, rows))[: MAX_LISTED_BYTES // 4]]]
+        yield f"{name}={_listing(words, TYPES['b32'])}"
+        if places.size > words.size:
+            yield f"({4 * places.size} bytes in all)"
 
 
 def _name(lanes: Lanes, region: Region, offset: int, cta: int) -> str:

@@ -6,6 +6,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,6 +69,8 @@ class Backlog:
             return step.form.meaning(lanes, step.op, *operands)
 
         if not self.is_late or (self.only is not None and step.pc not in self.only):
+            if queue == "tcgen05":
+                self.drain_pipeline(lanes)
             return action(lanes)
         self._hold(queue, lanes, action, self.committed[queue])
         return None
@@ -83,13 +86,29 @@ class Backlog:
         earlier = list(self.queues["cp.async", lanes.group.team])
 
         def both(lanes: Lanes) -> None:
-            threads = np.zeros(self.batch.live.shape, bool)
-            threads.flat[lanes.threads[lanes.active]] = True
-            for operation in earlier:
-                operation.land(threads)
+            self._land_own(earlier, lanes)
             action(lanes)
 
         self._hold("mbarrier", lanes, both, self.committed["mbarrier"])
+
+    def after_pipeline(self, lanes: Lanes, action: Callable[[Lanes], Any]) -> None:
+        """The same for tcgen05, whose commits keep their place among a thread's operations."""
+        if not self.is_late:
+            action(lanes)
+            return
+        held = self.queues["tcgen05", lanes.group.team]
+        held[:] = [operation for operation in held if operation.lanes]
+        self._hold("tcgen05", lanes, action, self.committed["tcgen05"])
+        self._hold("mbarrier", lanes, partial(self._land_own, list(held)), self.committed["mbarrier"])
+
+    def drain_pipeline(self, lanes: Lanes) -> None:
+        self._land_own(self.queues["tcgen05", lanes.group.team], lanes)
+
+    def _land_own(self, operations: list[Held], lanes: Lanes) -> None:
+        threads = np.zeros(self.batch.live.shape, bool)
+        threads.flat[lanes.threads[lanes.active]] = True
+        for operation in operations:
+            operation.land(threads)
 
     def write(self, lanes: Lanes, action: Callable[[Lanes], Any]) -> None:
         """The second half of a copy, which a wait for its reads alone leaves undone."""

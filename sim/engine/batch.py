@@ -1,7 +1,8 @@
-"""A batch: the CTAs that run in lockstep, with their shared and local memory and their barriers."""
+"""A batch: the CTAs that run in lockstep, with their shared, local and tensor memory and their barriers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from .faults import Thread
 from .grid import coordinates, nearest
 from .group import Frame
 from .memory import Region
+from .tensor_memory import TensorMemory
 
 if TYPE_CHECKING:
     from .backlog import Backlog
@@ -66,11 +68,16 @@ class Batch:
         self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarriers(self)
         self.steps = 0
         self.backlog: Backlog | None = None  # under a seeded schedule
+        self.cancel_cluster: Callable[[], int | None] = lambda: None  # takes one that has not started from the launch
 
     @cached_property
     def mbarrier_history(self) -> np.ndarray:
         """For each 8 bytes of shared memory, what a deadlock report tells about an mbarrier there."""
         return np.zeros((self.shared.bytes.size // 8, 6), np.int32)
+
+    @cached_property
+    def tensor(self) -> TensorMemory:
+        return TensorMemory(self.cta_count)
 
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:

@@ -13,6 +13,7 @@ from .group import Group
 from .lanes import Lanes
 from .memory import Span
 from .observer import Observer
+from .tensor_memory import CellSpan, Use
 
 
 class Broadcast(Observer):
@@ -61,6 +62,10 @@ class Broadcast(Observer):
     def storing(self, lanes: Lanes, span: Span, words: np.ndarray, access: Access, per_warp: bool) -> None:
         for observer in self.observers:
             observer.storing(lanes, span, words, access, per_warp)
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        for observer in self.observers:
+            observer.cells(lanes, cells, use)
 
     def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:
         for observer in self.observers:

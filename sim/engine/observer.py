@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .group import Group
     from .lanes import Lanes
     from .memory import Span
+    from .tensor_memory import CellSpan, Use
 
 
 class Observer:
@@ -51,6 +52,9 @@ class Observer:
 
     def storing(self, lanes: Lanes, span: Span, words: np.ndarray, access: Access, per_warp: bool) -> None:
         """After `access`, a store is about to write words[i, j] as word i of the span's j-th place."""
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        """Cells of tensor memory are about to be read, or have just been written, allocated or freed."""
 
     def exchange(self, lanes: Lanes, members: np.ndarray, source: np.ndarray | None) -> None:
         """Lanes combine values with their `members`, or, in a shuffle, each reads the lane `source`."""

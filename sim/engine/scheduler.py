@@ -76,8 +76,8 @@ class Scheduler:
         count = self._room() if self.groups or self.machine.program.may_await_ctas else len(clusters)
         if not count:
             return False
-        self.next_clusters = clusters[count:] if count < len(clusters) else next(self.batches, None)
-        batch = Batch(self.machine, self.started, clusters[:count])
+        batch = Batch(self.machine, self.started, self._take(count))
+        batch.cancel_cluster = self._cancel
         group = Group(batch, self.machine.program.routines[0])
         batch.make_room(group.frame)
         self.started += 1
@@ -87,6 +87,19 @@ class Scheduler:
             observer.enter(group)
         self.groups += self._begin(group)
         return True
+
+    def _take(self, count: int) -> np.ndarray:
+        clusters = self.next_clusters
+        assert clusters is not None
+        self.next_clusters = clusters[count:] if count < len(clusters) else next(self.batches, None)
+        return clusters[:count]
+
+    def _cancel(self) -> int | None:
+        if self.next_clusters is None:
+            return None
+        self.finished += self.machine.grid.cluster_size
+        self.tick(self.machine.grid.cluster_size)
+        return int(self._take(1)[0])
 
     def _begin(self, group: Group) -> list[Group]:
         """The groups in which a batch starts, given all its lanes as one."""

@@ -131,9 +131,13 @@ def _beside(signal: Array, to: Array) -> Array:
 
 
 def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> Iterator[tuple[Lanes, Array, Pointer]]:
-    """The lanes, destination and mbarrier for each CTA that a multicast names; without one, those given."""
+    """The lanes, destination and mbarrier for each CTA that a multicast names; without one, those given.
+
+    With .cta_group::2, the mbarrier's address chooses between that CTA and the other of its pair.
+    """
+    either = (lanes.step.op.cta_group == "cta_group::2" and lanes.step.effects.copies) << RANK_SHIFT
     if ranks is None:
-        yield lanes, to, Pointer(_beside(signal, to[..., :1]))
+        yield lanes, to, Pointer(_beside(signal, to[..., :1]) & ~either | signal & either)
         return
     size = lanes.batch.cluster_size
     lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
@@ -141,7 +145,7 @@ def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> It
     for rank in range(size):
         part = lanes.only(ranks >> rank & 1 == 1)
         if part.first() is not None:
-            yield part, to & own | rank << RANK_SHIFT, Pointer(signal & own | rank << RANK_SHIFT)
+            yield part, to & own | rank << RANK_SHIFT, Pointer(signal & (own | either) | rank << RANK_SHIFT & ~either)
 
 
 def delivery(op: Op) -> Mode:

@@ -56,6 +56,8 @@ def _mode(op: Op) -> None:
 
 
 def _gate(op: Op) -> str:
+    if op.cta_group:
+        return "sm_100f"
     if not op.gathers:
         return "sm_90"
     return "sm_100" if op.to == "shared::cta" else "sm_100f"
@@ -83,11 +85,12 @@ _OFFSETS = "offsets:b16*offset_count?is_im2col"
 
 
 @effect(
-    f"cp.async.bulk.tensor.dimensions.to.global{{.mode}}.{SIGNAL}{{.multicast}}{{.hint}}",
+    f"cp.async.bulk.tensor.dimensions.to.global{{.mode}}.{SIGNAL}{{.multicast}}{{.cta_group}}{{.hint}}",
     f"[to], [tensor], [signal], {_OFFSETS}, ranks:b16?multicast, policy:b64?hint",
     to="shared::cta shared::cluster",
     mode="tile im2col tile::gather4",
     multicast=MULTICAST,
+    cta_group="cta_group::1 cta_group::2",
     effects=_loads,
     **_COPY,
 )

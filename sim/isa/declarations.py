@@ -28,7 +28,7 @@ def _slips(form: Form, effects: Effects) -> Iterator[str]:
         if isinstance(name, str) and name not in operands:
             yield f"it has no source {name!r}"
     for name, role in operands.items():
-        if accesses and role.mark == "[" and all(access.role != name for access in accesses):
+        if accesses and role.mark == "[" and not role.when and all(access.role != name for access in accesses):
             yield f"no access is through [{name}]"
         if effects.waits and role.mark == "#" and name != "pending":
             yield f"a wait's count is called 'pending', not {name!r}"

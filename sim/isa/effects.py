@@ -14,7 +14,10 @@ Proxy = Literal["generic", "async", "tensormap"]
 
 # An asynchronous operation's queue says how late it can take effect: at the wait for its group, or when its mbarrier's
 # phase completes. A seeded schedule calls its meaning then, and any other at once.
-Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier"]
+Queue = Literal["cp.async", "wgmma", "bulk", "mbarrier", "tcgen05"]
+
+# The state space of tensor memory. Its accesses are not runs of bytes, and observers hear of them as `cells`.
+TENSOR = "tensor"
 
 # Scopes, from narrow to wide. One GPU is all there is, so .sys is no wider.
 CTA, CLUSTER, GPU = range(3)
@@ -82,12 +85,17 @@ class Effects:
     fence: Proxy | Literal["alias", "registers"] | None = None  # the proxy that it orders; "registers" are wgmma's
     fenced_spaces: tuple[str, ...] = ("shared", "global")
     barrier: Literal["aligned", "unaligned"] | None = None  # a CTA's; an operand `threads` may limit who takes part
-    arrives: Literal["thread", "cp.async"] | None = None  # whose work so far an arrival on an mbarrier stands for
+    arrives: Literal["thread", "cp.async", "tcgen05"] | None = (
+        None  # whose work so far an mbarrier's arrival stands for
+    )
     commits: Queue | None = None
     waits: Queue | None = None  # for all groups but the latest `pending`, if it has that operand
+    settles: Literal["read", "write"] | None = None  # it waits for its warp's loads or stores of tensor memory
+    columns: Literal["allocate", "free"] | None = None  # of tensor memory
     polls: bool = False  # its result can show what another thread has done since
     may_complete: bool = True  # False for an arrival that must not end its mbarrier's phase
     grids: Literal["wait", "launch_dependents"] | None = None  # what it does about the launches before and after it
+    cancels: bool = False  # it may take a cluster of its grid that has not started
     registers: Literal["inc", "dec"] | None = None  # it changes the warp's share of the register file to `count`
 
     # Values.
@@ -111,6 +119,10 @@ class Effects:
     @cached_property
     def is_asynchronous(self) -> bool:
         return any(access.queue for access in self.accesses)
+
+    @cached_property
+    def uses_tensor_memory(self) -> bool:
+        return bool(self.columns) or any(access.space == TENSOR for access in self.accesses)
 
     @cached_property
     def issues(self) -> Queue | None:

@@ -14,10 +14,13 @@ REFUSED: dict[str, list[str]] = {
         f"st.{CONVERTING}"
     ],
     "it spans several GPUs": ["multimem", "fabric"],
-    "it needs sm_100 or later": ["tcgen05", "clusterlaunchcontrol"],
     "only a figure says which random bits each value gets": [
         f"cvt.{name}x4" for name in ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
     ],
+    "no source settles its arithmetic": ["tcgen05.sp", "tcgen05.ws"],
+    "sources disagree on which way the rows move": ["tcgen05.shift", "tcgen05.ashift"],
+    "sources disagree on where in its byte each element goes": ["tcgen05.b4x16_p64"],
+    "it needs sm_103 or later": ["tcgen05.red"],
 }
 
 

@@ -17,11 +17,13 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Region, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, element_name
+from lanewise.sim.engine.tensor_memory import CellSpan, Use, by_lane, by_warp
 from lanewise.sim.instructions import convert
 from lanewise.sim.instructions.tensor.matrix_move import movmatrix
 from lanewise.sim.isa.decoded import items_of, pair_of
-from lanewise.sim.isa.effects import Access, Control, Depends
+from lanewise.sim.isa.effects import TENSOR, Access, Control, Depends
 from lanewise.sim.program.steps import Step
+from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import TYPES, ElementType
 
 from . import matrices, routes
@@ -160,6 +162,10 @@ class Follower(Observer):
         has_data = ((operands.marks > 0) | (self.read(lanes.batch, span, size) > 0)).any(-1, keepdims=True)
         self.write(lanes, span, has_data * self.opaque_mark(now, "computed") * np.ones(size, np.int64))
 
+    def accumulated(self, now: Execution, cells: CellSpan) -> Array:
+        """The marks of what a tcgen05.mma writes, or a copy that unpacks, by cell and byte."""
+        return self.opaque_mark(now, "computed").reshape(1) * any((part.marks > 0).any() for part in now.fetched)
+
     def to_store(self, now: Execution, marks: Array) -> Array:
         return marks
 
@@ -295,7 +301,7 @@ class Follower(Observer):
     # Memory
 
     def finish(self, batch: Batch) -> None:
-        for space in ("shared", "local"):
+        for space in ("shared", "local", TENSOR):
             self._pages.pop((batch, space), None)
 
     def located(self, batch: Batch, region: Region, offsets: Array, size: int) -> tuple[MarkedPages, Array]:
@@ -361,7 +367,8 @@ class Follower(Observer):
         operands = self._operands(now, size) if access.mode == "update" else None
         if not (now.step.effects.copies and operands):
             now.fetched, now.stores = [] if now.stores else now.fetched, 0
-            wanted = now.step.effects.multiplies or "update" in now.step.effects.modes
+            effects = now.step.effects
+            wanted = effects.multiplies or effects.uses_tensor_memory or "update" in effects.modes
             now.fetched.append(self._fetch(lanes, spans, size, wanted))
         for span in spans:
             if operands:
@@ -385,6 +392,10 @@ class Follower(Observer):
             return self.opaque_results(now, "computed")[0]
         if now.op.byte_fragment:
             return matrices.from_byte_rows(now.fetched[0].marks, now.op.byte_fragment)
+        if now.step.effects.uses_tensor_memory:  # by warp, register, cell, lane and byte
+            marks = now.fetched[0].marks
+            marks = np.moveaxis(marks[..., : 4 // marks.shape[2]], 3, 4)
+            return np.moveaxis(by_lane(now.lanes, marks.reshape(len(marks), -1, WARP_SIZE)), 0, -1)
         if now.step.effects.accesses[0].is_row:
             return matrices.from_rows(now.fetched[0].marks, now.op.count, now.op.trans)
         marks = side_by_side([part.marks for part in now.fetched])
@@ -420,6 +431,34 @@ class Follower(Observer):
         if now.map_elements.get(int(lanes.ctas[0])) == "tf32" and span.region.space == "shared":
             marks = self.converted(now, marks, TYPES["f32"], TYPES["tf32"])
         return self.to_store(now, marks)
+
+    # Tensor memory
+
+    def cell_marks(self, batch: Batch) -> MarkedPages:
+        """Four for each cell."""
+        if (batch, TENSOR) not in self._pages:
+            self._pages[batch, TENSOR] = MarkedPages(lambda offsets: np.full(offsets.shape, opaque(UNDEFINED)))
+        return self._pages[batch, TENSOR]
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        now, pages, places = self._now, self.cell_marks(lanes.batch), 4 * cells.indices[..., None] + np.arange(4)
+        if use == "free":
+            pages.write(places, CONSTANT.reshape(1) + opaque(UNDEFINED))
+        elif now and use == "read":
+            now.fetched.append(Fetched(pages.read(places), bytes_of(lanes.batch.tensor.cells[cells.indices])))
+        elif now and use == "write":
+            pages.write(places, self._for_cells(now, cells))
+            now.fetched = []
+
+    def _for_cells(self, now: Execution, cells: CellSpan) -> Array:
+        shape = cells.indices.shape
+        if now.payload:
+            marks = by_warp(now.lanes, np.moveaxis(now.marks(now.payload), -1, 0))
+            marks = np.moveaxis(marks.reshape(*shape[:3], -1, WARP_SIZE), 3, 4)
+            return np.pad(marks, [(0, 0)] * 4 + [(0, 4 - marks.shape[-1])])
+        if cells.role == "d" or now.op.packed:
+            return self.accumulated(now, cells)
+        return now.fetched[0].marks.reshape(*shape[:3], 1, 4)
 
 
 def bytes_at(span: Span, size: int) -> Array:

@@ -150,7 +150,7 @@ class Program:
         """Whether CTAs can signal one another, so that their order matters."""
         supplied = (routine.function.name for routine in self.routines if routine.function.body is None)
         return any(name in HEAP_FUNCTIONS for name in supplied) or any(
-            access.may_be_global and (step.effects.is_strong or access.mode == "update")
+            step.effects.cancels or (access.may_be_global and (step.effects.is_strong or access.mode == "update"))
             for step in self.steps
             for access in step.effects.accesses
         )

@@ -63,6 +63,8 @@ def address_of(operand: Address, read: Read) -> Value:
 
 def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
     """From what the form declares. Where that is not a run of bytes, the prover needs a rule of its own."""
+    if decoded.effects.uses_tensor_memory:
+        raise NotModelled("which columns of tensor memory are allocated is known only to `check`")
     if "tensor" not in decoded.operands and any(access.role is None for access in decoded.effects.accesses):
         raise NotModelled(f"no operand says where all that {decoded.op.opcode} touches is")
     if decoded.op.gathers:

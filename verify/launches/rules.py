@@ -44,6 +44,8 @@ def ruled_roles(decoded: Decoded) -> list[str]:
     effects = decoded.effects
     if effects.barrier:
         return ["a", "threads"]
+    if effects.columns:
+        return ["count"]
     if effects.control is Control.TABLE:
         return ["index"]
     return [role for role in ("count", "ranks", "offsets") if role in decoded.operands and "sync" in effects.modes]

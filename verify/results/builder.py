@@ -17,6 +17,7 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.specials import UNREPEATABLE
+from lanewise.sim.engine.tensor_memory import CellSpan
 from lanewise.sim.instructions import approximate, bits, floating, mbarrier, warp
 from lanewise.sim.isa.decoded import pair_of
 from lanewise.sim.isa.effects import Control, Depends
@@ -36,7 +37,7 @@ from . import rules
 from .detours import BRANCHES, Detour, detour_of, is_private, tests_mbarrier
 from .graph import Graph, is_infinite
 from .nodes import ONE
-from .products import product
+from .products import accumulation, product
 from .reading import WAITED, note_cuts, read, written
 
 _BY_SCHEDULE = "it depends on the order in which threads run"
@@ -164,7 +165,11 @@ class GraphBuilder(Follower):
                 now.marked[name] = -written(exact, TYPES["f32"]) if is_plain else now.marks(name)
             else:
                 now.marked[name] = now.marks(name) * 0 + self.opaque_mark(now, "it differs from run to run")
-        if step.effects.update == "compare" or (step.effects.accesses and not step.form.is_effect):
+        if (
+            step.effects.update == "compare"
+            or step.effects.cancels
+            or (step.effects.accesses and not step.form.is_effect)
+        ):
             raise Unfollowable(f"{rules.NO_RULE}{now.lanes.whereabouts()}")
         for name, marks in now.marked.items() if step.form.is_effect else ():
             role = now.role(name)
@@ -287,6 +292,10 @@ class GraphBuilder(Follower):
         return np.where((marks > 0).any(-1, keepdims=True), wide, 0)
 
     # Memory
+
+    def accumulated(self, now: Execution, cells: CellSpan) -> Array:
+        marks = accumulation(self.graph, now, cells) if cells.role == "d" else None
+        return self.opaque_mark(now, rules.NO_RULE).reshape(1) if marks is None else marks
 
     def to_store(self, now: Execution, marks: Array) -> Array:
         """Strong stores may race with each other, and then the last one stands."""

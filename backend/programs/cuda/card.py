@@ -79,7 +79,7 @@ def fill_properties(ffi: Any, properties: Any, arch: Architecture) -> None:
     ffi.buffer(properties)[:] = bytes(ffi.sizeof(properties[0]))
     for name, field in ffi.typeof(properties).item.fields:
         if name in _FIELDS:
-            values = [known[attribute] for attribute in _FIELDS[name].split()]
+            values = [known.get(attribute, 0) for attribute in _FIELDS[name].split()]
         elif image := _IMAGE_FIELD.fullmatch(name):
             start, end = image[1] + "Mipmapped" * (image[2] == "Mipmap"), "Alternate" * (image[2] == "Alt")
             keys = (_plain(start + extent + end) for extent in ("Width", "Height", "Depth", "Layers", "Pitch"))

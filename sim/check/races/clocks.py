@@ -31,9 +31,10 @@ class Agent(IntEnum):
     PUBLISHED = 5  # and as known by way of no arrival whose scope is too narrow to hand over writes
     BULK_READ = 6  # how many of its bulk copies have read their source
     BULK = 7  # and how many are complete
-    WGMMA = 8  # for each warp, how many of its wgmma are complete
-    MBARRIER = 9  # for each mbarrier, the time at which its latest phase completed
-    PROGRESS = 10  # for each warp, a time that it has reached, though what it wrote until then may not be visible
+    TCGEN05 = 8  # how many of its tcgen05.mma and tcgen05.cp are complete
+    WGMMA = 9  # for each warp, how many of its wgmma are complete
+    MBARRIER = 10  # for each mbarrier, the time at which its latest phase completed
+    PROGRESS = 11  # for each warp, a time that it has reached, though what it wrote until then may not be visible
 
 
 class Clocks(Pool):

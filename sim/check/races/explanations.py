@@ -20,6 +20,7 @@ from .conflicts import INCOHERENT, UNFENCED_READ
 from .knowledge import Knowledge
 from .memory_model import Site, Strength, may_arrive_out_of_scope
 from .ordering import Ordering
+from .tensor_memory import committing
 
 ANOTHER_LANE_WAITS = "the wait at {} covers only its own thread's copies: let the lane that issued this one execute it"
 _WIDEN = "widen the scope"
@@ -143,6 +144,8 @@ class Clash:
                 return f"repeat the wait at {self._line(ignored[0])} until it succeeds: it may return early"
             check = "; check which mbarrier, parity and byte count the wait has" if waits else ""
             return f"the access must follow the phase of the copy's mbarrier that counts its bytes{check}"
+        if site.agent is Agent.TCGEN05:
+            return committing(knowledge, thread, self.stamp, site.step)
         queue, what = site.queue or "", "the wgmma" if site.agent is Agent.WGMMA else "the copy"
         wait = words.waits["bulk read" if site.agent is Agent.BULK_READ else queue]
         is_own = self.earlier.thread == self.later.thread

@@ -99,11 +99,12 @@ class Knowledge:
         return clock
 
     def causes(self, threads: Array, groups: Array, count: int, now: int) -> Array:
-        """What a signal tells though it releases nothing: how far the warps and the mbarriers' phases have got."""
+        """What a signal tells though it releases nothing: how far warps, mbarriers' phases and tcgen05 have got."""
         clocks = self.clocks
         known = clocks.join_groups(groups, self.awareness(threads), count)
         rows, phases = clocks.copies(np.zeros(count, np.int32)), clocks.columns(Agent.MBARRIER)
         rows[:, phases], rows[:, clocks.columns(Agent.PROGRESS)] = clocks.rows[known, phases], clocks.progress(known)
+        rows[:, clocks.columns(Agent.TCGEN05)] = clocks.rows[known, clocks.columns(Agent.TCGEN05)]
         rows[groups, self.column(Agent.PROGRESS, threads)] = now
         return clocks.add(rows)
 

@@ -126,6 +126,8 @@ class MbarrierPhases(Observer):
             rows = self.clocks.copies(given)
             rows[groups, knowledge.column(Agent.COPY, threads)] = knowledge.issued["cp.async"][threads]
             return self.clocks.add(rows)
+        if effects.arrives == "tcgen05" and Agent.TCGEN05 in self.clocks.agents:
+            return self._after_pipeline(knowledge, threads, groups, given)
         if effects.arrives != "thread":
             return given
         if not effects.releases:
@@ -133,6 +135,14 @@ class MbarrierPhases(Observer):
         if Agent.WGMMA in self.clocks.agents:
             given = self._for_whole_warpgroups(knowledge, threads, groups, given)
         return given
+
+    def _after_pipeline(self, knowledge: Knowledge, threads: Array, groups: Array, given: Array) -> Array:
+        """A commit stands for the thread's operations, and so for all the writes that those could see."""
+        knowledge.commit("tcgen05", threads, 1)
+        seen = knowledge.published(threads, groups, given.size, knowledge.own[Agent.FENCED_THREAD, threads])
+        rows = self.clocks.copies(self.clocks.join(given, seen))
+        rows[groups, knowledge.column(Agent.TCGEN05, threads)] = knowledge.issued["tcgen05"][threads]
+        return self.clocks.add(rows)
 
     def _for_whole_warpgroups(self, knowledge: Knowledge, threads: Array, groups: Array, given: Array) -> Array:
         """One thread's arrival vouches for the wgmma of its whole warpgroup: CUTLASS's pipelines release buffers so."""

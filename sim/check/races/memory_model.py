@@ -41,6 +41,7 @@ _AGENTS: dict[Queue | None, Agent] = {
     "wgmma": Agent.WGMMA,
     "mbarrier": Agent.MBARRIER,
     "bulk": Agent.BULK,
+    "tcgen05": Agent.TCGEN05,
 }
 _MAX_COMMIT_DEPTH = 64
 
@@ -96,7 +97,7 @@ class Site:
             return verb
         if self.access.proxy == "tensormap":
             return "read of a tensor map"
-        return f"{self.queue if self.agent in (Agent.COPY, Agent.WGMMA) else 'asynchronous'} {verb}"
+        return f"{self.queue if self.agent in (Agent.COPY, Agent.TCGEN05, Agent.WGMMA) else 'asynchronous'} {verb}"
 
 
 class MemoryModel:

@@ -144,7 +144,7 @@ class PhaseRules:
 
     def share(self, use: Use) -> None:
         """A phase that went without a wait becomes a fault once another thread or a copy depends on the mbarrier."""
-        is_own = use.step.effects.arrives != "cp.async" and not use.step.effects.is_asynchronous
+        is_own = use.step.effects.arrives in (None, "thread") and not use.step.effects.is_asynchronous
         use = use.only((self.made["thread"][use.slots] != use.threads) | (not is_own))
         self.is_shared[use.slots] = True
         for first in np.flatnonzero(self.unwaited["time"][use.slots, 0])[:1]:

@@ -32,7 +32,7 @@ def instruction_picture(text: str) -> Picture:
     return Picture(op.spelling, *draw(op))
 
 
-def _panel(name: str, fragment: Fragment, element: object, remark: str = "") -> Panel:
+def fragment_panel(name: str, fragment: Fragment, element: object, remark: str = "", corner: str = "m\\n") -> Panel:
     """One cell for each register. Matrices that are stacked, as in m8n8k4, are drawn one under another."""
     *stack, height, width = fragment.shape
     threads, slots = (array.reshape(-1, width, fragment.layout.copies) for array in fragment.layout.holders())
@@ -55,7 +55,7 @@ def _panel(name: str, fragment: Fragment, element: object, remark: str = "") -> 
     rows = [f"{i // height}: " * bool(stack) + span(i % height, down) for i in range(0, len(threads), down)]
     count = f"{fragment.registers} register{'s' * (fragment.registers > 1)}"
     title = f"{name}: {by(fragment.shape)} {element}{remark}, {count}"
-    return Panel(title, rows, [span(j, across) for j in range(0, width, across)], cells, _CORNERS.get(name, "m\\n"))
+    return Panel(title, rows, [span(j, across) for j in range(0, width, across)], cells, _CORNERS.get(name, corner))
 
 
 def _registers(copies: list[int], run: int) -> str:
@@ -95,8 +95,8 @@ def _sparsity(form: Mma) -> str:
 
 def _accumulators(op: Op, c: Fragment, d: Fragment) -> list[Panel]:
     if op.ctype is op.dtype:
-        return [_panel("C and D", c, op.ctype)]
-    return [_panel("C", c, op.ctype), _panel("D", d, op.dtype)]
+        return [fragment_panel("C and D", c, op.ctype)]
+    return [fragment_panel("C", c, op.ctype), fragment_panel("D", d, op.dtype)]
 
 
 def _mma(op: Op) -> tuple[list[Panel], list[str]]:
@@ -104,9 +104,9 @@ def _mma(op: Op) -> tuple[list[Panel], list[str]]:
     if form is None:
         a, b = m8n8k4_fragment("a", op.aorder), m8n8k4_fragment("b", op.border)
         c, d = (m8n8k4_fragment("c", element.name) for element in (op.ctype, op.dtype))
-        panels = [_panel("A", a, "f16"), _panel("B", b, "f16"), *_accumulators(op, c, d)]
+        panels = [fragment_panel("A", a, "f16"), fragment_panel("B", b, "f16"), *_accumulators(op, c, d)]
         return panels, [KEY, "The warp computes four separate products, numbered 0 to 3 here."]
-    panels = [_panel("A", form.a, op.atype, " kept" * form.sparse), _panel("B", form.b, op.btype)]
+    panels = [fragment_panel("A", form.a, op.atype, " kept" * form.sparse), fragment_panel("B", form.b, op.btype)]
     panels += _accumulators(op, form.c(op.ctype), form.c(op.dtype))
     if not form.sparse:
         return panels, [KEY]
@@ -116,8 +116,8 @@ def _mma(op: Op) -> tuple[list[Panel], list[str]]:
 
 def _wgmma(op: Op) -> tuple[list[Panel], list[str]]:
     form = op.form
-    panels = [_panel("D", _in_warpgroup(wgmma_accumulator(op.n, op.dtype)), op.dtype)]
-    panels.append(_panel("A", _in_warpgroup(form.a), op.atype, " kept" * form.sparse))
+    panels = [fragment_panel("D", _in_warpgroup(wgmma_accumulator(op.n, op.dtype)), op.dtype)]
+    panels.append(fragment_panel("A", _in_warpgroup(form.a), op.atype, " kept" * form.sparse))
     notes = [
         KEY.replace("L5", "T5").replace("lane 5", "the warpgroup's thread 5"),
         f"B ({form.mnk[2]} × {op.n} {op.btype}) is read from shared memory through a descriptor, as A may be too.",
@@ -131,9 +131,9 @@ def _wgmma(op: Op) -> tuple[list[Panel], list[str]]:
 def _wmma(op: Op) -> tuple[list[Panel], list[str]]:
     if op.fragments:
         a, b, c, d = op.fragments
-        panels = [_panel("A", a, op.atype), _panel("B", b, op.btype), *_accumulators(op, c, d)]
+        panels = [fragment_panel("A", a, op.atype), fragment_panel("B", b, op.btype), *_accumulators(op, c, d)]
     else:
-        panels = [_panel((op.operand or "d").upper(), op.fragment, op.type)]
+        panels = [fragment_panel((op.operand or "d").upper(), op.fragment, op.type)]
     notes = [KEY, "The ISA leaves wmma's layouts open. These are the ones of ptxas 13.0, for .row and .col alike."]
     if any("," in panel.cells[0][0].detail for panel in panels):
         notes.append("Where a cell names several registers, each holds a copy.")

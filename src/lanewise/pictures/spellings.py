@@ -27,7 +27,7 @@ def find_instruction(text: str) -> Op:
         close = difflib.get_close_matches(opcode[:40], OPCODES, 1)
         raise InputError(
             f"cannot show {text[:80]!r}{f' (did you mean {close[0]}?)' if close else ''}: give an instruction "
-            f"({', '.join(OPCODES)}), a layout such as (8,4,2):(4L,1L,1), a Swizzle<B,M,S> or a launch file"
+            f"({', '.join(OPCODES)}, tcgen05), a layout such as (8,4,2):(4L,1L,1), a Swizzle<B,M,S> or a launch file"
         )
     words = [word for word in words if word][: MAX_WORDS + 1]
     family = [form for form in forms()[opcode] if opcode != "wgmma" or "mma_async" in form.words]

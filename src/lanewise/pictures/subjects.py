@@ -37,9 +37,10 @@ def draw(thing: Any, options: Options) -> Picture:
         return _swizzle(parse_layout(f"{thing} o 1:1")[0].swizzle or Swizzle.mode(0, 2), options)
     if isinstance(thing, str) and (_INSTRUCTION.match(thing) or ":" not in thing):
         from .fragments import instruction_picture
+        from .tensor_memory import tensor_memory_picture
 
         _only(options, "an instruction", "")
-        return instruction_picture(thing)
+        return (tensor_memory_picture if thing.lower().startswith("tcgen05") else instruction_picture)(thing)
     if isinstance(thing, Swizzle):
         return _swizzle(thing, options)
     if isinstance(thing, str | Layout):

@@ -1,0 +1,127 @@
+"""The faults of tensor memory, each with its fixed twin."""
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from support.tcgen05 import ARCH, allocate, descriptor, free, product, shape
+from support.twins import twins, wait
+
+ONES = "mov.u32 %r1, 0x3C003C00;" + "".join(f"st.shared.u32 [%r61+{512 * i}], %r1;" for i in range(8))
+START = f"{ONES}{descriptor('%d0', 0, 128, 256)} setp.eq.u32 %p1, 0, 1; setp.eq.u32 %p2, 0, 0;{allocate()}"
+COMMIT = "@%p9 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [m];\n"
+WAIT, SYNC = wait("m", 0) + "\n", "bar.sync 0;\n"
+STORED, LOADED = "tcgen05.wait::st.sync.aligned;\n", "tcgen05.wait::ld.sync.aligned;\n"
+USE = "st.global.u32 [%w1], %r2;\n"
+
+
+def mma(keep="%p1", a="%d0", guard="%p9"):
+    return f"@{guard} tcgen05.mma.cta_group::1.kind::f16 [%r50], {a}, %d0, {shape(128, 8)}, {keep};\n"
+
+
+def load(at="%r51"):
+    return f"tcgen05.ld.sync.aligned.32x32b.x1.b32 {{%r2}}, [{at}];\n"
+
+
+def store(at="%r51"):
+    return f"tcgen05.st.sync.aligned.32x32b.x8.b32 [{at}], {{{', '.join(['%r1'] * 8)}}};\n"
+
+
+READ, DONE = load() + USE, COMMIT + WAIT
+HAZARD = "async-hazard"
+CASES = {
+    "read before the commit arrives": (
+        f"{mma()}{COMMIT}«{WAIT}»{READ}{WAIT}{free()}",
+        HAZARD, "tcgen05.ld reads tensor memory at lane 0, column 0 while the tcgen05.mma", "first wait for the phase",
+    ),
+    "commit before the mma": (
+        f"«{mma()}{COMMIT}¦{COMMIT}{mma()}»{WAIT}{READ}{free()}",
+        HAZARD, "while the tcgen05.mma before it", "follow it with tcgen05.commit",
+    ),
+    "commit by another thread": (
+        f"setp.eq.u32 %p3, %t, «0¦1»;{mma(guard='%p3')}{DONE}{READ}{free()}",
+        HAZARD, "while the tcgen05.mma before it", "let the thread that issued",
+    ),
+    "shared operand overwritten": (
+        f"{mma()}{COMMIT}«{WAIT}»st.shared.u32 [%r61], 0;{WAIT}{READ}{free()}",
+        HAZARD, "does not wait for the tcgen05 read", "first wait for the phase",
+    ),
+    "operand in tensor memory overwritten": (
+        f"{store('%r51+8')}{STORED}{SYNC}{mma(a='[%r50+8]')}{COMMIT}«{WAIT}»{store('%r51+8')}{STORED}{WAIT}{free()}",
+        HAZARD, "tcgen05.st overwrites tensor memory at lane 0, column 8", "first wait for the phase",
+    ),
+    "no proxy fence": (
+        f"st.shared.u32 [%r61], 0; «fence.proxy.async;»{SYNC}{mma()}{DONE}{READ}{free()}",
+        HAZARD, "is in the async proxy", "fence.proxy.async",
+    ),
+    "store not waited for": (
+        f"{store()}«{STORED}»{SYNC}{mma('%p2')}{DONE}{STORED}{READ}{free()}",
+        HAZARD, "while the tcgen05.st before it", "put tcgen05.wait::st after",
+    ),
+    "no barrier after the store": (
+        f"{store()}{STORED}«{SYNC}»{mma('%p2')}{DONE}{READ}{free()}",
+        HAZARD, "while the tcgen05.st before it", "after the tcgen05.wait::st of the other warp",
+    ),
+    "load not waited for": (
+        f"{store()}{STORED}{load()}«{LOADED}»{SYNC}{mma()}{DONE}{USE}{free()}",
+        HAZARD, "tcgen05.mma overwrites", "put tcgen05.wait::ld after",
+    ),
+    "freed while in use": (
+        f"{mma()}{DONE}{READ}{free(barrier='«bar.sync 0;»')}",
+        HAZARD, "tcgen05.dealloc frees tensor memory at lane 32", "of the other warp",
+    ),
+    "unallocated": (
+        f"{store('%r51+«24¦25»')}{STORED}{free()}",
+        "out-of-bounds", "column 32 of tensor memory, which is not allocated", "has columns 0 to 31",
+    ),
+    "used after it is freed": (
+        f"«{store()}{STORED}{free()}¦{free()}{SYNC}{store()}»",
+        "out-of-bounds", "which is not allocated", "has no columns",
+    ),
+    "unwritten": (
+        f"{store()}{STORED}{load('%r51+«7¦8»')}{USE}{free()}",
+        "uninitialized", "tensor memory at lane 0, column 8, which nothing has written", "write it first",
+    ),
+    "accumulator not cleared": (
+        f"{mma('«%p1¦%p2»')}{DONE}{READ}{free()}",
+        "uninitialized", "which nothing has written", "false enable-input-d",
+    ),
+    "never freed": (f"«{free()}»", "invalid-operand", "32 columns of tensor memory that it has never freed", "dealloc"),
+    "freed in part": (free("«32¦64»"), "invalid-operand", "frees 64 columns", "the allocation there has 32"),
+    "outside the warp's quarter": (
+        f"{store('«%r51¦%r50»')}{STORED}{free()}",
+        "out-of-bounds", "uses lanes 0 to 31 of tensor memory", "warp 1 may use only its quarter, 32 to 63",
+    ),
+    "allocated without the permit": (
+        f"{free()}«¦@%p8 tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;»"
+        f"@%p8 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [base], 32;{free()}",
+        "invalid-operand", "allocates tensor memory after", "relinquish_alloc_permit",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fault_is_found_and_its_twin_is_clean(name):
+    text, kind, *phrases = CASES[name]
+    fixed, faulty = twins(START + text, **ARCH)
+    report = lw.check(fixed, "sm_100", schedules=1)
+    assert report.clean, str(report)
+    report = lw.check(faulty, "sm_100", schedules=0)
+    assert report.findings and report.findings[0].kind == kind, str(report)
+    assert all(phrase in report.findings[0].message for phrase in phrases), str(report)
+
+
+def test_a_seeded_schedule_shows_the_early_read():
+    _, faulty = twins(START + CASES["read before the commit arrives"][0], **ARCH)
+    (finding,) = lw.check(faulty, "sm_100").findings
+    assert finding.schedule is not None
+
+
+def test_a_pair_must_meet_before_its_mma():
+    zeros = np.zeros((256, 16), np.uint16)
+    launch, _ = product("f16", zeros, zeros[:16], zeros, (0, 0, 1), ctas=2)
+    assert (report := lw.check(launch, "sm_100", schedules=1)), str(report)
+    meeting = "tcgen05.wait::st.sync.aligned; barrier.cluster.arrive; barrier.cluster.wait;"
+    launch.kernel = lw.load_ptx(launch.kernel.ptx.replace(meeting, "tcgen05.wait::st.sync.aligned; bar.sync 0;"))
+    findings = lw.check(launch, "sm_100", schedules=0).findings
+    assert any("while the tcgen05.st before it" in f.message and "CTA (1, 0, 0)" in f.message for f in findings)
