@@ -10,7 +10,7 @@ from lanewise.ptx.kernel import Kernel
 from lanewise.ptx.launches.launch import Launch
 from lanewise.ptx.launches.values import Scratch
 from lanewise.sim.simulate import Run, run_quietly
-from lanewise.specs.architectures import Architecture, architecture
+from lanewise.specs.architectures import ARCHITECTURES, Architecture, architecture
 from lanewise.specs.errors import LanewiseError, SetupError, UnsupportedError
 
 from .errors import CardError
@@ -42,7 +42,9 @@ class Sides:
     def with_simulator(cls, arch: str, other: str, workers: int | None = 1) -> Sides:
         first, second = _simulated(arch), _simulated(other)
         reference = partial(run_quietly, arch=second.name, workers=workers)
-        about, common = {"gpu": f"simulated {second}", "arch": second.name}, min(first, second, key=lambda a: a.number)
+        about = {"gpu": f"simulated {second}", "arch": second.name}
+        shared = (arch for arch in ARCHITECTURES.values() if first.has(arch.target) and second.has(arch.target))
+        common = max(shared, key=lambda arch: arch.number)
         return cls(first, reference, about, common, labels=(arch, other), workers=workers)
 
     @classmethod

@@ -424,7 +424,8 @@ def is_refused(version: str, target: str, line: str) -> bool:
 
 def is_gated_wrongly(version: str, target: str, line: str, refused: bool) -> bool:
     """Whether the card lacks what ptxas takes for its own target, or has what only another card's target takes."""
-    if version != VERSIONS[-1] or target not in OWN_TARGETS:
+    needs_more_by_operand = "mbarrier.arrive" in line or "%a, %" in line  # gates see only a spelling
+    if version != VERSIONS[-1] or target not in OWN_TARGETS or needs_more_by_operand:
         return False
     try:
         decode_function(Kernel.from_text(module(version, target, [line])).function, architecture(target))
@@ -446,6 +447,8 @@ def trials(each: int, seed: int) -> list[tuple[str, str, str, bool]]:
     later = [(v, t) for t in BRANCHES for v in VERSIONS[-4:] if not is_refused(v, t, "")]
     asked = defaultdict(list)
     lines = [line for form in every_form() for line in sampled(form, each * (1 if is_small(form) else 20), draw)]
+    # ptxas crashes, for any target, on some loads of a parameter that no call has written.
+    lines = [line for line in lines if not re.search(r" ld\..*passed", line.text)]
     for line in lines + draw.sample(special_lines(), min(10 * each, len(special_lines()))):
         asked[draw.choice(headers if line.top in TARGETS else later)].append(line.text)
     for line in lines:

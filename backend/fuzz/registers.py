@@ -70,9 +70,10 @@ class Registers:
             return register
         result = bench.register(register_type(kind))
         if kind.count == 2:
-            low, high = bench.register(B16), bench.register(B16)
-            bench.add(f"mov.b32 {{{low}, {high}}}, {register};")
-            bench.add(f"mov.b32 {result}, {{{self.exact(low, kind.element)}, {self.exact(high, kind.element)}}};")
+            low, high = (bench.register(register_type(kind.element)) for _ in range(2))
+            bench.add(f"mov.b{kind.bits} {{{low}, {high}}}, {register};")
+            low, high = self.exact(low, kind.element), self.exact(high, kind.element)
+            bench.add(f"mov.b{kind.bits} {result}, {{{low}, {high}}};")
             return result
         size, is_nan, n = bench.register(register_type(kind)), bench.register(PRED), kind.bits
         nan = (1 << n - 1) - 1

@@ -13,7 +13,9 @@ from typing import Literal
 
 from lanewise.ptx.names import demangled
 
-What = Literal["launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete"]
+What = Literal[
+    "launched", "repeated", "checked", "compared", "saved", "finding", "difference", "incomplete", "inferred"
+]
 Places = tuple[tuple[str | None, int], ...]  # the file and line of each instruction; of the PTX without a file
 
 _LIBRARIES = ("lanewise", "triton", "torch", "numba", "numba_cuda", "cuda", "tvm", "tvm_ffi")

@@ -22,6 +22,7 @@ def as_json(summary: Summary, command_exit_code: int) -> dict[str, Any]:
         "findings": listed("finding"),
         "differences": listed("difference"),
         "incomplete": listed("incomplete"),
+        "inferred": sorted(summary.inferred),
     }
 
 

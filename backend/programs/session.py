@@ -69,6 +69,7 @@ class Session:
 
     def start_afresh(self) -> Summary:
         self._examiner = Examiner(self.installation, self.copies)
+        self._inferred: set[str] = set()  # the rules that have been told
         self._seen: dict[Hashable, set[Hashable]] = {}  # the outcomes of each kernel and shape
         self.history = ProgramHistory(self.device.heap, self.order) if self.installation.settings.check else None
         self._repeats.clear()
@@ -160,6 +161,9 @@ class Session:
             if is_trial:
                 return None
             examiner.tell(_LAUNCHED)
+            for rule in machine.executable.inferred.keys() - self._inferred:
+                self._inferred.add(rule)
+                examiner.tell(LaunchEvent("inferred", message=rule))
             given.write("".join(machine.printed))
             if error:
                 return error

@@ -14,6 +14,7 @@ from .settings import Settings
 
 # What differs between two examples of one cause: offsets, sizes, threads, streams, and the copies that unrolling makes.
 _PARTICULARS = re.compile(r"\+\d+|\([\d,]+ bytes|by CTA.*|stream \d+|\(PTX line.*")
+_RULES_SHOWN = 8
 
 
 @dataclass
@@ -32,10 +33,13 @@ class Summary:
         self.settings, self.accepted = settings, accepted
         self.counts: Counter[What] = Counter()
         self.entries: dict[Hashable, Entry] = {}
+        self.inferred: set[str] = set()  # the spellings and special registers whose results are
 
     def add(self, event: LaunchEvent, quietly: bool = False) -> None:
         self.counts[event.what] += 1
-        if not event.message:
+        if event.what == "inferred":
+            self.inferred.add(event.message)
+        if not event.message or event.what == "inferred":
             return
         in_source = event.places and all(file for file, _ in event.places)
         # Without source lines only the host's line tells two kernels of one name apart.
@@ -86,7 +90,11 @@ class Summary:
         events = (entry.event for entry in self.entries.values())
         found_at = [(event.kind, places) for event in events for places in (event.places, *event.alike)]
         unused = [line for line in self.accepted if not any(line.covers(*each) for each in found_at)]
-        return "\n".join([*(f"lanewise: nothing matched {line}" for line in unused), f"lanewise: {'; '.join(parts)}"])
+        lines = [f"nothing matched {line}" for line in unused]
+        if rules := sorted(self.inferred):
+            more = f" and {len(rules) - _RULES_SHOWN} more, which --json lists" * (len(rules) > _RULES_SHOWN)
+            lines.append(f"used inferred rules for {', '.join(rules[:_RULES_SHOWN])}{more}")
+        return "\n".join(f"lanewise: {line}" for line in (*lines, "; ".join(parts)))
 
 
 def _counted(count: int, one: str, many: str) -> str:

@@ -113,7 +113,7 @@ class Races(Observer):
         is_scratch = span.region.space == "shared" and self.log.language.is_automatic
         for load, is_relayed in self.model.increments.get(lanes.step, {}).items():
             region, loaded = self._loaded[lanes.batch].get(load, (None, _NO_VALUES))
-            if region is span.region and not (is_relayed and is_scratch):
+            if region is span.region and not is_scratch:
                 places = span.offsets + 1
                 is_same = np.isin(places, loaded) if is_relayed else lanes.take(loaded) == places
                 if (is_same & (span.offsets != ABSENT)).any():

@@ -70,7 +70,7 @@ def test_a_seed_gives_the_same_programs_and_each_is_well_defined():
         assert not lw.check(launch).findings
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
 def test_every_kind_of_statement_is_legal_and_clean_inside_divergent_code(arch):
     every = tuple(SpecialStatement(kind, kind) for kind in range(11))
     launch = build(

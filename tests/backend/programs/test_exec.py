@@ -29,6 +29,13 @@ def line_of(file, text):
     return 1 + next(i for i, line in enumerate((ON_CARD / file).read_text().splitlines()) if text in line)
 
 
+def test_the_summary_names_each_inferred_rule_once_and_stays_clean():
+    summary = Summary(Settings("sm_120"))
+    for rule in ("ex2.approx.f32", "add.f32", "add.f32"):
+        summary.add(LaunchEvent.from_line(LaunchEvent("inferred", message=rule).to_line()))
+    assert summary and str(summary).startswith("lanewise: used inferred rules for add.f32, ex2.approx.f32\n")
+
+
 def test_output_and_exit_code_are_the_commands():
     run = lanewise_exec(sys.executable, "-c", "import sys; print(sys.argv[1:]); sys.exit(7)", "--check")
     assert (run.returncode, run.stdout) == (7, "['--check']\n")
