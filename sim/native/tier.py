@@ -15,7 +15,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, RunError
 
 from .allocations import OpenAllocations
-from .heat import candidates_of
+from .heat import LANES_PER_HEAT, candidates_of
 from .horizon import ahead_of, horizon
 from .passage import Passage
 from .region import Door, NativeRegion
@@ -24,7 +24,7 @@ from .traits import Level
 VARIABLE = "LANEWISE_NATIVE"
 SETTINGS = ("hot", "off", "always")
 LONGEST_REST = 1 << 16
-PASSAGE_STEPS = 30  # as long as a passage takes, in steps of the numpy engine, besides its registers
+PASSAGE_STEPS = 60  # as long as a passage takes, in narrow steps of the numpy engine, besides its registers
 
 
 class Undecided(RunError):
@@ -111,9 +111,8 @@ class NativeTier:
         self.rest = 0 if is_done else turns + self.penalty
         self.penalty = _next_penalty(self.penalty, is_done)
         if is_done and not self.is_forced:
-            paid = (
-                passage.steps >= PASSAGE_STEPS + (len(door.takes) + len(door.writes & region.rows.offsets.keys())) // 2
-            )
+            moved = len(door.takes) + len(door.writes & region.rows.offsets.keys())
+            paid = passage.steps >= moved // 2 + PASSAGE_STEPS // (1 + passage.group.size // LANES_PER_HEAT)
             door.rest = 0 if paid else turns + door.penalty
             door.penalty = _next_penalty(door.penalty, paid)
 
