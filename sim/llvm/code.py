@@ -21,24 +21,23 @@ _PREAMBLE = '!0 = !{!"branch_weights", i32 1000, i32 1}\n!1 = !{!"branch_weights
 
 
 class Unit:
-    """Functions that are compiled together. Each takes and returns `WORD`s."""
+    """A function of `WORD`s, with what is compiled beside it. `body` gets the `Code` and the arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, arity: int, body: Callable[..., None]) -> None:
+        self.name = name
         self.parts: dict[str, str] = {}
-        self.symbols: dict[str, int] = {}  # their addresses in this process, which the text must not depend on
-
-    def define(self, name: str, arity: int, body: Callable[..., None], exported: bool = False) -> None:
-        """`body` gets the `Code` and the arguments. A name is defined once."""
-        if name in self.parts:
-            return
+        self.symbols: dict[str, int | Unit] = {}  # their addresses in this process, which the text must not depend on
         code = Code(self)
         arguments = [Value(code, f"%a{i}", WORD) for i in range(arity)]
         body(code, *arguments)
-        head = f"define {'' if exported else 'internal '}i64 @{name}({', '.join(map(str, arguments))})"
+        head = f"define i64 @{name}({', '.join(map(str, arguments))})"
         self.parts[name] = "\n".join([f"{head} {ATTRIBUTES} {{", *code.prologue, *code.lines, "}"])
 
     def __str__(self) -> str:
         return "\n".join([*self.parts.values(), _PREAMBLE])
+
+
+_HELPERS: dict[str, Unit] = {}
 
 
 class Variable:
@@ -126,7 +125,7 @@ class Code:
         value = value.astype(np.uint8) if value.dtype.kind == "b" else value
         self.do(f"store {value}, ptr {self._pointer(address)}, align 1")
 
-    def address(self, name: str, address: int) -> Value:
+    def address(self, name: str, address: int | Unit) -> Value:
         """Of a table or a function that lives as long as the process. The name must always mean the same one."""
         symbol = f"lanewise.{name}"
         self.unit.symbols[symbol] = address
@@ -143,9 +142,10 @@ class Code:
         return ", ".join(str(self.value(argument, WORD)) for argument in arguments)
 
     def call(self, name: str, body: Callable[..., None], *arguments: Any) -> Value:
-        """A function of the unit, which `body` defines if it is new."""
-        self.unit.define(name, len(arguments), body)
-        return self.compute(f"call i64 @{name}({self._words(arguments)})", WORD)
+        """A helper, which `body` defines if its name is new. It is compiled once, for all units."""
+        if name not in _HELPERS:
+            _HELPERS.setdefault(name, Unit(name, len(arguments), body))
+        return self.call_at(self.address(name, _HELPERS[name]), *arguments)
 
     def call_at(self, address: Value, *arguments: Any) -> Value:
         return self.compute(f"call i64 {self._pointer(address)}({self._words(arguments)})", WORD)

@@ -24,7 +24,7 @@ _DIGEST_BYTES = 32
 class MachineCode:
     """One function, which can be called at `address` for as long as this lives."""
 
-    def __init__(self, unit: Unit, name: str) -> None:
+    def __init__(self, unit: Unit) -> None:
         text = str(unit)
         key = hashlib.sha256(f"{binding.llvm_version_info} {cpu()} {text}".encode())
         path = cache_folder() / "native" / key.hexdigest()
@@ -33,11 +33,14 @@ class MachineCode:
                 data = _compile(text)
                 _write(path, data)
             for symbol, address in unit.symbols.items():
-                binding.add_symbol(symbol, address)
+                binding.add_symbol(symbol, address if isinstance(address, int) else _helper(address).address)
             self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target())
             self._engine.add_object_file(binding.ObjectFileRef.from_data(data))
             self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address(name)
+            self.address: int = self._engine.get_function_address(unit.name)
+
+
+_helper = cache(MachineCode)
 
 
 @cache

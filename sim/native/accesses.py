@@ -52,7 +52,7 @@ def _fits(offset: Value, size: int, limit: Value) -> Value:
 
 @dataclass(frozen=True)
 class Reach:
-    """A kind of access. Its functions are written once for each unit that needs them."""
+    """A kind of access. Its functions are compiled when first needed."""
 
     arch: Architecture
     space: str  # as PTX writes it, or "generic"
@@ -60,7 +60,7 @@ class Reach:
     size: int
 
     def _call(self, body: Any, context: Value, *arguments: Any) -> Value:
-        name = f"{body.__name__}.{self.space.replace(':', '')}.{int(self.writes)}.{self.size}"
+        name = f"{body.__name__}.{self.arch}.{self.space.replace(':', '')}.{int(self.writes)}.{self.size}"
         return context.code.call(name, partial(body, self), context, *arguments)
 
     @property

@@ -27,13 +27,9 @@ from .region import NativeRegion, Rows
 from .traits import BlockKind
 from .translate import Given, Translator
 
-NAME = "region"
-
 
 def unit_of(region: NativeRegion, width: int) -> Unit:
-    unit = Unit()
-    unit.define(NAME, 5, lambda *arguments: _Writer(region, width, *arguments).write(), exported=True)
-    return unit
+    return Unit("region", 5, lambda *arguments: _Writer(region, width, *arguments).write())
 
 
 class _Writer:

@@ -21,7 +21,7 @@ from .allocations import OpenAllocations
 from .blocks import Block
 from .context import ADDRESSES, CONTEXT_BYTES, SITES, WORD_BYTES, Called, Context as C, Reason
 from .driver import CONTEXT, NOWHERE, WARP, drive
-from .functions import NAME, WIDTHS, unit_of
+from .functions import WIDTHS, unit_of
 from .region import Door, NativeRegion
 from .traits import Level
 
@@ -147,7 +147,8 @@ class Passage:
         """Gives the driver what it stopped for, if that can be had."""
         region, wanted = self.region, int(self.context[C.WANTED])
         if stop in WIDTHS:
-            region.code[WIDTHS[stop]] = MachineCode(unit_of(region, WIDTHS[stop]), NAME)
+            # Another thread may have compiled it meanwhile, and be running that.
+            region.code.setdefault(WIDTHS[stop], MachineCode(unit_of(region, WIDTHS[stop])))
         elif stop is Reason.ROOM:
             callee = region.survey.callee(region.blocks[self.context[C.TARGET]].first)
             assert callee is not None

@@ -53,7 +53,7 @@ class Traits:
 
 _HOLE = Traits(BlockKind.HOLE, Level.BATCH)
 _FATAL = Traits(BlockKind.CODE, may_stop=True, is_fatal=True)
-_TRIALS = Unit()  # is never compiled, and saves writing the same helpers for each program
+_TRIALS = Unit("trials", 0, Code.end)  # is never compiled, and saves outlining the same rules for each program
 _WRITABLE = frozenset(("global", "shared", "local"))
 
 

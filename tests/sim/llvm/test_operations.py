@@ -34,9 +34,8 @@ def compiled(function, width, like, arrays):
                 code.store(at + i * value.itemsize, value.spread(width))
         code.end()
 
-    unit, addresses = Unit(), [array.ctypes.data for array in (*arrays, *results)]
-    unit.define("loop", len(addresses), body, exported=True)
-    machine_code = MachineCode(unit, "loop")
+    addresses = [array.ctypes.data for array in (*arrays, *results)]
+    machine_code = MachineCode(Unit("loop", len(addresses), body))
     ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(addresses))(machine_code.address)(*addresses)
     return results
 
@@ -135,7 +134,7 @@ def test_rules_out_of_line_give_what_they_give_in_line():
 
 
 def test_a_result_is_shared_only_where_every_path_has_computed_it():
-    code = Code(Unit())
+    code = Code(Unit("empty", 0, Code.end))
     a = Value(code, "%a", np.uint32)
     before = outlined(shifted, a, 1).name
     with code.when(a == 0):
@@ -149,4 +148,4 @@ def test_a_result_is_shared_only_where_every_path_has_computed_it():
 @pytest.mark.parametrize("use", [np.sin, np.sort, np.asarray, bool, lambda a: a[0], lambda a: a.shape, np.frexp])
 def test_what_has_no_translation_says_so(use):
     with pytest.raises(Untranslatable):
-        use(Value(Code(Unit()), "%a", np.float32, 32))
+        use(Value(Code(Unit("empty", 0, Code.end)), "%a", np.float32, 32))

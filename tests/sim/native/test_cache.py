@@ -16,12 +16,13 @@ _distinct = itertools.count()
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    total(summing(100), "always")  # which compiles the helpers that all regions share
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "lanewise" / "native"
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(folder, monkeypatch):
     texts, compile = [], machine_code._compile
     monkeypatch.setattr(machine_code, "_compile", lambda text: texts.append(text) or compile(text))
     return texts
