@@ -52,15 +52,19 @@ class CellHistory:
         return np.arange(self.count - count, self.count, dtype=np.int32)
 
 
-def _consumers(dependence: Dependence) -> set[Step]:
-    """The steps that need a load's result, which is then over as if it had been waited for."""
-    loads = {step for step in dependence.program.steps if step.effects.uses_tensor_memory and step.writes}
+def _consumers(dependence: Dependence) -> dict[Step, list[int]]:
+    """The steps that need the results of some loads, which are then over as if they had been waited for."""
 
     def users(step: Step) -> Iterator[Step]:
-        for slot in step.writes if step in loads or step.effects.moves else ():
+        for slot in step.writes if step.effects.uses_tensor_memory or step.effects.moves else ():
             yield from (user for user, _ in dependence.users.get((step.routine, slot), ()))
 
-    return {step for step in flow.reachable(loads, users) if step not in loads and not step.effects.moves}
+    found: dict[Step, list[int]] = {}
+    for load in (step for step in dependence.program.steps if step.effects.uses_tensor_memory):
+        for step in flow.reachable(users(load), users):
+            if not step.effects.moves:
+                found.setdefault(step, []).append(load.pc)
+    return found
 
 
 class TensorHazards(Observer):
@@ -84,6 +88,8 @@ class TensorHazards(Observer):
         if mode and (unwaited := history.unwaited[mode]).size:
             firsts = lanes.threads[..., 0][lanes.active.any(2)]
             is_over = np.isin(history.operations["thread"][unwaited], firsts)
+            if not lanes.step.effects.settles:
+                is_over &= np.isin(history.operations["pc"][unwaited], self._consumers[lanes.step])
             history.operations["over"][unwaited[is_over]] = self.ordering.now
             history.unwaited[mode] = unwaited[~is_over]
 

@@ -66,6 +66,10 @@ CASES = {
         f"{store()}{STORED}{load()}«{LOADED}»{SYNC}{mma()}{DONE}{USE}{free()}",
         HAZARD, "tcgen05.mma overwrites", "put tcgen05.wait::ld after",
     ),
+    "only another load's result is used": (
+        f"{store()}{STORED}{load()}{load('%r51+1').replace('%r2', '%r3')}{USE}«{LOADED}»{SYNC}{mma()}{DONE}{free()}",
+        HAZARD, "tcgen05.mma overwrites tensor memory at lane 0, column 1", "put tcgen05.wait::ld after",
+    ),
     "freed while in use": (
         f"{mma()}{DONE}{READ}{free(barrier='«bar.sync 0;»')}",
         HAZARD, "tcgen05.dealloc frees tensor memory at lane 32", "of the other warp",
