@@ -7,7 +7,7 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
-from lanewise.sim.isa.effects import Access, Effects
+from lanewise.sim.isa.effects import OPAQUE, Access, Effects
 from lanewise.sim.isa.table import Op, effect, pure
 from lanewise.specs.evidence import Evidence
 
@@ -51,12 +51,12 @@ def _word(response: Array, index: int) -> Array:
     return (response[("low", "high")[index // 2]] >> 32 * (index % 2)).astype(np.uint32)
 
 
-@pure(f"{_QUERY}.is_canceled.pred.b128", "p:pred = response", requires="sm_100")
+@pure(f"{_QUERY}.is_canceled.pred.b128", "p:pred = response", requires="sm_100", effects=OPAQUE)
 def is_canceled(op: Op, response: Array) -> Array:
     return _word(response, 3) != 0
 
 
-@pure(f"{_QUERY}.get_first_ctaid.v4.b32.b128", "d:b32*4 = response", requires="sm_100")
+@pure(f"{_QUERY}.get_first_ctaid.v4.b32.b128", "d:b32*4 = response", requires="sm_100", effects=OPAQUE)
 def first_cta(op: Op, response: Array) -> list[Array]:
     return [_word(response, index) for index in range(4)]
 
@@ -66,6 +66,7 @@ def first_cta(op: Op, response: Array) -> list[Array]:
     "d:b32 = response",
     axis=" ".join(f"get_first_ctaid::{axis}" for axis in "xyz"),
     requires="sm_100",
+    effects=OPAQUE,
 )
 def first_cta_along(op: Op, response: Array) -> Array:
     return _word(response, "xyz".index(op.axis[-1]))
