@@ -41,6 +41,21 @@ driver.cuInit(0), driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
 kernel = driver.cuModuleGetFunction(driver.cuModuleLoadData(cubin)[1], b"k")[1]
 driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0), driver.cuCtxSynchronize()
 """
+ENCODING = """
+import ctypes, numpy as np
+from cuda.bindings import driver as d
+from lanewise.sim.engine.tensor_maps import DESCRIPTOR
+d.cuInit(0), d.cuCtxSetCurrent(d.cuDevicePrimaryCtxRetain(0)[1])
+sizes, pitches, box, steps = (
+    np.array(values, kind) for values, kind in (([256, 8], "u8"), ([128], "u8"), ([128, 4], "u4"), ([1, 1], "u4"))
+)
+room = np.zeros(256, np.uint8)
+room = room[-room.ctypes.data % 64 :][:128]
+given = room, 14, 2, int(d.cuMemAlloc(1024)[1]), sizes, pitches, box, steps, 0, 4, 0, 0
+words = (ctypes.c_size_t(x if isinstance(x, int) else x.ctypes.data) for x in given)
+code, (made,) = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(*words), room.view(DESCRIPTOR)
+print(code, *(made[name].flat[0] for name in ("elemtype", "global_dim", "box_dim", "swizzle_atomicity")))
+"""
 
 pytestmark = needs_nvcc
 
@@ -108,6 +123,12 @@ def test_the_best_ptx_is_found_however_it_is_compressed(tmp_path, mode):
     for arch in ("sm_80", "sm_90"):
         (text,) = image_of(data, architecture(arch)).texts
         assert f".target {arch}" in text and text.count(".global") == 99
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason="needs the cuda extra")
+def test_a_later_cards_driver_encodes_padded_4_bit_elements_and_wide_atoms():
+    run = lanewise_exec("--arch", "sm_120", sys.executable, "-c", ENCODING)
+    assert run.stdout == "0 14 255 127 1\n", run.stderr
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("cuda"), reason="needs the cuda extra")
