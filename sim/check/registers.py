@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from itertools import groupby
 
 import numpy as np
 
@@ -66,10 +67,13 @@ class RegisterPool(Observer):
                 self._play(batch, cta, [deque(own) for own in warps], [self.at_launch] * len(warps))
 
     def _are_aligned(self, batch: Batch, cta: int, warps: list[list[Step]]) -> bool:
+        """Triton gives the warps of a warpgroup their own copies, and some of them more that change nothing."""
+        warps = [[next(repeats) for _, repeats in groupby(own, _count)] for own in warps]
         for warp, own in enumerate(warps):
             first = warps[warp - warp % _WARPGROUP]
-            if own != first:
-                step = next((a for a, b in zip(own, first, strict=False) if a != b), max(own, first, key=len)[-1])
+            if list(map(_count, own)) != list(map(_count, first)):
+                unlike = (a for a, b in zip(own, first, strict=False) if _count(a) != _count(b))
+                step = next(unlike, max(own, first, key=len)[-1])
                 headline = "the warps of a warpgroup do not all execute the same setmaxnreg"
                 part = "at", step.instruction, batch.thread(cta, warp, 0)
                 self.log.fault(Kind.DIVERGENCE, headline, "branch to it by warpgroup, not by warp or thread", part)

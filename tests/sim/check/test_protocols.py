@@ -223,6 +223,14 @@ def test_setmaxnreg_keeps_to_the_pool_and_to_warpgroups(first, give, take, kind)
     assert [finding.kind for finding in lw.check(faulty).findings] == [kind or "invalid-operand"]
 
 
+def test_the_warps_of_a_warpgroup_may_have_their_own_setmaxnreg():
+    text = """setp.lt.u32 %p0, %t, 32; @%p0 setmaxnreg.dec.sync.aligned.u32 40; @%p0 setmaxnreg.inc.sync.aligned.u32 40;
+    @!%p0 setmaxnreg.dec.sync.aligned.u32 «40¦32»;"""
+    fixed, faulty = (with_bounds(twin, ".maxntid 128 .minnctapersm 1") for twin in twins(text, block=128))
+    assert lw.check(fixed).clean
+    assert [finding.kind for finding in lw.check(faulty).findings] == ["divergence"]
+
+
 NOTES = {
     "an mbarrier's bytes reused": (
         f"{init(1)} «@%p9 mbarrier.inval.shared.b64 [m];» @%p9 st.shared.u32 [m+4], 0;",
