@@ -6,7 +6,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,29 +85,35 @@ class Backlog:
         earlier = list(self.queues["cp.async", lanes.group.team])
 
         def both(lanes: Lanes) -> None:
-            self._land_own(earlier, lanes)
+            threads = self._threads(lanes)
+            for operation in earlier:
+                operation.land(threads)
             action(lanes)
 
         self._hold("mbarrier", lanes, both, self.committed["mbarrier"])
 
-    def after_pipeline(self, lanes: Lanes, action: Callable[[Lanes], Any]) -> None:
-        """The same for tcgen05, whose commits keep their place among a thread's operations."""
-        if not self.is_late:
-            action(lanes)
-            return
-        held = self.queues["tcgen05", lanes.group.team]
-        held[:] = [operation for operation in held if operation.lanes]
-        self._hold("tcgen05", lanes, action, self.committed["tcgen05"])
-        self._hold("mbarrier", lanes, partial(self._land_own, list(held)), self.committed["mbarrier"])
+    def after_pipeline(self, lanes: Lanes, now: Callable[[Lanes], Any], later: Callable[[Lanes], Any]) -> None:
+        """The same for tcgen05. A thread's commits land together, and one with nothing before it at once."""
+        is_busy = np.zeros(self.batch.live.shape, bool)
+        for operation in self.queues["tcgen05", lanes.group.team]:
+            is_busy |= self._threads(operation.lanes) if operation.lanes else False
+        busy, idle = lanes.only(lanes.take(is_busy)), lanes.only(~lanes.take(is_busy))
+        if idle.first() is not None:
+            now(idle)
+        if busy.first() is not None:
+            self._hold("tcgen05", busy, later, self.committed["tcgen05"])
+            self._hold("mbarrier", busy, self.drain_pipeline, self.committed["mbarrier"])
 
     def drain_pipeline(self, lanes: Lanes) -> None:
-        self._land_own(self.queues["tcgen05", lanes.group.team], lanes)
+        held, threads = self.queues["tcgen05", lanes.group.team], self._threads(lanes)
+        for operation in held:
+            operation.land(threads)
+        held[:] = [operation for operation in held if operation.lanes]
 
-    def _land_own(self, operations: list[Held], lanes: Lanes) -> None:
+    def _threads(self, lanes: Lanes) -> Array:
         threads = np.zeros(self.batch.live.shape, bool)
         threads.flat[lanes.threads[lanes.active]] = True
-        for operation in operations:
-            operation.land(threads)
+        return threads
 
     def write(self, lanes: Lanes, action: Callable[[Lanes], Any]) -> None:
         """The second half of a copy, which a wait for its reads alone leaves undone."""

@@ -54,10 +54,16 @@ class Found:
             offsets[...] = span.offsets
         return Found(offsets)
 
-    def read(self, lanes: Lanes) -> Array:
+    def _states(self, lanes: Lanes) -> Array:
         states = np.empty((1, self.offsets.size), np.uint64)
         gather(lanes.batch.shared.bytes, self.offsets.reshape(-1), states)
-        found = states.view(np.int64).reshape(self.offsets.shape)
+        return states.view(np.int64).reshape(self.offsets.shape)
+
+    def still_valid(self, lanes: Lanes) -> Found:
+        return Found(np.where(self._states(lanes) < 0, self.offsets, ABSENT))
+
+    def read(self, lanes: Lanes) -> Array:
+        found = self._states(lanes)
         self._require_valid(lanes, (found >= 0) & (self.offsets != ABSENT))
         return found
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from numpy import ndarray as Array
 
 from lanewise.sim.engine.lanes import Lanes
@@ -29,12 +31,14 @@ def commit(lanes: Lanes, op: Op, a: Pointer, ranks: Array | None) -> None:
     require_pair(lanes, op)
     address = address_of(a)
 
-    def arrive(lanes: Lanes) -> None:
+    def arrive(lanes: Lanes, is_late: bool = False) -> None:
         for part, _, barrier in receivers(lanes, address, address, ranks):
-            Found.at(part, barrier).update(part, 1)
+            found = Found.at(part, barrier)
+            # Triton invalidates the mbarriers of its last stages while their commits are under way.
+            (found.still_valid(part) if is_late else found).update(part, 1)
 
     if lanes.batch.backlog:
-        lanes.batch.backlog.after_pipeline(lanes, arrive)
+        lanes.batch.backlog.after_pipeline(lanes, arrive, partial(arrive, is_late=True))
     else:
         arrive(lanes)
 

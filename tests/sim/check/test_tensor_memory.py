@@ -121,6 +121,12 @@ def test_a_seeded_schedule_shows_the_early_read():
     assert finding.schedule is not None
 
 
+def test_a_late_commit_may_find_its_mbarrier_invalidated():
+    second = "@%p9 mbarrier.init.shared.b64 [m+8], 1;", COMMIT.replace("[m]", "[m+8]")
+    text = f"{second[0]}{mma()}{COMMIT}{second[1]}@%p9 mbarrier.inval.shared.b64 [m+8];{WAIT}{READ}{free()}"
+    assert (report := lw.check(twins(START + text, **ARCH)[0], "sm_100", schedules=4)), str(report)
+
+
 def test_a_pair_must_meet_before_its_mma():
     zeros = np.zeros((256, 16), np.uint16)
     launch, _ = product("f16", zeros, zeros[:16], zeros, (0, 0, 1), ctas=2)
