@@ -31,6 +31,13 @@ class CodeCache(caching.FunctionCache):  # type: ignore[misc]
 
     _impl_class = _Checksummed
 
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        """The module's integers are built into the code, and may come from a file that has changed while it has not."""
+        numbers = sorted(
+            (name, int(value)) for name, value in self._py_func.__globals__.items() if isinstance(value, int)
+        )
+        return *super()._index_key(signature, codegen), tuple(numbers)
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             # numba's own method first loads all that compiling needs, which takes a third of a second.

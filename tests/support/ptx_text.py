@@ -1,5 +1,7 @@
 """Small kernels written as PTX text."""
 
+import math
+
 import lanewise as lw
 
 HEADER = ".version 8.3\n.target sm_80\n.address_size 64\n"
@@ -22,3 +24,10 @@ def over_array(body, before=""):
         "mov.u32 %i, %tid.x; mad.lo.u32 %i, %r0, %r1, %i; mad.wide.u32 %at, %i, 4, %base;"
     )
     return kernel_of(start + body, ".param .u64 x", before)
+
+
+def is_on(arch, form):
+    """False for a form that only other cards have. One with very many spellings is not searched."""
+    if isinstance(form.requires, str):
+        return arch.has(form.requires)
+    return math.prod(len(field.words) + field.optional for field in form.fields) > 1000 or any(form.spellings(arch))

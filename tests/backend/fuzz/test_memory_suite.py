@@ -12,6 +12,7 @@ from lanewise.backend.conform import accesses, barriers, suite, tensor_copies
 from lanewise.backend.sides import Sides
 from lanewise.sim.isa.table import forms
 from lanewise.specs.architectures import architecture
+from support.ptx_text import is_on
 
 SAME = Sides.with_simulator("sm_90", "sm_90")
 
@@ -32,6 +33,7 @@ def test_every_form_with_an_address_is_tried_unless_it_is_a_matrix_instruction()
         for family in forms().values()
         for form in family
         if form.is_effect and form not in tried and any(role.mark == "[" for role in form.sources)
+        if is_on(arch, form)
     }
     assert left == {"fence", "ldmatrix", "stmatrix", "wmma"}
 

@@ -75,7 +75,7 @@ def test_an_interrupt_leaves_the_arrays_alone(workers):
     signal.setitimer(signal.ITIMER_REAL, 0.4)
     try:
         with pytest.raises(KeyboardInterrupt):
-            lw.simulate(snippet(body, data, grid=GRID, block=BLOCK), workers=workers)
+            lw.simulate(snippet(body, data, grid=GRID, block=BLOCK), workers=workers, max_instructions=10**9)
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert not data.any()

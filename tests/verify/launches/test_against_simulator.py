@@ -14,6 +14,7 @@ import pytest
 import lanewise as lw
 from lanewise.sim.isa.table import Illegal, forms
 from lanewise.specs.architectures import architecture
+from support.ptx_text import is_on
 from support.snippets import snippet
 
 EXAMPLES = int(os.environ.get("LANEWISE_EXAMPLES", "16"))  # for each form
@@ -44,7 +45,7 @@ def random_op(form, rng):
 
 @cache
 def forms_with_addresses():
-    everything = [form for listed in forms().values() for form in listed]
+    everything = [form for listed in forms().values() for form in listed if is_on(ARCH, form)]
     return [f for f in everything if any(a.role for a in f.effects_of(random_op(f, random.Random(0))).accesses)]
 
 

@@ -15,6 +15,7 @@ from lanewise.specs.architectures import architecture
 from lanewise.specs.types import TYPES
 from lanewise.verify.results.rules import RULES
 from support import tensor_launches
+from support.ptx_text import is_on
 from support.results import modelled, named
 
 MOST_SPELLINGS = 24  # of one form
@@ -24,6 +25,7 @@ FORMS = [
     for known in forms().values()
     for form in known
     if not form.is_effect and (form.meaning in FOLLOWED or form.opcode == "selp") and not form.sync
+    if is_on(architecture("sm_90"), form)
 ]
 
 
