@@ -79,6 +79,10 @@ class Factor:
         """The bytes of an element, once it is unpacked."""
         return max(self.type.bits // 8, 1)
 
+    def signed(self, bits: Array) -> Array:
+        """Its raw elements as they are multiplied."""
+        return bits ^ bits.dtype.type(1 << self.type.bits - 1) if self.is_negated else bits
+
     def lines(self, data: Array, ctas: int) -> Array:
         """Its bytes as they were read, by CTA, row along M or N, k and byte."""
         k = ROW_BYTES // self.size * (1 + self.is_packed)

@@ -78,15 +78,23 @@ class Issue:
     def read(self, cells: CellSpan) -> Array:
         return self.lanes.batch.tensor.read(self.lanes, cells)
 
+    def bytes_in(self, cells: CellSpan) -> Array:
+        return self.read(cells)[..., None].view(np.uint8)
+
     def write(self, cells: CellSpan, words: Array) -> None:
         self.lanes.batch.tensor.write(self.lanes, cells, words)
 
+    def in_members(self, addresses: Array) -> Array:
+        """Addresses of shared memory in each member, listed as for one warp."""
+        lanes, places = self.lanes, addresses.reshape(1, 1, -1).astype(np.int64)
+        if self.members == 1:
+            return places
+        ranks = (lanes.take(lanes.batch.ranks) & ~1) + np.arange(2).reshape(1, 2, 1)
+        return (places + (ranks << RANK_SHIFT)).reshape(len(ranks), 1, -1)
+
     def chunks(self, role: str, addresses: Array) -> Array:
         """The 16 bytes at each address of shared memory."""
-        lanes, places = self.lanes, addresses.reshape(1, 1, -1).astype(np.int64)
-        if self.members == 2:
-            ranks = (lanes.take(lanes.batch.ranks) & ~1) + np.arange(2).reshape(1, 2, 1)
-            places = (places + (ranks << RANK_SHIFT)).reshape(len(ranks), 1, -1)
+        lanes, places = self.lanes, self.in_members(addresses)
         halves = lanes.load(places, np.dtype(np.uint64), 2, role=role, per_warp=True)
         halves = np.broadcast_to(halves, (2, len(lanes.ctas), 1, places.shape[2]))
         return np.stack(list(halves), -1).view(np.uint8).reshape(-1, *addresses.shape, 16)

@@ -17,6 +17,7 @@ from lanewise.sim.numerics.tensor.products import float_product
 from lanewise.specs.architectures import BLACKWELL, WARP_SIZE
 from lanewise.specs.arithmetic import Arithmetic, arithmetic, narrow_arithmetic
 from lanewise.specs.fragments import mma_form, scale_suppliers
+from lanewise.specs.types import ElementType
 
 from .matrices import Registers, Shape, common_shape, pack, unpack
 
@@ -51,18 +52,25 @@ def _is_plain(op: Op) -> bool:
 
 
 @cache
-def _rule(op: Op) -> Arithmetic:
+def narrow_rule(op: Op) -> Arithmetic:
     if _is_plain(op):  # which on sm_100 ptxas expands, as it does without the .kind
         return arithmetic(op.arch, "mma", op.atype, op.btype, op.ctype)
     return narrow_arithmetic(op.arch, op.atype, op.btype, op.ctype, op.stype, op.is_packed)
 
 
+def elements_in(op: Op, containers: Array, type: ElementType) -> Array:
+    """Unless they are packed, four bits lie in the middle of their byte's low six."""
+    return containers >> 2 if type.bits == 4 and not op.is_packed else containers
+
+
 def _product(op: Op, shape: Shape, a: Registers, b: Registers, c: Registers, *scales: Array) -> Registers:
-    x, y, tile = unpack(a, op.form.a, shape), unpack(b, op.form.b, shape), op.form.c(op.ctype)
-    if not op.is_packed:  # four bits lie in the middle of their byte's low six
-        x, y = (bits >> 2 if type.bits == 4 else bits for bits, type in ((x, op.atype), (y, op.btype)))
+    x, y = (
+        elements_in(op, unpack(a, op.form.a, shape), op.atype),
+        elements_in(op, unpack(b, op.form.b, shape), op.btype),
+    )
+    tile = op.form.c(op.ctype)
     multiply: Callable[..., Array] = narrow_product if scales else float_product
-    return pack(multiply(x, y, unpack(c, tile, shape), _rule(op), *scales), tile, shape)
+    return pack(multiply(x, y, unpack(c, tile, shape), narrow_rule(op), *scales), tile, shape)
 
 
 _COMMON: dict[str, Any] = {
@@ -130,13 +138,17 @@ def scaled_mma(
 
 
 def _selected(lanes: Lanes, op: Op, operand: str, shape: Shape, words: Array, byte: Array, thread: Array) -> Array:
-    """Each warp's scales, by row of A or column of B, and by block."""
+    data = np.ascontiguousarray(np.broadcast_to(words, shape)).view(np.uint8).reshape(-1, WARP_SIZE, 4)
+    return data[np.arange(len(data))[:, None, None], *scale_places(lanes, op, operand, shape, byte, thread)]
+
+
+def scale_places(lanes: Lanes, op: Op, operand: str, shape: Shape, byte: Array, thread: Array) -> tuple[Array, Array]:
+    """The lane and the byte of each warp's scales, by row of A or column of B, and by block."""
     suppliers = scale_suppliers(operand)
     for name, given, valid in (("byte", byte, range(0, 4, op.blocks)), ("thread", thread, range(len(suppliers)))):
         if given.size > 1 or given.item() not in valid:
             wrong = ~np.isin(given, valid) | (given != given[..., :1])
             cause = f"must be {' or '.join(map(str, valid))} here, and the same in all lanes"
             lanes.fault(Kind.INVALID_OPERAND, wrong, f"the {name} selector of {operand.upper()}'s scales {cause}")
-    moved = np.broadcast_to(words >> 8 * (byte % 4), shape).reshape(-1, WARP_SIZE)
-    holders = suppliers[np.broadcast_to(thread[..., 0], shape[:2]).ravel() % len(suppliers)]
-    return np.take_along_axis(moved, holders, 1)[..., None].view(np.uint8)[..., : op.blocks]
+    byte, thread = (np.broadcast_to(selector[..., 0], shape[:2]).ravel() for selector in (byte, thread))
+    return suppliers[thread % len(suppliers), :, None], (byte[:, None, None] + np.arange(op.blocks)) % 4

@@ -38,22 +38,31 @@ def _round(x: np.ndarray, rule: Arithmetic) -> np.ndarray:
     return x.astype(rule.accumulator.dtype).astype(np.float64) + 0.0
 
 
-def aligned(a: np.ndarray, b: np.ndarray, c: np.ndarray, rule: Arithmetic) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The exponent that a step aligns its terms to, and what it then keeps of each product and of c."""
+def aligned(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, rule: Arithmetic, *scales: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The exponent that a step aligns its terms to, and what it then keeps of each term and of c.
+
+    A term is a product, or the sum of a group of them. `scales` are A's and B's, with one for each product.
+    """
     products = a * b
-    # Products are not normalised, and zeros have no say.
-    exponents = _exponent(a, rule.min_exponent(rule.a)) + _exponent(b, rule.min_exponent(rule.b))
+    # Products are not normalised, and zeros have no say. In a group only the scales have one.
+    exponents = (_exponent(a, rule.min_exponent(rule.a)) + _exponent(b, rule.min_exponent(rule.b))) * (rule.group == 1)
+    for scale in scales:
+        assert rule.scale is not None
+        products, exponents = products * scale, exponents + _exponent(scale, least_exponent(rule.scale))
     largest = np.where(products != 0, exponents, rule.floor).max(-1, initial=rule.floor)
     largest = np.where(c != 0, np.maximum(largest, _exponent(c, 1 - rule.accumulator.bias)), largest)
+    terms = products.reshape(*products.shape[:-1], -1, rule.group).sum(-1) if rule.group > 1 else products
     unit = largest - rule.fraction_bits
-    return largest, _cut(products, unit[..., None]), _cut(c, unit)
+    return largest, _cut(terms, unit[..., None]), _cut(c, unit)
 
 
-def step(a: np.ndarray, b: np.ndarray, c: np.ndarray, rule: Arithmetic) -> np.ndarray:
+def step(a: np.ndarray, b: np.ndarray, c: np.ndarray, rule: Arithmetic, *scales: np.ndarray) -> np.ndarray:
     """c + the sum of a × b along the last axis, fused."""
-    _, products, c = aligned(a, b, c, rule)
+    _, terms, c = aligned(a, b, c, rule, *scales)
     # Infinities and NaNs pass through this sum as they do through the hardware's.
-    return _round(products.sum(-1) + c, rule)
+    return _round(terms.sum(-1) + c, rule)
 
 
 def expansion_halves(k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -110,14 +119,7 @@ def scaled_dot(
     with np.errstate(all="ignore"):
         x, y, z = values(a, rule.a), values(b, rule.b), values(c, rule.accumulator)
         u, v = (values(s, rule.scale).repeat(a.shape[-1] // s.shape[-1], -1) for s in (scale_a, scale_b))
-        products = x * y * u * v
-        exponents = _exponent(u, least_exponent(rule.scale)) + _exponent(v, least_exponent(rule.scale))
-        if rule.group == 1:
-            exponents = exponents + _exponent(x, rule.min_exponent(rule.a)) + _exponent(y, rule.min_exponent(rule.b))
-        largest = np.where(products != 0, exponents, rule.floor).max(-1, initial=rule.floor)
-        largest = np.where(z != 0, np.maximum(largest, _exponent(z, 1 - rule.accumulator.bias)), largest)
-        unit, terms = largest - rule.fraction_bits, products.reshape(*products.shape[:-1], -1, rule.group).sum(-1)
-        return result_bits(_round(_cut(terms, unit[..., None]).sum(-1) + _cut(z, unit), rule), rule)
+        return result_bits(step(x, y, z, rule, u, v), rule)
 
 
 def least_exponent(element: ElementType) -> int:
