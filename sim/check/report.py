@@ -100,7 +100,9 @@ class Report:
             part = f", on {self.sampled} of the CTAs" if self.sampled else ""
             lines.append(f"schedules checked: the default, and {', '.join(map(str, self.schedules))}{part}")
         if self.varies:
-            lines.append(f"schedule {self.varies} gives other bits, which the order of atomics may explain")
+            lines.append(
+                f"schedule {self.varies} gives other bits, which the order of atomics or of allocations may explain"
+            )
         return "\n".join([*lines, verdict if self.complete else f"{verdict}, and the check is incomplete"])
 
 

@@ -29,9 +29,10 @@ _TIMING = (Kind.RACE, Kind.ASYNC_HAZARD)
 
 
 def synchronises(program: Program) -> bool:
-    """Whether who waits for whom can depend on who comes first. With whole barriers alone, it cannot."""
+    """Whether who waits for whom, or gets which columns, can depend on who comes first. Whole barriers alone cannot."""
     return any(
         _reads_signal(step)
+        or step.effects.columns
         or "sync" in step.effects.modes
         or (step.effects.barrier and step.operands.get("threads") is not None)
         for step in program.steps
@@ -43,7 +44,7 @@ def _reads_signal(step: Step) -> bool:
 
 
 def order_may_show(plan: Plan) -> bool:
-    """Whether a correct kernel of these instructions could give other bits under another schedule."""
+    """Whether a correct kernel of these instructions could give other bits under another schedule, or under its own."""
     machine = plan.machine()
     steps = machine.program.steps
     updates = [step for step in steps if "update" in step.effects.modes]
@@ -52,6 +53,7 @@ def order_may_show(plan: Plan) -> bool:
         or len({step.op.operation for step in updates}) > 1
         or not all(step.effects.commutes for step in updates)
         or any(step.effects.depends is Depends.SCHEDULE and not step.form.sync for step in steps)
+        or any(step.effects.columns and plan.schedule and plan.schedule.crowds for step in steps)
         or any(name.startswith(("%clock", "%globaltimer")) for name in machine.executable.specials)
     )
 
@@ -87,7 +89,7 @@ def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[
     """Each seed runs twice: with asynchronous operations late, and under the observers, which need them prompt."""
     plan = _sample(whole)
     usual = RunEnd(plan)
-    plan, compares = _bounded(plan, usual), not order_may_show(plan)
+    plan = _bounded(plan, usual)
     report = replace(report, sampled=plan.cta_count if plan.cta_count < whole.cta_count else None)
     spent = 0
     for seed in range(1, (count or MOST_HOSTILE) + 1):
@@ -105,6 +107,7 @@ def _hostile(whole: Plan, report: Report, count: int | None, examine: Callable[[
         if any(finding.kind in _TIMING for finding in findings):  # a read that comes too soon finds nothing written
             findings = [finding for finding in findings if finding.kind is not Kind.UNINITIALIZED]
         if not findings and (late.error or late.difference(usual)):
+            compares = not order_may_show(plan.under(seed))
             if late.error or compares or (report.varies is None and _only_lateness_shows(plan, usual)):
                 findings = [_symptom(plan.under(seed), late, usual)]
             else:

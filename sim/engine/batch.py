@@ -68,6 +68,7 @@ class Batch:
         self.barriers, self.cluster_barrier = CtaBarriers(self), ClusterBarriers(self)
         self.steps = 0
         self.backlog: Backlog | None = None  # under a seeded schedule
+        self.has_neighbours = False  # whether each SM is to hold as many CTAs as it can
         self.cancel_cluster: Callable[[], int | None] = lambda: None  # takes one that has not started from the launch
 
     @cached_property
@@ -77,7 +78,10 @@ class Batch:
 
     @cached_property
     def tensor(self) -> TensorMemory:
-        return TensorMemory(self.cta_count)
+        grid = self.machine.grid
+        return TensorMemory(
+            self.cta_count, self.has_neighbours and grid.resident_ctas > grid.program.arch.multiprocessors
+        )
 
     def region(self, window: int) -> Region | None:
         if window == WINDOWS["shared"]:

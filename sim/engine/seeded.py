@@ -87,6 +87,7 @@ class SeededScheduler(Scheduler):
     def _begin(self, group: Group) -> list[Group]:
         batch, schedule = group.batch, self.schedule
         batch.backlog = Backlog(batch, self.holders, self.is_late, schedule.late)
+        batch.has_neighbours = schedule.crowds
         apart = schedule.parts_strangers or self.machine.program.communicates or batch.cluster_size > 1
         across, down = schedule.sets(batch.cta_count if apart else 1, batch.warp_count)
         cta_sets = schedule.deal(batch.cta_count, across, self.draw)

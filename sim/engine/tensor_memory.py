@@ -10,7 +10,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from lanewise.specs.architectures import WARP_SIZE
-from lanewise.specs.tensor_memory import CELLS, COLUMNS, LANE_SHIFT, LANES, LEAST_COLUMNS, Pattern, block_pattern
+from lanewise.specs.tensor_memory import CELLS, COLUMNS, LANE_SHIFT, LANES, Pattern, block_pattern
 
 from .faults import Kind
 
@@ -51,9 +51,10 @@ def name_cell(index: int) -> str:
 
 
 class TensorMemory:
-    """A CTA has it all to itself, so its first allocation is at column 0."""
+    """No CTA waits for another's columns. Those of a crowded one start from the top, as if the lowest were taken."""
 
-    def __init__(self, ctas: int) -> None:
+    def __init__(self, ctas: int, is_crowded: bool) -> None:
+        self.is_crowded = is_crowded
         self.cells = np.zeros(ctas * CELLS, np.uint32)  # columns that are never used cost nothing
         self.is_allocated = np.zeros((ctas, COLUMNS), bool)
         self.allocations: list[dict[int, Columns]] = [{} for _ in range(ctas)]  # by first column
@@ -65,9 +66,9 @@ class TensorMemory:
         return self.cells[cta * CELLS : (cta + 1) * CELLS].reshape(COLUMNS, LANES).T
 
     def room(self, cta: int, count: int) -> int | None:
-        """The first column from which so many are free."""
+        """Where so many columns are free."""
         taken = self.is_allocated[cta]
-        starts = range(0, COLUMNS - count + 1, LEAST_COLUMNS)
+        starts = range(0, COLUMNS, count)[:: -1 if self.is_crowded else 1]
         return next((first for first in starts if not taken[first : first + count].any()), None)
 
     def allocate(self, lanes: Lanes, cta: int, columns: Columns) -> None:
@@ -105,7 +106,9 @@ class TensorMemory:
         held = sorted(self.allocations[cta].values(), key=lambda columns: columns.first)
         ranges = " and ".join(f"{columns.first} to {columns.first + columns.count - 1}" for columns in held)
         owner = lanes.batch.thread(cta, 0, 0).cta
-        return f"which is not allocated: CTA {owner} has {f'columns {ranges}' if held else 'no columns'}"
+        why = " (another CTA on its SM may hold the lowest, so count from the address that each tcgen05.alloc gives)"
+        holdings = f"columns {ranges}{why * self.is_crowded}" if held else "no columns"
+        return f"which is not allocated: CTA {owner} has {holdings}"
 
     def read(self, lanes: Lanes, cells: CellSpan) -> Array:
         lanes.step.effects.access("read", cells.role)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from lanewise.ptx import flow, ir
+from lanewise.ptx.calls import in_reach
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded, decode
@@ -124,6 +125,21 @@ def refusals(kernel: Kernel, arch: Architecture, addresses: AddressMap) -> Itera
             "declare it .extern, and give its size at the launch",
         )
     yield from _of_module(_Same(module), arch)
+    yield from _mixed_groups(kernel)
+
+
+def _mixed_groups(kernel: Kernel) -> Iterator[Refusal]:
+    """ptxas counts a kernel's callees, and not its tensor copies."""
+    functions = kernel.function, *in_reach(kernel.module, kernel.function, kernel.function.instructions)[0]
+    firsts: dict[str, ir.Instruction] = {}
+    for instruction in (i for function in functions for i in function.instructions if i.opcode == "tcgen05"):
+        for word in instruction.modifiers:
+            if word.startswith("cta_group::"):
+                firsts.setdefault(word, instruction)
+    if len(firsts) > 1:
+        (group, first), (other, second), *_ = firsts.items()
+        cause = f"ptxas refuses .{other} in a kernel that has .{group}, at PTX line {first.line}"
+        yield Refusal(cause, "give every tcgen05 instruction the same .cta_group", second)
 
 
 @dataclass(frozen=True, eq=False)

@@ -103,5 +103,7 @@ def free(lanes: Lanes, op: Op, address: Array, count: Array) -> Wait | None:
 
 
 @effect("tcgen05.relinquish_alloc_permit.cta_group.sync.aligned", sync="warp", **GROUPED)
-def relinquish(lanes: Lanes, op: Op) -> None:
+def relinquish(lanes: Lanes, op: Op) -> Wait | None:
+    require_pair(lanes, op)
     lanes.batch.tensor.most[lanes.ctas[whole_warps(lanes).any(1)]] = 0
+    return _with_peer(lanes, op)

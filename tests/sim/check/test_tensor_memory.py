@@ -135,3 +135,46 @@ def test_a_pair_must_meet_before_its_mma():
     launch.kernel = lw.load_ptx(launch.kernel.ptx.replace(meeting, "tcgen05.wait::st.sync.aligned; bar.sync 0;"))
     findings = lw.check(launch, "sm_100", schedules=0).findings
     assert any("while the tcgen05.st before it" in f.message and "CTA (1, 0, 0)" in f.message for f in findings)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"«¦and.b32 %r51, %r51, 0xFFFF0000;»{store()}{STORED}{free()}",
+        "@%p8 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [s], 32; bar.sync 0; ld.shared.u32 %r52, [s];"
+        f"«sub.u32 %r53, %r52, %r50¦mov.u32 %r53, 32»; add.u32 %r53, %r53, %r51;{store('%r53')}{STORED}{free()}"
+        "@%p8 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r52, 32;",
+    ],
+    ids=["from column 0", "one allocation after the other"],
+)
+def test_columns_may_be_anywhere_unless_a_cta_has_its_sm_to_itself(text):
+    fixed, faulty = twins(START + text, **ARCH)
+    assert (report := lw.check(fixed, "sm_100")), str(report)
+    (finding,) = lw.check(faulty, "sm_100").findings
+    assert finding.kind == "out-of-bounds" and "another CTA on its SM" in finding.message
+    with pytest.raises(lw.LanewiseError, match="which is not allocated"):
+        lw.simulate(faulty, "sm_100", schedule=finding.schedule)
+    faulty.shared_bytes = 200 << 10
+    assert lw.check(faulty, "sm_100")
+
+
+def test_an_output_may_hold_the_address_of_an_allocation():
+    report = lw.check(twins(f"{START}st.global.u32 [%w1], %r50;{free()}", **ARCH)[0], "sm_100")
+    assert report.clean and report.varies == 2
+
+
+def test_a_kernel_keeps_to_one_cta_group():
+    callee = ".func last() { tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned; ret; }"
+    fixed, faulty = twins(f"{START}{free()}«¦@%p1 call last;»", module=callee, **ARCH)
+    assert lw.check(fixed, "sm_100", schedules=0)
+    (finding,) = lw.check(faulty, "sm_100", schedules=0).findings
+    assert "ptxas refuses .cta_group::2 in a kernel that has .cta_group::1" in finding.message
+
+
+def test_both_ctas_of_a_pair_give_up_the_permit():
+    permit = "tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;"
+    meeting = "barrier.cluster.arrive; barrier.cluster.wait;"
+    text = f"{meeting} setp.eq.u32 %p1, %s0, 0; «¦@%p1» {permit}{meeting}"
+    fixed, faulty = twins(text, target="sm_100a", block=32, grid=2, cluster=2)
+    assert lw.check(fixed, "sm_100", schedules=0)
+    assert "the other CTA of its pair" in lw.check(faulty, "sm_100", schedules=0).findings[0].message
