@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lanewise.sim.address_map import align_up
 from lanewise.specs.architectures import WARP_SIZE
 
 if TYPE_CHECKING:
@@ -113,6 +114,13 @@ class Group:
     def size(self) -> int:
         """Of its rectangle, in lanes."""
         return len(self.ctas) * len(self.warps) * WARP_SIZE
+
+    def enter(self, callee: Routine, passed: tuple[int, ...], call: int) -> None:
+        """From the step `call`."""
+        frame = self.frame
+        self.suspended.append((self.registers, self.laps))
+        self.frame = Frame(callee, align_up(frame.top, callee.alignment), passed, frame, (*frame.path, call))
+        self.pc, self.registers, self.laps = callee.entry, list(self.batch.machine.blank[callee]), {}
 
     def is_mate_of(self, other: Group) -> bool:
         return self.batch is other.batch and self.team == other.team

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from lanewise.sim.address_map import align_up
 from lanewise.sim.isa.effects import Control
 from lanewise.sim.isa.refused import require_defined
 from lanewise.sim.program.decode import blaming
@@ -20,7 +19,7 @@ from .deadlock import deadlock
 from .device_calls import LIBRARY
 from .execute import absent, execute, guard_of, meet, members_of, write
 from .faults import Kind, StillRunning
-from .group import Frame, Group, Lap, merged
+from .group import Group, Lap, merged
 from .lanes import Lanes
 from .machine import Machine
 from .tier import NO_STOP, Tier
@@ -377,12 +376,9 @@ class Scheduler:
             LIBRARY[callee.function.name](lanes, *passed)
             group.pc = step.next
             return
-        frame = group.frame
-        if len(frame.path) >= MAX_CALL_DEPTH:
+        if len(group.frame.path) >= MAX_CALL_DEPTH:
             raise RunError(f"calls are nested more than {MAX_CALL_DEPTH} deep\n  at {lanes.place}")
-        group.suspended.append((group.registers, group.laps))
-        group.frame = Frame(callee, align_up(frame.top, callee.alignment), passed, frame, (*frame.path, step.pc))
-        group.pc, group.registers, group.laps = callee.entry, list(self.machine.blank[callee]), {}
+        group.enter(callee, passed, step.pc)
         group.batch.make_room(group.frame)
         if lanes.observer:
             lanes.observer.enter(group)

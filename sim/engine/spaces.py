@@ -60,7 +60,7 @@ def resolve(
         name = name or _SPACE_OF_WINDOW.get(window, "global")
         origin = 0 if name == "global" else generic_start(name, lanes.machine.program.arch)
     else:
-        window, keep = WINDOWS[name], _kept_bits(lanes, space)
+        window, keep = WINDOWS[name], kept_bits(lanes, space)
     region = batch.region(window) if name != "global" or window not in _SPACE_OF_WINDOW else None
     remote = name == "shared" and batch.cluster_size > 1 and keep != _IN_CTA
     if region and not remote and (mode == "read" or region.writable):
@@ -80,7 +80,7 @@ def resolve(
     return resolve_plainly(lanes, space, address, active, size, alignment, mode, per_warp)
 
 
-def _kept_bits(lanes: Lanes, space: str | None) -> int:
+def kept_bits(lanes: Lanes, space: str | None) -> int:
     """Addresses in the small spaces have 32 bits, and a CTA's own shared memory ignores the rank."""
     return _IN_CTA if space in ("shared", "shared::cta") and lanes.batch.cluster_size > 1 else 0xFFFFFFFF
 
@@ -108,7 +108,7 @@ def resolve_plainly(
 ) -> list[Span]:
     batch, generic, arch = lanes.batch, address.value, lanes.machine.program.arch
     if space not in (None, "global"):
-        generic = (generic & _kept_bits(lanes, space)) + generic_start(space.partition("::")[0], arch)
+        generic = (generic & kept_bits(lanes, space)) + generic_start(space.partition("::")[0], arch)
     shape = (*lanes.shape[:2], generic.shape[2] if per_warp else lanes.shape[2])
     generic = np.broadcast_to(generic, shape)
     active = np.broadcast_to(True if active is None and per_warp else lanes.active if active is None else active, shape)

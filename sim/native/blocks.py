@@ -45,8 +45,7 @@ class Block:
 
 def blocks_of(steps: Sequence[Step], survey: Survey, is_called: bool) -> list[Block]:
     """In order of their steps, with a hole for each step beyond them that they lead to."""
-    routine, first = steps[0].routine, steps[0].pc
-    led_to = {pc for step in routine.steps for pc in step.successors if step.successors != [step.pc + 1]}
+    first = steps[0].pc
     blocks: list[Block] = []
     held: list[Traits] = []  # of the last block's steps, while it can take more
     for step in steps:
@@ -60,7 +59,7 @@ def blocks_of(steps: Sequence[Step], survey: Survey, is_called: bool) -> list[Bl
         is_tested = stands_alone and (step.guard is not None or step.control is Control.TABLE)
         if is_tested:
             blocks.append(Block(step, BlockKind.CODE, steps=[step], is_test=True))
-        if stands_alone or step.pc in led_to or not _can_follow(held, traits):
+        if stands_alone or step.pc in survey.led_to or not _can_follow(held, traits):
             blocks.append(Block(step, traits.kind, is_tested=is_tested))
             held = []
         block = blocks[-1]

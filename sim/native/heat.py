@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from lanewise.sim.isa.effects import Control
 from lanewise.sim.program.steps import Program, Step
 
-if TYPE_CHECKING:
-    from .region import NativeRegion
-    from .traits import Survey
+from .region import NativeRegion
+from .traits import Survey
 
 USUAL_STEPS = 400  # of a region
 MOST_STEPS = 4000  # a longer loop is cut
@@ -62,14 +60,10 @@ class Candidates:
 
     @cached_property
     def survey(self) -> Survey:
-        from .traits import Survey
-
         return Survey(self.program)
 
     def region(self, candidate: Candidate) -> NativeRegion:
         if candidate.region is None:
-            from .region import NativeRegion
-
             candidate.region = NativeRegion(candidate.steps, self.survey)
         return candidate.region
 

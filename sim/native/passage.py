@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lanewise.sim.address_map import RANK_SHIFT, WINDOWS, align_up
+from lanewise.sim.address_map import RANK_SHIFT, WINDOWS
 from lanewise.sim.engine.group import Frame, Group, lane_bits
 from lanewise.sim.engine.lanes import LANE, Lanes
 from lanewise.sim.engine.scheduler import MAX_CALL_DEPTH
+from lanewise.sim.engine.spaces import kept_bits
 from lanewise.sim.engine.specials import SPECIALS
 from lanewise.sim.engine.tier import Handed
 from lanewise.sim.llvm.machine_code import MachineCode
@@ -68,10 +69,9 @@ class Passage:
         context[: SITES // WORD_BYTES] = 0
         context[SITES // WORD_BYTES : ADDRESSES // WORD_BYTES] = context[C.ALLOCATIONS] = self.allocations.start
         context[C.ITSELF] = context.ctypes.data
-        is_alone = batch.cluster_size == 1
         context[C.SHARED_START], context[C.SHARED_SIZE] = batch.shared.start, batch.shared.size
-        context[C.SHARED_BITS] = 0xFFFFFFFF if is_alone else (1 << RANK_SHIFT) - 1
-        context[C.CLUSTER_SIZE] = batch.shared.size * is_alone
+        context[C.SHARED_BITS] = kept_bits(self.lanes, "shared")
+        context[C.CLUSTER_SIZE] = batch.shared.size * (batch.cluster_size == 1)
         for space in ("const", "param"):
             memory = batch.region(WINDOWS[space])
             assert memory is not None
@@ -103,16 +103,16 @@ class Passage:
     def run(self, end: int, room: int, least: Level, tick: Callable[[int], None]) -> bool:
         """Says whether the lanes got as far as they could: to the block `end` or a hole, within `room` steps each."""
         context, region, table = self.context, self.region, self.region.table(least)
-        turn, changed = 2 * (int(table["cost"].max()) + 1) * self.warps.size, 0
+        turn, changed = min(2 * (int(table["cost"].max()) + 1) * self.warps.size, LONGEST_TURN), 0
         seen: set[tuple[int, ...]] = set()
-        context[C.ROOM], context[C.WORK] = min(room, 1 << 62), min(turn, LONGEST_TURN)
+        context[C.ROOM], context[C.WORK] = min(room, 1 << 62), turn
         self.allocations.refresh()
         try:
             while True:
                 context[C.ALLOCATIONS_END] = self.allocations.end
                 for need, width in WIDTHS.items():
                     context[C[need.name]] = region.code[width].address if width in region.code else 0
-                pause = min(turn, LONGEST_TURN) // 2
+                pause = turn // 2
                 stop = Reason(
                     drive(self.record, table, self.warps.ravel(), self.own, self.lowest, self.shape[1], end, pause)
                 )
@@ -226,12 +226,10 @@ class Passage:
         region, frames, blank = self.region, self.stack[1 : self._depth() + 1], self.batch.machine.blank
         blocks = [outermost, *(region.blocks[number] for number in (*frames[1:, Called.CALL], self.context[C.INNER]))]
         for words, call, block in zip(frames, blocks, blocks[1:], strict=False):
-            routine, outer = block.first.routine, group.frame
+            routine = block.first.routine
             passed = words[Called.PASSED :][: len(routine.formals)].view(np.uint64).tolist()
-            group.suspended.append((group.registers, group.laps))
-            base = align_up(outer.top, routine.alignment)
-            group.frame = Frame(routine, base, tuple(passed), outer, (*outer.path, call.pc))
-            group.pc, group.registers, group.laps = block.pc, list(blank[routine]), {}
+            group.enter(routine, tuple(passed), call.pc)
+            group.pc = block.pc
             for slot in region.live(block.pc) & region.frames[routine].offsets.keys():
                 word = words[region.frames[routine].offsets[slot] // WORD_BYTES :][:1]
                 group.registers[slot] = word.view(blank[routine][slot].dtype)[:1].reshape(1, 1, 1).copy()

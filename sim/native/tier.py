@@ -11,7 +11,6 @@ from lanewise.sim.engine.faults import StillRunning
 from lanewise.sim.engine.group import Group
 from lanewise.sim.engine.machine import Machine
 from lanewise.sim.engine.tier import NO_STOP, Handed
-from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.errors import InputError, RunError
 
 from .allocations import OpenAllocations
@@ -65,12 +64,12 @@ class NativeTier:
         return self.has_strayed or (self.allocations is not None and is_inexact) or isinstance(error, Undecided)
 
     def note(self, group: Group, first: int, count: int) -> None:
-        self.candidates.warm(first, count, _lanes_of(group))
+        self.candidates.warm(first, count, group.size)
         self.has_spun |= group.spins is not None and not group.spins.poll
 
     def _region(self, group: Group) -> NativeRegion | None:
         candidate = self.candidates.by_pc[group.pc]
-        is_hot = self.is_forced or candidate.is_hot(_lanes_of(group))
+        is_hot = self.is_forced or candidate.is_hot(group.size)
         return self.candidates.region(candidate) if is_hot and self.rest <= self.candidates.turns else None
 
     def next_door(self, group: Group, others: Sequence[Group]) -> int:
@@ -115,10 +114,6 @@ class NativeTier:
             paid = passage.steps >= moved // 2 + PASSAGE_STEPS // (1 + passage.group.size // LANES_PER_HEAT)
             door.rest = 0 if paid else turns + door.penalty
             door.penalty = _next_penalty(door.penalty, paid)
-
-
-def _lanes_of(group: Group) -> int:
-    return len(group.ctas) * len(group.warps) * WARP_SIZE
 
 
 def _next_penalty(penalty: int, went_well: bool) -> int:

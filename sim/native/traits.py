@@ -10,7 +10,7 @@ from lanewise.ptx import ir
 from lanewise.sim.engine.barriers import BARRIER_COUNT
 from lanewise.sim.isa.effects import Control, Depends
 from lanewise.sim.llvm.code import WORD, Code, Unit
-from lanewise.sim.llvm.values import Untranslatable, Value
+from lanewise.sim.llvm.values import Untranslatable, Value, llvm_type
 from lanewise.sim.program.steps import Program, Routine, Step
 from lanewise.specs.architectures import WARP_SIZE
 
@@ -63,6 +63,7 @@ class Survey:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._routines = {routine.function.name: routine for routine in program.routines[1:]}
+        self.led_to = {pc for step in program.steps if step.successors != [step.pc + 1] for pc in step.successors}
         self._own, self.callees = cache(self._find_own), cache(self._find_callees)
 
     def traits(self, step: Step, is_called: bool) -> Traits:
@@ -132,7 +133,8 @@ class Survey:
         try:
             translator = Translator(lanes, fetch)
             translator.execute(step)
-            " ".join(value.type for value in translator.written.values())
+            for value in translator.written.values():
+                llvm_type(value.dtype)  # which may not exist
         except Untranslatable:
             return _HOLE
         reads, writes = _spaces(step, "read"), _spaces(step, "write") | _spaces(step, "update")

@@ -106,3 +106,14 @@ def test_a_shuffle_of_many_warps():
     assert_same(launch, left_to_numpy=0)
     lw.simulate(launch)
     assert (data == expected).all()
+
+
+def test_a_restored_stack_gives_its_room_again():
+    body = """
+        stacksave.u64 %d0; alloca.u64 %d1, 24; stacksave.u64 %d2; stackrestore.u64 %d0; alloca.u64 %d3, 8;
+        sub.u64 %d2, %d2, %d0; sub.u64 %d3, %d3, %d1; st.global.v2.u64 [%a0], {%d2, %d3};
+    """
+    launch = snippet(body, out := np.ones(2, np.uint64), block=1)
+    assert_same(launch)
+    lw.simulate(launch)
+    assert out.tolist() == [24, 0]
