@@ -60,6 +60,7 @@ class TensorMemory:
         self.allocations: list[dict[int, Columns]] = [{} for _ in range(ctas)]  # by first column
         self.most = np.full(ctas, COLUMNS)  # that the next allocation may have; 0 once the permit is given up
         self.collectives = np.zeros(ctas, np.int64)  # how many instructions for its pair each CTA has reached
+        self.collectors: dict[int, tuple[int, bytes]] = {}  # by CTA, or the even one of a pair: where A was, and A
 
     def of_cta(self, cta: int) -> Array:
         """By lane and column."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Illegal, Meaning, Op, derives, effect
@@ -11,7 +12,7 @@ from lanewise.specs.evidence import Evidence
 from lanewise.specs.tensor_memory import QUARTERS, REQUIRES
 
 from .issue import GROUPS, ctas_of, described, queued_cells
-from .multiplication import multiplications
+from .multiplication import Multiplication, multiplications
 
 # By kind, how many scales a row has under each modifier.
 _SCALES: dict[str, dict[str | None, int]] = {
@@ -68,6 +69,22 @@ def _forms(meaning: Meaning) -> Meaning:
 
 @_forms
 def mma(lanes: Lanes, op: Op, *operands: Any) -> None:
-    """A collector only lets the card reuse an A that it may also read again, so here it always does that."""
     for one in multiplications(lanes, op, *operands):
+        _collect(one, (op.collector or "discard").rpartition(":")[2])
         one.issue.write(one.d, one.result())
+
+
+def _collect(one: Multiplication, use: str) -> None:
+    """The card may take A from the collector or read it again, so the two must be the same."""
+    lanes = one.issue.lanes
+    held, owners = lanes.batch.tensor.collectors, (lanes.ctas & -one.issue.members).tolist()
+    if use == "discard" and not held:
+        return
+    data = [None] * len(owners) if use == "discard" else one.factors()[0].reshape(len(owners), -1)
+    for cta, owner, a in zip(lanes.ctas, owners, data, strict=True):
+        earlier, given = held.pop(owner, None), None if a is None else (one.places["a"], a.tobytes())
+        if use in ("use", "lastuse") and earlier != given:
+            why = "was filled with another A, or A has changed since" if earlier else "no earlier mma has left filled"
+            lanes.fault(Kind.INVALID_OPERAND, lanes.ctas[:, None, None] == cta, f"uses the collector, which {why}")
+        if given and use != "lastuse":
+            held[owner] = given

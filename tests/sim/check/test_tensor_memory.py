@@ -15,8 +15,9 @@ STORED, LOADED = "tcgen05.wait::st.sync.aligned;\n", "tcgen05.wait::ld.sync.alig
 USE = "st.global.u32 [%w1], %r2;\n"
 
 
-def mma(keep="%p1", a="%d0", guard="%p9"):
-    return f"@{guard} tcgen05.mma.cta_group::1.kind::f16 [%r50], {a}, %d0, {shape(128, 8)}, {keep};\n"
+def mma(keep="%p1", a="%d0", guard="%p9", collector=None):
+    use = f".collector::a::{collector}" if collector else ""
+    return f"@{guard} tcgen05.mma.cta_group::1.kind::f16{use} [%r50], {a}, %d0, {shape(128, 8)}, {keep};\n"
 
 
 def load(at="%r51"):
@@ -89,6 +90,15 @@ CASES = {
     "accumulator not cleared": (
         f"{mma('«%p1¦%p2»')}{DONE}{READ}{free()}",
         "uninitialized", "which nothing has written", "false enable-input-d",
+    ),
+    "collector discarded": (
+        f"{mma(collector='fill')}{mma(collector='«use¦discard»')}{mma(collector='lastuse')}{DONE}{free()}",
+        "invalid-operand", "uses the collector, which no earlier mma has left filled",
+    ),
+    "collector filled with another A": (
+        f"{mma(collector='fill')}{DONE}{SYNC}st.shared.u32 [%r61], «%r1¦0»; fence.proxy.async;{SYNC}"
+        f"{mma(collector='use')}{COMMIT}{wait('m', 1)}{free()}",
+        "invalid-operand", "A has changed since",
     ),
     "never freed": (f"«{free()}»", "invalid-operand", "32 columns of tensor memory that it has never freed", "dealloc"),
     "freed in part": (free("«32¦64»"), "invalid-operand", "frees 64 columns", "the allocation there has 32"),
