@@ -25,6 +25,7 @@ from .explanation import SumExplanation
 from .memory import global_buffers, shared_array, tensor_array
 from .origins import Origins
 from .places import Breakpoint, find_breakpoint, no_source_lines
+from .products import Product
 from .session import Session, Until, Visit
 from .state import ClusterState, RegisterFile
 from .sums import explain_product
@@ -301,9 +302,10 @@ class Debugger:
         return global_buffers(self._session.machine.grid)
 
     def matrix(self, operand: str) -> np.ndarray:
-        """Operand "a", "b" or "c" of the mma, wmma.mma or wgmma that the warp stands at, or "d", which it will give.
+        """Operand "a", "b" or "c" of the tensor-core product that the warp stands at, or "d", which it will give.
 
-        A sparse A has its zeros filled in; "stored" and "metadata" are what the instruction is given.
+        "scale_a" and "scale_b" are its block scales. A sparse A has its zeros filled in; "stored" and "metadata" are
+        what the instruction is given.
         """
         return operands.matrix(self._products(), operand)
 
@@ -311,10 +313,11 @@ class Debugger:
         """How that instruction is about to sum one element of D."""
         return explain_product(self._products(), row, column)
 
-    def _products(self) -> list[operands.Product]:
+    def _products(self) -> Sequence[Product]:
         if not (arrival := self._arrival()):
             raise InputError("the warp is not at a tensor-core instruction; run to one first")
-        return operands.products(self._state, arrival, self._session.rank, self._session.warp)
+        session = self._session
+        return operands.products(self._state, session.follower, arrival, session.rank, session.warp)
 
 
 def _slot(file: RegisterFile, name: str) -> int:

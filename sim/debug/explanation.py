@@ -13,6 +13,8 @@ from lanewise.specs.host import methods_in_default_mode
 from .threads import ranges
 
 _CUT_BITS_SHOWN = 12
+_BITS = "bits kept|cut"
+_OPTIONAL = ("a", "b", "scales")  # columns that are left out when they are empty
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Addend:
     b: float | None
     value: float
     kept: float
+    scale: float | None = None  # the product of its two block scales, which `value` includes
+    count: int = 1  # if more, it is the sum of so many products from k on
+
+    @property
+    def ks(self) -> str:
+        return "+" if self.k is None else ranges(range(self.k, self.k + self.count))
 
     @property
     def cut(self) -> float:
@@ -97,41 +105,39 @@ def _with_bits(value: np.generic) -> str:
     return f"{_number(value.item())} ({int(value.view(f'u{value.itemsize}')):#0{2 + 2 * value.itemsize}x})"
 
 
-def _aligned_bits(term: Addend, exponent: int, unit: int) -> str:
-    """The term in binary, with the point at the step's exponent and a bar where it is cut."""
+def _aligned_bits(term: Addend, exponent: int, unit: int, width: int) -> str:
+    """The term in binary, with the point at the step's exponent after `width` bits and a bar where it is cut."""
     if not math.isfinite(term.value):
         return ""
     fraction = exponent - unit
     whole, rest = divmod(abs(Fraction(term.value)) * Fraction(2) ** (_CUT_BITS_SHOWN - unit), 1)
-    digits = f"{whole:0{2 + fraction + _CUT_BITS_SHOWN}b}"
+    digits = f"{whole:0{width + fraction + _CUT_BITS_SHOWN}b}"
     kept, cut = digits[:-_CUT_BITS_SHOWN], digits[-_CUT_BITS_SHOWN:]
     sign = "-" if term.value < 0 else "+"
     return f"{sign}{kept[:-fraction]}.{kept[-fraction:]}|{f'{cut}...' if rest else cut.rstrip('0')}"
 
 
 def _step_lines(number: int, step: Addition) -> list[str]:
-    title, rows = f"step {number}: {step.title}", [["k", "a", "b", "term"]]
+    title, rows = f"step {number}: {step.title}", [["k", "a", "b", "scales", "term"]]
+    zeros = [term for term in step.terms if term.k is not None and term.value == 0]
+    shown = [term for term in step.terms if term.k is None or term.value != 0]
+    rows += [[term.ks, *(_number(x, 9) for x in (term.a, term.b, term.scale, term.value))] for term in shown]
     is_aligned = step.exponent is not None and step.unit is not None
-    if is_aligned:
+    if step.exponent is not None and step.unit is not None:
         title += f", aligned to 2^{step.exponent} and cut to multiples of 2^{step.unit}"
-        rows[0] += ["bits kept|cut", "lost"]
-    zeros = [term.k for term in step.terms if term.k is not None and term.value == 0]
-    for term in step.terms:
-        if term.k in zeros:
-            continue
-        row = ["+" if term.k is None else str(term.k), *(_number(x, 9) for x in (term.a, term.b, term.value))]
-        if step.exponent is not None and step.unit is not None:
-            row += [_aligned_bits(term, step.exponent, step.unit), _number(term.cut, 3) if term.cut else ""]
-        rows.append(row)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [title]
-    for row in rows:
-        cells = [
-            cell.ljust(w) if i == 4 else cell.rjust(w) for i, (cell, w) in enumerate(zip(row, widths, strict=True))
-        ]
-        lines.append(("  " + "  ".join(cells)).rstrip())
+        rows[0] += [_BITS, "lost"]
+        width = max([2, *(math.frexp(t.value)[1] - step.exponent for t in shown if 0 < abs(t.value) < math.inf)])
+        for row, term in zip(rows[1:], shown, strict=True):
+            row += [_aligned_bits(term, step.exponent, step.unit, width), _number(term.cut, 3) if term.cut else ""]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:]) or column[0] not in _OPTIONAL]
+    columns = [
+        tuple((str.ljust if column[0] == _BITS else str.rjust)(cell, max(map(len, column))) for cell in column)
+        for column in columns
+    ]
+    lines = [title, *(("  " + "  ".join(cells)).rstrip() for cells in zip(*columns, strict=True) if shown)]
     if zeros:
-        lines.append(f"  the products at k = {ranges(sorted(zeros))} are zero")
+        ks = ranges(sorted((term.k or 0) + i for term in zeros for i in range(term.count)))
+        lines.append(f"  the products at k = {ks} {'are' if zeros[0].count == 1 else 'sum to'} zero")
     if not is_aligned:
         return [*lines, f"  gives {_number(step.result)}"]
     change = step.result - step.total

@@ -60,7 +60,7 @@ class Origins:
         return labels(self._follower.inputs, tensor_marks(debugger._state, debugger._session.rank, self._follower))
 
     def matrix(self, operand: str) -> np.ndarray:
-        """Operand "a", "b" or "c" of the tensor-core instruction at the stop."""
+        """Operand "a", "b", "c", "scale_a" or "scale_b" of the tensor-core instruction at the stop."""
         return labels(self._follower.inputs, self._marks(operand))
 
     def expected(self, operand: str) -> np.ndarray:

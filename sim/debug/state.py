@@ -58,6 +58,10 @@ class ClusterState:
         self.shared_written = np.zeros(batch.cluster_size * batch.shared_stride, bool)
         self._numbers: dict[tuple[Routine, tuple[int, ...]], int] = {}
 
+    def thread_number(self, rank: int, warp: int, lane: int) -> int:
+        """As `Lanes.threads` counts."""
+        return int(np.ravel_multi_index((self.first_row + rank, warp, lane), self.batch.live.shape))
+
     def share(self, lanes: Lanes) -> Share | None:
         if lanes.batch is not self.batch:
             return None

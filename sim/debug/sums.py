@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lanewise.sim import matmul
-from lanewise.sim.instructions.tensor.matrices import is_fused, product_of
-from lanewise.sim.isa.table import Op
-from lanewise.sim.numerics.conversions import from_f32, to_f32
+from lanewise.sim.instructions.tcgen05.multiplication import halved
+from lanewise.sim.numerics.conversions import from_f32
 from lanewise.sim.numerics.formats import decode
 from lanewise.sim.numerics.tensor import reference
 from lanewise.sim.numerics.tensor.products import Product as Multiply
@@ -27,27 +27,17 @@ from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import TYPES, ElementType
 
 from .explanation import Addend, Addition, SumExplanation
-from .operands import Product
+from .products import TCGEN05, Dot, Product
 from .threads import ranges
 from .values import dtype_of
 
 RuleFor = Callable[[Architecture, str], Arithmetic]
 
 
-@dataclass(frozen=True)
-class Dot:
-    """The raw bits of a row of A, a column of B and an element of C."""
-
-    a: np.ndarray
-    b: np.ndarray
-    c: np.ndarray
-    types: tuple[ElementType, ElementType, ElementType]
-    ks: list[int]  # the k of each product, which a sparse instruction skips along
-
-    def numbers(self) -> tuple[list[Any], list[Any], Any]:
-        """As given, before tf32 drops any bit."""
-        a, b, c = (_values(bits, t).tolist() for bits, t in zip((self.a, self.b, self.c), self.types, strict=True))
-        return a, b, c
+def _numbers(dot: Dot) -> tuple[list[Any], list[Any], Any]:
+    """As given, before tf32 drops any bit."""
+    a, b, c = (_values(bits, t).tolist() for bits, t in zip((dot.a, dot.b, dot.c), dot.types, strict=True))
+    return a, b, c
 
 
 def _values(bits: np.ndarray, element: ElementType) -> np.ndarray:
@@ -82,23 +72,27 @@ def explain_mma(
     return _unfused(title, dot, multiply)
 
 
-def explain_product(parts: list[Product], row: int, column: int) -> SumExplanation:
-    """For the instruction that a warp, or the warps of a warpgroup, stand at."""
+def explain_product(parts: Sequence[Product], row: int, column: int) -> SumExplanation:
+    """For the instruction at a stop."""
     op = parts[0].op
-    if op.form is None:
+    if len(parts[0].shape) > 2:
         raise UnsupportedError(f"{op.spelling} runs on no tensor core, but as f32 multiplications and additions")
-    height, width = parts[0].fragment("d").shape
+    height, width = parts[0].shape
     row, column = _checked((row, column), (height * len(parts), width))
     part = parts[row // height]
     if not part.is_here:
         raise InputError(f"row {row} belongs to warp {part.warp}, which is not at this instruction; follow that warp")
-    dot, notes = _dot_of(part, row % height, column)
-    title = f"D[{row}, {column}] of {op.spelling} on {op.arch}"
-    if not is_fused(op):
-        return _unfused(title, dot, product_of(op), op.logic == "xor")
-    found = _fused(title, dot, partial(_rule_like, op), op.arch, "wgmma" if part.is_wgmma else "mma")
-    found = replace(found, notes=(*notes, *found.notes))
-    if op.dtype is op.accumulator:
+    dot, title = part.dot(row % height, column), f"D[{row}, {column}] of {op.spelling} on {op.arch}"
+    if dot.is_disabled:
+        old = dot.c.view(dtype_of(dot.types[2])).flat[0]
+        step = Addition("its lane of tensor memory is disabled, so nothing is added", (_start(old.item()),), old.item())
+        return SumExplanation(title, old, None, (step,), dot.notes, {})
+    if dot.types[2].name not in ("f16", "f32"):
+        return _unfused(title, dot, part.multiply, op.logic == "xor")
+    found = _fused(
+        title, dot, part.rule_on, op.arch, part.instruction, [*INSTRUCTION_REQUIRES, *[TCGEN05] * bool(op.kind)]
+    )
+    if part.element("d") is dot.types[2]:
         return found
 
     def narrowed(value: np.generic) -> np.generic:
@@ -121,62 +115,58 @@ def _checked(index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(i % extent for i, extent in zip(place, shape, strict=True))
 
 
-def _dot_of(part: Product, row: int, column: int) -> tuple[Dot, list[str]]:
-    op, ks, notes = part.op, part.kept()[row], []
-    picked = []
-    for operand, at in (("a", row), ("b", (ks, column)), ("c", (row, column))):
-        bits, known = part.stored(operand)
-        picked.append(np.array(bits[at]))
-        if not known[at].all():
-            notes.append(f"some of {operand.upper()} here was never written; a GPU would have other values than these")
-    a, b, c = picked
-    if part.operands.get("scale_a") != part.operands.get("scale_b"):
-        a = a ^ a.dtype.type(1 << op.atype.bits - 1)
-        notes.append("the instruction negates its products, which is shown as the sign of a")
-    if part.element("c") is not op.accumulator:
-        with np.errstate(all="ignore"):
-            c = to_f32(c.reshape(1), op.ctype).view(np.uint32).reshape(())
-    return Dot(a, b, c, (op.atype, op.btype, op.accumulator), ks.tolist()), notes
-
-
-def _rule_like(op: Op, card: Architecture, instruction: str) -> Arithmetic:
-    """The rule of an instruction with the same types and K."""
-    card.require(op.form.requires, op.spelling)
-    rule = arithmetic(card, instruction, op.atype, op.btype, op.accumulator, op.form.sparse)
-    if instruction == "wgmma" and op.form.a.shape[1] * op.atype.bits < 256:
-        raise UnsupportedError("wgmma has only the widest K")
-    return rule.for_k(op.form.a.shape[1])
-
-
 def _start(value: float, kept: float | None = None) -> Addend:
     return Addend(None, None, None, value, value if kept is None else kept)
 
 
-def _exact(dot: Dot) -> Fraction | None:
-    a, b, c = dot.numbers()
-    if not np.isfinite([*a, *b, c]).all():
+def _scales(dot: Dot, rule: Arithmetic) -> list[np.ndarray]:
+    """A's and B's, with one for each product."""
+    return [decode(bits, rule.scale).repeat(len(dot.a) // len(bits)) for bits in dot.scales if rule.scale]
+
+
+def _exact(dot: Dot, scales: Sequence[np.ndarray] = ()) -> Fraction | None:
+    a, b, c = _numbers(dot)
+    factors = [a, b, *(scale.tolist() for scale in scales)]
+    if not (np.isfinite(factors).all() and math.isfinite(c)):
         return None
-    return sum((Fraction(x) * Fraction(y) for x, y in zip(a, b, strict=True)), Fraction(c))
+    products = (math.prod(map(Fraction, each), start=Fraction(1)) for each in zip(*factors, strict=True))
+    return sum(products, Fraction(c) / (1 << dot.halvings))
 
 
-def _fused(title: str, dot: Dot, rule_for: RuleFor, card: Architecture, instruction: str) -> SumExplanation:
+def _fused(
+    title: str,
+    dot: Dot,
+    rule_for: RuleFor,
+    card: Architecture,
+    instruction: str,
+    compared: Iterable[str] = INSTRUCTION_REQUIRES,
+) -> SumExplanation:
     def result(rule: Arithmetic) -> np.generic:
-        return reference.dot(dot.a, dot.b, dot.c, rule).view(dtype_of(rule.accumulator)).flat[0]
+        if dot.scales:
+            bits = reference.scaled_dot(dot.a, dot.b, c, dot.scales[0], dot.scales[1], rule)
+        else:
+            bits = reference.dot(dot.a, dot.b, c, rule)
+        return bits.view(dtype_of(rule.accumulator)).flat[0]
 
-    rule, elsewhere = rule_for(card, instruction), {}
-    for other in ARCHITECTURES.values():
-        for name in INSTRUCTION_REQUIRES:
+    with np.errstate(all="ignore"):
+        rule, elsewhere, c = rule_for(card, instruction), {}, halved(dot.c, dot.halvings)
+        for other, name in itertools.product(ARCHITECTURES.values(), compared):
             with contextlib.suppress(UnsupportedError):
                 elsewhere[other.name, name] = result(rule_for(other, name))
-    own = elsewhere.pop((card.name, instruction))
-    notes = (
-        []
-        if rule.evidence is Evidence.MEASURED
-        else [f"the rule for {card} is {rule.evidence}, not measured by lanewise"]
-    )
-    with np.errstate(all="ignore"):
-        steps = tuple(_additions(dot, rule))
-        return SumExplanation(title, own, _exact(dot), steps, (*_dropped_bits(dot), *notes), elsewhere)
+        own, notes = elsewhere.pop((card.name, instruction)), [*dot.notes, *_dropped_bits(dot)]
+        if rule.evidence is not Evidence.MEASURED:
+            notes.append(f"the rule for {card} is {rule.evidence}, not measured by lanewise")
+        steps = list((_scaled_additions if dot.scales else _additions)(replace(dot, c=c), rule))
+        if dot.halvings:
+            given, left = (float(decode(bits, rule.accumulator)) for bits in (dot.c, c))
+            steps.insert(0, Addition(f"scale-input-d divides C by 2^{dot.halvings}", (_start(given),), left))
+        return SumExplanation(title, own, _exact(dot, _scales(dot, rule)), tuple(steps), tuple(notes), elsewhere)
+
+
+def _aligned(ks: list[int], terms: Iterable[Addend], result: float, exponent: int, rule: Arithmetic) -> Addition:
+    step = Addition(f"k = {ranges(sorted(ks)) or 'none'}", tuple(terms), result)
+    is_zero = not any(term.value for term in step.terms)
+    return step if is_zero else replace(step, exponent=exponent, unit=exponent - rule.fraction_bits)
 
 
 def _additions(dot: Dot, rule: Arithmetic) -> Iterator[Addition]:
@@ -191,11 +181,25 @@ def _additions(dot: Dot, rule: Arithmetic) -> Iterator[Addition]:
         x, y, ks = a[positions], b[positions], [dot.ks[position] for position in positions]
         exponent, products, carried = reference.aligned(x, y, start, rule)
         terms = (_start(float(start), float(carried)), *map(Addend, ks, *(v.tolist() for v in (x, y, x * y, products))))
-        previous, title = float(result), f"k = {ranges(sorted(ks)) or 'none'}"
-        if any(term.value for term in terms):
-            yield Addition(title, terms, previous, int(exponent), int(exponent) - rule.fraction_bits)
-        else:
-            yield Addition(title, terms, previous)
+        previous = float(result)
+        yield _aligned(ks, terms, previous, int(exponent), rule)
+
+
+def _scaled_additions(dot: Dot, rule: Arithmetic) -> Iterator[Addition]:
+    """One fused step. If its terms are groups of products, each of those has a step before it."""
+    a, b, c = (reference.values(bits, t) for bits, t in zip((dot.a, dot.b, dot.c), dot.types, strict=True))
+    u, v = _scales(dot, rule)
+    exponent, kept, carried = reference.aligned(a, b, c, rule, u, v)
+    values = a * b * u * v
+    terms = list(map(Addend, dot.ks, *(x.tolist() for x in (a, b, values, values, u * v))))
+    if rule.group > 1:
+        groups, terms = [tuple(terms[k : k + rule.group]) for k in dot.ks[:: rule.group]], []
+        for group in groups:
+            terms.append(Addend(group[0].k, None, None, sum(term.value for term in group), 0, count=rule.group))
+            yield Addition(f"k = {terms[-1].ks}, scaled and added exactly", group, terms[-1].value)
+    terms = [replace(term, kept=value) for term, value in zip(terms, kept.tolist(), strict=True)]
+    result = float(reference.step(a, b, c, rule, u, v))
+    yield _aligned(dot.ks, (_start(float(c), float(carried)), *terms), result, int(exponent), rule)
 
 
 def _dropped_bits(dot: Dot) -> Iterator[str]:
@@ -216,10 +220,10 @@ def _unfused(title: str, dot: Dot, multiply: Multiply, xor: bool = False) -> Sum
     def result(part: slice, c: np.ndarray) -> np.ndarray:
         return multiply(dot.a[None, None, part], dot.b[None, part, None], c.reshape(1, 1, 1)).view(dtype).reshape(())
 
-    a, b, c = dot.numbers()
+    a, b, c = _numbers(dot)
     products = [x ^ y if xor else x * y for x, y in zip(a, b, strict=True)]
     terms = list(map(Addend, dot.ks, a, b, products, products))
-    whole, notes = result(slice(None), dot.c), ("every architecture gives the same",)
+    whole, notes = result(slice(None), dot.c), (*dot.notes, "every architecture gives the same")
     if dtype.kind == "i":
         step = Addition("an exact sum, brought into 32 bits once", (_start(c), *terms), whole.item())
         return SumExplanation(title, whole.flat[0], Fraction(step.total), (step,), notes, {})

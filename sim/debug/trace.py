@@ -166,7 +166,7 @@ class _Tracer(Observer):
                 for write in self.writes:
                     parts += _memory(write, lanes.ctas[row], lanes.warps[column], mask, self.follower)
                 for cells, use in self.cell_uses:
-                    parts += _cells(lanes.batch, cells, use, lanes.threads[row, column])
+                    parts += _cells(lanes.batch, cells, use, lanes.threads[row, column], self.follower)
                 start = self._start(lanes, row, column, ranges(np.flatnonzero(mask).tolist()))
                 self.emit(f"{start} -> {' '.join(dict.fromkeys(parts))}" if parts else start)
         self.writes.clear()
@@ -238,7 +238,7 @@ def _memory(write: _Write, cta: int, warp: int, mask: np.ndarray, follower: Foll
         yield f"({offsets.size * size} bytes in all)"
 
 
-def _cells(batch: Batch, cells: CellSpan, use: Use, threads: np.ndarray) -> Iterator[str]:
+def _cells(batch: Batch, cells: CellSpan, use: Use, threads: np.ndarray, follower: Follower | None) -> Iterator[str]:
     """The lanes and columns of tensor memory, and the first of the words written there, lane after lane."""
     own = threads[0] // batch.live[0].size
     for which in np.flatnonzero(np.isin(cells.threads, threads)):
@@ -249,10 +249,10 @@ def _cells(batch: Batch, cells: CellSpan, use: Use, threads: np.ndarray) -> Iter
         if use != "write":
             yield f"{name}={'allocated' if use == 'allocate' else 'freed'}"
             continue
-        words = batch.tensor.cells[places[np.lexsort((columns, rows))[: MAX_LISTED_BYTES // 4]]]
-        yield f"{name}={_listing(words, TYPES['b32'])}"
-        if places.size > words.size:
-            yield f"({4 * places.size} bytes in all)"
+        first = places[np.lexsort((columns, rows))[: MAX_LISTED_BYTES // 4]]
+        origins = follower and _origins(follower, follower.cell_marks(batch).read(4 * first[:, None] + np.arange(4)))
+        rest = f" ({4 * places.size} bytes in all)" * (places.size > first.size)
+        yield f"{name}={origins or _listing(batch.tensor.cells[first], TYPES['b32'])}{rest}"
 
 
 def _name(lanes: Lanes, region: Region, offset: int, cta: int) -> str:

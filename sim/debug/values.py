@@ -15,6 +15,14 @@ from lanewise.specs.errors import InputTypeError
 from lanewise.specs.types import TYPES, ElementType
 
 _NARROW = {"s4": np.dtype(ml_dtypes.int4), "u4": np.dtype(ml_dtypes.uint4)}
+# What the formats that have no dtype of their own are shown as, in a matrix.
+_SMALL_FLOATS = {
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "e2m3": ml_dtypes.float6_e2m3fn,
+    "e3m2": ml_dtypes.float6_e3m2fn,
+    "ue8m0": ml_dtypes.float8_e8m0fnu,
+    "ue4m3": ml_dtypes.float8_e4m3fn,
+}
 _MATRIX_ROLES = {"a": "atype", "b": "btype", "c": "ctype", "d": "dtype"}
 
 
@@ -24,6 +32,14 @@ def dtype_of(element: ElementType) -> np.dtype:
     if element.bits == 128:
         return np.dtype(np.uint64)
     return _NARROW.get(element.name) or element.dtype or element.raw
+
+
+def as_elements(bits: np.ndarray, element: ElementType) -> np.ndarray:
+    """The values of raw elements. The spare bits in a small one's byte are ignored, as an instruction ignores them."""
+    if dtype := _SMALL_FLOATS.get(element.name):
+        width = element.exponent_bits + element.fraction_bits + (not element.name.startswith("u"))
+        return (bits & (1 << width) - 1).view(dtype)
+    return bits.view(dtype_of(element))
 
 
 def named_dtype(given: Any) -> np.dtype:
@@ -82,7 +98,7 @@ def written_types(step: Step) -> dict[int, ElementType]:
 
 def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
     """The type that an instruction gives to each register that it writes, or reads, where that fills the register."""
-    is_product = step.effects.multiplies and step.op.atype is not None
+    is_product = (step.effects.multiplies or step.op.opcode == "mma") and step.op.atype is not None
     written = {role.name: step.writes for role in step.form.results[:1]}
     for role in step.form.results[:1] if results else step.form.sources:
         if role.mark not in ("", "@"):
@@ -91,7 +107,7 @@ def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
             element = getattr(step.op, _MATRIX_ROLES[role.name])
         else:
             element = role.type_in(step.op)
-        if not isinstance(element, ElementType) or element.kind == "bits":
+        if not isinstance(element, ElementType) or element.kind == "bits" or element.element.name in _SMALL_FLOATS:
             continue
         for slot in (written if results else step.reads).get(role.name, ()):
             bits = step.routine.registers[slot].type.bits

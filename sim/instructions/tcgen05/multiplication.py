@@ -41,6 +41,11 @@ def whole(data: Array) -> Array:
     return data.view(f"u{data.shape[-1]}")[..., 0]
 
 
+def halved(c: Array, times: int) -> Array:
+    """Raw floats, as scale-input-d leaves them."""
+    return np.ldexp(c.view(f"f{c.itemsize}"), -times).view(c.dtype) if times else c
+
+
 @dataclass(frozen=True)
 class Multiplication:
     """Its matrices are stacks, with one for each part of each CTA's D, and an element's bytes along the last axis.
@@ -103,9 +108,6 @@ class Multiplication:
         lanes = self.d.pattern.lanes + (self.places["d"] >> LANE_SHIFT)
         return bits[np.arange(len(self.d.starts)) % len(bits)][:, lanes].astype(bool)
 
-    def halved(self, c: Array) -> Array:
-        return np.ldexp(c.view(f"f{c.itemsize}"), -self.halvings).view(c.dtype) if self.halvings else c
-
     def rule(self) -> Arithmetic:
         what = self.what
         return rule_for(self.op.arch, what.a.type, what.b.type, what.d, what.scale, what.a.is_packed)
@@ -120,7 +122,11 @@ class Multiplication:
         """What each of D's cells is to hold."""
         what, (a, b) = self.what, map(whole, self.factors())
         a, b = what.a.signed(a), what.b.signed(b)
-        c = self.halved(whole(self.old())) if self.keeps else np.zeros((*a.shape[:2], what.path.width), what.d.raw)
+        c = (
+            halved(whole(self.old()), self.halvings)
+            if self.keeps
+            else np.zeros((*a.shape[:2], what.path.width), what.d.raw)
+        )
         if what.scale:
             of_a, of_b = (whole(self.scales(role)) for role in ("scale_a", "scale_b"))
             a, c = (x.reshape(len(of_a), WARP_SIZE, -1) for x in (a, c))

@@ -6,6 +6,7 @@ import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.debug import Debugger, debug
+from lanewise.sim.debug.operands import PRODUCTS, is_product
 from lanewise.sim.debug.threads import Cta
 from lanewise.sim.origins.labels import COMPUTED_LABEL, CONSTANT_LABEL, UNDEFINED_LABEL
 from lanewise.sim.plan import Plan
@@ -60,10 +61,10 @@ def _short(text: str, drops_name: bool) -> str:
 
 def first_misplaced(launch: Launch, arch: str, cta: Cta, warp: int, ptx_line: int | None) -> Picture:
     """Of one warp's first product with an element out of place, or else of its first product."""
-    lines = {step.instruction.line for step in Plan.of(launch, arch).program().steps if step.effects.multiplies}
+    lines = {step.instruction.line for step in Plan.of(launch, arch).program().steps if is_product(step)}
     if not lines or (ptx_line is not None and ptx_line not in lines):
         others = f"; the nearest is at line {min(lines, key=lambda line: abs(line - (ptx_line or 0)))}" if lines else ""
-        raise InputError(f"{f'PTX line {ptx_line}' if lines else 'the kernel'} has no mma, wmma.mma or wgmma{others}")
+        raise InputError(f"{f'PTX line {ptx_line}' if lines else 'the kernel'} has no {PRODUCTS}{others}")
     first = None
     with debug(launch, arch, cta, warp) as debugger:
         for line in lines if ptx_line is None else [ptx_line]:

@@ -61,3 +61,16 @@ def test_show_draws_the_layouts(thing, cell):
 def test_show_says_what_there_is(thing):
     with pytest.raises(InputError, match=r"There are tcgen05\.ld"):
         lw.show(thing)
+
+
+def test_the_trace_of_a_pair_has_both_halves_of_d_and_both_arrivals():
+    a, b = np.float16([1, 2]).repeat(64 * 16).reshape(128, 16), np.ones((16, 16), np.float16)
+    launch, lines = product("f16", a, b, np.zeros((128, 16), np.uint32), (0, 0, 1), ctas=2)[0], []
+    trace(launch, lines.append, "sm_100", opcodes=["tcgen05.mma", "tcgen05.commit"])
+    half = "tensor[0-127;0-7]={} (4096 bytes in all)"
+    assert [line.partition(" -> ")[2] for line in lines] == [
+        f"{half.format('0x41800000')} rank1.{half.format('0x42000000')}",
+        "[m+0]=mbarrier [rank1.m+0]=mbarrier",
+    ]
+    trace(launch, lines.append, "sm_100", ctas=[1], warps=[1], opcodes=["tcgen05.st"], origins=True)
+    assert "-> tensor[32-63;0-3]=arg1[1, 32, 0],arg1[1, 32, 1]," in lines[2]
