@@ -9,7 +9,7 @@ import numpy as np
 from lanewise.sim.engine.tensor_memory import CellSpan
 from lanewise.sim.instructions.tcgen05.descriptors import unpacked
 from lanewise.sim.instructions.tcgen05.issue import Issue
-from lanewise.sim.instructions.tcgen05.multiplication import Multiplication, Unpack, multiplications, whole
+from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma, Unpack, multiplications, whole
 from lanewise.sim.origins.follower import UNDEFINED, Follower
 from lanewise.sim.origins.marks import opaque
 from lanewise.specs.architectures import Architecture
@@ -74,7 +74,7 @@ class CellProduct(Product):
         path = self.what.path
         return stack.reshape(path.ctas, path.parts, path.rows, -1).swapaxes(1, 2).reshape(*self.shape, -1)
 
-    def _copies(self, source: Multiplication, unpack: Unpack, operand: str) -> np.ndarray:
+    def _copies(self, source: IssuedMma, unpack: Unpack, operand: str) -> np.ndarray:
         """By copy, row, column and byte. A's serve equal runs of D's columns, and B's of its rows."""
         path = self.what.path
         if operand == "c":

@@ -12,7 +12,7 @@ from lanewise.specs.evidence import Evidence
 from lanewise.specs.tensor_memory import QUARTERS, REQUIRES
 
 from .issue import GROUPS, ctas_of, described, queued_cells
-from .multiplication import Multiplication, multiplications
+from .multiplication import IssuedMma, multiplications
 
 # By kind, how many scales a row has under each modifier.
 _SCALES: dict[str, dict[str | None, int]] = {
@@ -74,7 +74,7 @@ def mma(lanes: Lanes, op: Op, *operands: Any) -> None:
         one.issue.write(one.d, one.result())
 
 
-def _collect(one: Multiplication, use: str) -> None:
+def _collect(one: IssuedMma, use: str) -> None:
     """The card may take A from the collector or read it again, so the two must be the same."""
     lanes = one.issue.lanes
     held, owners = lanes.batch.tensor.collectors, (lanes.ctas & -one.issue.members).tolist()

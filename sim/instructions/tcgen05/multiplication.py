@@ -47,7 +47,7 @@ def halved(c: Array, times: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Multiplication:
+class IssuedMma:
     """Its matrices are stacks, with one for each part of each CTA's D, and an element's bytes along the last axis.
 
     They are whatever `issue` gives for those bytes, which for the debugger may be their marks.
@@ -149,7 +149,7 @@ def multiplications(
     scale_b: Pointer | None,
     keep: Array,
     halvings: int | None,
-) -> Iterator[Multiplication]:
+) -> Iterator[IssuedMma]:
     """Those that these lanes issue, given the instruction's operands."""
     named = {"d": d, "a": a, "b": b} | ({"scale_a": scale_a, "scale_b": scale_b} if scale_a and scale_b else {})
     for issue, (descriptor, keeps, *rest) in issues(lanes, op, shape, keep, *named.values(), *masks or ()):
@@ -160,4 +160,4 @@ def multiplications(
             issue.fault(True, f"the instruction descriptor {descriptor:#x} {illegal}")
         places, words = dict(zip(named, rest, strict=False)), rest[len(named) :]
         cells = issue.cells("d", places["d"], what.path.d, (0, BAND) if what.path.m < LANES else (0,))
-        yield Multiplication(issue, op, what, cells, places, isinstance(a, Pointer), words, bool(keeps), halvings or 0)
+        yield IssuedMma(issue, op, what, cells, places, isinstance(a, Pointer), words, bool(keeps), halvings or 0)

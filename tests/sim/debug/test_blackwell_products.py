@@ -90,7 +90,13 @@ def at_mma(launch, arch="sm_100", **options):
 )
 def test_every_kind_of_tcgen05_mma(types, ctas, m, a_in_cells, flags, operands):
     kind, left, right, total, *scaled = types.split()
-    rng, n, is_packed, scales, expected = np.random.default_rng(0), 80 if scaled else 32, kind.startswith("mxf4"), None, {}
+    rng, n, is_packed, scales, expected = (
+        np.random.default_rng(0),
+        80 if scaled else 32,
+        kind.startswith("mxf4"),
+        None,
+        {},
+    )
     k = 64 if is_packed else 256 // max(TYPES[left].bits, 8)
     a, b, c = elements(rng, left, m, k), elements(rng, right, n, k), elements(rng, total, m, n)
     codes = [1, 1] if is_packed else [CODES[left], CODES[right]]
