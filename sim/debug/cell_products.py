@@ -12,13 +12,11 @@ from lanewise.sim.instructions.tcgen05.issue import Issue
 from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma, Unpack, multiplications, whole
 from lanewise.sim.origins.follower import UNDEFINED, Follower
 from lanewise.sim.origins.marks import opaque
-from lanewise.specs.architectures import Architecture
-from lanewise.specs.arithmetic import Arithmetic
 from lanewise.specs.errors import InputError
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import ElementType
 
-from .products import SCALES, TCGEN05, Bits, Dot, Product, named, never_written
+from .products import SCALES, TCGEN05, Bits, Dot, ProductOfKind, named, never_written
 from .session import Visit
 from .state import ClusterState
 
@@ -45,7 +43,7 @@ def _unpacked_marks(marks: np.ndarray, bits: int, count: int) -> np.ndarray:
     return np.where(last == _UNDEFINED, last, first)
 
 
-class CellProduct(Product):
+class CellProduct(ProductOfKind):
     """The one that a warp's first active lane issues.
 
     Tensor memory has several copies of the scales, and may have two of A. Each serves a part of D.
@@ -64,6 +62,7 @@ class CellProduct(Product):
         issue.lanes.observer = None  # looking is no part of the run
         self.marked = replace(self.values, issue=_MarkedIssue(issue.lanes, issue.members, follower))
         self.shape, self.scale = (self.what.path.m, self.what.path.n), self.what.scale
+        self.is_packed = self.what.a.is_packed
 
     def element(self, operand: str) -> ElementType:
         if operand in SCALES and self.scale:
@@ -146,6 +145,3 @@ class CellProduct(Product):
 
     def multiply(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         return self.values.product(a, b, c)
-
-    def rule_on(self, card: Architecture, instruction: str) -> Arithmetic:
-        return self.rule_of_kind(card, instruction, self.what.a.is_packed)

@@ -12,7 +12,7 @@ from lanewise.sim.isa.table import Op
 from lanewise.sim.origins.follower import Follower
 from lanewise.specs import tensor_memory
 from lanewise.specs.architectures import Architecture
-from lanewise.specs.arithmetic import Arithmetic, arithmetic
+from lanewise.specs.arithmetic import INSTRUCTION_REQUIRES, Arithmetic, arithmetic
 from lanewise.specs.errors import InputError, UnsupportedError
 from lanewise.specs.types import ElementType
 
@@ -45,6 +45,7 @@ class Product(ABC):
     instruction: str  # "mma", "wgmma" or "tcgen05.mma"
     shape: tuple[int, ...]  # of its share of D
     is_here = True
+    compared: tuple[str, ...] = tuple(INSTRUCTION_REQUIRES)  # the instructions that `rule_on` knows
     scale: ElementType | None = None
 
     @abstractmethod
@@ -85,8 +86,14 @@ class Product(ABC):
     def metadata(self) -> Bits:
         raise InputError(f"only a sparse instruction has metadata, and this is {self.op.spelling}")
 
-    def rule_of_kind(self, card: Architecture, instruction: str, is_packed: bool) -> Arithmetic:
-        """`rule_on`, for an instruction that has a .kind."""
+
+class ProductOfKind(Product):
+    """That of an instruction with a .kind."""
+
+    compared = (*Product.compared, TCGEN05)
+    is_packed: bool
+
+    def rule_on(self, card: Architecture, instruction: str) -> Arithmetic:
         a, b, d = map(self.element, "abd")
         if instruction == TCGEN05:
             card.require(tensor_memory.REQUIRES, instruction)
@@ -94,7 +101,7 @@ class Product(ABC):
             return arithmetic(card, instruction, a, b, d)
         elif instruction != "mma" or not card.has("sm_120f"):
             raise UnsupportedError(f"{instruction} on {card} has no fp6, fp4 or scales")
-        return rule_for(card, a, b, d, self.scale, is_packed)
+        return rule_for(card, a, b, d, self.scale, self.is_packed)
 
 
 def named(operand: str) -> str:

@@ -27,7 +27,7 @@ from lanewise.specs.host import in_default_mode
 from lanewise.specs.types import TYPES, ElementType
 
 from .explanation import Addend, Addition, SumExplanation
-from .products import TCGEN05, Dot, Product
+from .products import Dot, Product
 from .threads import ranges
 from .values import dtype_of
 
@@ -89,9 +89,7 @@ def explain_product(parts: Sequence[Product], row: int, column: int) -> SumExpla
         return SumExplanation(title, old, None, (step,), dot.notes, {})
     if dot.types[2].name not in ("f16", "f32"):
         return _unfused(title, dot, part.multiply, op.logic == "xor")
-    found = _fused(
-        title, dot, part.rule_on, op.arch, part.instruction, [*INSTRUCTION_REQUIRES, *[TCGEN05] * bool(op.kind)]
-    )
+    found = _fused(title, dot, part.rule_on, op.arch, part.instruction, part.compared)
     if part.element("d") is dot.types[2]:
         return found
 

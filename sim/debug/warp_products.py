@@ -25,7 +25,7 @@ from lanewise.specs.fragments import WARPGROUP_WARPS, Fragment
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import ElementType
 
-from .products import SCALES, Bits, Dot, Product, never_written
+from .products import SCALES, Bits, Dot, Product, ProductOfKind, never_written
 from .session import Visit
 from .state import ClusterState
 
@@ -205,12 +205,12 @@ class WarpProduct(Product):
         )
 
 
-class NarrowProduct(WarpProduct):
+class NarrowProduct(ProductOfKind, WarpProduct):
     """An mma with a .kind."""
 
     def __init__(self, state: ClusterState, arrival: Visit, rank: int, warp: int) -> None:
         super().__init__(state, arrival, rank, warp)
-        self.scale = self.op.stype
+        self.scale, self.is_packed = self.op.stype, self.op.is_packed
 
     def element(self, operand: str) -> ElementType:
         return self.op.stype if operand in SCALES else super().element(operand)
@@ -242,6 +242,3 @@ class NarrowProduct(WarpProduct):
         if self.scale:
             known = known & self.stored("scale_a")[1].all(1, keepdims=True) & self.stored("scale_b")[1].all(0)
         return bits, known
-
-    def rule_on(self, card: Architecture, instruction: str) -> Arithmetic:
-        return self.rule_of_kind(card, instruction, self.op.is_packed)

@@ -200,6 +200,8 @@ def test_every_kind_of_mma(types, selectors):
         lw.simulate(launch, "sm_120")
         check_matrices(debugger, a=(a, left), b=(b.T, right), c=(c, total), **expected)
         check_explained(debugger, rng, out.T.copy().view(c.dtype).reshape(32, 2, 2).swapaxes(0, 1).reshape(16, 8))
+        explanation = debugger.explain(0, 0)
+        assert explanation.elsewhere["sm_100", "tcgen05.mma"].tobytes() == explanation.result.tobytes()
         assert debugger.origins.matrix("a")[9, 0] == "arg0[1, 4].b0"
         if scaled:
             assert debugger.origins.matrix("scale_b")[0, 1] == f"arg0[11, {of_b[1]}].b{byte_b}"
