@@ -84,9 +84,41 @@ def test_ldmatrix_is_drawn_as_it_runs(trans):
         assert at(memory, f"p{value // 8}", value % 8) == f"L{lane} {half}"
 
 
+@pytest.mark.parametrize("form", ["ldmatrix.m16n16.x2", "ldmatrix.m8n16.x4.b6x16_p32", "stmatrix.m16n8.x4"])
+def test_a_matrix_of_bytes_is_drawn_as_it_runs(form):
+    picture, row, four = lw.show(form), np.arange(32, dtype=np.uint8), "{%r1,%r2,%r3,%r4}"
+    moves = [f"st.shared.v4.u32 [%r0], {four};", f"{title(picture)} {four}, [%d1];"]
+    if form.startswith("st"):
+        moves = [f"{title(picture)} [%d1], {four};", f"ld.shared.v4.u32 {four}, [%r0];"]
+    body = f""".shared .align 16 .b8 tile[512]; mov.u32 %r0, tile; mad.lo.u32 %r0, %t, 16, %r0; cvt.u64.u32 %d1, %r0;
+    cvta.shared.u64 %d1, %d1; mad.wide.u32 %d0, %t, 16, %a0; ld.global.v4.u32 {four}, [%d0];
+    {"bar.sync 0;".join(moves)} st.global.v4.u32 [%d0], {four};"""
+    sources = np.broadcast_arrays(row[:, None], row[:16])
+    if "b6" in form:
+        runs = (np.unpackbits(x[..., None], -1, 6, "little").reshape(32, -1) for x in sources)
+        sources = [np.packbits(np.pad(run, [(0, 0), (0, 32)]), -1, "little") for run in runs]
+    rows, columns = (x.copy() for x in sources)
+    for data in (rows, columns):
+        lw.simulate(snippet(body, data, target="sm_120a"), "sm_120")
+    memory, registers = picture._panels
+    for place in np.ndindex(32, 16):
+        (lane, slot), (p, column) = (place, (rows[place], columns[place]))[:: 1 if form.startswith("ld") else -1]
+        assert at(registers, f"L{lane}", f"r{slot // 4}.b{slot % 4}") == f"p{p}[{column}]"
+        assert at(memory, f"p{p}", column) == f"L{lane} r{slot // 4}.b{slot % 4}"
+
+
+def test_a_scaled_mma_says_which_lanes_give_the_scales():
+    picture = lw.show("mma.kind::mxf4nvf4.scale_vec::2X")
+    of_a, of_b = panel(picture, "scales of A"), panel(picture, "scales of B")
+    assert [at(of_a, thread, 9) for thread in (0, 1)] == ["L5", "L7"] and at(of_b, 3, 2) == "L11"
+    assert at(panel(picture, "A"), 9, "40-47") == "L5 r3"
+    assert "b is 0 or 2" in picture._notes[-1] and "byte b + 1 scales k = 32-63" in picture._notes[-1]
+    assert "Each e2m1 has a byte, and is its bits 2 to 5" in str(lw.show("mma.m16n8k32.e2m1"))
+
+
 def test_every_full_spelling_is_drawn_under_its_own_name():
     for opcode in ("mma", "wmma", "ldmatrix", "stmatrix", "movmatrix"):
-        spellings = [op.spelling for form in forms()[opcode] for op in form.spellings(architecture("sm_90"))]
+        spellings = [op.spelling for form in forms()[opcode] for op in form.spellings(architecture("sm_120"))]
         for spelling in spellings[:: len(spellings) // 40 + 1]:
             assert title(lw.show(spelling)) == spelling
 
@@ -97,6 +129,7 @@ def test_every_full_spelling_is_drawn_under_its_own_name():
         ("mma.m16n8k16.f16", "row.col.f32.f16.f16.f32"),
         ("MMA.M16N8K16.F16.F16", "row.col.f16.f16.f16.f16"),
         ("mma.m16n8k32.u8.s8", "s32.u8.s8.s32"),
+        ("mma.m16n8k64.e2m1", "kind::mxf4.block_scale.f32.e2m1.e2m1.f32.ue8m0"),
         ("mma.m8n8k4.col.row.f16", "col.row.f32.f16.f16.f32"),
         ("wmma.m16n16k16.f16", "m16n16k16.f32.f32"),
         ("wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r0,%r1}, %rd0, %rd1, 1;", "m64n8k16.f16.f16.f16"),
@@ -114,6 +147,8 @@ def test_a_short_spelling_is_completed(short, tail):
         ("mma.m16n8k16.col.row.f16", "matches no instruction"),
         ("mma.sync.aligned.m16n8k16.row.col.f32.bf16.f16.f32", "bf16 cannot be multiplied by f16"),
         ("wgmma.m64n40k32.s8", "wgmma.m64n8k32.s8 to m64n256k32"),
+        ("mma.kind::mxf4nvf4", "mma.m16n8k64.kind::mxf4nvf4.scale_vec::4X.e2m1"),
+        ("ldmatrix.m16n16.x4", "ldmatrix.m16n16.x2"),
         ("ldmatrix.x3", "ldmatrix.x4"),
         ("ldmatix.x4", "did you mean ldmatrix"),
         ("", "give an instruction"),

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
 
-from lanewise import LanewiseError, Layout
+from lanewise import LanewiseError, Layout, prove_layout
+from lanewise.specs.data import read_table
 from lanewise.specs.fragments import (
     MMAS,
     WMMAS,
     Fragment,
+    byte_matrix_fragment,
     matrix_fragment,
     matrix_suppliers,
     mma_form,
+    scale_suppliers,
     wgmma_accumulator,
     wmma_fragment,
 )
@@ -67,6 +70,18 @@ def test_matrix_moves_hold_rows_or_columns():
     assert (matrix_fragment(4).table == 64 * (i // 2) + 8 * G + 2 * Q + i % 2).all()
     assert (matrix_fragment(4, trans=True).table == 64 * (i // 2) + 8 * (2 * Q + i % 2) + G).all()
     assert matrix_suppliers(2).holders()[0].ravel().tolist() == list(range(16))
+
+
+def test_the_layouts_of_blackwell_s_instructions_are_proved_one_to_one():
+    table, forms = read_table("fragments"), (mma_form("m16n8k32", "u8"), mma_form("m16n8k64", "u4"))
+    fragments = [byte_matrix_fragment(shape, count) for shape in table["byte_matrix"] for count in (1, 2, 4)]
+    fragments += [part for form in forms for part in (form.a, form.b, form.c(TYPES["f16"]), form.c(TYPES["f32"]))]
+    for fragment in fragments:
+        assert prove_layout(fragment.layout, one_to_one=True)
+        assert len(fragment.table) == 32 and (fragment.table >= 0).all()
+    for operand, layout in table["scales"].items():
+        assert prove_layout(layout, one_to_one=True)
+        assert sorted(scale_suppliers(operand).flat) == list(range(32))
 
 
 def test_a_wgmma_accumulator_is_mma_tiles_side_by_side():

@@ -13,6 +13,7 @@ from lanewise.specs.fragments import (
     m8n8k4_fragment,
     matrix_fragment,
     matrix_suppliers,
+    scale_suppliers,
     wgmma_accumulator,
 )
 from lanewise.specs.layouts.layout import Layout
@@ -93,6 +94,30 @@ def _sparsity(form: Mma) -> str:
     )
 
 
+def _containers(op: Op) -> str:
+    """Where the elements lie that do not fill their bytes."""
+    types = dict.fromkeys(type for type in (op.atype, op.btype) if type.bits < op.form.bits)
+    return " ".join(f"Each {type} has a byte, and is its bits {2 * (type.bits == 4)} to 5." for type in types)
+
+
+def _scales(op: Op, operand: str) -> Panel:
+    suppliers = scale_suppliers(operand)
+    cells = [[Cell(f"L{lane}", "", lane) for lane in lanes] for lanes in suppliers.tolist()]
+    rows, columns = (list(map(str, range(extent))) for extent in suppliers.shape)
+    line, axis = ("row", "m") if operand == "a" else ("column", "n")
+    title = f"scales of {operand.upper()}: {op.blocks} {op.stype} for each {line}"
+    return Panel(title, rows, columns, cells, f"thread\\{axis}")
+
+
+def _scaling(op: Op) -> str:
+    length, selectors = op.form.mnk[2] // op.blocks, " or ".join(map(str, range(0, 4, op.blocks)))
+    blocks = ", ".join(f"byte b{f' + {i}' * (i > 0)} scales k = {span(i * length, length)}" for i in range(op.blocks))
+    return (
+        f"An operand's selectors are {{b, thread}}, where b is {selectors}. Only the lanes listed for that thread give "
+        f"scales. In their register, {blocks}."
+    )
+
+
 def _accumulators(op: Op, c: Fragment, d: Fragment) -> list[Panel]:
     if op.ctype is op.dtype:
         return [fragment_panel("C and D", c, op.ctype)]
@@ -108,8 +133,10 @@ def _mma(op: Op) -> tuple[list[Panel], list[str]]:
         return panels, [KEY, "The warp computes four separate products, numbered 0 to 3 here."]
     panels = [fragment_panel("A", form.a, op.atype, " kept" * form.sparse), fragment_panel("B", form.b, op.btype)]
     panels += _accumulators(op, form.c(op.ctype), form.c(op.dtype))
+    if op.stype:
+        return [*panels, _scales(op, "a"), _scales(op, "b")], [KEY, _containers(op), _scaling(op)]
     if not form.sparse:
-        return panels, [KEY]
+        return panels, [KEY, _containers(op)]
     panels += [_metadata(form, form.metadata(selector), selector) for selector in range(form.selectors)]
     return panels, [KEY, _sparsity(form)]
 
@@ -141,19 +168,27 @@ def _wmma(op: Op) -> tuple[list[Panel], list[str]]:
 
 
 def _movmatrix(op: Op) -> tuple[list[Panel], list[str]]:
-    panels = [_halves(title, matrix_fragment(1, trans)) for title, trans in (("before", False), ("after", True))]
+    panels = [_elements(title, matrix_fragment(1, trans)) for title, trans in (("before", False), ("after", True))]
     return panels, ["Who holds each element of the source matrix. L5 r0.hi is the high half of lane 5's register."]
 
 
-def _half(slot: int) -> str:
-    return f"r{slot // 2}.{_HALVES[slot % 2]}"
+def _part(fragment: Fragment, slot: int) -> str:
+    register, place = divmod(slot, fragment.register_bits // fragment.bits)
+    return f"r{register}.{_HALVES[place] if fragment.bits == 16 else f'b{place}'}"
 
 
-def _halves(title: str, fragment: Fragment, rows: list[str] | None = None, corner: str = "") -> Panel:
+def _register(fragment: Fragment, slot: int) -> int:
+    return slot * fragment.bits // fragment.register_bits
+
+
+def _elements(title: str, fragment: Fragment, rows: list[str] | None = None, corner: str = "") -> Panel:
     width = fragment.shape[-1]
     lanes, slots = (array.reshape(-1, width).tolist() for array in fragment.layout.holders())
     cells = [
-        [Cell(f"L{lane}", _half(slot), lane, group=slot // 2) for lane, slot in zip(*row, strict=True)]
+        [
+            Cell(f"L{lane}", _part(fragment, slot), lane, group=_register(fragment, slot))
+            for lane, slot in zip(*row, strict=True)
+        ]
         for row in zip(lanes, slots, strict=True)
     ]
     return Panel(title, rows or list(map(str, range(len(cells)))), list(map(str, range(width))), cells, corner)
@@ -161,19 +196,28 @@ def _halves(title: str, fragment: Fragment, rows: list[str] | None = None, corne
 
 def _matrix_move(op: Op) -> tuple[list[Panel], list[str]]:
     """Rows are named by the lane that supplies their address, which is all that the instruction knows of them."""
-    fragment, loads = matrix_fragment(op.count, op.trans), op.opcode == "ldmatrix"
+    fragment, loads = op.byte_fragment or matrix_fragment(op.count, op.trans), op.opcode == "ldmatrix"
     suppliers, width = matrix_suppliers(op.count).holders()[0][:, 0].tolist(), fragment.shape[-1]
     title = f"shared memory: where each element {'goes' if loads else 'comes from'}"
-    memory = _halves(title, fragment, [f"p{lane}" for lane in suppliers], "row")
+    memory = _elements(title, fragment, [f"p{lane}" for lane in suppliers], "row")
     cells = [
-        [Cell(f"p{suppliers[i // width]}[{i % width}]", "", lane, group=slot // 2) for slot, i in enumerate(held)]
+        [
+            Cell(f"p{suppliers[i // width]}[{i % width}]", "", lane, group=_register(fragment, slot))
+            for slot, i in enumerate(held)
+        ]
         for lane, held in enumerate(fragment.table.tolist())
     ]
     title = f"registers: what each lane {'receives' if loads else 'stores'}"
-    registers = Panel(title, [f"L{lane}" for lane in range(WARP_SIZE)], [*map(_half, range(fragment.slots))], cells)
+    parts = [_part(fragment, slot) for slot in range(fragment.slots)]
+    registers = Panel(title, [f"L{lane}" for lane in range(WARP_SIZE)], parts, cells)
+    bits = op.packed_bits or fragment.bits
+    packing = (
+        f"They are packed, lowest first, into its first {2 * bits} bytes, and each goes to the low bits of a byte."
+    )
     notes = [
-        f"p3 is the address that lane 3 supplies: a row of {width} elements of 16 bits, aligned to 16 bytes.",
-        "L5 r0.hi is the high half of lane 5's register 0.",
+        f"p3 is the address that lane 3 supplies: a row of {width} elements of {bits} bits, aligned to 16 bytes.",
+        packing * bool(op.packed_bits),
+        f"L5 {_part(fragment, 1)} is {'byte 1' if op.byte_fragment else 'the high half'} of lane 5's register 0.",
         f"The addresses of lanes {len(suppliers)} to {WARP_SIZE - 1} are not used." * (len(suppliers) < WARP_SIZE),
     ]
     return [memory, registers], notes
