@@ -18,6 +18,7 @@ REQUIRES = "sm_100f"
 LANES: int = _TABLE["lanes"]
 COLUMNS: int = _TABLE["columns"]
 LEAST_COLUMNS: int = _TABLE["least_columns"]
+COLUMN_COUNTS = tuple(LEAST_COLUMNS << power for power in range((COLUMNS // LEAST_COLUMNS).bit_length()))
 CELLS = LANES * COLUMNS
 QUARTERS = LANES // WARP_SIZE
 LANE_SHIFT = 16  # an address has the lane above these bits, and the column in them

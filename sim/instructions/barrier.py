@@ -101,7 +101,7 @@ def barrier_reduce(lanes: Lanes, op: Op, a: Array, threads: Array | None, c: Arr
     evidence=isa_defined,
     order="release relaxed",
     requires="sm_90",
-    effects=lambda op: Effects(releases=op.order != "relaxed", scope=CLUSTER),
+    effects=lambda op: Effects(releases=op.order != "relaxed", scope=CLUSTER, cluster_barrier="arrive"),
 )
 def cluster_arrive(lanes: Lanes, op: Op) -> None:
     if lanes.observer:
@@ -113,7 +113,7 @@ def cluster_arrive(lanes: Lanes, op: Op) -> None:
     "barrier.cluster.wait{.acquire}{.aligned}",
     evidence=isa_defined,
     requires="sm_90",
-    effects=Effects(acquires=True, scope=CLUSTER),
+    effects=Effects(acquires=True, scope=CLUSTER, cluster_barrier="wait"),
 )
 def cluster_wait(lanes: Lanes, op: Op) -> Wait:
     state = lanes.batch.cluster_barrier

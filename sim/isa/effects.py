@@ -85,6 +85,7 @@ class Effects:
     fence: Proxy | Literal["alias", "registers"] | None = None  # the proxy that it orders; "registers" are wgmma's
     fenced_spaces: tuple[str, ...] = ("shared", "global")
     barrier: Literal["aligned", "unaligned"] | None = None  # a CTA's; an operand `threads` may limit who takes part
+    cluster_barrier: Literal["arrive", "wait"] | None = None
     arrives: Literal["thread", "cp.async", "tcgen05"] | None = (
         None  # whose work so far an mbarrier's arrival stands for
     )
@@ -92,6 +93,7 @@ class Effects:
     waits: Queue | None = None  # for all groups but the latest `pending`, if it has that operand
     settles: Literal["read", "write"] | None = None  # it waits for its warp's loads or stores of tensor memory
     columns: Literal["allocate", "free"] | None = None  # of tensor memory
+    relinquishes: bool = False  # its CTA may allocate no more of them
     polls: bool = False  # its result can show what another thread has done since
     may_complete: bool = True  # False for an arrival that must not end its mbarrier's phase
     grids: Literal["wait", "launch_dependents"] | None = None  # what it does about the launches before and after it

@@ -12,14 +12,14 @@ from lanewise.sim.engine.tensor_memory import Columns, refuse, whole_warps
 from lanewise.sim.isa.effects import Access, Depends, Effects
 from lanewise.sim.isa.table import Op, effect
 from lanewise.specs.evidence import Evidence
-from lanewise.specs.tensor_memory import COLUMNS, LEAST_COLUMNS
+from lanewise.specs.tensor_memory import COLUMN_COUNTS, COLUMNS, LEAST_COLUMNS
 
 from .issue import GROUPED, ctas_of, require_pair, uniform
 
 
 def _requests(lanes: Lanes, count: Array) -> list[tuple[int, int, int]]:
     """The CTA, the first thread and the number of columns of each warp."""
-    wrong = (count < LEAST_COLUMNS) | (count > COLUMNS) | (count & count - 1 != 0)
+    wrong = ~np.isin(count, COLUMN_COUNTS)
     rule = f"columns is not a power of two from {LEAST_COLUMNS} to {COLUMNS}"
     lanes.fault(Kind.INVALID_OPERAND, wrong, lambda at: f"{lanes.at(count, at)} {rule}")
     threads, counts = lanes.threads[..., 0][whole_warps(lanes)], uniform(lanes, count, "the number of columns")
@@ -102,7 +102,9 @@ def free(lanes: Lanes, op: Op, address: Array, count: Array) -> Wait | None:
     return _with_peer(lanes, op)
 
 
-@effect("tcgen05.relinquish_alloc_permit.cta_group.sync.aligned", sync="warp", **GROUPED)
+@effect(
+    "tcgen05.relinquish_alloc_permit.cta_group.sync.aligned", sync="warp", effects=Effects(relinquishes=True), **GROUPED
+)
 def relinquish(lanes: Lanes, op: Op) -> Wait | None:
     require_pair(lanes, op)
     lanes.batch.tensor.most[lanes.ctas[whole_warps(lanes).any(1)]] = 0

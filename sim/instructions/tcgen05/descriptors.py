@@ -8,10 +8,10 @@ from functools import lru_cache
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.instructions.tensor.descriptors import fields_of, row_addresses
+from lanewise.sim.instructions.tensor.descriptors import MODES, fields_of, row_addresses
 from lanewise.sim.isa.table import Illegal, Op
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
-from lanewise.specs.tensor_memory import PATHS, ROW_WORDS, DataPath, data_path
+from lanewise.specs.tensor_memory import BAND, LANES, PATHS, ROW_WORDS, DataPath, data_path
 from lanewise.specs.types import TYPES, ElementType
 
 from .issue import Issue, ctas_of, not_modelled
@@ -32,18 +32,44 @@ OPERANDS = {
 _SUMS = {"f16": {0: "f16", 1: "f32"}, "tf32": {1: "f32"}, "f8f6f4": {0: "f16", 1: "f32"}, "i8": {2: "s32"}}
 
 
-def chunk_addresses(issue: Issue, descriptor: int, rows: int, depth: int, transposed_bytes: int = 0) -> Array:
-    """Of each 16 bytes, by row and then along it. A transposed operand's rows are along M or N, one for each k."""
-    mode, version = descriptor >> 61, descriptor >> 46 & 7
-    issue.fault(version != 1, f"bits 46 to 48 of a matrix descriptor must be 1, and are {version}")
-    issue.fault(mode in (3, 5, 7), f"a matrix descriptor has the swizzle mode {mode}, which does not exist")
-    issue.fault(bool(descriptor >> 52 & 1), "a matrix descriptor with an absolute leading address needs sm_103a")
-    if transposed_bytes:
-        rule = "an operand that is transposed has the swizzle with 32-byte atoms if it is tf32, and only then"
-        issue.fault((mode == _WIDE_ATOMS) != (transposed_bytes == 4), rule)
-    elif mode == _WIDE_ATOMS:
-        not_modelled(issue.lanes, "32-byte swizzle atoms in an operand that is not transposed")
-    return _chunk_addresses(descriptor, rows, depth, bool(transposed_bytes))
+@dataclass(frozen=True)
+class SharedMatrix:
+    """An operand in shared memory, as rows of `depth` chunks. Transposed, it has one along M or N for each k."""
+
+    rows: int
+    depth: int
+    transposed_bytes: int = 0  # of an element
+
+    def flaw(self, descriptor: int) -> str:
+        """Why it cannot have this descriptor, wherever that starts."""
+        mode, version = descriptor >> 61, descriptor >> 46 & 7
+        if version != 1:
+            return f"bits 46 to 48 of a matrix descriptor must be 1, and are {version}"
+        if mode in (3, 5, 7):
+            return f"a matrix descriptor has the swizzle mode {mode}, which does not exist"
+        if descriptor >> 52 & 1:
+            return "a matrix descriptor with an absolute leading address needs sm_103a"
+        if self.transposed_bytes and (mode == _WIDE_ATOMS) != (self.transposed_bytes == 4):
+            return "an operand that is transposed has the swizzle with 32-byte atoms if it is tf32, and only then"
+        return ""
+
+    def unmodelled(self, descriptor: int) -> str:
+        is_wide = descriptor >> 61 == _WIDE_ATOMS and not self.transposed_bytes
+        return "32-byte swizzle atoms in an operand that is not transposed" * is_wide
+
+    def addresses(self, descriptor: int) -> Array:
+        """Of each 16 bytes, by row and then along it."""
+        return _chunk_addresses(descriptor, self.rows, self.depth, bool(self.transposed_bytes))
+
+    def read(self, issue: Issue, role: str, descriptor: int) -> Array:
+        issue.fault(bool(flaw := self.flaw(descriptor)), flaw)
+        if what := self.unmodelled(descriptor):
+            not_modelled(issue.lanes, what)
+        return issue.chunks(role, self.addresses(descriptor))
+
+
+def swizzle_of(descriptor: int) -> Swizzle:
+    return _WIDE_SWIZZLE if descriptor >> 61 == _WIDE_ATOMS else Swizzle.mode(MODES[descriptor >> 62])
 
 
 @lru_cache(maxsize=1024)
@@ -79,6 +105,21 @@ class Factor:
         """The bytes of an element, once it is unpacked."""
         return max(self.type.bits // 8, 1)
 
+    def in_shared(self, rows: int) -> SharedMatrix:
+        """With so many along M or N."""
+        if self.is_transposed:
+            return SharedMatrix(ROW_BYTES // self.size, rows * self.size // CHUNK_BYTES, self.size)
+        return SharedMatrix(rows, ROW_BYTES // CHUNK_BYTES)
+
+    @property
+    def flaw_in_cells(self) -> str:
+        return "A cannot be transposed when it is in tensor memory" * self.is_transposed
+
+    @property
+    def unmodelled_in_cells(self) -> str:
+        is_padded = self.type.bits == 4 and not self.is_packed
+        return "an A of e2m1 that has a byte of tensor memory for each element" * is_padded
+
     def signed(self, bits: Array) -> Array:
         """Its raw elements as they are multiplied."""
         return bits ^ bits.dtype.type(1 << self.type.bits - 1) if self.is_negated else bits
@@ -101,6 +142,15 @@ class MmaDescriptor:
     d: ElementType
     scale: ElementType | None
     saturates: bool
+
+    @property
+    def d_lanes(self) -> tuple[int, ...]:
+        """Those at which D may start. An A in tensor memory starts at the same."""
+        return (0, BAND) if self.path.m < LANES else (0,)
+
+    def in_shared(self, role: str) -> SharedMatrix:
+        """One CTA's share of A or B."""
+        return self.a.in_shared(self.path.rows) if role == "a" else self.b.in_shared(self.path.n // self.path.ctas)
 
     def matrices(self, a: Array, b: Array, ctas: int) -> tuple[Array, Array]:
         """A and B for each part of each CTA's D, with an element's bytes, or marks of them, along the last axis."""

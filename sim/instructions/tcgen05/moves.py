@@ -18,7 +18,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.tensor_memory import BAND, LANE_SHIFT, MOST_REGISTERS, QUARTERS
 
-from .descriptors import chunk_addresses, unpacked
+from .descriptors import SharedMatrix, unpacked
 from .issue import GROUPED, address_of, described, issues, queued_cells, uniform
 
 
@@ -39,9 +39,13 @@ _MOVE: dict[str, Any] = {
 }
 
 
+def moved_cells(op: Op, split: int | None) -> spec.Pattern:
+    return spec.move_pattern(op.shape, op.repeats, bool(op.halves), split or 0)
+
+
 def _cells(lanes: Lanes, op: Op, a: Pointer, split: int | None) -> CellSpan:
     addresses = uniform(lanes, address_of(a), "the address in tensor memory")
-    pattern = spec.move_pattern(op.shape, op.repeats, bool(op.halves), split or 0)
+    pattern = moved_cells(op, split)
     threads = lanes.threads[..., 0][whole_warps(lanes)]
     ctas, warps = np.divmod(threads // WARP_SIZE, lanes.batch.warp_count)
     first, own = addresses >> LANE_SHIFT, warps % QUARTERS * WARP_SIZE
@@ -82,13 +86,16 @@ def store(lanes: Lanes, op: Op, a: Pointer, split: int | None, r: list[Array]) -
     lanes.batch.tensor.write(lanes, _cells(lanes, op, a, split), words)
 
 
-@derives("layout")
+@derives("layout", "cells", "first_lanes", "matrix")
 def _copy(op: Op) -> None:
     op.layout = ".".join(filter(None, (op.shape, op.warps)))
     if op.layout not in spec.COPY_SHAPES:
         raise Illegal(f"the shapes are {', '.join(spec.COPY_SHAPES)}")
     if bool(op.wide) != bool(op.packed):
         raise Illegal("the formats of the destination and the source go together")
+    op.cells = spec.copy_pattern(op.layout)
+    rows, words, _ = op.cells.lanes.shape
+    op.first_lanes, op.matrix = range(WARP_SIZE) if rows == QUARTERS else (0,), SharedMatrix(rows, words // 4)
 
 
 @effect(
@@ -104,10 +111,8 @@ def _copy(op: Op) -> None:
     **GROUPED,
 )
 def copy(lanes: Lanes, op: Op, to: Pointer, source: Array) -> None:
-    pattern = spec.copy_pattern(op.layout)
-    rows, words, _ = pattern.lanes.shape
     for issue, (address, descriptor) in issues(lanes, op, to, source):
-        cells = issue.cells("to", address, pattern, range(WARP_SIZE) if rows == QUARTERS else (0,))
-        chunks = issue.chunks("source", chunk_addresses(issue, descriptor, rows, words // 4))
+        cells = issue.cells("to", address, op.cells, op.first_lanes)
+        chunks = op.matrix.read(issue, "source", descriptor)
         data = unpacked(chunks, 6) if op.packed else chunks
-        issue.write(cells, data.view(np.uint32).reshape(-1, rows, words, 1))
+        issue.write(cells, data.view(np.uint32).reshape(-1, *op.cells.lanes.shape[:2], 1))

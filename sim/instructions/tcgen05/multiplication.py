@@ -17,13 +17,14 @@ from lanewise.sim.numerics.tensor.products import float_product, integer_product
 from lanewise.specs.architectures import WARP_SIZE, Architecture
 from lanewise.specs.arithmetic import Arithmetic, arithmetic, narrow_arithmetic
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
-from lanewise.specs.tensor_memory import BAND, LANE_SHIFT, LANES
+from lanewise.specs.tensor_memory import LANE_SHIFT, LANES
 from lanewise.specs.types import ElementType
 
-from .descriptors import ROW_BYTES, Factor, MmaDescriptor, chunk_addresses, mma_descriptor, unpacked
+from .descriptors import ROW_BYTES, Factor, MmaDescriptor, mma_descriptor, unpacked
 from .issue import Issue, issues, not_modelled
 
 MOST_HALVINGS = 15
+SCALE_ADDRESS_BITS = 30  # CUTLASS takes the scale factor ID from an address's top bits, and leaves them there
 
 Unpack = Callable[[Array, int, int], Array]  # as `unpacked`
 
@@ -65,26 +66,21 @@ class IssuedMma:
 
     def factors(self, unpack: Unpack = unpacked) -> tuple[Array, Array]:
         """A and B, before they are negated."""
-        what, path = self.what, self.what.path
-        a = self._a_from_cells(unpack) if self.is_a_in_cells else self._from_shared("a", what.a, path.rows, unpack)
-        return what.matrices(a, self._from_shared("b", what.b, path.n // path.ctas, unpack), len(self.d.starts))
+        what = self.what
+        a = self._a_from_cells(unpack) if self.is_a_in_cells else self._from_shared("a", what.a, unpack)
+        return what.matrices(a, self._from_shared("b", what.b, unpack), len(self.d.starts))
 
-    def _from_shared(self, role: str, factor: Factor, rows: int, unpack: Unpack) -> Array:
-        issue, descriptor, size = self.issue, self.places[role], factor.size
-        if factor.is_transposed:
-            addresses = chunk_addresses(issue, descriptor, ROW_BYTES // size, rows * size // CHUNK_BYTES, size)
-        else:
-            addresses = chunk_addresses(issue, descriptor, rows, ROW_BYTES // CHUNK_BYTES)
-        data = issue.chunks(role, addresses)
+    def _from_shared(self, role: str, factor: Factor, unpack: Unpack) -> Array:
+        data = self.what.in_shared(role).read(self.issue, role, self.places[role])
         if factor.type.bits < 8:  # unless they are packed, 16 elements are padded to 16 bytes
             return unpack(data, factor.type.bits, CHUNK_BYTES * (1 + factor.is_packed))
         return data
 
     def _a_from_cells(self, unpack: Unpack) -> Array:
         issue, factor = self.issue, self.what.a
-        issue.fault(factor.is_transposed, "A cannot be transposed when it is in tensor memory")
-        if factor.type.bits == 4 and not factor.is_packed:
-            not_modelled(issue.lanes, "an A of e2m1 that has a byte of tensor memory for each element")
+        issue.fault(bool(factor.flaw_in_cells), factor.flaw_in_cells)
+        if factor.unmodelled_in_cells:
+            not_modelled(issue.lanes, factor.unmodelled_in_cells)
         cells = issue.cells("a", self.places["a"], self.what.path.a, (self.places["d"] >> LANE_SHIFT,))
         data = issue.bytes_in(cells).reshape(-1, ROW_BYTES)
         return unpack(data, 4, 2 * ROW_BYTES) if factor.is_packed else data
@@ -98,8 +94,7 @@ class IssuedMma:
         """By row of A or column of B, and block. Each quarter of tensor memory uses its own, so the stack has those."""
         what, issue = self.what, self.issue
         pattern, factor = (what.path.a_scales, what.a) if role == "scale_a" else (what.path.b_scales, what.b)
-        # CUTLASS takes the scale factor ID from the address's top bits, and leaves them there.
-        data = issue.bytes_in(issue.cells(role, self.places[role] & (1 << 30) - 1, pattern))
+        data = issue.bytes_in(issue.cells(role, self.places[role] % (1 << SCALE_ADDRESS_BITS), pattern))
         return data.reshape(-1, *data.shape[2:], 1)[:, :, factor.scale_byte : factor.scale_byte + self.op.scales]
 
     def disabled(self) -> Array:
@@ -159,5 +154,5 @@ def multiplications(
         except Illegal as illegal:
             issue.fault(True, f"the instruction descriptor {descriptor:#x} {illegal}")
         places, words = dict(zip(named, rest, strict=False)), rest[len(named) :]
-        cells = issue.cells("d", places["d"], what.path.d, (0, BAND) if what.path.m < LANES else (0,))
+        cells = issue.cells("d", places["d"], what.path.d, what.d_lanes)
         yield IssuedMma(issue, op, what, cells, places, isinstance(a, Pointer), words, bool(keeps), halvings or 0)
