@@ -18,7 +18,7 @@ _UNTAGGED, _BYTE = (1 << TAG_SHIFT) - 1, (1 << _FORMAT_SHIFT) - 1
 
 # A byte of an integer is that of its two's complement. Under sN and uN the value is known to lie in that type.
 FORMATS: tuple[ElementType, ...] = tuple(t for t in TYPES.values() if t.count == 1 and 8 <= t.bits <= 64)
-FORMATS += (TYPES["pred"],)
+FORMATS += tuple(TYPES[name] for name in ("pred", "e2m3", "e3m2", "e2m1x2"))  # a byte each, padded with zeros
 _CODES = {element: code for code, element in enumerate(FORMATS, 1)}
 OPAQUE = 31  # not a format: the value is the number of a reason why nothing more is known
 

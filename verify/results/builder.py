@@ -18,7 +18,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.specials import UNREPEATABLE
 from lanewise.sim.engine.tensor_memory import CellSpan
-from lanewise.sim.instructions import approximate, bits, floating, mbarrier, warp
+from lanewise.sim.instructions import approximate, bits, mbarrier, warp
 from lanewise.sim.isa.decoded import pair_of
 from lanewise.sim.isa.effects import Control, Depends
 from lanewise.sim.origins import routes
@@ -57,7 +57,7 @@ def _odd_operands(step: Step) -> dict[str, ir.Operand]:
 
 def _is_rational(step: Step) -> bool:
     """What such a step makes of constants is kept both exact and as it is rounded."""
-    is_arithmetic = step.form.meaning in (floating.arithmetic, approximate.divide) and step.op.opcode != "sqrt"
+    is_arithmetic = step.form.meaning in (*rules.IEEE_ARITHMETIC, approximate.divide) and step.op.opcode != "sqrt"
     return (is_arithmetic or step.op.opcode == "rcp") and bool(step.writes) and not (step.op.sat or step.op.relu)
 
 
@@ -267,7 +267,7 @@ class GraphBuilder(Follower):
 
     def _constant(self, now: Execution, results: list[Array] | None) -> Array:
         """The marks of what was worked out from constants alone. They say what it would be without rounding."""
-        element, graph = now.op.type.element, self.graph
+        element, graph = rules.result_type(now), self.graph
         if not results:
             return CONSTANT
         data = now.result() * ~now.has_data()[..., None]

@@ -13,6 +13,7 @@ from numpy import ndarray as Array
 from lanewise.sim.numerics.compiled import compiled
 
 from . import nodes as n
+from .codes import VALUES
 from .graph import Graph
 from .nodes import NodeArrays, value_of
 
@@ -29,7 +30,7 @@ class Valuation:
 
     def run(self, rounding: float = DOUBLE) -> None:
         """`rounding` is the relative error of one operation."""
-        _evaluate(self.graph.arrays, self.order, rounding, self.values, self.errors)
+        _evaluate(self.graph.arrays, self.order, rounding, VALUES, self.values, self.errors)
 
     def at(self, x: Array) -> tuple[Array, Array]:
         """The values and errors, and NaN for what is not followed."""
@@ -37,7 +38,7 @@ class Valuation:
 
 
 @compiled(_nrt=False)
-def _evaluate(nodes: NodeArrays, order: Array, rounding: float, values: Array, errors: Array) -> None:
+def _evaluate(nodes: NodeArrays, order: Array, rounding: float, floats: Array, values: Array, errors: Array) -> None:
     for node in order:
         kind, a, b, c = nodes.kinds[node], nodes.operands[node, 0], nodes.operands[node, 1], nodes.operands[node, 2]
         if kind == n.INPUT:
@@ -79,6 +80,8 @@ def _evaluate(nodes: NodeArrays, order: Array, rounding: float, values: Array, e
             value, error = 1.0 * (x > 0) + 0 * x, 1.0 * (abs(x) < 4 * error)
         elif kind == n.BIT:
             value, error = np.floor(x / 2.0**b) % 2, 1.0 * (abs(x) >= 2.0**53)
+        elif kind == n.DECODED:
+            value, error = floats[b, int(x)] if 0 <= x < floats.shape[1] else np.nan, 0.0 if error < 0.5 else np.inf
         else:
             value = np.tanh(x) if kind == n.TANH else np.sin(x) if kind == n.SIN else np.cos(x)
             error += rounding

@@ -19,6 +19,7 @@ from lanewise.ptx.kernel import Kernel
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.origins.follower import Reasons
 from lanewise.sim.program.steps import Step
+from lanewise.specs.types import ElementType
 from lanewise.verify.errors import Unfollowable
 
 from . import nodes as n
@@ -53,6 +54,7 @@ class Graph:
         self.lanes: Lanes | None = None  # that are making nodes now, if a kernel is
         self.left_out: dict[str, int] = {}  # with the first PTX line of each
         self.cuts: list[tuple[Array, int]] = []  # floats whose bytes were parted, and a reason that says where
+        self.codes: dict[ElementType, dict[int, int]] = {}  # by format and float: the integer that it was read from
         self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
         self._asked: list[tuple[Array, tuple[Kernel, Step] | None]] = []
@@ -213,6 +215,14 @@ class Graph:
 
     def either(self, exact: Array, rounded: Array) -> Array:
         return np.where(exact == rounded, exact, self._make(n.EITHER, exact, rounded, unless=exact == rounded))
+
+    def pair(self, low: Array, high: Array) -> Array:
+        """A whole constant stands for two of itself."""
+        return self._make(n.PAIR, low, high)
+
+    def halves(self, pairs: Array) -> Array:
+        """Along a new last axis."""
+        return np.stack(np.where(self.kind(pairs) == n.PAIR, self.operands(pairs)[:2], pairs), -1)
 
     # Sums and products
 
@@ -393,6 +403,11 @@ class Graph:
         found = self._make(kind, x, unless=is_known)
         self._asked.append((found, self._makers[-1]))
         return np.where(is_known, self.constant(np.where(is_known, results, 0)), found) if is_known.any() else found
+
+    def decoded(self, codes: Array, format: int) -> Array:
+        found = self._make(n.DECODED, codes, format)
+        self._asked.append((found, self._makers[-1]))
+        return found
 
     def exp2(self, x: Nodes) -> Array:
         """2^(s - m) is 2^s * 2^-m for a maximum m, which so cancels from a softmax, whatever it is the maximum of."""

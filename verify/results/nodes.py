@@ -20,12 +20,14 @@ DOT = 2  # c + the sum of products of the rows at a and b in the pool
 FMA = 3  # a * b + c
 SELECT = 4  # b where c is 1, and a where it is 0
 EITHER = 5  # a constant that the kernel works out: a if that is exact, and b as it is rounded
-MAX = 6
-RECIPROCAL = 7  # this and all that follow have one operand
-EXP2, LOG2, SQRT, TANH, SIN, COS, FLOOR = range(8, 15)
-POSITIVE = 15  # 1 if a > 0, else 0
-BIT = 16  # bit number b of the integer a
-GUARDED_RECIPROCAL = 17  # of what may be 0 where a selection discards it; nothing cancels with it
+PAIR = 6  # a and b in the halves of a byte, for its mark; no other node is made of one
+MAX = 7
+RECIPROCAL = 8  # this and all that follow have one operand
+EXP2, LOG2, SQRT, TANH, SIN, COS, FLOOR = range(9, 16)
+POSITIVE = 16  # 1 if a > 0, else 0
+BIT = 17  # bit number b of the integer a
+DECODED = 18  # the float whose code is the integer a, in format number b of codes.py
+GUARDED_RECIPROCAL = 19  # of what may be 0 where a selection discards it; nothing cancels with it
 
 # The first nodes.
 ZERO, ONE, INFINITY, MINUS_INFINITY, MINUS_ONE = range(5)
@@ -125,7 +127,7 @@ def _bounds(nodes: NodeArrays, kind: int, a: int, b: int, c: int) -> tuple[float
         return 0.0 if low >= 0 else -np.inf, 0.0 if high <= 0 and low < 0 else np.inf, True
     if kind in (EXP2, SQRT):
         return 0.0, np.inf, kind == EXP2 or nonzero
-    if kind == LOG2:
+    if kind in (LOG2, DECODED):
         return -np.inf, np.inf, False
     if kind == FLOOR:
         return low, high, False

@@ -33,7 +33,7 @@ _LONGEST_NAME = 64
 _MOST_ATTEMPTS = 4  # at showing a difference in the simulator
 _FUNCTIONS = {n.MAX: "maximum or minimum", n.EXP2: "exponential", n.LOG2: "logarithm", n.SQRT: "root"}
 _FUNCTIONS |= {n.TANH: "tanh", n.SIN: "sine", n.COS: "cosine", n.POSITIVE: "comparison"}
-_FUNCTIONS |= {n.BIT: "integer that may wrap, or whose bits are taken,"}
+_FUNCTIONS |= {n.BIT: "integer that may wrap, or whose bits are taken,", n.DECODED: "integer that is read as a float"}
 
 
 @in_default_mode

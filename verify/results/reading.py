@@ -26,13 +26,16 @@ from lanewise.sim.origins.marks import (
 )
 from lanewise.specs.types import TYPES, ElementType
 
+from .codes import decoded
 from .graph import Graph
+from .nodes import ZERO
 
 WAITED = "it depends on how long an mbarrier took"
 _MOST_CUTS = 64
 
 # An f32 that bit operations have rounded for a tensor core has the format tf32, and can be read as nothing else.
 _F32, _TF32 = TYPES["f32"], TYPES["tf32"]
+_FP4, _FP4_PAIR, _UNSIGNED_FP8 = TYPES["e2m1"], TYPES["e2m1x2"], TYPES["ue4m3"]
 _UPPER_HALVES = {_F32: TYPES["bf16"], _TF32: TYPES["bf16"], TYPES["f16"]: TYPES["e5m2"]}
 _IS_INTEGER = np.zeros(OPAQUE + 1, bool)
 _IS_INTEGER[[code_of(element) for element in FORMATS if element.kind in ("bits", "signed", "unsigned")]] = True
@@ -45,6 +48,11 @@ def is_integer(marks: Array) -> Array:
 def limits(element: ElementType) -> tuple[int, int]:
     half = 1 << element.bits - 1
     return (-half, half - 1) if element.kind == "signed" else (0, 2 * half - 1)
+
+
+def pairs_written(graph: Graph, nodes: Array) -> Array:
+    """As `written`, for fp4."""
+    return written(graph.pair(nodes[..., ::2], nodes[..., 1::2]), _FP4_PAIR)
 
 
 def written(nodes: Array, element: ElementType) -> Array:
@@ -69,6 +77,10 @@ def source(graph: Graph, now: Execution, role: str, element: ElementType | None 
 
 def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool = False) -> Array:
     """The elements in the bytes along the last axis. With `wraps`, an integer need only be right modulo its width."""
+    if element is _UNSIGNED_FP8:  # whose top bit is ignored
+        return graph.absolute(read(graph, marks, bits, TYPES["e4m3"]))
+    if element.bits < 8 and element.kind == "float":
+        return read_narrow(graph, marks, bits, element, 4 if element is _FP4 else 8)
     if element.bits < 8 and element.kind != "pred":
         return graph.assembled(split(bit_nodes(graph, marks, bits), element.bits), element.kind == "signed")
     if element.kind == "bits" and not wraps:
@@ -94,6 +106,23 @@ def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: b
     return found
 
 
+def read_narrow(graph: Graph, marks: Array, bits: Array, element: ElementType, pitch: int, start: int = 0) -> Array:
+    """fp4 or fp6, one in each `pitch` bits from their bit `start` on. The ISA pads with zeros, and so must the data."""
+    marks, bits = np.broadcast_arrays(marks, bits)
+    is_converted = (marks > 0) & (codes_in(marks) == code_of(_FP4_PAIR if element is _FP4 else element))
+    is_converted &= pitch == (4 if element is _FP4 else 8)
+    fields = split(bit_nodes(graph, np.where(is_converted, 0, marks), bits * ~is_converted), pitch)
+    codes = graph.assembled(fields[..., start : start + element.bits], False)
+    if (is_stray := (np.delete(fields, np.s_[start : start + element.bits], -1) != ZERO).any(-1) & (codes >= 0)).any():
+        codes = np.where(is_stray, graph.unfollowed(f"the bits that pad its {element} may not be zeros"), codes)
+    found = decoded(graph, codes, element)
+    if not is_converted.any():
+        return found
+    values = values_in(marks * is_converted).astype(np.int32)
+    values = joined(graph.halves(values)) if element is _FP4 else values
+    return np.where(is_converted.repeat(8 // pitch, -1), values, found)
+
+
 def _constants(graph: Graph, marks: Array, bits: Array, where: Array, element: ElementType, wraps: bool) -> Array:
     words = np.ascontiguousarray(bits).view(f"u{size_of(element)}")[..., 0] * where
     if not words.any():  # such as the padding of a tile
@@ -112,6 +141,11 @@ def _in_pieces(graph: Graph, marks: Array, bits: Array, element: ElementType) ->
     """Elements that are not simply one value of this type."""
     if element.kind not in ("float", "pred"):
         return graph.assembled(bit_nodes(graph, marks, bits), element.kind == "signed")
+    if element.bits == 8 and (is_code := is_integer(marks[:, 0])).any():
+        found = np.empty(len(marks), np.int32)
+        found[is_code] = decoded(graph, read(graph, marks[is_code], bits[is_code], TYPES["u8"])[:, 0], element)
+        found[~is_code] = _failures(graph, marks[~is_code], f"reads them as {element}").min(-1)
+        return found
     found = _failures(graph, marks, f"reads them as {element}").min(-1)
     if narrow := _UPPER_HALVES.get(element):
         low, upper = slice(narrow.size), heads(marks[:, narrow.size :])

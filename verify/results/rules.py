@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.instructions import approximate, bits, compare, convert, floating, integer, warp
+from lanewise.sim.instructions import approximate, bits, compare, convert, floating, integer, narrow_convert, warp
 from lanewise.sim.numerics.formats import decode, patterns
 from lanewise.sim.origins import routes
 from lanewise.sim.origins.execution import Execution
@@ -22,14 +22,15 @@ from lanewise.specs.types import TYPES, ElementType
 
 from . import nodes as n
 from .graph import LOG2_E, Graph
-from .nodes import MINUS_INFINITY, ONE, ZERO
-from .reading import bit_nodes, is_integer, limits, read, source, written
+from .nodes import INFINITY, MINUS_INFINITY, ONE, ZERO
+from .reading import bit_nodes, is_integer, limits, pairs_written, read, source, written
 
 Results = list[Array] | None
 Rule = Callable[[Graph, Execution], Results]
 RULES: dict[Callable[..., Any], Rule] = {}
 
 NO_RULE = "the prover has no rule for this instruction"
+IEEE_ARITHMETIC = floating.arithmetic, floating.arithmetic_on_pairs, floating.mixed_arithmetic
 
 _F32, _TF32, _PRED = TYPES["f32"], TYPES["tf32"], TYPES["pred"]
 _FUNCTIONS = {"lg2": n.LOG2, "sqrt": n.SQRT, "tanh": n.TANH, "sin": n.SIN, "cos": n.COS}
@@ -53,24 +54,26 @@ def _sources(graph: Graph, now: Execution, wraps: bool = False) -> list[Array]:
     return [source(graph, now, name, wraps=wraps) for name in now.values]
 
 
-def _result_type(now: Execution) -> ElementType:
+def result_type(now: Execution) -> ElementType:
     return now.step.form.results[0].type_in(now.op).element
 
 
 def _largest(element: ElementType) -> float:
-    return decode(np.array([patterns(element).largest], element.raw), element).item()
+    code = patterns(element).largest if element.bits >= 8 else patterns(element).sign - 1  # with no infinity or NaN
+    return decode(np.array([code], element.raw), element).item()
 
 
 def _floats(graph: Graph, now: Execution, d: Array) -> Results:
-    op, element = now.op, _result_type(now)
+    op, element = now.op, result_type(now)
     if op.sat:
         d = graph.clamp(d, 0, 1)
     if "satfinite" in op.modifiers:
         d = graph.clamp(d, -_largest(element), _largest(element))
-    return [written(graph.maximum(d, ZERO) if op.relu else d, _F32 if element is _TF32 else element)]
+    d = graph.maximum(d, ZERO) if op.relu else d
+    return [pairs_written(graph, d) if element.bits == 4 else written(d, _F32 if element is _TF32 else element)]
 
 
-@rule(floating.arithmetic, approximate.single, approximate.divide, approximate.narrow, approximate.double)
+@rule(*IEEE_ARITHMETIC, approximate.single, approximate.divide, approximate.narrow, approximate.double)
 def arithmetic(graph: Graph, now: Execution) -> Results:
     opcode, (a, *others) = now.op.opcode, _sources(graph, now)
     if now.op.oob:
@@ -90,7 +93,7 @@ def arithmetic(graph: Graph, now: Execution) -> Results:
 
 def _sum(graph: Graph, now: Execution, a: Array, b: Any, c: Array) -> Array:
     """a * b + c, unless the kernel counts on its rounding."""
-    d, element = graph.fma(a, b, c), now.op.type
+    d, element = graph.fma(a, b, c), result_type(now)
     if element.name not in ("f32", "f64") or not any(
         (graph.kind(x) == n.CONSTANT).any() for x in (a, b, c) if x is not ONE
     ):
@@ -143,14 +146,19 @@ def _without_limit(graph: Graph, d: Array, a: Array, b: Array, element: ElementT
     return d
 
 
-@rule(floating.extreme, integer.extreme)
+def _extreme(graph: Graph, operation: str, element: ElementType, a: Array, b: Array) -> Array:
+    return _without_limit(graph, graph.minimum(a, b) if operation == "min" else graph.maximum(a, b), a, b, element)
+
+
+@rule(floating.extreme, floating.extreme_of_three, integer.extreme)
 def extreme(graph: Graph, now: Execution) -> Results:
-    a, b = _sources(graph, now)
-    if not now.op.xorsign:
-        d = graph.minimum(a, b) if now.op.opcode == "min" else graph.maximum(a, b)
-        return _floats(graph, now, _without_limit(graph, d, a, b, _result_type(now)))
-    if now.op.opcode == "max":
+    op, operands = now.op, _sources(graph, now)
+    if not op.xorsign:
+        choose = functools.partial(_extreme, graph, op.opcode, result_type(now))
+        return _floats(graph, now, functools.reduce(choose, map(graph.absolute, operands) if op.abs else operands))
+    if op.opcode == "max":
         return None
+    a, b = operands
     clamped = graph.minimum(graph.maximum(a, graph.neg(b)), b)  # which is how Triton writes a clamp to [-b, b]
     return _floats(graph, now, np.where(graph.is_positive(b), clamped, graph.unfollowed(NO_RULE)))
 
@@ -159,19 +167,23 @@ def extreme(graph: Graph, now: Execution) -> Results:
     convert.float_from_float,
     convert.float_from_integer,
     convert.half_pair_from_f32,
+    convert.half_pair_at_random,
     convert.fp8_pair_from_f32,
     convert.fp8_pair_from_f16,
     convert.f16_pair_from_fp8,
     convert.tf32_from_f32,
     convert.tf32_from_f32_ties_away,
+    narrow_convert.narrow_pair_from_f32,
+    narrow_convert.half_pair_from_narrow,
 )
 def conversion(graph: Graph, now: Execution) -> Results:
     if (now.op.rnd or "").endswith("i"):
         return None
-    target, origin = _result_type(now), now.role("a").type_in(now.op).element
+    target, origin = result_type(now), now.role("a").type_in(now.op).element
     if target.fraction_bits < origin.fraction_bits:
         graph.leave_out(conversion_to(target))
-    return _floats(graph, now, np.concatenate(np.broadcast_arrays(*_sources(graph, now)[::-1]), -1))
+    parts = [source(graph, now, name) for name in "ba" if name in now.values]  # random bits only choose how to round
+    return _floats(graph, now, np.concatenate(np.broadcast_arrays(*parts), -1))
 
 
 def conversion_to(element: ElementType) -> str:
@@ -210,10 +222,15 @@ def set_value(graph: Graph, now: Execution) -> Results:
     return [written(graph.neg(holds), TYPES[f"s{element.bits // holds.shape[-1]}"])]
 
 
+def _is_plain_float(element: ElementType) -> bool:
+    """One that fills its bytes alone."""
+    return element.kind == "float" and element.bits >= 8 and element.count == 1
+
+
 def selection(graph: Graph, now: Execution) -> Results:
     """By a predicate that is data. The instruction's type may be bits, so the operands' marks say what they are."""
     codes = {int(code) for name in "ab" for code in np.unique(codes_in(now.marks(name))[now.marks(name) > 0])}
-    formats = [element for element in map(format_of, codes) if element and element.kind == "float"]
+    formats = [element for element in map(format_of, codes) if element and _is_plain_float(element)]
     element = now.op.type if now.op.type.kind == "float" else TYPES[f"s{now.op.type.bits}"]
     element = next((known for known in formats if known.bits <= element.bits), element)
     a, b = (source(graph, now, name, element, wraps=True) for name in "ab")
@@ -234,7 +251,7 @@ def float_masks(graph: Graph, now: Execution, marks: Array) -> Array:
     sources = [now.marks(name).clip(0) for name in routes.bitwise_roles(now)]
     data, count, (low, high) = sum(sources), sum(marks > 0 for marks in sources), routes.extremes(now)
     for element in filter(None, map(format_of, np.unique(codes_in(np.asarray(data))).tolist())):
-        if element.kind != "float" or element.size > marks.shape[-1]:
+        if not _is_plain_float(element) or element.size > marks.shape[-1]:
             continue
         first, sign = heads(split(np.where(count == 1, data, 0), element.size)), 1 << element.bits - 1
         zeros, ones = (np.ascontiguousarray(x).view(element.raw) for x in (low, high))
@@ -288,8 +305,8 @@ def ring(graph: Graph, now: Execution) -> Results:
     if now.op.half == "hi":
         return None
     operands, opcode = _sources(graph, now, wraps=True), now.op.opcode
-    d = written(getattr(graph, "fma" if opcode == "mad" else opcode)(*operands), _wrapped(_result_type(now)))
-    if opcode == "add" and _result_type(now).bits == 32:  # half of a tf32's last place, before the rest is ignored
+    d = written(getattr(graph, "fma" if opcode == "mad" else opcode)(*operands), _wrapped(result_type(now)))
+    if opcode == "add" and result_type(now).bits == 32:  # half of a tf32's last place, before the rest is ignored
         x, half = heads(now.marks("a"))[..., None], operands[1] == graph.constant(0x1000)
         d = np.where((x > 0) & (codes_in(x) == code_of(_F32)) & half, written(values_in(x), _TF32), d)
     if packing := routes.packed(now):
@@ -348,15 +365,15 @@ def integer_conversion(graph: Graph, now: Execution) -> Results:
     return None
 
 
-@rule(warp.redux)
+@rule(warp.redux, warp.redux_of_floats)
 def warp_reduction(graph: Graph, now: Execution) -> Results:
     given, op = now.exchanged, now.op
     if given is None or op.operation not in ("add", "min", "max"):
         return None
     values = read(graph, given.marks, given.bits, op.type, wraps=op.operation == "add")
+    values = graph.absolute(values) if op.abs else values
     is_counted = given.members[..., None] >> np.arange(WARP_SIZE, dtype=np.uint32) & 1 == 1
     if op.operation == "add":
         return [written(graph.sum(np.where(is_counted, values.swapaxes(2, 3), ZERO))[..., None], TYPES["b32"])]
-    values = graph.neg(values) if op.operation == "min" else values
-    most = graph.reduce(graph.maximum, np.where(is_counted, values.swapaxes(2, 3), MINUS_INFINITY))[..., None]
-    return [written(graph.neg(most) if op.operation == "min" else most, op.type)]
+    terms = np.where(is_counted, values.swapaxes(2, 3), INFINITY if op.operation == "min" else MINUS_INFINITY)
+    return [written(graph.reduce(functools.partial(_extreme, graph, op.operation, op.type), terms)[..., None], op.type)]
