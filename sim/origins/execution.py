@@ -22,6 +22,7 @@ class Fetched:
 
     marks: Array
     bits: Array | None = None  # kept only where the instruction does arithmetic on memory
+    role: str | None = None
 
 
 @dataclass(frozen=True)

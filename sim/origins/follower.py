@@ -163,8 +163,13 @@ class Follower(Observer):
         self.write(lanes, span, has_data * self.opaque_mark(now, "computed") * np.ones(size, np.int64))
 
     def accumulated(self, now: Execution, cells: CellSpan) -> Array:
-        """The marks of what a tcgen05.mma writes, or a copy that unpacks, by cell and byte."""
+        """The marks of what a tcgen05.mma writes, by cell and byte."""
         return self.opaque_mark(now, "computed").reshape(1) * any((part.marks > 0).any() for part in now.fetched)
+
+    def unpacked(self, now: Execution, width: int) -> Array:
+        """The marks of the first 16 elements of `width` bits in each row that was read, with a byte for each."""
+        has_data = (now.fetched[0].marks[..., : 2 * width] > 0).any(-1, keepdims=True)
+        return (has_data * self.opaque_mark(now, "computed")).repeat(16, -1)
 
     def to_store(self, now: Execution, marks: Array) -> Array:
         return marks
@@ -362,24 +367,24 @@ class Follower(Observer):
                 self.write(lanes, span, self.opaque_mark(now, "an mbarrier").repeat(size, -1))
             return
         if access.proxy == "tensormap":
-            self.read_map(now, lanes, self._fetch(lanes, spans, size, True))
+            self.read_map(now, lanes, self._fetch(lanes, spans, size, True, access.role))
             return
         operands = self._operands(now, size) if access.mode == "update" else None
         if not (now.step.effects.copies and operands):
             now.fetched, now.stores = [] if now.stores else now.fetched, 0
             effects = now.step.effects
             wanted = effects.multiplies or effects.uses_tensor_memory or "update" in effects.modes
-            now.fetched.append(self._fetch(lanes, spans, size, wanted))
+            now.fetched.append(self._fetch(lanes, spans, size, wanted or bool(now.op.packed_bits), access.role))
         for span in spans:
             if operands:
                 self.update(now, lanes, span, operands)
 
-    def _fetch(self, lanes: Lanes, spans: list[Span], size: int, with_bits: bool) -> Fetched:
+    def _fetch(self, lanes: Lanes, spans: list[Span], size: int, with_bits: bool, role: str | None) -> Fetched:
         marks, bits = np.zeros((1, 1, 1, size), np.int64), np.zeros((1, 1, 1, size), np.uint8)
         for span in spans:  # a lane is in one at most
             marks = marks | self.read(lanes.batch, span, size)
             bits = bits | bytes_at(span, size) if with_bits else bits
-        return Fetched(marks, bits if with_bits else None)
+        return Fetched(marks, bits if with_bits else None, role)
 
     def read_map(self, now: Execution, lanes: Lanes, descriptors: Fetched) -> None:
         assert descriptors.bits is not None
@@ -388,10 +393,9 @@ class Follower(Observer):
             now.map_elements[cta] = "tf32" if fields["is_tf32"] else element_name(fields)
 
     def _loaded(self, now: Execution) -> Array:
-        if now.op.packed_bits:
-            return self.opaque_results(now, "computed")[0]
         if now.op.byte_fragment:
-            return matrices.from_byte_rows(now.fetched[0].marks, now.op.byte_fragment)
+            rows = self.unpacked(now, now.op.packed_bits) if now.op.packed_bits else now.fetched[0].marks
+            return matrices.from_byte_rows(rows, now.op.byte_fragment)
         if now.step.effects.uses_tensor_memory:  # by warp, register, cell, lane and byte
             marks = now.fetched[0].marks
             marks = np.moveaxis(marks[..., : 4 // marks.shape[2]], 3, 4)
@@ -445,7 +449,8 @@ class Follower(Observer):
         if use == "free":
             pages.write(places, CONSTANT.reshape(1) + opaque(UNDEFINED))
         elif now and use == "read":
-            now.fetched.append(Fetched(pages.read(places), bytes_of(lanes.batch.tensor.cells[cells.indices])))
+            bits = bytes_of(lanes.batch.tensor.cells[cells.indices])
+            now.fetched.append(Fetched(pages.read(places), bits, cells.role))
         elif now and use == "write":
             pages.write(places, self._for_cells(now, cells))
             now.fetched = []
@@ -456,9 +461,9 @@ class Follower(Observer):
             marks = by_warp(now.lanes, np.moveaxis(now.marks(now.payload), -1, 0))
             marks = np.moveaxis(marks.reshape(*shape[:3], -1, WARP_SIZE), 3, 4)
             return np.pad(marks, [(0, 0)] * 4 + [(0, 4 - marks.shape[-1])])
-        if cells.role == "d" or now.op.packed:
+        if cells.role == "d":
             return self.accumulated(now, cells)
-        return now.fetched[0].marks.reshape(*shape[:3], 1, 4)
+        return (self.unpacked(now, 6) if now.op.packed else now.fetched[0].marks).reshape(*shape[:3], 1, 4)
 
 
 def bytes_at(span: Span, size: int) -> Array:

@@ -30,6 +30,11 @@ class Cells:
         return element_of(self.dtype)
 
     @property
+    def held(self) -> np.dtype:
+        """The dtype of the values that they are followed as."""
+        return self.dtype if find_type(self.dtype) else np.dtype(np.uint8)
+
+    @property
     def end(self) -> int:
         return self.start + self.count * self.dtype.itemsize
 

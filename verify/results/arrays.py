@@ -18,6 +18,7 @@ from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.types import find_type
 
 from . import nodes as n
+from .codes import CODED, decoded
 from .graph import LN_2, LOG2_E, Graph
 from .nodes import ONE, ZERO
 
@@ -31,7 +32,7 @@ def sort_of(dtype: np.dtype) -> int:
     element = find_type(dtype)
     if dtype.kind in "biu":
         return BOOLEAN if dtype.kind == "b" else INTEGER
-    if dtype.kind != "f" and not (element and element.kind == "float"):
+    if dtype.kind != "f" and dtype.name not in CODED and not (element and element.kind == "float"):
         raise InputTypeError(f"a claim is about reals and integers, not {dtype}")
     return REAL
 
@@ -85,6 +86,16 @@ class ClaimArray(NDArrayOperatorsMixin):
         if sort == INTEGER and (kept := np.iinfo(dtype)).bits <= 32:
             return self.like(self.graph.wrapped(self.nodes, kept.bits, kept.min < 0), sort)
         return self != 0 if sort == BOOLEAN else self.like(self.nodes.copy(), sort)
+
+    def view(self, dtype: Any) -> ClaimArray:
+        """Each integer is the code of a float of up to a byte."""
+        graph, name = self.graph, np.dtype(dtype).name
+        if name not in CODED or self.sort != INTEGER:
+            raise InputTypeError(f"a claim can only view integers, and as {', '.join(CODED)}")
+        if not graph.within(self.nodes, 0, most := 2 ** CODED[name].bits - 1).all():
+            raise InputError(f"the codes of {name} are from 0 to {most}, and these may not be; take `& {most}` first")
+        codes = graph.assembled(graph.bits(self.nodes[..., None], np.arange(CODED[name].bits)), False)  # as kernels do
+        return self.like(decoded(graph, codes, CODED[name]), REAL)
 
     def __getattr__(self, name: str) -> Any:
         if name in _MOVING_METHODS:

@@ -34,11 +34,12 @@ from lanewise.specs.types import TYPES, ElementType
 from lanewise.verify.errors import Unfollowable
 
 from . import rules
+from .cell_products import Collectors, accumulation
 from .detours import BRANCHES, Detour, detour_of, is_private, tests_mbarrier
 from .graph import Graph, is_infinite
 from .nodes import ONE
-from .products import accumulation, product
-from .reading import WAITED, note_cuts, read, written
+from .products import FACTORS, product
+from .reading import WAITED, note_cuts, read, unpacked, written
 
 _BY_SCHEDULE = "it depends on the order in which threads run"
 
@@ -73,6 +74,7 @@ class GraphBuilder(Follower):
         self.graph, self._waited = graph, opaque(graph.reasons.number(WAITED))
         # By join: the detours that some threads of a batch are on, with those threads and what their registers become.
         self._detours: dict[int, dict[tuple[Batch, Detour, int], Array]] = {}
+        self._collectors: dict[Batch, Collectors] = defaultdict(dict)
         self._guard: Array | None = None  # the lanes in which data is the current step's guard
         self._updates: dict[MarkedPages, dict[tuple[str, ElementType], list[Array]]] = defaultdict(dict)
 
@@ -149,6 +151,7 @@ class GraphBuilder(Follower):
 
     def finish(self, batch: Batch) -> None:
         super().finish(batch)
+        self._collectors.pop(batch, None)
         for taken in self._detours.values():
             for key in [key for key in taken if key[0] is batch]:
                 del taken[key]
@@ -173,7 +176,7 @@ class GraphBuilder(Follower):
             raise Unfollowable(f"{rules.NO_RULE}{now.lanes.whereabouts()}")
         for name, marks in now.marked.items() if step.form.is_effect else ():
             role = now.role(name)
-            is_matrix = step.effects.multiplies and role.count is not None
+            is_matrix = step.effects.multiplies and name in FACTORS and (role.count is not None or now.op.stype)
             is_exchanged = name == "a" and not role.mark and not step.effects.barrier and not step.effects.accesses
             if not (name == now.payload or is_matrix or (is_exchanged and step.writes)):
                 self._stop(now.lanes, marks, "an address" if role.mark == "[" else f"the operand `{name}`")
@@ -294,8 +297,12 @@ class GraphBuilder(Follower):
     # Memory
 
     def accumulated(self, now: Execution, cells: CellSpan) -> Array:
-        marks = accumulation(self.graph, now, cells) if cells.role == "d" else None
-        return self.opaque_mark(now, rules.NO_RULE).reshape(1) if marks is None else marks
+        return accumulation(self.graph, now, cells, self._collectors[now.lanes.batch])
+
+    def unpacked(self, now: Execution, width: int) -> Array:
+        rows = now.fetched[0]
+        assert rows.bits is not None
+        return unpacked(self.graph, rows.marks[..., : 2 * width], rows.bits[..., : 2 * width], width)
 
     def to_store(self, now: Execution, marks: Array) -> Array:
         """Strong stores may race with each other, and then the last one stands."""

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from lanewise.sim.origins.inputs import Inputs
+from lanewise.sim.origins.inputs import Inputs, element_of
 from lanewise.specs.errors import InputError, InputTypeError, LanewiseError
 from lanewise.verify.errors import Unfollowable
 
 from .arrays import REAL, ClaimArray, lifted, sort_of, would_round
+from .codes import CODED, SCALE, decoded
 from .graph import Graph
 from .running import buffer_nodes
 
@@ -47,10 +48,11 @@ def claimed(graph: Graph, inputs: Inputs, claim: Claim, fixed: Collection[str]) 
         raise
     except (Exception, SystemExit) as error:
         raise InputError(_failure(claim, error, buffers)) from None
-    if strays := [name for name in said if name not in given]:
+    said = changed | said
+    if strays := [name for name in said if name not in given or _has_codes(buffers[name])]:
         why = f"has the type {buffers[strays[0]].dtype}" if strays[0] in buffers else "is no buffer"
         raise InputError(f"the claim gives a value for {strays[0]!r}, which {why}; {_listing(given)}")
-    if not (said := changed | said):
+    if not said:
         raise InputError(f"the claim assigns to no buffer; {_listing(given)}")
     return {name: _fitted(graph, name, said[name], buffers[name]) for name in buffers if name in said}
 
@@ -60,7 +62,12 @@ def _is_numeric(array: Array) -> bool:
         sort_of(array.dtype)
     except InputTypeError:
         return False
-    return array.itemsize <= 8
+    return array.itemsize <= 8 and (not _has_codes(array) or CODED[array.dtype.name] is SCALE)
+
+
+def _has_codes(array: Array) -> bool:
+    """Floats that kernels are followed as having the bytes of."""
+    return array.dtype.name in CODED and element_of(array.dtype).kind != "float"
 
 
 def _listing(buffers: Collection[str]) -> str:
@@ -73,7 +80,8 @@ def _before(graph: Graph, inputs: Inputs, name: str, is_fixed: bool) -> ClaimArr
     sort = sort_of(array.dtype)
     if is_fixed and sort != REAL:
         return array.astype(np.int64 if array.dtype.kind != "b" and array.itemsize < 8 else array.dtype)
-    found = ClaimArray(graph, buffer_nodes(graph, inputs.marks(number, places), array), sort)
+    nodes = buffer_nodes(graph, inputs.marks(number, places), array)
+    found = ClaimArray(graph, decoded(graph, nodes, SCALE) if _has_codes(array) else nodes, sort)
     found.is_scalar = False
     return found
 

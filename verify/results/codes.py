@@ -29,69 +29,63 @@ VALUES = np.stack([decode(np.arange(256, dtype=np.uint8), element) for element i
 
 
 def decoded(graph: Graph, codes: Array, element: ElementType) -> Array:
-    """Each code is an integer that the format's bits hold."""
+    """Each code is an integer that the format's bits hold. Only a code that is an input is taken not to be a NaN."""
     distinct, places = np.unique(codes, return_inverse=True)
     number, constants = FORMATS.index(element), graph.value(distinct)
-    is_data = np.isnan(constants)
-    found = graph.constant(np.where(is_data, 0, VALUES[number, np.nan_to_num(constants).astype(np.intp)]))
-    if element is SCALE:
-        found[is_data] = graph.exp2(graph.sub(distinct[is_data], graph.constant(SCALE.bias)))
-    else:
-        found[is_data] = graph.decoded(distinct[is_data], number)
-    if (is_data := is_data & (distinct >= 0)).any():
-        graph.codes.setdefault(element, {}).update(zip(found[is_data].tolist(), distinct[is_data].tolist(), strict=True))
-        if not np.isfinite(VALUES[number]).all():
-            graph.leave_out(f"that integers which are read as {element}, as at PTX line {{}}, stand for finite numbers")
+    found = graph.constant(np.where(np.isnan(constants), 0, VALUES[number, np.nan_to_num(constants).astype(np.intp)]))
+    data = distinct[np.isnan(constants)]
+    made = graph.exp2(graph.sub(data, graph.constant(SCALE.bias))) if element is SCALE else graph.decoded(data, number)
+    inputs, lowest = _fields(graph, data, element.bits)
+    if (is_input := inputs > 0).any():
+        fields = zip(inputs[is_input].tolist(), lowest[is_input].tolist(), strict=True)
+        graph.fields.setdefault(element, {}).update(zip(made[is_input].tolist(), fields, strict=True))
+    if len(special := np.flatnonzero(~np.isfinite(VALUES[number]))):
+        if is_input.any():
+            graph.leave_out(
+                f"that inputs which are read as {element}, as at PTX line {{}}, are codes of finite numbers"
+            )
+        if (is_open := ~is_input & (data >= 0) & ~graph.within(data, 0, special[0] - 1)).any():
+            made = np.where(
+                is_open, graph.unfollowed(f"it reads as {element} an integer that may stand for a NaN"), made
+            )
+    found[np.isnan(constants)] = made
     return found[places].reshape(np.shape(codes))
 
 
-def field_of(graph: Graph, value: int) -> tuple[ElementType, int, int] | None:
-    """For a float whose code is adjacent bits of one input: its format, that input, and the lowest of those bits."""
-    for element, codes in graph.codes.items():
-        if (code := codes.get(value)) is None:
-            continue
-        if graph.kind(code) == n.INPUT:
-            return element, code, 0
-        if graph.has(code, n.ASSEMBLED):
-            bits = graph.row(graph.operands(code)[0])[: element.bits]
-            whole, positions, _ = graph.operands(bits)
-            is_adjacent = (whole == whole[0]) & (positions == positions[0] + np.arange(len(bits)))
-            if (is_adjacent & (graph.kind(bits) == n.BIT) & (graph.kind(whole) == n.INPUT)).all():
-                return element, int(whole[0]), int(positions[0])
-    return None
+def _fields(graph: Graph, codes: Array, width: int) -> tuple[Array, Array]:
+    """The input of which each code is adjacent bits, or 0, and the lowest of those."""
+    is_whole = (codes > 0) & (graph.kind(codes) == n.INPUT)
+    bits = graph.bits(np.where(graph.has(codes, n.ASSEMBLED), codes, n.ZERO)[:, None], np.arange(width))
+    whole, positions, _ = graph.operands(bits)
+    is_adjacent = (whole == whole[:, :1]) & (positions == positions[:, :1] + np.arange(width))
+    is_part = (is_adjacent & (graph.kind(bits) == n.BIT) & (graph.kind(whole) == n.INPUT)).all(1)
+    return np.where(is_whole, codes, whole[:, 0] * is_part), positions[:, 0] * is_part
 
 
 class CodedInputs:
     """The bits of inputs that are codes. Taken at random, those would give NaNs, and scales that overflow."""
 
     def __init__(self, graph: Graph) -> None:
-        self._bits: dict[ElementType, tuple[Array, Array]] = {}  # by code and bit: an input or 0, and a place in it
-        for element in sorted(graph.codes, key=FORMATS.index):
-            codes = np.fromiter(graph.codes[element].values(), np.int32)
-            bits = graph.bits(codes[:, None], np.arange(element.bits))
-            whole, positions, _ = graph.operands(bits)
-            is_input = (graph.kind(bits) == n.BIT) & (graph.kind(whole) == n.INPUT)
-            self._bits[element] = whole * is_input, positions * is_input
+        self._fields = {x: np.array(list(graph.fields[x].values())).T for x in FORMATS if x in graph.fields}
 
     def with_unit_scales(self, values: Array) -> Array:
-        return self._set(values, SCALE, np.array([SCALE.bias])) if SCALE in self._bits else values
+        return self._set(values, SCALE, np.array(SCALE.bias)) if SCALE in self._fields else values
 
     def drawn(self, values: Array, random: np.random.Generator, is_signed: bool) -> Array:
         """With codes of numbers near 1."""
-        for element, (inputs, _) in self._bits.items():
+        for element, (inputs, _) in self._fields.items():
             numbers = VALUES[FORMATS.index(element), : 1 << element.bits]
             sizes = np.abs(numbers) if is_signed else numbers
-            values = self._set(values, element, random.choice(np.flatnonzero((sizes > 0.25) & (sizes < 4)), len(inputs)))
+            values = self._set(
+                values, element, random.choice(np.flatnonzero((sizes > 0.25) & (sizes < 4)), len(inputs))
+            )
         return values
 
     def _set(self, values: Array, element: ElementType, codes: Array) -> Array:
         """A signed input is left for its type to wrap."""
-        (inputs, positions), found = self._bits[element], values.copy()
-        given = (codes[:, None] >> np.arange(element.bits) & 1) << positions
-        changed = np.unique(inputs[inputs > 0])
-        words = np.zeros(len(values), np.int64)
-        words[changed] = values[changed]
-        np.bitwise_and.at(words, inputs, ~(np.int64(1) << positions))
-        np.bitwise_or.at(words, inputs, given)
-        found[changed] = words[changed]
+        (inputs, lowest), words, found = self._fields[element], np.zeros(len(values), np.int64), values.copy()
+        words[inputs] = values[inputs]
+        np.bitwise_and.at(words, inputs, ~((1 << element.bits) - 1 << lowest))
+        np.bitwise_or.at(words, inputs, codes << lowest)
+        found[inputs] = words[inputs]
         return found

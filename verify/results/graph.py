@@ -54,7 +54,8 @@ class Graph:
         self.lanes: Lanes | None = None  # that are making nodes now, if a kernel is
         self.left_out: dict[str, int] = {}  # with the first PTX line of each
         self.cuts: list[tuple[Array, int]] = []  # floats whose bytes were parted, and a reason that says where
-        self.codes: dict[ElementType, dict[int, int]] = {}  # by format and float: the integer that it was read from
+        # By format and float: the input that has its code, and from which bit on.
+        self.fields: dict[ElementType, dict[int, tuple[int, int]]] = {}
         self.literals: dict[object, Array] = {}  # operands that have been read before
         self._starts, self._makers = [0], list[tuple[Kernel, Step] | None]([None])
         self._asked: list[tuple[Array, tuple[Kernel, Step] | None]] = []
@@ -221,8 +222,8 @@ class Graph:
         return self._make(n.PAIR, low, high)
 
     def halves(self, pairs: Array) -> Array:
-        """Along a new last axis."""
-        return np.stack(np.where(self.kind(pairs) == n.PAIR, self.operands(pairs)[:2], pairs), -1)
+        """Along a new first axis."""
+        return np.where(self.kind(pairs) == n.PAIR, self.operands(pairs)[:2], pairs)
 
     # Sums and products
 

@@ -247,7 +247,7 @@ class Comparison:
         first, *others = search.launches(witness)
         facts = {"buffer": name, "index": index, "got": witness.results[0], "wanted": witness.results[1]}
         facts |= refutation.facts | ({"other": others[0]} if others else {})
-        detail = "\n".join([*lines, refutation.inputs(witness), *filter(None, [extent])])
+        detail = "\n".join([*lines, refutation.inputs(witness, search.rest), *filter(None, [extent])])
         return replace(self._unknown(detail), verdict="refuted", counterexample=facts, launch=first)
 
     def _loss(self, place: int) -> str:

@@ -28,7 +28,7 @@ from lanewise.specs.types import TYPES, ElementType
 
 from .codes import decoded
 from .graph import Graph
-from .nodes import ZERO
+from .nodes import CONSTANT, ZERO
 
 WAITED = "it depends on how long an mbarrier took"
 _MOST_CUTS = 64
@@ -77,10 +77,12 @@ def source(graph: Graph, now: Execution, role: str, element: ElementType | None 
 
 def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: bool = False) -> Array:
     """The elements in the bytes along the last axis. With `wraps`, an integer need only be right modulo its width."""
-    if element is _UNSIGNED_FP8:  # whose top bit is ignored
+    if element is _UNSIGNED_FP8:
+        graph.leave_out("that the top bit of a ue4m3 scale, as at PTX line {}, is 0 or is ignored")
         return graph.absolute(read(graph, marks, bits, TYPES["e4m3"]))
     if element.bits < 8 and element.kind == "float":
-        return read_narrow(graph, marks, bits, element, 4 if element is _FP4 else 8)
+        pitch = 4 if element is _FP4 else 8
+        return read_narrow(graph, marks, bits, element, np.arange(0, 8 * marks.shape[-1], pitch), pitch == 8)
     if element.bits < 8 and element.kind != "pred":
         return graph.assembled(split(bit_nodes(graph, marks, bits), element.bits), element.kind == "signed")
     if element.kind == "bits" and not wraps:
@@ -106,21 +108,31 @@ def read(graph: Graph, marks: Array, bits: Array, element: ElementType, wraps: b
     return found
 
 
-def read_narrow(graph: Graph, marks: Array, bits: Array, element: ElementType, pitch: int, start: int = 0) -> Array:
-    """fp4 or fp6, one in each `pitch` bits from their bit `start` on. The ISA pads with zeros, and so must the data."""
+def read_narrow(
+    graph: Graph, marks: Array, bits: Array, element: ElementType, starts: Array, is_padded: bool = False
+) -> Array:
+    """fp4 or fp6, from these bits of the last axis on. If each has a byte, the ISA wants zeros in the rest of it."""
     marks, bits = np.broadcast_arrays(marks, bits)
-    is_converted = (marks > 0) & (codes_in(marks) == code_of(_FP4_PAIR if element is _FP4 else element))
-    is_converted &= pitch == (4 if element is _FP4 else 8)
-    fields = split(bit_nodes(graph, np.where(is_converted, 0, marks), bits * ~is_converted), pitch)
-    codes = graph.assembled(fields[..., start : start + element.bits], False)
-    if (is_stray := (np.delete(fields, np.s_[start : start + element.bits], -1) != ZERO).any(-1) & (codes >= 0)).any():
-        codes = np.where(is_stray, graph.unfollowed(f"the bits that pad its {element} may not be zeros"), codes)
+    every, first = bit_nodes(graph, marks, bits), marks[..., starts >> 3]
+    codes = graph.assembled(every[..., starts[..., None] + np.arange(element.bits)], False)
+    if is_padded:
+        rest = (starts[..., None] & -8) + (starts[..., None] + np.arange(element.bits, 8)) % 8
+        if (is_stray := (every[..., rest] != ZERO).any(-1) & (codes >= 0)).any():
+            codes = np.where(is_stray, graph.unfollowed(f"the bits that pad its {element} may not be zeros"), codes)
     found = decoded(graph, codes, element)
-    if not is_converted.any():
+    held, pitch = (_FP4_PAIR, 4) if element is _FP4 else (element, 8)  # as a conversion gives it
+    if not (is_converted := (first > 0) & (codes_in(first) == code_of(held)) & (starts % pitch == 0)).any():
         return found
-    values = values_in(marks * is_converted).astype(np.int32)
-    values = joined(graph.halves(values)) if element is _FP4 else values
-    return np.where(is_converted.repeat(8 // pitch, -1), values, found)
+    values = values_in(first * is_converted)
+    if element is _FP4:
+        values = np.where(starts % 8 == 0, *graph.halves(values))
+    return np.where(is_converted, values, found).astype(np.int32)
+
+
+def unpacked(graph: Graph, marks: Array, bits: Array, width: int) -> Array:
+    """The marks of a byte for each element of `width` bits along the last axis."""
+    codes = graph.assembled(split(bit_nodes(graph, marks, bits), width), False)
+    return np.where(graph.kind(codes) == CONSTANT, 0, written(codes, TYPES["u8"]))
 
 
 def _constants(graph: Graph, marks: Array, bits: Array, where: Array, element: ElementType, wraps: bool) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray as Array
 
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.engine.faults import Thread
@@ -26,10 +27,9 @@ _MOST_TERMS = 64
 
 
 class Suspect(NamedTuple):
-    """A factor of a multiplication: its node, what it is, and what it should be if that is known."""
+    """A factor of a multiplication: where it is used, what it is, and what it should be if that is known."""
 
-    site: Multiplication
-    node: int
+    ways: list[tuple[Multiplication, int]]  # by which it may be found, best first: where it goes in, and as what
     held: str
     right: str
 
@@ -69,7 +69,10 @@ class Refutation:
         inside = (
             self.expander.factors(Polynomial({term: 1})) for term in (self.missing, self.foreign) if term is not None
         )
-        found = (tuple(factor for factor in factors if factor < self.expander.first) for factors in inside)
+        found = (
+            tuple(self.expander.source(factor) for factor in factors if factor < self.expander.first)
+            for factors in inside
+        )
         return [support for support in found if len(support) <= _MOST_INPUTS]
 
     def terms(self) -> Iterator[str]:
@@ -106,11 +109,16 @@ class Refutation:
             return []
         if self.foreign is None:
             zeroed = [(found.got.zeroed[x], [y for y in missing if y != x]) for x in missing if x in found.got.zeroed]
-            return [Suspect(site, n.ZERO, "0", self._one_of(rest)) for site, rest in zeroed[:1]]
+            return [Suspect([(site, n.ZERO)], "0", self._one_of(rest)) for site, rest in zeroed[:1]]
         wrong = [x for x in self.foreign if x not in missing and x < expander.first]
         right = self._one_of([x for x in missing if x not in self.foreign and x < expander.first]) * (len(wrong) == 1)
-        entries = ((x, expander.entry(found.got, self.foreign, x)) for x in wrong[:2])
-        return [Suspect(*entry, expander.text((x,)), right) for x, entry in entries if entry]
+        suspects = []
+        for x in wrong[:2]:
+            if path := expander.path(found.got, self.foreign, x):
+                # A tensor core decodes and scales its operands itself, so its registers have only the input.
+                sums = [(site, expander.source(x)) for site, _ in path if self.graph.kind(site.node) == n.DOT]
+                suspects.append(Suspect([path[-1], *sums[-1:]], expander.text((x,)), right))
+        return suspects
 
     def _one_of(self, factors: list[int]) -> str:
         return self.expander.text((factors[0],)) if len(factors) == 1 else ""
@@ -120,12 +128,12 @@ class Refutation:
         is_misplaced = self.got > 0 and (self.twin is not None or self.graph.kind(self.got) == n.INPUT)
         if not (side.inputs and side.followed and (suspects or is_misplaced)) or self._is_untouched():
             return
-        watched = [suspect.node for suspect in suspects] + [self.got] * bool(is_misplaced)
-        finder = TrailFinder(self.graph, side.inputs, watched, [suspect.site for suspect in suspects])
+        ways = [way for suspect in suspects for way in suspect.ways]
+        finder = TrailFinder(self.graph, side.inputs, ways, [self.got] * bool(is_misplaced))
         plan, kernel = plan_of(side.followed, self.arch), side.followed.kernel
         plan.run(plan.machine(finder))
         self.graph.work_for(None)
-        uses = [(x, finder.uses[x.site][x.node]) for x in suspects if x.node in finder.uses.get(x.site, ())]
+        uses = [(x, use) for x in suspects if (use := next(filter(None, map(finder.uses.get, x.ways)), None))]
         name, index = side.element(self.place)
         number, places = side.inputs.places(name)
         stored = finder.hop_of(finder.allocations[number].read(places[index])) if is_misplaced else None
@@ -151,11 +159,13 @@ class Refutation:
         for hop in hops[-_MOST_HOPS:]:
             yield textwrap.indent(f"{kernel.describe(hop.instruction)}\n  to {hop.place}, in {hop.thread}", "  ")
 
-    def inputs(self, witness: Witness) -> str:
+    def inputs(self, witness: Witness, rest: Array) -> str:
         name, (x, y) = self.sides[0].name(self.place), witness.results
-        given, setting = np.flatnonzero(witness.values), "on the inputs of the proof's launch"
+        given, setting = np.flatnonzero(witness.values != rest), "on the inputs of the proof's launch"
         if len(given) <= _MOST_INPUTS:
             listed = [f"{input_name(self.sides, node)} = {witness.values[node]:.10g}" for node in given.tolist()]
+            every = "every other" if listed else "every"
+            listed += [f"{every} scale 2^0"] * bool(rest.any())
             setting = f"with {', '.join(listed)} and every other input 0" if listed else "with every input 0"
         other = "the claim" if self.sides[1].inputs is None else "the other kernel"
         return f"{setting}, the simulator gives {name} = {x:.10g}, and {other} {y:.10g}"

@@ -290,7 +290,8 @@ def _looked_up(graph: Graph, table: int, inputs: list[Array]) -> Array:
         return np.array(table & 1)
     half = 1 << len(inputs) - 1
     lower, upper = (_looked_up(graph, part, inputs[1:]) for part in (table, table >> half))
-    return graph.logic("xor", lower, graph.logic("and", inputs[0], graph.logic("xor", lower, upper)))
+    chosen = graph.logic("xor", lower, graph.logic("and", inputs[0], graph.logic("xor", lower, upper)))
+    return np.where(lower == upper, lower, chosen)  # nothing else knows that a bit is its own square
 
 
 # Integers. Sums and products are right modulo the register's width; whatever else reads one checks its bounds.

@@ -55,8 +55,8 @@ class GraphInputs(Inputs):
         launch = self.launch.copy()
         launch.recorded, memory = None, allocations(launch)
         for cells, numbers in self.numbered():
-            memory[cells.allocation].data[cells.start : cells.end].view(cells.dtype)[:] = values[numbers].astype(
-                cells.dtype
+            memory[cells.allocation].data[cells.start : cells.end].view(cells.held)[:] = values[numbers].astype(
+                cells.held
             )
         return launch
 

@@ -17,9 +17,9 @@ from .graph import Graph
 
 MAX_WORK = 600_000  # products of terms
 _NAMES = {n.RECIPROCAL: "1/", n.MAX: "max", n.EXP2: "exp2", n.LOG2: "log2", n.SQRT: "sqrt", n.TANH: "tanh"}
-_NAMES |= {n.SIN: "sin", n.COS: "cos", n.FLOOR: "floor", n.POSITIVE: "is_positive", n.BIT: "bit"}
+_NAMES |= {n.SIN: "sin", n.COS: "cos", n.FLOOR: "floor", n.POSITIVE: "is_positive", n.BIT: "bit", n.DECODED: "decoded"}
 
-Monomial = tuple[int, ...]  # its factors in order: inputs, and numbers from the end of the graph on for functions
+Monomial = tuple[int, ...]  # its factors in order: leaves, and numbers from the end of the graph on for functions
 
 
 class Multiplication(NamedTuple):
@@ -64,7 +64,28 @@ class Expander:
         self.applications: list[Application] = []
         self._numbers: dict[object, int] = {}
         self._known: dict[int, Polynomial] = {}
+        self._leaves: dict[int, tuple[str, int]] = {}  # that are not inputs: a text with a gap for one, and that one
         self._work = 0
+
+    def source(self, leaf: int) -> int:
+        """The input that it stands for."""
+        return self._leaves.get(leaf, ("", leaf))[1]
+
+    def _leaf(self, node: int) -> tuple[str, int] | None:
+        """What is shown as an input is: a float whose code is part of one, or the magnitude of either."""
+        graph, (a, b, _) = self.graph, self.graph.arrays.operands[node].tolist()
+        if graph.arrays.kinds[node] == n.MAX:
+            if graph.kind(b) != n.FMA or graph.parts(b) != [n.MINUS_ONE, a, n.ZERO]:
+                return None
+            inner = ("{}", a) if graph.kind(a) == n.INPUT else self._leaf(a)
+            return inner and (f"abs({inner[0]})", inner[1])
+        for element, fields in graph.fields.items():
+            if node in fields:
+                whole, lowest = fields[node]
+                has_more = not graph.within(whole, 0, 2.0 ** (lowest + element.bits) - 1)
+                shift, mask = f" >> {lowest}" * (lowest > 0), f" & {2**element.bits - 1}" * has_more
+                return f"{element}({{}}{shift}{mask})", whole
+        return None
 
     def _spend(self, work: int) -> None:
         self._work += work
@@ -85,6 +106,9 @@ class Expander:
             return Polynomial({(): self.graph.value(node).item()} if node != n.ZERO else {})
         if kind in (n.DOT, n.FMA):
             return self._sum(node)
+        if leaf := self._leaf(node):
+            self._leaves[node] = leaf
+            return Polynomial({(node,): 1.0})
         if kind == n.EITHER:
             return self.expand(a)
         if kind == n.SELECT:
@@ -98,7 +122,7 @@ class Expander:
         if argument.terms.keys() <= {()} and kind in (n.RECIPROCAL, n.EXP2):
             x = argument.terms.get((), 0.0)
             return Polynomial({(): 2.0 ** min(x, 1000) if kind == n.EXP2 else 1 / (x or math.nan)})
-        return Polynomial({(self._apply(kind, b if kind == n.BIT else 0, argument),): 1.0})
+        return Polynomial({(self._apply(kind, b if kind in (n.BIT, n.DECODED) else 0, argument),): 1.0})
 
     def _apply(self, kind: int, parameter: int, argument: Polynomial) -> int:
         key = kind, parameter, frozenset((term, f"{weight:.11g}") for term, weight in argument.terms.items())
@@ -177,13 +201,14 @@ class Expander:
                 return _discrepancy(inside, own.argument, nearest)
         return whole
 
-    def entry(self, polynomial: Polynomial, term: Monomial, factor: int) -> tuple[Multiplication, int] | None:
-        """The first multiplication or sum that one factor of a term goes into, and the node that it is there."""
-        found = None
+    def path(self, polynomial: Polynomial, term: Monomial, factor: int) -> list[tuple[Multiplication, int]]:
+        """The products and sums that one factor of a term goes into, last first, and the node that it is in each."""
+        found = []
         while term in polynomial.sites:
             site, *halves = polynomial.sites[term]
             side = int(factor not in halves[0])
-            found, polynomial, term = (site, site.factors[side]), self.expand(site.factors[side]), halves[side]
+            found.append((site, site.factors[side]))
+            polynomial, term = self.expand(site.factors[side]), halves[side]
         return found
 
     def factors(self, polynomial: Polynomial) -> set[int]:
@@ -200,7 +225,7 @@ class Expander:
 
     def _factor(self, factor: int, depth: int) -> str:
         if factor < self.first:
-            return self.name(factor)
+            return self._leaves.get(factor, ("{}",))[0].format(self.name(self.source(factor)))
         kind, parameter, argument = self.applications[factor - self.first]
         terms = sorted(argument.terms.items())
         shown = [self.text(*term, depth + 1) for term in terms[: 1 if depth < 2 else 0]] + ["..."] * (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import ndarray as Array
@@ -15,6 +15,7 @@ from lanewise.sim.engine.faults import Thread
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
+from lanewise.sim.engine.tensor_memory import CellSpan
 from lanewise.sim.isa.decoded import items_of
 from lanewise.sim.isa.effects import Access
 from lanewise.sim.origins.execution import Execution
@@ -30,6 +31,8 @@ from .nodes import ZERO
 from .terms import Multiplication
 
 _MOST_HOPS = (1 << 63 - TAG_SHIFT) - 1
+
+Way = tuple[Multiplication, int]  # and a value that goes into it
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ def _holds(marks: Array, values: Collection[int]) -> Array:
     return (marks > 0) & ~is_opaque(marks) & np.logical_or.reduce([values_in(marks) == value for value in values])
 
 
+def _operand_name(role: str) -> str:
+    return f"a scale of {role[-1].upper()}" if role.startswith("scale") else f"operand {role.upper()}"
+
+
 def _thread(lanes: Lanes, cta: int, warp: int, place: int) -> Thread:
     """The lane at that place, or else one that acts for it, as in a bulk copy or where a value is uniform."""
     own = lanes.active[cta, warp]
@@ -73,13 +80,13 @@ def _thread(lanes: Lanes, cta: int, warp: int, place: int) -> Thread:
 class TrailFinder(GraphBuilder):
     """The graph is that of an earlier run, so this one comes upon the same nodes. A watched value's tag is its hop."""
 
-    def __init__(
-        self, graph: Graph, inputs: Inputs, watched: Collection[int], sites: Collection[Multiplication]
-    ) -> None:
+    def __init__(self, graph: Graph, inputs: Inputs, ways: Collection[Way], others: Collection[int]) -> None:
+        """It finds the uses of `ways`, and watches their values and some others."""
         super().__init__(graph, inputs)
-        self.watched, self.sites = [value for value in watched if np.isnan(graph.value(value))], set(sites)
+        self.watched = [value for value in {*(value for _, value in ways), *others} if np.isnan(graph.value(value))]
+        self.ways, self._unseen = ways, {site for site, _ in ways}
         self.hops: list[Hop | None] = [None]
-        self.uses: dict[Multiplication, dict[int, Use]] = {}  # by factor
+        self.uses: dict[Way, Use] = {}
 
     def hop_of(self, marks: Array) -> Hop | None:
         return self.hops[max(int(marks.max()), 0) >> TAG_SHIFT]
@@ -112,10 +119,27 @@ class TrailFinder(GraphBuilder):
             tags = np.where(_holds(given, [value]), given >> TAG_SHIFT, 0).max(-1, keepdims=True)
             is_bare = _holds(results[0], [value]) & (results[0] >> TAG_SHIFT == 0)
             results[0] = results[0] | is_bare * tags << TAG_SHIFT
-        for site in self.sites - self.uses.keys() if results else ():
+        for site in list(self._unseen) if results else ():
             if (index := now.lanes.first(_holds(results[0], [site.node]).any(-1))) is not None:
-                self.uses[site] = dict(self._uses(now, site, results[0], index))
+                self._unseen.remove(site)
+                self.uses |= {(site, value): use for value, use in self._uses(now, site, results[0], index)}
         return results
+
+    def accumulated(self, now: Execution, cells: CellSpan) -> Array:
+        made = super().accumulated(now, cells)
+        for site, value in self.ways:
+            members = np.flatnonzero(_holds(made, [site.node]).reshape(len(made), -1).any(1))
+            if len(members) and site.k >= 0 and (site, value) not in self.uses:
+                index = now.lanes.first(now.lanes.threads == cells.threads[members[0]])
+                assert index is not None
+                use = Use(now.step.instruction, now.lanes.thread(index), "an operand", None)
+                for part in now.fetched if value != ZERO else ():
+                    own = part.marks.reshape(len(made), -1)
+                    for marks in (own[members[0]], own):  # its own CTA's, or else the other's of a pair
+                        if use.hop is None and (found := marks[_holds(marks, [value])]).size:
+                            use = replace(use, operand=_operand_name(str(part.role)), hop=self.hop_of(found[:1]))
+                self.uses[site, value] = use
+        return made
 
     def _uses(
         self, now: Execution, site: Multiplication, made: Array, index: tuple[int, int, int]
@@ -124,7 +148,7 @@ class TrailFinder(GraphBuilder):
             return np.broadcast_to(marks, (*now.lanes.shape, marks.shape[-1]))[index[0], index[1]]
 
         def use(role: str, lane: int, byte: int, marks: Array) -> Use:
-            operand, items = f"operand {role.upper()}", items_of(now.step.operands[role] or ir.Sink())
+            operand, items = _operand_name(role), items_of(now.step.operands[role] or ir.Sink())
             register = items[byte * len(items) // now.marks(role).shape[-1]] if byte >= 0 else None
             operand = register.name if isinstance(register, ir.Register) else operand
             return Use(now.step.instruction, now.lanes.thread((*index[:2], lane)), operand, self.hop_of(marks))
@@ -135,12 +159,17 @@ class TrailFinder(GraphBuilder):
                     for byte in np.flatnonzero(_holds(own(marks)[index[2]], [factor]))[:1].tolist():
                         yield factor, use(role, index[2], byte, own(marks)[index[2], byte])
             return
+        for value in {value for other, value in self.ways if other == site} - {*site.factors}:
+            yield value, Use(now.step.instruction, now.lanes.thread(index), "an operand", None)
+            for role, marks in now.marked.items():  # it is decoded or scaled here
+                for lane, byte in np.argwhere(_holds(own(marks), [value]))[:1].tolist():
+                    yield value, use(role, lane, byte, own(marks)[lane, byte])
         sums = split(own(made), operand_type(now.op, "d").size)[None, None, ..., 0]
         sums = to_matrix(sums, operand_fragment(now.step, "d"))[0, 0]
         *stack, row, column = np.argwhere(_holds(sums, [site.node]))[0]
         for role, factor, at in zip("ab", site.factors, ((row, site.k), (site.k, column)), strict=True):
             fragment, size = operand_fragment(now.step, role), operand_type(now.op, role).size
-            if size and not (role == "a" and now.op.sp):
+            if size and not (role == "a" and now.op.sp) and not now.op.stype:
                 holder = first_holders(fragment).reshape(fragment.shape)[(*stack, *at)]
                 lane, slot = divmod(int(holder), fragment.slots)
                 mark = own(operand_bytes(now, role)[0])[lane, slot * size] * (factor != ZERO)

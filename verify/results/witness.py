@@ -18,6 +18,7 @@ from lanewise.sim.simulate import run_quietly
 from lanewise.specs.errors import RunError
 from lanewise.specs.types import TYPES
 
+from .codes import CodedInputs
 from .doubles import DOUBLE, Valuation
 from .graph import Graph
 from .nodes import CONSTANT, INPUT
@@ -46,6 +47,10 @@ class WitnessSearch:
         self.nodes = np.stack([side.nodes for side in sides])
         self.inputs = [side.inputs for side in sides if side.inputs]
         self._is_input = graph.kind(np.arange(max(inputs.end for inputs in self.inputs))) == INPUT
+        self._coded = CodedInputs(graph)
+        self.rest = self._with_codes(
+            self._coded.with_unit_scales(np.zeros(len(self._is_input)))
+        )  # of inputs not in play
         arrays = [[inputs.launch.buffers[name] for inputs in self.inputs] for name in sides[0].buffers]
         counts, elements = (
             [group[0].size for group in arrays],
@@ -72,14 +77,21 @@ class WitnessSearch:
                         values[numbers] = reals[numbers] = reals[numbers].clip(-most, most).astype(cells.dtype)
                     elif keeps_integers:
                         values[numbers] = (
-                            inputs.allocations[cells.allocation].data[cells.start : cells.end].view(cells.dtype)
+                            inputs.allocations[cells.allocation].data[cells.start : cells.end].view(cells.held)
                         )
                     else:
                         low, high = (0, 1) if cells.dtype.kind == "b" else limits(cells.element)
                         reach = 2.0**31 if scale > 1 else max(128 * scale, 2) + 128 * (low == 0)
                         least, most = max(low, -reach * is_signed), min(high, reach - 1)
                         values[numbers] = np.floor(least + shares[numbers] * (most - least + 1))
-            yield values
+            yield self._with_codes(self._coded.drawn(values, random, is_signed))
+
+    def _with_codes(self, values: Array) -> Array:
+        """What the inputs' types make of these, in which codes may have been put into sign bits."""
+        for cells, numbers in (pair for inputs in self.inputs for pair in inputs.numbered()):
+            if cells.element.kind == "signed":
+                values[numbers] = values[numbers].astype(np.int64).astype(cells.held)
+        return self._held(values)
 
     def _held(self, values: Array) -> Array:
         """The nearest that the inputs' types have."""
@@ -87,10 +99,10 @@ class WitnessSearch:
 
     def _all(self, value: float) -> Array:
         """In every input, as nearly as its type allows."""
-        values = self._held(np.full(len(self._is_input), value, float))
+        values = self._held(self.rest + value)
         for cells, numbers in (pair for inputs in self.inputs for pair in inputs.numbered()):
             most = float(ml_dtypes.finfo(cells.dtype).max) if cells.element.kind == "float" else 2.0**52
-            values[numbers] = values[numbers].clip(-most * (cells.dtype.kind != "u"), most).astype(cells.dtype)
+            values[numbers] = values[numbers].clip(-most * (cells.held.kind != "u"), most).astype(cells.held)
         return values
 
     def _valued(
@@ -132,13 +144,13 @@ class WitnessSearch:
             yield self._all(level)
 
     def confirmed(self, place: int, values: Array, suggested: Sequence[Sequence[int]]) -> Witness | None:
-        """On inputs that are as plain as can be: first, ones for a suggested set and zeros for the rest."""
+        """On inputs that are as plain as can be: first, a step from rest for a suggested set."""
         places = np.array([place])
         valuation = Valuation(self.graph, self.nodes[:, places])
 
         def candidates() -> Iterator[Array]:
             for sign, ones in itertools.product((1, -1), suggested):
-                yield self._held(sign * np.isin(np.arange(len(values)), ones))
+                yield self._held(self.rest + sign * np.isin(np.arange(len(values)), ones))
             if self._gaps(valuation, places, values)[0]:
                 yield self._shrunk(valuation, places, values)
                 yield values
@@ -153,19 +165,19 @@ class WitnessSearch:
         return None
 
     def _shrunk(self, valuation: Valuation, places: Array, values: Array) -> Array:
-        support = valuation.inputs[values[valuation.inputs] != 0]
+        support = valuation.inputs[values[valuation.inputs] != self.rest[valuation.inputs]]
         enough, trials, count = min(self._gaps(valuation, places, values)[0], 0.1), 0, len(support)
-        kept = np.zeros(len(values))
+        kept = self.rest.copy()
         kept[support] = values[support]
         while count > 1 or not trials:
             count = -(-count // 2) or 1
             for start in range(0, len(support), count):
                 part, trials = support[start : start + count], trials + 1
-                kept[part] = 0
+                kept[part] = self.rest[part]
                 if trials > _MOST_TRIALS or self._gaps(valuation, places, kept)[0] < enough:
                     kept[part] = values[part]
-            support, trials = support[kept[support] != 0], trials + 1
-        ones = 1.0 * (kept != 0)
+            support, trials = support[kept[support] != self.rest[support]], trials + 1
+        ones = self._held(self.rest + (kept != self.rest))
         return ones if self._gaps(valuation, places, ones)[0] >= enough else kept
 
     def _simulated(self, values: Array, claimed: Array, places: Array) -> Array:

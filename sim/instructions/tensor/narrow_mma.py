@@ -19,7 +19,7 @@ from lanewise.specs.arithmetic import Arithmetic, arithmetic, narrow_arithmetic
 from lanewise.specs.fragments import mma_form, scale_suppliers
 from lanewise.specs.types import ElementType
 
-from .matrices import Registers, Shape, common_shape, pack, unpack
+from .matrices import PRODUCT, Registers, Shape, common_shape, pack, unpack
 
 _TYPES = "e4m3 e5m2 e3m2 e2m3 e2m1"
 # For each kind, the scale types that go with each count of blocks. The first count is the default.
@@ -76,7 +76,7 @@ def _product(op: Op, shape: Shape, a: Registers, b: Registers, c: Registers, *sc
 _COMMON: dict[str, Any] = {
     "legal": _legal,
     "requires": lambda op: BLACKWELL if _is_plain(op) else "sm_120f",
-    "sync": "warp",
+    **PRODUCT,
 }
 _OPERANDS = "d:b32*nc = a:b32*4, b:b32*2, c:b32*nc"
 _TAIL = "dtype.atype.btype.ctype"

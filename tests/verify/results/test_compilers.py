@@ -99,3 +99,23 @@ def test_tritons_split_k_on_weights_of_eight_bits_with_a_fused_division(arch):
     launch = lw.triton_launch(product, 2, a, w, np.ones(64, np.float32), c, arch=arch)
     assert (proof := lw.prove_result(launch, "c += a @ w / scale + 2", arch=arch)), proof
     assert lw.prove_result(launch, "c = a @ w / scale + 2", arch=arch).counterexample["foreign"] == ("c[0, 0]",)
+
+
+@pytest.mark.parametrize(("arch", "used"), [("sm_100", "redux.sync.max.f32"), ("sm_120", ".f32x2")])
+def test_tritons_softmax_of_a_product_on_blackwell(arch, used):
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+    globals()["tl"] = tl
+
+    @triton.jit
+    def softmax(a, b, out):
+        i = tl.arange(0, 16)
+        at = 16 * i[:, None] + i
+        scores = tl.reshape(tl.dot(tl.load(a + at), tl.load(b + at)) * 0.25 + 1, 256)
+        e = tl.exp2(scores - tl.max(scores, 0))
+        tl.store(out + tl.arange(0, 256), (e / tl.sum(e, 0) * 2 + 1).to(tl.float16))
+
+    a, b, out = (np.zeros((16, 16), np.float16) for _ in range(3))
+    launch = lw.triton_launch(softmax, 1, a, b, out, arch=arch, num_warps=1)
+    claim = "e = np.exp2(a @ b * 0.25 + 1); out = e / e.sum() * 2 + 1"
+    assert used in launch.kernel.ptx and (proof := lw.prove_result(launch, claim, arch=arch)), proof
+    assert lw.prove_result(launch, claim.replace("@ b", "@ b.T"), arch=arch).verdict == "refuted"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise.sim.instructions.narrow_convert import half_pair_from_narrow, narrow_pair_from_f32
 from lanewise.sim.isa.table import forms
 from lanewise.sim.origins import routes
 from lanewise.sim.origins.matrices import operand_type
@@ -25,8 +26,12 @@ FORMS = [
     for known in forms().values()
     for form in known
     if not form.is_effect and (form.meaning in FOLLOWED or form.opcode == "selp") and not form.sync
-    if is_on(architecture("sm_90"), form)
+    if form.meaning not in (narrow_pair_from_f32, half_pair_from_narrow)  # which no dtype holds: see test_narrow.py
 ]
+
+
+def arch_of(form):
+    return "sm_90" if is_on(architecture("sm_90"), form) else "sm_100"
 
 
 def dtype_of(element):
@@ -83,7 +88,7 @@ def one_instruction(form, op, random):
             lines.append(f"selp.u16 %h20, 1, 0, {result}; st.global.u8 [%d20], %h20;")
         else:
             lines.append(f"st.global.b{element.bits} [%d20+{i * element.size}], {result};")
-    return named("\n".join(lines), **buffers)
+    return named("\n".join(lines), arch=arch_of(form), **buffers)
 
 
 def wrapped(model, dtype):
@@ -98,7 +103,9 @@ def wrapped(model, dtype):
 def test_each_spelling_that_is_followed_has_the_simulators_value(form):
     random = np.random.default_rng(zlib.crc32(form.syntax.encode()))
     spellings = [
-        op for op in form.spellings(architecture("sm_90")) if "b128" not in op.modifiers and not (op.oob or op.xorsign)
+        op
+        for op in form.spellings(architecture(arch_of(form)))
+        if "b128" not in op.modifiers and not (op.oob or op.xorsign)
     ]
     compared = 0
     for op in (spellings[i] for i in random.permutation(len(spellings))[:MOST_SPELLINGS]):
@@ -109,7 +116,7 @@ def test_each_spelling_that_is_followed_has_the_simulators_value(form):
             launch.buffers[name][:] %= 40
         element = form.results[0].type_in(op).element
         rounding = 2.0 ** -min(element.fraction_bits, 10) if element.kind == "float" else 2.0**-52
-        got, model, error = modelled(launch, ["out"], controls, rounding)["out"]
+        got, model, error = modelled(launch, ["out"], controls, rounding, arch_of(form))["out"]
         is_known = np.isfinite(model) & (np.abs(model) < (2**52 if element.kind != "float" else 65504))
         if got.dtype.kind in "iu":
             is_known &= error < 0.5
