@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from lanewise.ptx.calls import Call
 from lanewise.ptx.flow import BasicBlock, Loop, blocks, ends_block, leaves, nest, writes
-from lanewise.ptx.ir import Address, Function, Immediate, Instruction, Not, Operand, Register, Special, Symbol, Variable
+from lanewise.ptx.ir import (
+    Address,
+    Function,
+    Immediate,
+    Instruction,
+    Not,
+    Operand,
+    Register,
+    Special,
+    Symbol,
+    Variable,
+)
 from lanewise.sim.address_map import RANK_SHIFT, WINDOWS
 from lanewise.sim.isa.decoded import Decoded, decode_function
 from lanewise.sim.isa.effects import Control
@@ -37,9 +48,9 @@ from lanewise.verify.terms.terms import (
 
 from . import induction
 from .convergence import Convergence
-from .footprints import Footprint, NotModelled, address_of, footprints, named_accesses
+from .footprints import Footprint, NotModelled, address_of, named_accesses
 from .overflow import NarrowArithmetic
-from .rules import Rule, Uniform, ruled_roles, rules, stops
+from .rules import is_recorded, stops
 from .state import (
     NOWHERE,
     Provenance,
@@ -53,6 +64,7 @@ from .state import (
     with_parameters_in_registers,
 )
 from .symbolic_launch import MemoryObject, SymbolicLaunch
+from .visits import WORD_BYTES, Load, Visit, ruled_values, stored_words
 
 MAX_NESTING = 8  # of loops and calls together; each loop is walked twice
 MAX_STEPS = 400_000
@@ -60,17 +72,6 @@ _EVERY_LANE = (1 << WARP_SIZE) - 1
 
 
 Edges = dict[int, list[State]]
-
-
-@dataclass(frozen=True)
-class Visit:
-    """One arrival at an instruction."""
-
-    reached: Value
-    iterations: tuple[Term, ...]  # of the loops around it
-    functions: tuple[str, ...]  # that are running
-    footprints: tuple[tuple[Footprint, Provenance], ...]
-    rules: tuple[Rule | Uniform, ...]
 
 
 @dataclass
@@ -82,24 +83,27 @@ class _Body:
 
 
 class SymbolicExecutor:
-    def __init__(self, world: SymbolicLaunch) -> None:
-        self.world = world
+    def __init__(self, world: SymbolicLaunch, known_loads: Mapping[Load, Value]) -> None:
+        self.world, self.known_loads = world, known_loads
+        self.word_loads: dict[Load, None] = {}  # of 32 bits that matter, and that may be from shared memory
         self.visits: dict[int, list[Visit]] = defaultdict(list)  # by the id of the instruction, as two may be equal
         self.unmodelled: dict[int, str] = {}
         self.reasons: dict[Term, str] = {}  # what each unknown that the walk made stands for
         self.iterations: set[Term] = set()
         self.continues: dict[Term, induction.ClosedForm] = {}  # for each loop whose condition is known in full
+        self.courses: dict[Term, tuple[Value, Value]] = {}  # for each loop, who enters, and who goes on from there
         self.traps: list[Value] = []  # the condition for each
         self.convergence = Convergence(world, self.reasons)
         self.arithmetic = NarrowArithmetic()
         self.takes_distances = False  # between pointers, which can carry one to the other's variable
         self.unfollowed_call: str | None = None
         self.code: dict[int, Decoded] = {}
-        self.instructions: dict[int, Decoded] = {}  # those that touch memory, or have a rule for an operand
+        self.instructions: dict[int, Decoded] = {}  # those whose visits are recorded
         self._bodies = {f.name: self._prepare(f) for f in world.map.functions if f.body is not None}
         self._stack: list[_Body] = []
         self._loops: list[Term | None] = []  # None while a loop is only being summarised
         self._steps = 0
+        self._visits = 0
         self._broadcasts = 0
 
     def _prepare(self, function: Function) -> _Body:
@@ -107,9 +111,7 @@ class SymbolicExecutor:
         found = blocks(with_parameters_in_registers(function, self.code))
         instructions = [instruction for block in found for instruction in block.instructions]
         decoded = (self.code[id(instruction)] for instruction in instructions if id(instruction) in self.code)
-        self.instructions |= {
-            id(each.instruction): each for each in decoded if named_accesses(each) or ruled_roles(each)
-        }
+        self.instructions |= {id(each.instruction): each for each in decoded if is_recorded(each)}
         order = nest([block.successors for block in found])
         return _Body(function, found, order, relevant_registers(function, instructions, self.code))
 
@@ -171,8 +173,8 @@ class SymbolicExecutor:
             self._clobber(entry, register)
         changed = [register for register in written if register in entry.values]
         state, iteration = self._summarise(loop, entry, changed, where)
-        exits = self._trip(loop, state, iteration)
-        exits.pop(loop.head, None)
+        edges_out = self._trip(loop, state, iteration).items()
+        exits = {to: found for to, found in edges_out if to != loop.head and any(not is_(s.reached, 0) for s in found)}
         is_plain = not calls and not any(each.op.opcode in ("shfl", "exit") for each in code)
         for target, states in exits.items():
             if is_plain and len(exits) == 1:  # all that went in come out here, however long each takes
@@ -221,6 +223,8 @@ class SymbolicExecutor:
             0, induction.last_iteration(exits, continues, entry.reached), f"the iteration of {where}"
         )
         self.iterations.add(iteration)
+        if None not in self._loops:
+            self.courses[iteration] = entry.together, induction.at_iteration(again.together, forms, iteration)
         if steady == again.reached:
             self.continues[iteration] = continues
         always = induction.at_iteration(induction.invariant(carried, varying, entry.reached, steady), forms, iteration)
@@ -394,18 +398,21 @@ class SymbolicExecutor:
     def _loaded(
         self, decoded: Decoded, state: State, reason: str
     ) -> tuple[dict[Register, Value], dict[Register, Provenance]]:
-        """Parameters are known. Any other value is anything that its type allows."""
+        """Any value but a parameter or a known load is anything that its type allows."""
         instruction = decoded.instruction
         items, operand = list(leaves(instruction.operands[0])), instruction.operands[1]
         assert isinstance(operand, Address)
         type, space = decoded.op.type, self._space(decoded.op.space or "")
         address = address_of(operand, lambda base: self._read(base, state))
         start = address if space.startswith("param") else address - self.world.generic("param") if not space else None
-        values, provenance = {}, {}
+        values, provenance, relevant = {}, {}, self._stack[-1].relevant
         for i, register in enumerate(items):
             if isinstance(register, Register):
                 found = self.world.parameter(start + i * type.size, type.size) if isinstance(start, int) else None
                 value, place = found or (self._fresh(0, (1 << type.bits) - 1, reason), None)
+                if type.size == WORD_BYTES and (space or "shared").startswith("shared") and register in relevant:
+                    self.word_loads[load := Load(id(instruction), i)] = None
+                    value = self.known_loads.get(load, value)
                 values[register] = semantics.as_type(value, type) if register.type.bits > type.bits else value
                 provenance[register] = {place: 1} if place else NOWHERE
         return values, provenance
@@ -446,27 +453,27 @@ class SymbolicExecutor:
         decoded = self.code.get(id(instruction))
         if decoded is None or None in self._loops or not (id(instruction) in self.instructions or stops(decoded)):
             return
-        reached, read = all_of(state.reached, self._guard(instruction, state)), partial(self._read, state=state)
+        here = replace(state)  # with the same registers
+        here.require(self._guard(instruction, state))
         if stops(decoded):
-            self.traps.append(reached)
+            self.traps.append(here.reached)
             return
-        try:
-            found, demands = (
-                list(footprints(decoded, self.world, read)),
-                list(rules(decoded, self.world, read, targets)),
-            )
-        except NotModelled as reason:
-            self.unmodelled[id(instruction)] = str(reason)
-            return
-        touched = []
-        for footprint in found:
-            provenance = self._provenance(footprint.pointer, state)
-            if not footprint.space and isinstance(footprint.pointer, Symbol) and provenance:
-                footprint = replace(footprint, space=next(iter(provenance)).space)
-            touched.append((replace(footprint, space=self._space(footprint.space)), provenance))
+        read, self._visits = partial(self._read, state=state), self._visits + 1
         loops = tuple(iteration for iteration in self._loops if iteration is not None)
         functions = tuple(body.function.name for body in self._stack)
-        self.visits[id(instruction)].append(Visit(reached, loops, functions, tuple(touched), tuple(demands)))
+        values = ruled_values(decoded, read), stored_words(decoded, state, self._stack[-1].relevant)
+        visit = Visit(decoded, self._visits, here.reached, here.together, loops, functions, *values)
+        try:
+            found = list(visit.in_full(self.world, read, targets, partial(self._placed, state)))
+        except NotModelled as reason:
+            self.unmodelled[id(instruction)], found = str(reason), [visit]
+        self.visits[id(instruction)] += found
+
+    def _placed(self, state: State, footprint: Footprint) -> tuple[Footprint, Provenance]:
+        provenance = self._provenance(footprint.pointer, state)
+        if not footprint.space and isinstance(footprint.pointer, Symbol) and provenance:
+            footprint = replace(footprint, space=next(iter(provenance)).space)
+        return replace(footprint, space=self._space(footprint.space)), provenance
 
     def _call(self, instruction: Instruction, state: State, guard: Value) -> None:
         call, where = Call.of(instruction), f"the call at PTX line {instruction.line}"

@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lanewise.ptx.ir import Address, Operand, Register
 from lanewise.ptx.launches.tensor_map import SWIZZLES, TensorMap
-from lanewise.sim.instructions.tensor.descriptors import row_addresses
+from lanewise.sim.instructions.tensor.descriptors import MODES, row_addresses
 from lanewise.sim.isa.decoded import Decoded
-from lanewise.sim.isa.effects import Access
+from lanewise.sim.isa.effects import TENSOR, Access
 from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
 from lanewise.verify.layouts.reading import box_taken
@@ -63,20 +65,18 @@ def address_of(operand: Address, read: Read) -> Value:
 
 def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[Footprint]:
     """From what the form declares. Where that is not a run of bytes, the prover needs a rule of its own."""
-    if decoded.effects.uses_tensor_memory:
-        raise NotModelled("which columns of tensor memory are allocated is known only to `check`")
     if "tensor" not in decoded.operands and any(access.role is None for access in decoded.effects.accesses):
         raise NotModelled(f"no operand says where all that {decoded.op.opcode} touches is")
-    if decoded.op.gathers:
-        raise NotModelled(f"the rows of a .{decoded.op.mode} copy are not modelled")
     for access in named_accesses(decoded):
+        if access.space == TENSOR or access.queue == "tcgen05":  # which are for `tensor_demands`
+            continue
         operand = decoded.operands[access.role or ""]
         if not isinstance(operand, Address):
             yield _matrix_operand(decoded, access, read)
             continue
         start = Footprint(address_of(operand, read), access, operand.base, access.space or "", 0, access.alignment or 0)
         if access.size is not None:
-            size = access.size if isinstance(access.size, int) else unsigned(_value(decoded, access.size, read), 32)
+            size = access.size if isinstance(access.size, int) else counted_size(decoded, access.size, read)
             rows = access.lanes if access.is_row else 0
             run = replace(start, size=size, when=less(world.lane, access.lanes), rows=rows)
             yield run if access.alignment else _aligned_to(run, size)
@@ -93,6 +93,11 @@ def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[
 def _value(decoded: Decoded, role: str, read: Read) -> Value:
     operand = decoded.operands[role]
     return 0 if operand is None else read(operand)
+
+
+def counted_size(decoded: Decoded, name: str, read: Read) -> Value:
+    role = next(role for role in decoded.form.sources if role.name == name)
+    return unsigned(_value(decoded, name, read), 32 if role.mark == "#" else role.type_in(decoded.op).bits)
 
 
 def _aligned_to(footprint: Footprint, size: Value) -> Footprint:
@@ -123,13 +128,15 @@ def tensor_map_of(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Tensor
 
 def _box(decoded: Decoded, start: Footprint, world: SymbolicLaunch, read: Read) -> Footprint:
     """The hardware clips the tensor's side of a copy, so only the box in shared memory can be out of bounds."""
+    from lanewise.sim.instructions.tensor_boxes import GATHERED_ROWS
+
     tensor_map = tensor_map_of(decoded, world, read)
     if not world.holds(tensor_map):
         raise NotModelled("its tensor map may describe more than its buffer holds")
     if start.access.mode == "read" and not world.holds(tensor_map, CHUNK_BYTES):
         raise NotModelled(f"a store fills the last {CHUNK_BYTES} bytes of a row, and the buffer may end before they do")
     *outer, width = box_taken(tensor_map)
-    rows = math.prod(outer)
+    rows = GATHERED_ROWS if decoded.op.gathers else math.prod(outer)
     width *= tensor_map.element.size
     if width >= tensor_map.swizzle:
         return replace(start, size=rows * width)
@@ -157,18 +164,24 @@ def _matrix_operand(decoded: Decoded, access: Access, read: Read) -> Footprint:
         raise NotModelled(f"the memory that {decoded.op.opcode} touches is not modelled")
     op, transposed = decoded.op, bool(_value(decoded, f"trans_{access.role}", read))
     depth, blocks = (2, 2 * WARPGROUP_WARPS) if access.role == "a" else (op.form.b.registers, op.n // 8)
-    return _described(access, _value(decoded, access.role, read), depth, blocks, transposed)
+    descriptor = _value(decoded, access.role, read)
+    fixed, _ = fixed_fields(descriptor)
+    addresses = row_addresses(fixed, depth, blocks, transposed)
+    return described(access, descriptor, addresses, Swizzle.mode(MODES[fixed >> 62]))
 
 
-def _described(access: Access, descriptor: Value, depth: int, blocks: int, transposed: bool) -> Footprint:
-    """Any one row of the operand behind a matrix descriptor, of which only the start address may vary."""
+def fixed_fields(descriptor: Value) -> tuple[int, Value]:
+    """One value of a matrix descriptor, with a start of 0, and the condition that the rest of it is that."""
     fields = unsigned(descriptor, 64) >> 16
     fixed = evaluate(fields, {})
     if fixed >> 33 & 7:
         raise NotModelled("its descriptor has a base offset")
-    swizzle = Swizzle.mode(-(fixed >> 46) % 4)  # the field counts down from 128 bytes
-    # A swizzle is its own inverse.
-    offsets = swizzle(row_addresses(fixed << 16, depth, blocks, transposed).ravel().astype(int))
+    return fixed << 16, equal(fields, fixed)
+
+
+def described(access: Access, descriptor: Value, addresses: np.ndarray, swizzle: Swizzle) -> Footprint:
+    """Any one chunk behind a matrix descriptor, of which only the start may vary. `addresses` are for a start of 0."""
+    offsets = swizzle(addresses.ravel().astype(int))  # a swizzle is its own inverse
     start = unsigned(descriptor, 14) * CHUNK_BYTES
     address = swizzle(start + lookup(offsets, unknown("row", 0, len(offsets) - 1)))
-    return Footprint(address, access, None, "shared", CHUNK_BYTES, CHUNK_BYTES, premise=equal(fields, fixed))
+    return Footprint(address, access, None, "shared", CHUNK_BYTES, CHUNK_BYTES, premise=fixed_fields(descriptor)[1])

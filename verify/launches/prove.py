@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lanewise.ptx.launches.launch import Launch
 from lanewise.sim.address_map import RANK_SHIFT
+from lanewise.sim.engine.faults import Kind
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.specs.errors import InputError, InputTypeError
 from lanewise.specs.host import in_default_mode
@@ -30,12 +32,17 @@ from lanewise.verify.terms.terms import (
 )
 
 from .convergence import other
-from .executor import SymbolicExecutor, Visit
+from .executor import SymbolicExecutor
 from .footprints import Footprint, named_accesses
 from .overflow import BITS, Cut
 from .rules import Rule, Uniform, forbidden, left_out
 from .state import Provenance
 from .symbolic_launch import MemoryObject, Size, SymbolicLaunch
+from .visits import Visit
+
+if TYPE_CHECKING:
+    from .columns import ColumnProver
+    from .search import Answer
 
 _LEGAL = "its operands are legal"
 
@@ -79,7 +86,7 @@ def prove_world(world: SymbolicLaunch, timeout: float, only: str = "") -> Proof:
     claim = f"addresses only: every access {accesses} is aligned and in bounds"
     claim += "".join(f", and {clause}" for clause in prover.also_refuted)
     omitted = [*left_out(prover.executor.code.values()), *prover.omitted]
-    proof = conjunction(claim, parts, world.statements)
+    proof = conjunction(claim, parts, (*world.statements, *prover.search.assumed))
     return replace(proof, notes=(*_specialised(world, proof), f"not covered: {'; '.join(omitted)}"))
 
 
@@ -89,9 +96,6 @@ def _specialised(world: SymbolicLaunch, proof: Proof) -> Iterator[str]:
         given, value = world.launch.args[index], proof.counterexample.get(name)
         if isinstance(given, np.integer) and isinstance(value, int) and not given % 16 and value % 16:
             yield f"Triton compiles for any multiple of 16 when {name} is {given}: if it did, assume {name} % 16 == 0"
-
-
-Answer = Proof | Undecided | None  # a refutation, a doubt, or neither
 
 
 @dataclass(frozen=True)
@@ -110,23 +114,38 @@ class _Prover:
         from .search import Search
 
         self.world, self.only = world, only
-        self.executor = SymbolicExecutor(world)
-        self.search = Search(self.executor, timeout, only)
+        self.search = Search(world, timeout, only)
         self.also_refuted: dict[str, None] = {}  # what a refutation denies, if it is neither bounds nor alignment
         self.omitted: dict[str, None] = {}
 
+    @property
+    def executor(self) -> SymbolicExecutor:
+        return self.search.executor
+
     def parts(self) -> list[Proof]:
-        executor, describe = self.executor, self.world.kernel.describe
-        code = sorted(executor.instructions.values(), key=lambda decoded: decoded.instruction.line)
+        code = sorted(self.executor.instructions.values(), key=lambda decoded: decoded.instruction.line)
         spaces = {decoded: [access.space or "" for access in named_accesses(decoded)] for decoded in code}
         code = [decoded for decoded in code if not self.only or any(self.only in space for space in spaces[decoded])]
         try:
-            executor.walk()
+            self.columns = self._walk()
         except Unfollowable as reason:
-            return [Proof(describe(decoded.instruction), "unknown", str(reason)) for decoded in code]
+            return [Proof(self.world.kernel.describe(decoded.instruction), "unknown", str(reason)) for decoded in code]
         proofs = {decoded: self._instruction(decoded) for decoded in code}
         # That a parameter is read from its own place, or that a barrier has a good number, is not worth a line.
-        return [proof for decoded, proof in proofs.items() if not (proof and spaces[decoded] in ([], ["param"]))]
+        plain = {decoded for decoded in code if spaces[decoded] in ([], ["param"]) and not decoded.effects.columns}
+        return [proof for decoded, proof in proofs.items() if not (proof and decoded in plain)]
+
+    def _walk(self) -> ColumnProver:
+        """Again, whenever a walk has shown that more loads get an address in tensor memory."""
+        from .allocations import Allocations
+        from .columns import ColumnProver
+
+        while True:
+            self.executor.walk()
+            allocations = Allocations(self.search)
+            if not (found := dict(allocations.new_loads())):
+                return ColumnProver(allocations)
+            self.search.executor = SymbolicExecutor(self.world, {**self.executor.known_loads, **found})
 
     def _instruction(self, decoded: Decoded) -> Proof:
         instruction = decoded.instruction
@@ -140,12 +159,15 @@ class _Prover:
                 return replace(answer, claim=claim)
             doubt = doubt or (answer.reason if answer else None)
         if doubt:
-            return Proof(claim, "unknown", doubt)
+            causes = self.columns.allocations.doubts if decoded.effects.uses_tensor_memory else {}
+            return Proof(claim, "unknown", "\n".join([doubt, *causes]))
         if not visits:
             return Proof(claim, "proved", "it is never executed")
         return replace(self._matrix(decoded, visits), claim=claim)
 
     def _answers(self, decoded: Decoded, visit: Visit) -> Iterator[Answer]:
+        if not self.only:
+            yield from (self._denying("its columns are allocated and freed", a) for a in self.columns.answers(visit))
         for rule in visit.rules:
             yield self._obeys(decoded, visit, rule) if isinstance(rule, Rule) else self._uniform(decoded, visit, rule)
         for footprint, provenance in visit.footprints:
@@ -164,11 +186,14 @@ class _Prover:
 
     def _obeys(self, decoded: Decoded, visit: Visit, rule: Rule) -> Answer:
         wrong = negate(rule.holds)
-        answer: Point | Answer = self.search.counterexample(visit.reached, wrong)
-        if isinstance(answer, dict):
-            answer = self.search.confirmed(
-                decoded, visit, wrong, answer, rule.story.format(evaluate(rule.value, answer))
-            )
+        answer: Answer
+        if not isinstance(point := self.search.counterexample(visit.reached, wrong), dict):
+            answer = point
+        else:
+            story = rule.story.format(evaluate(rule.value, point))
+            answer = self.search.confirmed(decoded, visit, wrong, point, story)
+            if isinstance(answer, Undecided) and (found := self.search.shown(visit, point, story)) is not None:
+                answer = found
         if isinstance(answer, Undecided) and rule.aside:
             self.omitted[rule.aside] = None
             return None
@@ -212,7 +237,8 @@ class _Prover:
         if not isinstance(point := self.search.counterexample(all_of(here, there), same), dict):
             return None if point is None else Undecided(f"two lanes may give the same row: {point.reason}")
         proof = self.search.refuted(visit, point, f"gives the same row as lane {evaluate(peer, point)}", None)
-        if "write" in decoded.effects.modes and (launch := self.search.witnesses.racing(point, decoded.instruction)):
+        stores = "write" in decoded.effects.modes
+        if stores and (launch := self.search.witnesses.reports(point, decoded.instruction, Kind.RACE)):
             return replace(proof, detail=f"{proof.detail}, and stores other data", launch=launch)
         return Undecided(
             "could not rule out that " * (not self.search.is_exact(point, same, here, there)) + proof.detail

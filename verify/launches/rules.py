@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from lanewise.ptx.calls import Call
 from lanewise.ptx.ir import Address, Symbol
 from lanewise.ptx.launches.tensor_map import CORNER_BITS, TensorMap
+from lanewise.sim.address_map import RANK_SHIFT
 from lanewise.sim.isa.decoded import Decoded, coordinates_of, items_of
 from lanewise.sim.isa.effects import Access, Control
 from lanewise.specs.architectures import MAX_CTA_THREADS, WARP_SIZE
 from lanewise.specs.fragments import WARPGROUP_WARPS
 from lanewise.specs.layouts.swizzle import CHUNK_BYTES
-from lanewise.verify.terms.terms import Value, all_of, any_of, equal, less, signed, unsigned
+from lanewise.verify.terms.terms import Value, all_of, any_of, equal, less, negate, signed, unsigned
 
-from .footprints import Read, address_of, tensor_map_of
+from .footprints import Read, address_of, counted_size, named_accesses, tensor_map_of
 from .symbolic_launch import MemoryObject, SymbolicLaunch
 
 
@@ -45,16 +46,28 @@ def ruled_roles(decoded: Decoded) -> list[str]:
     if effects.barrier:
         return ["a", "threads"]
     if effects.columns:
-        return ["count"]
+        return ["count", "address"] if effects.columns == "free" else ["count"]
     if effects.control is Control.TABLE:
         return ["index"]
     return [role for role in ("count", "ranks", "offsets") if role in decoded.operands and "sync" in effects.modes]
 
 
+def is_paired(decoded: Decoded) -> bool:
+    return decoded.op.cta_group == "cta_group::2"
+
+
+def is_recorded(decoded: Decoded) -> bool:
+    """Whether a proof has something to say of it, or of others because of it."""
+    effects = decoded.effects
+    return bool(named_accesses(decoded) or ruled_roles(decoded) or effects.cluster_barrier or effects.relinquishes)
+
+
 def forbidden(access: Access, place: MemoryObject) -> str:
     """Why the access may not be made to this place, wherever in it."""
-    if (access.mode == "sync" or access.is_row) and place.space != "shared":
+    if (access.mode == "sync" or access.confined == "cta") and place.space != "shared":
         return "is not in shared memory"
+    if access.confined == "global" and place.space != "global":
+        return "is not in global memory"
     if access.mode == "update" and place.space == "local":
         return "is in local memory, where there are no atomics"
     return "" if access.mode == "read" or place.writable else "is read-only"
@@ -72,6 +85,14 @@ def rules(decoded: Decoded, world: SymbolicLaunch, read: Read, targets: int) -> 
         if operand := operands.get(role):
             yield unsigned(read(operand), bits)
 
+    if is_paired(decoded):
+        yield Rule(1 - world.cluster_size % 2, f"works in a pair of CTAs, and the cluster has {world.cluster_size}")
+    for access in effects.accesses if world.cluster_size > 1 else ():
+        if access.confined == "cta" and not access.space and isinstance(at := operands[access.role or ""], Address):
+            rank = signed(address_of(at, read) - world.generic("shared"), 64) >> RANK_SHIFT
+            is_remote = all_of(less(-1, rank), less(rank, world.cluster_size), negate(equal(rank, world.rank)))
+            story = "is aimed at the shared memory of CTA {} of its cluster, and works only in its own"
+            yield Rule(negate(all_of(less(world.lane, access.lanes), is_remote)), story, rank)
     if effects.barrier:
         for number in given("a"):
             yield Rule(less(number, BARRIER_COUNT), f"names barrier {{}}, and there are {BARRIER_COUNT}", number)
@@ -94,9 +115,12 @@ def rules(decoded: Decoded, world: SymbolicLaunch, read: Read, targets: int) -> 
         yield Rule(any_of(*(equal(size, n) for n in sizes)), f"copies {{}} bytes, which .{op.cache} cannot", size)
         for wanted in given("wanted"):
             yield Rule(less(wanted, size + 1), f"reads {{}} bytes for a copy of {size}", wanted)
-    elif any(isinstance(access.size, str) for access in effects.accesses):
-        (size,) = given("size")
-        yield Rule(equal(size % CHUNK_BYTES, 0), f"copies {{}} bytes, which is not a multiple of {CHUNK_BYTES}", size)
+    elif counted := next((access for access in effects.accesses if isinstance(access.size, str)), None):
+        size, unit = counted_size(decoded, str(counted.size), read), counted.alignment or 1
+        verb = "copies" if effects.copies else "fills"
+        yield Rule(equal(size % unit, 0), f"{verb} {{}} bytes, which is not a multiple of {unit}", size)
+        for value in given("value", 64):
+            yield Rule(equal(value, 0), "fills with {}, and can only write zeros", value)
     elif "tensor" in operands and effects.accesses:
         yield from _tensor_copy(decoded, world, read)
     elif effects.issues == "wgmma":
@@ -125,6 +149,10 @@ def _tensor_copy(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterato
     yield Rule(int(len(corner) == decoded.op.coordinate_count and rank == decoded.op.rank), story)
     yield Rule(int(decoded.op.is_im2col == bool(tensor_map.im2col)), "has a copy and a map of which only one is im2col")
     yield Rule(int(max(tensor_map.shape) <= 1 << 31), "uses a tensor map with an extent of more than 2^31")
+    if decoded.op.gathers and rank == 2:
+        yield Rule(
+            int(tensor_map.box[0] == 1), f"has a box of {tensor_map.box[0]} rows, and .{decoded.op.mode} needs 1"
+        )
     if tensor_map.im2col:
         yield from _im2col(decoded, tensor_map.shape, *tensor_map.im2col, corner, read)
     for access in decoded.effects.accesses:
@@ -168,7 +196,11 @@ def left_out(code: Iterable[Decoded]) -> list[str]:
     found = ["races, divergence, deadlock and uninitialized data"]
     for decoded in code:
         op = decoded.op
-        if "sync" in decoded.effects.modes:
+        if decoded.effects.uses_tensor_memory:
+            found.append(
+                "whether tcgen05's operations end in time, keep to one .cta_group, and fill a collector before its use"
+            )
+        elif "sync" in decoded.effects.modes:
             found.append(
                 "whether an mbarrier is initialized, expects each arrival, and can count the bytes outstanding"
             )

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from lanewise.ptx.launches.launch import Launch
+from lanewise.sim.engine.faults import Kind
 from lanewise.sim.isa.decoded import Decoded
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.verify.proof import Proof, given, named
@@ -24,19 +25,24 @@ from lanewise.verify.terms.terms import (
     unknowns,
 )
 
-from .executor import SymbolicExecutor, Visit
-from .witness import Witnesses
+from .executor import SymbolicExecutor
+from .symbolic_launch import SymbolicLaunch
+from .visits import Visit
+from .witness import CROWDED, Witnesses
 
 PATIENCE = 3  # after z3 has reached its limit so often, each further question gets a tenth of it
 QUICK = 0.1
 
+Answer = Proof | Undecided | None  # a refutation, a doubt, or neither
+
 
 class Search:
-    def __init__(self, executor: SymbolicExecutor, timeout: float, only: str) -> None:
-        world = self.world = executor.world
-        self.executor, self.timeout = executor, timeout
+    def __init__(self, world: SymbolicLaunch, timeout: float, only: str) -> None:
+        self.world, self.timeout = world, timeout
+        self.executor = SymbolicExecutor(world, {})
         self.witnesses = Witnesses(world, world.arch.name, only)
         self.timeouts = 0
+        self.assumed: dict[str, None] = {}
         self.order = [*world.assumptions.unknowns, *world.cta[::-1], world.warp, world.lane]
 
     def is_impossible(self, condition: Value) -> bool:
@@ -113,7 +119,32 @@ class Search:
         outcome = witness.trouble or "the simulator shows no such fault with this launch's data"
         return Undecided(f"could not rule out that {proof.detail}; {outcome}")
 
-    def refuted(self, visit: Visit, point: Point, story: str, launch: Launch | None) -> Proof:
+    def shown(self, visit: Visit, point: Point, story: str) -> Proof | None:
+        """A refutation, only if the simulator stops at the instruction, or the checker finds it invalid."""
+        instruction, witness = visit.decoded.instruction, self.witnesses.at(point)
+        is_faulty = instruction.line in witness.faulty_lines
+        launch = witness.launch if is_faulty else self.witnesses.reports(point, instruction, Kind.INVALID_OPERAND)
+        return self.refuted(visit, point, story, launch) if launch else None
+
+    def shown_crowded(self, visit: Visit, point: Point, story: str) -> Proof | None:
+        """A refutation, if the simulator shows the fault when another CTA has the lowest columns of tensor memory."""
+        witness = self.witnesses.at(point, CROWDED)
+        if visit.decoded.instruction.line not in witness.faulty_lines:
+            return None
+        note = f"an allocation need not start at column 0: the simulator shows this with schedule={CROWDED}"
+        return replace(self.refuted(visit, point, story, witness.launch), notes=(note,))
+
+    def assumes(self, statement: str, doubt: Value) -> bool:
+        """Takes an order for granted, if the checker finds nothing in the smallest launch where it is in doubt."""
+        point = self.counterexample(doubt, 1)
+        if not isinstance(point, dict):
+            return point is None
+        if self.witnesses.findings(point) or any(self.witnesses.at(point, seed).trouble for seed in (None, CROWDED)):
+            return False
+        self.assumed[statement] = None
+        return True
+
+    def refuted(self, visit: Visit, point: Point, story: str, launch: Launch | None = None) -> Proof:
         world = self.world
         values = named(point, world.assumptions.unknowns)
         cta = tuple(point[id] for id in world.cta)

@@ -13,7 +13,7 @@ from lanewise.specs.types import TYPES
 from lanewise.verify.terms.terms import Value, all_of, any_of, choose, conjuncts, is_
 
 from .footprints import named_accesses, steering_roles
-from .rules import ruled_roles, stops
+from .rules import is_recorded, ruled_roles, stops
 from .symbolic_launch import MemoryObject
 
 # The places that a pointer may have been derived from, each with the condition that it was.
@@ -127,7 +127,7 @@ def relevant_registers(function: Function, instructions: Sequence[Instruction], 
         for register in writes(instruction):
             sources.setdefault(register, []).extend(() if is_data else reads(instruction))
             wanted += [register] if "+" in register.name else []
-        if decoded and (in_memory or ruled_roles(decoded)):
+        if decoded and is_recorded(decoded):
             roles = (*steering_roles(decoded), *ruled_roles(decoded))
             steering = (instruction.guard, *(decoded.operands[role] for role in roles))
             wanted += [leaf for operand in steering for leaf in leaves(operand) if isinstance(leaf, Register)]

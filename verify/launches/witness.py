@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +14,9 @@ from lanewise.sim.check.bounds import Bounds
 from lanewise.sim.check.checker import check
 from lanewise.sim.check.dependence import Dependence
 from lanewise.sim.check.provenance import Provenance
-from lanewise.sim.check.report import Log
+from lanewise.sim.check.report import Finding, Log
 from lanewise.sim.engine.faults import Fault, Kind
+from lanewise.sim.engine.schedule import Schedule
 from lanewise.sim.plan import Plan
 from lanewise.specs.errors import LanewiseError
 from lanewise.verify.terms.evaluation import Point, evaluate, evaluate_all
@@ -23,6 +25,8 @@ from .symbolic_launch import SymbolicLaunch
 
 MAX_BYTES = 1 << 28  # of a counterexample's buffers together
 MAX_INSTRUCTIONS = 2_000_000
+# Under this schedule, allocations of tensor memory do not start at column 0.
+CROWDED = next(seed for seed in itertools.count(1) if Schedule.of(seed).crowds)
 
 
 @dataclass(frozen=True)
@@ -85,29 +89,36 @@ class Witnesses:
 
     def __init__(self, world: SymbolicLaunch, arch: str, only: str) -> None:
         self.world, self.arch, self.only = world, arch, only
-        self._made: dict[tuple[int, ...], Replay] = {}
+        self._made: dict[tuple[tuple[int, ...], int | None], Replay] = {}
+        self._checked: dict[tuple[int, ...], list[Finding]] = {}
 
-    def at(self, point: Point) -> Replay:
-        key = tuple(evaluate_all([*self.world.cta, *self.world.assumptions.unknowns], point))
-        if key not in self._made:
-            self._made[key] = self._run(point, key[:3])
-        return self._made[key]
+    def _key(self, point: Point) -> tuple[int, ...]:
+        return tuple(evaluate_all([*self.world.cta, *self.world.assumptions.unknowns], point))
 
-    def racing(self, point: Point, instruction: Instruction) -> Launch | None:
-        """The launch, if the checker finds that the instruction races with itself there."""
-        launch = self.at(point).launch
-        cta = tuple(evaluate_all(self.world.cta, point))
-        findings = check(launch, self.arch, ctas=[cta], schedules=0).findings if launch else ()
-        lines = ({place.ptx_line for place in finding.places} for finding in findings if finding.kind == Kind.RACE)
-        return launch if {instruction.line} in lines else None
+    def at(self, point: Point, schedule: int | None = None) -> Replay:
+        if ((key := self._key(point)), schedule) not in self._made:
+            self._made[key, schedule] = self._run(point, key[:3], schedule)
+        return self._made[key, schedule]
 
-    def _run(self, point: Point, cta: tuple[int, ...]) -> Replay:
+    def findings(self, point: Point) -> list[Finding]:
+        """The checker's, for the cluster of that CTA."""
+        if (key := self._key(point)) not in self._checked:
+            launch = self.at(point).launch
+            self._checked[key] = check(launch, self.arch, ctas=[key[:3]], schedules=0).findings if launch else []
+        return self._checked[key]
+
+    def reports(self, point: Point, instruction: Instruction, kind: Kind) -> Launch | None:
+        """The launch, if the checker has such a finding about that instruction alone."""
+        lines = ({place.ptx_line for place in found.places} for found in self.findings(point) if found.kind == kind)
+        return self.at(point).launch if {instruction.line} in lines else None
+
+    def _run(self, point: Point, cta: tuple[int, ...], schedule: int | None) -> Replay:
         if sum(evaluate_all(list(self.world.sizes.values()), point)) > MAX_BYTES:
             return Replay(None, trouble=f"its buffers are over {MAX_BYTES >> 20} MiB, too large to simulate here")
         launch, watcher, trouble, stopped = None, None, "", False
         try:
             launch = launch_at(self.world, point)
-            run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS)
+            run = Plan.of(launch, self.arch, [cta], MAX_INSTRUCTIONS).under(schedule)
             watcher = _BadAccesses(run, self.only)
             run.run(run.machine(watcher))
         except LanewiseError as error:

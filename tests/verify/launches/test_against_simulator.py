@@ -18,7 +18,7 @@ from support.ptx_text import is_on
 from support.snippets import snippet
 
 EXAMPLES = int(os.environ.get("LANEWISE_EXAMPLES", "16"))  # for each form
-ARCH = architecture("sm_90")
+HOPPER, BLACKWELL = architecture("sm_90"), architecture("sm_100")
 BYTES = {"global": 4096, "shared": 20480, "local": 256, "const": 256, "param": 8}
 MODULE = f".const .align 256 .b8 table[{BYTES['const']}];"
 # What a proof names as not covered, by the simulator's words for it.
@@ -31,29 +31,37 @@ NOT_COVERED = {
 }
 
 
-def random_op(form, rng):
+def arch_of(form):
+    return HOPPER if is_on(HOPPER, form) else BLACKWELL
+
+
+def random_op(form, rng, arch):
     for _ in range(2000):
         words = [rng.choice(field.words) for field in form.fields if not field.optional or rng.random() < 0.35]
         try:
-            op = form.match(tuple(words), ARCH)
+            op = form.match(tuple(words), arch)
         except Illegal:
             continue
-        if op and not form.missing_target(op):
+        # The simulator loses the window of a generic address in a multicast, and so faults where a card would not.
+        if op and not form.missing_target(op) and not (op.multicast and form.effects_of(op).cancels and not op.space):
             return op
     raise AssertionError(f"found no spelling of {form.syntax}")
 
 
 @cache
 def forms_with_addresses():
-    everything = [form for listed in forms().values() for form in listed if is_on(ARCH, form)]
-    return [f for f in everything if any(a.role for a in f.effects_of(random_op(f, random.Random(0))).accesses)]
+    """Those that use tensor memory need an allocation, and are in test_random_tensor_memory.py."""
+    everything = [form for listed in forms().values() for form in listed if is_on(arch_of(form), form)]
+    effects = {form: form.effects_of(random_op(form, random.Random(0), arch_of(form))) for form in everything}
+    return [form for form, its in effects.items() if any(a.role for a in its.accesses) and not its.uses_tensor_memory]
 
 
 class Case:
     """One instruction. Each operand is legal, but for the one that is chosen to be `odd`, which may be anything."""
 
     def __init__(self, form, rng):
-        self.rng, self.form, self.op = rng, form, random_op(form, rng)
+        self.arch = BLACKWELL if is_on(BLACKWELL, form) and rng.random() < 0.25 else arch_of(form)
+        self.rng, self.form, self.op = rng, form, random_op(form, rng, self.arch)
         self.accesses = {access.role: access for access in form.effects_of(self.op).accesses if access.role}
         self.lines, self.used = [], Counter()
         roles = {role.name: role for role in (*form.results, *form.sources) if role.is_in(self.op) and role.mark != "%"}
@@ -71,7 +79,10 @@ class Case:
         .reg .b32 %x<160>, %lane; and.b32 %lane, %t, 31;
         mov.u32 %r0, tile; mad.lo.u32 %r0, %lane, 8, %r0; mbarrier.init.shared.b64 [%r0], 4096;"""
         body, block = "\n".join([start, *self.lines]) + self.text, 128 if self.op.opcode == "wgmma" else 32
-        return snippet(body, np.zeros(BYTES["global"], np.uint8), self.tensor_map, block=block, module=MODULE)
+        options = {"block": block, "module": MODULE, "target": f"{self.arch.name}a", "version": "8.8"}
+        if self.op.cta_group == "cta_group::2" and self.rng.random() < 0.8:
+            options |= {"grid": 2, "cluster": 2}
+        return snippet(body, np.zeros(BYTES["global"], np.uint8), self.tensor_map, **options)
 
     def _register(self, bits, value=None):
         kind = {1: "p", 8: "h", 16: "h", 32: "x", 64: "d", 128: "q"}[bits]
@@ -94,16 +105,15 @@ class Case:
         if rank > 2 and bool(self.op.is_im2col) != (self.odd == "tensor" and rng.random() < 0.2):
             corners = [[self._pick("tensor", (0,), (0, 0, -1, 1)) * sign for _ in range(rank - 2)] for sign in (1, -1)]
             return lw.TensorMap(array, (rng.randint(1, 9), width), swizzle, element_strides=steps, im2col=corners)
-        return lw.TensorMap(
-            array, (*(rng.randint(1, 3) for _ in range(rank - 1)), width), swizzle, element_strides=steps
-        )
+        rows = [self._pick("tensor", (1,), (1, 2)) if self.op.gathers else rng.randint(1, 3) for _ in range(rank - 1)]
+        return lw.TensorMap(array, (*rows, width), swizzle, element_strides=steps)
 
     def _operand(self, role):
         name, op = role.name, self.op
         if name == "tensor":
             corner = [
                 self._pick(name, (0,) if op.is_im2col else (0, 8), (0, 0, 0, 8, 1, 2, -8, 64))
-                for _ in range(int(op.dimensions[0]))
+                for _ in range(op.coordinate_count)
             ]
             return f"[%a1, {{{', '.join(self._register(32, coordinate) for coordinate in corner)}}}]"
         if name in self.accesses:
@@ -117,6 +127,7 @@ class Case:
         else:
             legal = {"size": (16, 48), "stride": (128, 256), "wanted": (0, 3, 16), "metadata": (0x44444444,)}
             odd = (0, 1) if bits == 1 else (0, 1, 2, 3, 4, 8, 17, 20, 129, 4096, 20496, 1 << 20, -16)
+            odd += (1 << 32,) * (bits == 64)
             items = [
                 self._register(bits, self._pick(name, legal.get(name, (1,)), odd))
                 for _ in range(role.count_in(op) or 1)
@@ -127,11 +138,11 @@ class Case:
 
     def _address(self, access):
         rng, name, space = self.rng, access.role, (access.space or "").partition("::")[0]
-        home = space or self._pick(name, ("shared",), tuple(BYTES))
+        home = space or self._pick(name, ("global" if access.confined == "global" else "shared",), tuple(BYTES))
         size = access.size if isinstance(access.size, int) else 16
         unit = access.alignment or size
         end = 256 if access.mode == "sync" and rng.random() < 0.5 else BYTES[home]
-        step = 0 if self.op.fragment or home in ("local", "const", "param") or unit > 16 else unit
+        step = 0 if self.op.fragment or home in ("local", "const", "param") or unit > 32 else unit
         step = self._pick(name, (step,), (0, 0, step, step, unit // 2, -unit))
         last = end - size - 31 * max(step, 0)
         edges = (0, -unit, last, last + unit, last - unit, unit // 2, 1, end - 128, end - 256, end - 512, end - 1024)
@@ -157,9 +168,9 @@ class Case:
         return base
 
 
-def fault_of(launch):
+def fault_of(launch, arch):
     try:
-        lw.simulate(launch.copy())
+        lw.simulate(launch.copy(), arch)
     except lw.LanewiseError as error:
         assert hasattr(error, "kind"), error
         return error
@@ -172,7 +183,7 @@ def test_what_is_proved_runs_and_what_is_refuted_faults(form):
     for _ in range(EXAMPLES):
         case = Case(form, rng)
         launch = case.launch()
-        proof, fault = lw.prove_launch(launch), fault_of(launch)
+        proof, fault = lw.prove_launch(launch, arch=case.arch.name), fault_of(launch, case.arch.name)
         context = f"{launch.kernel.ptx}\n{case.tensor_map}\n{proof}\n{fault}"
         if proof and fault:
             assert any(said in str(fault) and named in proof.notes[0] for said, named in NOT_COVERED.items()), context
