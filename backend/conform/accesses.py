@@ -1,7 +1,8 @@
 """The suite's kernels for loads, stores, atomics and copies, made from the accesses that each form declares.
 
-Each lane has a cell of 16 bytes behind each address operand. The cells are filled, the instruction runs somewhere in
-them and is waited for, and then its results and the whole of every cell that it wrote are compared.
+Each lane has a cell of 16 bytes, or 32 for a wide access, behind each address operand. The cells are filled, the
+instruction runs somewhere in them and is waited for, and then its results and the whole of every cell that it wrote are
+compared.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import THREADS, Case, Probe
 from .memory_bench import B16, B32, B64, B128, CLUSTER, MemoryBench
-from .memory_spellings import in_chunks, memory_forms, needs_global, sampled
+from .memory_spellings import WIDE_BYTES, in_chunks, is_wide, memory_forms, needs_global, sampled
 from .spelling import PRED, instruction, literal, register_type, sources, vector
 from .values import operand_values, random_bits
 
@@ -67,9 +68,8 @@ def groups(arch: Architecture) -> dict[str, list[Trial]]:
             kind = [form.opcode, *(word for word in ("reduce", "async", "bulk") if word in form.words)]
             for op in sampled(form, arch):
                 for home in _homes(form, op):
-                    found["_".join(["access", *kind, home, *[str(op.type)] * bool(op.type)])].append(
-                        Trial(form, op, home)
-                    )
+                    words = ["access", *kind, *["wide"] * is_wide(op), home, *[str(op.type)] * bool(op.type)]
+                    found["_".join(words)].append(Trial(form, op, home))
     return {
         name: part
         for stem, trials in found.items()
@@ -81,7 +81,7 @@ def on_cells(trials: list[Trial], arch: Architecture, rng: Generator, lanes: int
     effects = [trial.form.effects_of(trial.op) for trial in trials]
     is_clustered = any(trial.home == "remote" or trial.op.multicast for trial in trials)
     bench = MemoryBench(arch, rng, min(lanes, _ARITHMETIC_LANES if "update" in effects[0].modes else 0), is_clustered)
-    cells = _Cells(bench, trials[0].op.type or B32)
+    cells = _Cells(bench, trials[0].op.type or B32, WIDE_BYTES if is_wide(trials[0].op) else _CELL)
     for number, trial in enumerate(trials):
         _Attempt(cells, trial, number).emit()
     bench.sync()  # no CTA leaves while another may use its shared memory
@@ -91,10 +91,10 @@ def on_cells(trials: list[Trial], arch: Architecture, rng: Generator, lanes: int
 class _Cells:
     """What the cells and the operands hold. Element by element, those are values that are hard to combine."""
 
-    def __init__(self, bench: MemoryBench, type: ElementType) -> None:
-        self.bench, self.type = bench, type
+    def __init__(self, bench: MemoryBench, type: ElementType, size: int) -> None:
+        self.bench, self.type, self.size = bench, type, size
         element = B64 if type is B128 else type
-        rng, per_cell = bench.rng, _CELL // element.size
+        rng, per_cell = bench.rng, size // element.size
         # A scalar meets the element at its own offset, so each lane's cell holds one pair of edge values there.
         drawn = [
             bits.reshape(per_cell, -1).T.copy() for bits in operand_values(rng, [element] * 2, per_cell * bench.lanes)
@@ -130,14 +130,14 @@ class _Cells:
             address = bench.made(B64, "mov.u64 {}, own;")
         elif access.mode != "read":
             start = bench.pointer(self.old.view(np.uint64).reshape(1, -1).copy(), probe)
-            address = bench.made(B64, f"mad.wide.u32 {{}}, %index, {_CELL}, {start};")
+            address = bench.made(B64, f"mad.wide.u32 {{}}, %index, {self.size}, {start};")
         else:
             if (home, is_source) not in self._read_only:
                 self._read_only[home, is_source] = self._table(home, self.bits(is_source))
             lane = "%index" if home == "global" else "%thread"
             if probe.op.opcode == "ldu":  # every lane of a warp must give the same address
                 lane = bench.made(B32, f"and.b32 {{}}, {lane}, -32;")
-            address = bench.made(B64, f"mad.wide.u32 {{}}, {lane}, {_CELL}, {self._read_only[home, is_source]};")
+            address = bench.made(B64, f"mad.wide.u32 {{}}, {lane}, {self.size}, {self._read_only[home, is_source]};")
         return B64, address if access.space else bench.made(B64, f"cvta.{home}.u64 {{}}, {address};")
 
     def _table(self, home: str, bits: Array) -> str:
@@ -232,6 +232,7 @@ class _Attempt:
     def _register_type(self, role: Role) -> ElementType:
         type = role.type_in(self.op)
         may_widen = role.loose and type.bits < 64 and (type.kind != "float" or role in self.form.results)
+        may_widen = may_widen and not is_wide(self.op)  # ptxas 13.0 can crash on a .v8 load into wider registers
         return (
             TYPES[f"b{self.rng.choice([n for n in (16, 32, 64) if n >= type.bits])}"]
             if may_widen

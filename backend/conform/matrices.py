@@ -11,29 +11,30 @@ from numpy.random import Generator
 
 from lanewise.sim.isa.table import Form, Illegal, Op, forms
 from lanewise.specs.architectures import WARP_SIZE, Architecture
-from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES
+from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, scale_suppliers
 from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import THREADS, Bench, Case, Probe
 from .spelling import PRED, instruction, vector
-from .values import matrix_values
+from .values import matrix_values, scale_values
 
-_B32, _B64 = TYPES["b32"], TYPES["b64"]
+_B16, _B32, _B64 = TYPES["b16"], TYPES["b32"], TYPES["b64"]
 
 # N does not change wgmma's arithmetic, so the suite tries three of its 32 values.
 _WGMMA_SHAPES = ("m64n8k", "m64n24k", "m64n128k")
 _LINE_BYTES = 128  # an operand has one line of shared memory for each of its rows, of which wgmma reads a part
 _PATTERN_BYTES = 1024
+_SELECTOR_VALUES = 4  # the most that a selector of scales has
 
 
 @cache
 def spellings(arch: Architecture) -> dict[str, tuple[Form, Op]]:
-    """Every matrix product but the block-scaled ones, under the name of its kernel."""
+    """Every matrix product, under the name of its kernel."""
     found = [
         (form, op)
         for form in (*forms()["mma"], *(form for form in forms()["wmma"] if "mma" in form.words))
         for op in form.spellings(arch)
-        if not op.stype
+        if not (op.blocks == 4 and op.stype.name == "ue8m0")  # which ptxas 13.0 does not know
     ]
     found += [(form, op) for form in forms()["wgmma"] if form.results for op in _wgmma_spellings(form, arch)]
     return {_name(form, op): (form, op) for form, op in found}
@@ -96,12 +97,29 @@ def product(form: Form, op: Op, arch: Architecture, rng: Generator, lanes: int) 
 def _by_warps(bench: Bench, rng: Generator, form: Form, op: Op) -> list[str]:
     given = _sparse_operands(bench, rng, op)
     for role, type in zip(form.sources, (op.atype, op.btype, op.ctype), strict=False):
+        type = TYPES["u4"] if op.is_packed and role.name != "c" else type  # any bits are two e2m1 to a byte
         given[role.name] = vector(
             _load(bench, rng, type or TYPES["f16"], role.count_in(op) or 1, WARP_SIZE, role.name == "c")
         )
-    d = [bench.register(form.results[0].type_in(op)) for _ in range(form.results[0].count_in(op) or 1)]
-    bench.add(instruction(form, op, {"d": vector(d)}, given))
-    return d
+    results = []
+    for scales in _scale_operands(bench, rng, op) if op.stype else [{}]:
+        d = [bench.register(form.results[0].type_in(op)) for _ in range(form.results[0].count_in(op) or 1)]
+        bench.add(instruction(form, op, {"d": vector(d)}, given | scales))
+        results += d
+    return results
+
+
+def _scale_operands(bench: Bench, rng: Generator, op: Op) -> list[dict[str, str]]:
+    """Those of several products, among which each selector has each of its values. The last has them in registers."""
+    products: list[dict[str, str]] = [{} for _ in range(_SELECTOR_VALUES + 1)]
+    for operand in "ab":
+        scales = bench.load(_B32, scale_values(rng, op.stype, bench.lanes // WARP_SIZE, WARP_SIZE).ravel())
+        valid = range(0, _B32.size, op.blocks), range(len(scale_suppliers(operand)))
+        constants = zip(*(rng.permutation(np.resize(each, _SELECTOR_VALUES)).tolist() for each in valid), strict=True)
+        by_warp = [bench.load(_B16, rng.choice(each, bench.lanes // WARP_SIZE).repeat(WARP_SIZE)) for each in valid]
+        for given, selectors in zip(products, [*constants, by_warp], strict=True):
+            given |= {f"scales_{operand}": scales, f"select_{operand}": vector(list(map(str, selectors)))}
+    return products
 
 
 def _by_warpgroups(bench: Bench, rng: Generator, form: Form, op: Op) -> tuple[list[str], int]:

@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 _Words = dict[int, str]  # by the field's place in the form
 
 _SHAPING = ("space", "vector", "noftz", "mode", "kind", "parity")  # optional fields that change what is done
+WIDE_BYTES = 32
 _MOST_QUALIFIERS = 3
 _TRIES_OF_A_SHAPE = 4
 
@@ -82,12 +83,17 @@ def _legal(form: Form, arch: Architecture, candidates: Iterable[_Words]) -> Iter
             op = form.match(tuple(word for _, word in sorted(words.items()) if word), arch)
         except Illegal:
             continue
-        if op and not form.missing_target(op) and _is_hoppers(form, op) and _assembles(op):
+        if op and not form.missing_target(op) and (is_wide(op) or _is_hoppers(form, op)) and _assembles(op):
             yield words, op
 
 
+def is_wide(op: Op) -> bool:
+    """Whether it loads or stores 32 bytes."""
+    return op.opcode in ("ld", "st") and bool(op.vector) and op.count * op.type.size == WIDE_BYTES
+
+
 def _is_hoppers(form: Form, op: Op) -> bool:
-    """The suite has no kernels for the accesses that later cards add."""
+    """The suite has no kernels for the other accesses that later cards add."""
     hoppers = form.match(op.modifiers, architecture("sm_90")) if op.arch.number > 90 else op
     return hoppers is not None and not form.missing_target(hoppers)
 
@@ -95,7 +101,9 @@ def _is_hoppers(form: Form, op: Op) -> bool:
 def needs_global(op: Op) -> bool:
     """Whether the spelling has a modifier that only global memory takes."""
     is_vector_atomic = op.opcode in ("atom", "red") and op.vector
-    return bool(op.hint or op.eviction or op.prefetch or op.mmio or op.nc or is_vector_atomic or op.opcode == "ldu")
+    return is_wide(op) or bool(
+        op.hint or op.eviction or op.prefetch or op.mmio or op.nc or is_vector_atomic or op.opcode == "ldu"
+    )
 
 
 def _assembles(op: Op) -> bool:

@@ -15,13 +15,23 @@ from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import Bench, Case, Probe
-from .spelling import PRED, has_pair, in_range, instruction, literal, register_type, scalar_spellings, sources
+from .spelling import (
+    BYTE_PAIR,
+    PRED,
+    has_pair,
+    in_range,
+    instruction,
+    literal,
+    register_type,
+    scalar_spellings,
+    sources,
+)
 from .values import edges, operand_values, random_bits, random_values
 
 _SPELLINGS_PER_KERNEL = 96
 _FEW_LANES = 256
 _UNWRITTEN = 0x9ABC_DEF0_C123_4597  # what a guarded result holds before; any extension or conversion changes it
-_B32 = TYPES["b32"]
+_B8, _B32 = TYPES["b8"], TYPES["b32"]
 
 Spellings = Sequence[tuple[Form, Op]]
 
@@ -34,7 +44,7 @@ def _inputs(form: Form, op: Op) -> list[Role]:
 def groups(arch: Architecture) -> dict[str, Spellings]:
     """The spellings of each kernel, under its name. They share an opcode and their source types."""
     by_types = defaultdict(list)
-    for form, op in scalar_spellings(arch):
+    for form, op in (*scalar_spellings(arch), *scalar_spellings(arch, in_bytes=True)):
         by_types["_".join([op.opcode, *(role.type_in(op).name for role in _inputs(form, op))])].append((form, op))
     return {
         f"{name}_{start // _SPELLINGS_PER_KERNEL}" if start else name: members[start : start + _SPELLINGS_PER_KERNEL]
@@ -119,16 +129,23 @@ def _probe(
     given = {role.name: str(rng.integers(256)) for role in form.sources if role.mark == "#"}
     for i, (role, type) in enumerate(zip(_inputs(form, op), operands.types, strict=True)):
         given[role.name] = constant(bench, constants[i], type) if i in constants else operands.registers[i]
+        if type is BYTE_PAIR:
+            wide, given[role.name] = given[role.name], bench.register(_B8)
+            bench.add(f"cvt.u8.u16 {given[role.name]}, {wide};")
         if role.mark == "%":
             scratch = bench.register(_B32)
             bench.add(f"selp.b32 {scratch}, 1, 0, {given[role.name]};", f"add.cc.u32 {scratch}, {scratch}, -1;")
-    results, stored, after = {}, [], []
+    results, stored, before, after = {}, [], [], []
     for role in form.results:
         type = _B32 if role.mark == "%" else register_type(TYPES["b64"] if widened else role.type_in(op))
         results[role.name] = bench.register(type)
         stored.append((type, results[role.name]))
         if role.mark == "%":
             after.append(f"addc.u32 {results[role.name]}, 0, 0;")
+        if role.type_in(op) is BYTE_PAIR:
+            wide, results[role.name] = results[role.name], bench.register(_B8)
+            before += [f"cvt.u8.u16 {results[role.name]}, {wide};"] * bool(guard)
+            after.append(f"cvt.u16.u8 {wide}, {results[role.name]};")
         if has_pair(role, op):
             stored.append((PRED, bench.register(PRED)))
             results[role.name] += f"|{stored[-1][1]}"
@@ -136,9 +153,11 @@ def _probe(
     if guard:
         bench.add(*(f"mov.{type} {register}, {_UNWRITTEN % (1 << type.bits):#x};" for type, register in stored))
         line = f"@{guard[0]} {line}"
-        if after and "carry" not in given:  # lanes that skip the instruction read an earlier carry
+        if (
+            any(role.mark == "%" for role in form.results) and "carry" not in given
+        ):  # lanes that skip the instruction read an earlier carry
             bench.add(f"add.cc.u32 {bench.register(_B32)}, %index, -64;")
-    bench.add(line, *after)
+    bench.add(*before, line, *after)
     bits = [constants.get(i, lanes) for i, lanes in enumerate(operands.bits)]
     probe = Probe(form, op, tuple(zip(operands.types, bits, strict=True)), guard[1] == 0 if guard else None)
     for type, register in stored:

@@ -11,11 +11,12 @@ from lanewise.specs.architectures import Architecture
 from lanewise.specs.types import TYPES, ElementType
 
 PRED = TYPES["pred"]
+BYTE_PAIR = TYPES["e2m1x2"]  # which takes only 8-bit registers
 
 
 @cache
-def scalar_spellings(arch: Architecture) -> tuple[tuple[Form, Op], ...]:
-    """Every spelling whose results depend on one lane's operands alone."""
+def scalar_spellings(arch: Architecture, in_bytes: bool = False) -> tuple[tuple[Form, Op], ...]:
+    """Every spelling whose results depend on one lane's operands alone: those with a `BYTE_PAIR`, or the others."""
     return tuple(
         (form, op)
         for _, family in sorted(forms().items())
@@ -24,7 +25,7 @@ def scalar_spellings(arch: Architecture) -> tuple[tuple[Form, Op], ...]:
         if not any(role.mark in ("[", "@") or role.count for role in (*form.results, *form.sources))
         for op in form.spellings(arch)
         if all(role.type_in(op).bits <= 64 for role in form.results)
-        if "e2m1x2" not in op.modifiers  # which takes only 8-bit registers
+        if (BYTE_PAIR.name in op.modifiers) == in_bytes
         if form.effects_of(op).depends is not Depends.MACHINE
     )
 

@@ -16,7 +16,7 @@ from lanewise.backend.sides import Sides
 from lanewise.specs.architectures import Architecture
 from lanewise.specs.errors import InputError, LanewiseError, SetupError
 
-from . import accesses, barriers, matrices, scalars, tensor_copies
+from . import accesses, barriers, byte_matrices, matrices, scalars, tensor_copies
 from .kernel_builder import THREADS, Case, Probe
 from .known_differences import explain
 from .report import SuiteReport, Tally
@@ -35,6 +35,7 @@ def kernels(arch: Architecture) -> dict[str, Callable[[Generator, int], Case]]:
         made[f"{name}_constants"] = partial(scalars.on_constants, spellings, arch, tries=_TRIES_WITH_CONSTANTS)
         made[f"{name}_guarded"] = partial(scalars.under_guard, spellings, arch)
     made |= {name: partial(matrices.product, *found, arch) for name, found in matrices.spellings(arch).items()}
+    made |= {name: partial(byte_matrices.on_rows, found, arch) for name, found in byte_matrices.groups(arch).items()}
     return made | memory_kernels(arch)
 
 

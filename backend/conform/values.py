@@ -143,3 +143,14 @@ def matrix_values(rng: Generator, type: ElementType, groups: int, words: int, is
     is_edge = rng.random(special.shape) < 0.03
     special[is_edge] = rng.choice(edges(type), np.count_nonzero(is_edge))
     return bits.view(word)
+
+
+def scale_values(rng: Generator, type: ElementType, groups: int, words: int) -> Array:
+    """(groups, words) registers full of block scales, of sizes that suit the kinds of `matrix_values`."""
+    kind, shape = np.arange(groups)[:, None] % 8, (groups, 4 * words)
+    nan = (1 << type.exponent_bits + type.fraction_bits) - 1
+    centre = (type.bias + np.array([0, 0, 0, 0, -type.bias // 2 - 4, type.bias // 2 - 4, 0, 0])) << type.fraction_bits
+    spread = np.array([1, 1, 4, 20, 3, 3, 1, 1]) << type.fraction_bits
+    codes = (centre[kind] + rng.integers(-spread[kind], spread[kind] + 1, shape)).clip(0, nan - 1)
+    is_edge = (kind == 7) & (rng.random(shape) < 0.03)
+    return np.where(is_edge, rng.choice([0, 1, nan - 1, nan], shape), codes).astype(np.uint8).view(np.uint32)

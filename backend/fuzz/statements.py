@@ -186,8 +186,8 @@ def dispatched_copy(place: Context, rng: Generator) -> None:
 
 @cache
 def _products(arch: Architecture) -> list[list[tuple[Form, Op]]]:
-    """The spellings of mma, by the type of A."""
-    found = [(form, op) for form, op in spellings(arch).values() if op.opcode == "mma"]
+    """The spellings of mma without scales, by the type of A."""
+    found = [(form, op) for form, op in spellings(arch).values() if op.opcode == "mma" and not op.stype]
     return [
         [(form, op) for form, op in found if op.atype is type] for type in dict.fromkeys(op.atype for _, op in found)
     ]
