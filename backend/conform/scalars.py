@@ -128,7 +128,7 @@ def _probe(
 ) -> None:
     given = {role.name: str(rng.integers(256)) for role in form.sources if role.mark == "#"}
     for i, (role, type) in enumerate(zip(_inputs(form, op), operands.types, strict=True)):
-        given[role.name] = constant(bench, constants[i], type) if i in constants else operands.registers[i]
+        given[role.name] = constant(bench, constants[i], op, role) if i in constants else operands.registers[i]
         if type is BYTE_PAIR:
             wide, given[role.name] = given[role.name], bench.register(_B8)
             bench.add(f"cvt.u8.u16 {given[role.name]}, {wide};")
@@ -164,9 +164,10 @@ def _probe(
         bench.store(type, register, probe)
 
 
-def constant(bench: Bench, bits: int, type: ElementType) -> str:
-    """The constant as an operand."""
-    if text := literal(bits, type):
+def constant(bench: Bench, bits: int, op: Op, role: Role) -> str:
+    """The constant as an operand. ptxas takes cvt.rs's random bits only in a register."""
+    type = role.type_in(op)
+    if role.name != "random" and (text := literal(bits, type)):
         return text
     register = bench.register(register_type(type))
     bench.add(f"mov.{register_type(type)} {register}, {bits};")

@@ -110,7 +110,7 @@ class _Builder:
             self.bench.add(f"{limit[0]}.b{type.bits} {safe}, {registers.bits(rng, type)}, {limit[1]};")
             return safe
         if type is not PRED and rng.random() < 0.12:
-            return constant(self.bench, in_range(op, role, int(random_values(rng, type, 1)[0])), type)
+            return constant(self.bench, in_range(op, role, int(random_values(rng, type, 1)[0])), op, role)
         if kind_of(type).kind != "float":
             return registers.bits(rng, type)
         register = registers.read(rng, type)

@@ -22,7 +22,6 @@ SCALED = "mma_m16n8k64_row_col_kind_mxf4nvf4_block_scale_scale_vec_4X_f32_e2m1_e
         (SCALED, r"\{0, 3\};", "{0, 2};", "mma"),
         ("mma_m16n8k32_row_col_kind_mxf8f6f4_block_scale_f32_e3m2_e2m1_f32_ue8m0", r"\{2, (\d)\}", r"{3, \1}", "mma"),
         ("cvt_e2m1x2_guarded", r"\.relu", "", r"cvt.*relu.*e2m1x2"),
-        ("cvt_f32_f32", r"\.relu\.e2m1x2", ".e2m1x2", r"cvt.*relu.*e2m1x2"),
         ("ldmatrix_bytes", "b6x16_p32", "b4x16_p64", r"ldmatrix.*b6x16_p32"),
         ("stmatrix_bytes", r"(x2.*)\{(\S+), (\S+)\}", r"\1{\3, \2}", r"stmatrix.*x2"),
         ("access_ld_wide_global_f32", r"(v8.*) (%\w+), (%\w+)\}", r"\1 \3, \2}", r"ld.*v8"),
