@@ -98,6 +98,13 @@ def test_a_scale_that_arithmetic_may_make_a_nan_is_not_followed():
     assert f"line {line_of(faulty, MXF4)}" in proof.detail
 
 
+def test_fp4_that_a_conversion_gives_is_multiplied():
+    loads = f""".reg .b8 t; {LOADS}{SCALES} ld.global.v2.b32 {{%r13, %r14}}, [%a5];
+cvt.rn.satfinite.e2m1x2.f32 t, «%r14, %r13¦%r13, %r14»; mov.b32 %r8, {{t, t, t, t}}; mov.b32 %r9, %r8;"""
+    claim = MXF4_CLAIM.replace("fp4(b)", "np.tile(x.clip(-6, 6), 32)")
+    refuted(product(loads, MXF4, ", %r10, {2, 0}, %r11, {2, 0}"), claim, **scaled_buffers(), x=zeros(2, dtype="f4"))
+
+
 def unpacking(shift):
     """A is fp6 and B is fp4, in rows of two chunks that ldmatrix unpacks."""
     return f"""mad.wide.u32 %d0, %t, 12, %a0; mad.lo.u32 %r22, %t, 16, %r60; and.b32 %r23, %t, 15;
