@@ -23,7 +23,6 @@ from .values import as_elements, masked
 from .warp_products import NarrowProduct, WarpProduct
 
 PRODUCTS = "mma, wmma.mma, wgmma.mma_async or tcgen05.mma"
-_WITH_KINDS = (narrow_mma, scaled_mma)
 _GIVEN = ("a", "b", "c", *SCALES)
 # For each other matrix, the operand whose type it has.
 _READERS: dict[str, tuple[str, Callable[[Product], Bits]]] = {
@@ -35,7 +34,7 @@ _READERS: dict[str, tuple[str, Callable[[Product], Bits]]] = {
 
 
 def is_product(step: Step) -> bool:
-    return step.effects.multiplies or step.form.meaning in (tcgen05_mma, *_WITH_KINDS)
+    return step.effects.multiplies or step.form.meaning is tcgen05_mma
 
 
 def products(state: ClusterState, follower: Follower, arrival: Visit, rank: int, warp: int) -> Sequence[Product]:
@@ -45,7 +44,7 @@ def products(state: ClusterState, follower: Follower, arrival: Visit, rank: int,
         raise InputError(f"matrices are operands of {PRODUCTS}, not of {arrival.lanes.place}")
     if meaning is tcgen05_mma:
         return [CellProduct(state, follower, arrival, rank, warp)]
-    own = (NarrowProduct if meaning in _WITH_KINDS else WarpProduct)(state, arrival, rank, warp)
+    own = (NarrowProduct if meaning in (narrow_mma, scaled_mma) else WarpProduct)(state, arrival, rank, warp)
     if not own.is_here:
         raise InputError(f"not all 32 lanes of warp {warp} execute {arrival.lanes.place}")
     if not own.is_wgmma:

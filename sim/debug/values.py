@@ -98,7 +98,7 @@ def written_types(step: Step) -> dict[int, ElementType]:
 
 def _uses(step: Step, results: bool) -> Iterator[tuple[int, ElementType]]:
     """The type that an instruction gives to each register that it writes, or reads, where that fills the register."""
-    is_product = (step.effects.multiplies or step.op.opcode == "mma") and step.op.atype is not None
+    is_product = step.effects.multiplies and step.op.atype is not None
     written = {role.name: step.writes for role in step.form.results[:1]}
     for role in step.form.results[:1] if results else step.form.sources:
         if role.mark not in ("", "@"):
