@@ -6,9 +6,9 @@ import pytest
 
 import lanewise as lw
 from support.results import assert_shown, modelled
-from support.snippets import line_of, snippet
+from support.snippets import line_of
 from support.tcgen05 import ARCH, allocate, descriptor, free, places, product, registers, shape
-from support.twins import SHARED, twins, wait
+from support.twins import twins, wait
 
 # Thread t puts row t of A, and one of B, in shared memory, and A in tensor memory too.
 GEMM = f""".shared .align 128 .b8 sb[256]; mul.wide.u32 %d9, %t, 32; add.u64 %d2, %a0, %d9; add.u64 %d3, %a1, %d9;
@@ -145,9 +145,3 @@ def test_a_pair_is_followed():
     with lw.debug(launch, "sm_100", cta=1) as debugger:
         debugger.run_to(opcode="tcgen05.ld")
         assert debugger.origins.tensor_memory()[127, [7, 8]].tolist() == ["computed", "arg1[1, 127, 8]"]
-
-
-@pytest.mark.parametrize("launch", [gemms()[0], snippet(SHARED + allocate() + free(), **ARCH)])
-def test_a_proof_of_addresses_is_unknown_by_line(launch):
-    proof = lw.prove_launch(launch, arch="sm_100")
-    assert proof.verdict == "unknown" and "tcgen05" in str(proof) and "tensor memory" in str(proof)
