@@ -110,16 +110,15 @@ class Dependence:
 
     @cached_property
     def deciding(self) -> set[Step]:
-        """The steps whose results bear on what the thread does next, or are shown to the rest of its CTA."""
+        return self.feeding(self.decides)
 
-        def decides(step: Step, role: str) -> bool:
-            if _is_branch(step, role):
-                detour = self.detours.get(step.pc)
-                return not detour or bool(detour.writes) or detour.writes_memory
-            is_output = role == "b" and all(access.space == "global" for access in step.effects.accesses)
-            return step.form.is_effect and not (is_output or self.passes_on(step))
-
-        return self.feeding(decides)
+    def decides(self, step: Step, role: str) -> bool:
+        """Whether that operand bears on what the thread does next, or is shown to the rest of its CTA."""
+        if _is_branch(step, role):
+            detour = self.detours.get(step.pc)
+            return not detour or bool(detour.writes) or detour.writes_memory
+        is_output = role == "b" and all(access.space == "global" for access in step.effects.accesses)
+        return step.form.is_effect and not (is_output or self.passes_on(step))
 
     def is_spin(self, load: Step) -> bool:
         """Whether a loop that holds this load ends, or goes straight round again, by what it reads."""
@@ -214,6 +213,11 @@ class Dependence:
         """Those of the goals that may be executed after `start`."""
         reached = flow.reachable([start], self._following)
         return [goal for goal in goals if goal in reached]
+
+    def ahead_of(self, start: Step, stops: set[Step]) -> set[Step]:
+        """The steps that may be executed after `start` and before any of `stops`."""
+        reached = flow.reachable(self._following(start), lambda step: [] if step in stops else self._following(step))
+        return set(reached) - stops
 
     def _following(self, step: Step) -> list[Step]:
         pcs = list(step.successors)

@@ -65,12 +65,14 @@ class Knowledge:
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
         self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
         self.observed: dict[int, Array] = defaultdict(self._zeros)
+        self.peeked: dict[Step, Array] = {}  # by wait: what its success gives each thread that has yet to heed it
         self.fenced_by_others: dict[int, Array] = defaultdict(
             self._zeros
         )  # what others had fenced before a common barrier
 
     def roots(self) -> Iterator[Array]:
         yield from (self.clock, *self.fenced.values(), *self.observed.values(), *self.fenced_by_others.values())
+        yield from self.peeked.values()
         yield np.fromiter(self.held.values(), np.int32)
 
     def column(self, agent: Agent, threads: Array) -> Array:

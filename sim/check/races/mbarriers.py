@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.observer import Observer
 from lanewise.sim.isa.effects import CLUSTER, CTA, Access
+from lanewise.sim.program.steps import Step
 
 from .clocks import Agent
 from .knowledge import Knowledge, active_threads
@@ -30,6 +32,20 @@ class MbarrierPhases(Observer):
         self.ordering, self.clocks, self.log = ordering, ordering.clocks, log
         self._columns: dict[int, int] = {}  # by offset in a cluster's shared memory
         self._rules: dict[Batch, PhaseRules] = {}
+        self._heeded_at: dict[Step, list[Step]] = defaultdict(list)
+        for wait, steps in ordering.model.peeks.items():
+            for step in steps:
+                self._heeded_at[step].append(wait)
+
+    def before(self, lanes: Lanes) -> None:
+        """A wait orders nothing until something hangs on its result."""
+        for wait in self._heeded_at.get(lanes.step, ()):
+            knowledge, threads = self.ordering.batches[lanes.batch], active_threads(lanes)
+            if (done := knowledge.peeked.get(wait)) is not None and (threads := threads[done[threads] != 0]).size:
+                self._acquire(wait, knowledge, threads, done[threads])
+                done[threads] = 0
+
+    guard = before
 
     def finish(self, batch: Batch) -> None:
         if batch in self._rules:
@@ -70,9 +86,13 @@ class MbarrierPhases(Observer):
         rules.share(use)
         if event == "passed":
             if self.ordering.model.is_heeded(lanes.step):
-                knowledge.gave_up[0, threads] = 0
                 rules.passed(use)
-                self._acquire(lanes, knowledge, threads, knowledge.holding(_keys("done", unique))[groups])
+                done = knowledge.holding(_keys("done", unique))[groups]
+                if lanes.step in self.ordering.model.peeks:
+                    peeked = knowledge.peeked.setdefault(lanes.step, np.zeros_like(knowledge.clock))
+                    peeked[threads] = self.clocks.join(peeked[threads], done)
+                else:
+                    self._acquire(lanes.step, knowledge, threads, done)
             return
         ends = detail[present]
         rules.counted(use, ends)
@@ -90,12 +110,13 @@ class MbarrierPhases(Observer):
             rows[np.arange(len(rows)), ending.columns] = now
             knowledge.deposit(_keys("done", ending.places), self.clocks.add(rows))
 
-    def _acquire(self, lanes: Lanes, knowledge: Knowledge, threads: Array, done: Array) -> None:
-        if lanes.step.effects.acquires:
+    def _acquire(self, wait: Step, knowledge: Knowledge, threads: Array, done: Array) -> None:
+        knowledge.gave_up[0, threads] = 0
+        if wait.effects.acquires:
             knowledge.learn(threads, done)
         else:
             knowledge.observed[CTA][threads] = self.clocks.join(knowledge.observed[CTA][threads], done)
-            knowledge.glimpsed[:, threads] = [[self.ordering.now], [lanes.step.pc]]
+            knowledge.glimpsed[:, threads] = [[self.ordering.now], [wait.pc]]
 
     def _within_scope(self, knowledge: Knowledge, use: Use, groups: Array, given: Array) -> Array:
         """Arrivals from other CTAs hand over only the writes that were fenced for the cluster.

@@ -141,6 +141,19 @@ class MemoryModel:
         return wait in self.dependence.deciding
 
     @cached_property
+    def peeks(self) -> dict[Step, set[Step]]:
+        """The waits after which a thread goes on for a while whatever the result, with the steps that heed each."""
+        dependence, found = self.dependence, {}
+        for wait in (s for s in self.steps if s.effects.polls and "sync" in s.effects.modes and self.is_heeded(s)):
+            heeding = {
+                use for use, role in dependence.uses(wait) if dependence.decides(use, role) or use in self.relays
+            }
+            between = dependence.ahead_of(wait, heeding)
+            if any(step.effects.barrier or not is_private(step) for step in between):
+                found[wait] = heeding
+        return found
+
+    @cached_property
     def swap_loops(self) -> set[Step]:
         """The steps that give a compare-and-swap the value that it expects."""
         return self.dependence.feeding(lambda use, role: use.effects.update == "compare" and role == "b")
