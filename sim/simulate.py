@@ -48,7 +48,7 @@ class Run:
         fused = tuple((mul.line, add.line) for mul, add in machine.program.fused)
         unreached = tuple(step.instruction.line for step in machine.program.refused)
         printed = "".join(machine.printed)
-        return Run(tuple(machine.executable.inferred), fused, printed, machine.grid.unset_constants, unreached)
+        return Run(tuple(machine.inferred), fused, printed, machine.grid.unset_constants, unreached)
 
 
 class _WorthSharing(Exception):

@@ -161,7 +161,7 @@ class Session:
             if is_trial:
                 return None
             examiner.tell(_LAUNCHED)
-            for rule in machine.executable.inferred.keys() - self._inferred:
+            for rule in machine.inferred.keys() - self._inferred:
                 self._inferred.add(rule)
                 examiner.tell(LaunchEvent("inferred", message=rule))
             given.write("".join(machine.printed))

@@ -47,6 +47,7 @@ class Machine:
         self.steps = 0  # of the batches that have finished
         self.clock = 0
         self.printed: list[str] = []
+        self.inferred = dict(self.executable.inferred)  # and the rules that only an operand's value calls for
         _keep_freed_memory()
 
     def live(self, pc: int) -> list[int]:

@@ -40,6 +40,7 @@ class Usage(NamedTuple):
 class Outcome:
     uses: dict[int, Usage]  # by window
     printed: list[str]
+    inferred: dict[str, None]
     error: RunError | UnsupportedError | None
 
 
@@ -61,7 +62,7 @@ def run_task(source: Plan | int, first: int, count: int) -> Outcome:
     except (RunError, UnsupportedError) as stopped:
         error = stopped
     uses = {window: Usage(region.runs_read(), *region.changes()) for window, region in machine.grid.globals.items()}
-    return Outcome(uses, machine.printed, error)
+    return Outcome(uses, machine.printed, machine.inferred, error)
 
 
 def run_apart(
@@ -87,6 +88,7 @@ def run_apart(
                     region.apply(use.written, use.data)
                     written.setdefault(window, []).append(use.written)
             machine.printed += outcome.printed
+            machine.inferred |= outcome.inferred
             if outcome.error:
                 raise outcome.error
             tick(plan.part(first, size).cta_count)

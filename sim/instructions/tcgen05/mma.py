@@ -71,6 +71,8 @@ def _forms(meaning: Meaning) -> Meaning:
 def mma(lanes: Lanes, op: Op, *operands: Any) -> None:
     for one in multiplications(lanes, op, *operands):
         _collect(one, (op.collector or "discard").rpartition(":")[2])
+        if one.what.d.bits == 16:
+            lanes.machine.inferred["the unused half of each cell of an f16 D"] = None
         one.issue.write(one.d, one.result())
 
 
