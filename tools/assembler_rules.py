@@ -133,6 +133,7 @@ def lines_of(form: Form, words: Sequence[str]) -> Iterator[Line]:
     options += [("?second", "+") for role in form.results if role.paired]
     options += [("?state", "_") for role in form.results if role.name == "state"]
     options += [("#value", "+")] * (form.opcode == "tensormap" and bool(op.field))
+    options += [("#ranks", "+")] * (form.opcode == "tcgen05" and bool(op.multicast))
     # Two forms of cp.async differ only in that one has a predicate.
     fixed = form.written(modifiers) | {f"?{r.name}": "+" for r in form.sources if r.type == "pred" and r.when is None}
     for count in range(len(options) + 1):

@@ -24,6 +24,7 @@ from .confirm import confirmed
 from .convergence import Convergence
 from .dependence import Dependence
 from .dependent import DependentLaunch
+from .launch_control import LaunchControl
 from .provenance import Provenance
 from .races.clocks import Agent, Clocks
 from .races.detector import Races, StartAgain
@@ -138,6 +139,7 @@ class Checker(Broadcast):
         observers += [CountedBarriers(ordering, log)] if CountedBarriers.is_needed(steps) else []
         observers += [TensorMaps(self.races, log)] if TensorMaps.is_needed(steps) else []
         observers += [DependentLaunch(ordering, log)] if DependentLaunch.is_needed(launch, steps) else []
+        observers += [LaunchControl(log)] if LaunchControl.is_needed(steps) else []
         observers += [RegisterPool(steps, log)] if any(step.effects.registers for step in steps) else []
         super().__init__(observers)
 

@@ -27,7 +27,8 @@ class Spaces(Observer):
     def is_needed(launch: Launch, steps: list[Step]) -> bool:
         accesses = {access for step in steps for access in step.effects.accesses}
         return launch.is_clustered or any(
-            a.confined == "global" or a.proxy == "tensormap" or a.mode == "sync" for a in accesses
+            a.confined == "global" or (a.confined and not a.space) or a.proxy == "tensormap" or a.mode == "sync"
+            for a in accesses
         )
 
     def access(self, lanes: Lanes, spans: list[Span], size: int, access: Access, per_warp: bool) -> None:
@@ -38,6 +39,9 @@ class Spaces(Observer):
             if access.confined == "global" and space == "shared":
                 what, fix = "a vector atomic is for global memory, and this is shared", "update one element at a time"
                 self._refuse(lanes, span.offsets != ABSENT, what, fix)
+            elif access.confined == "cta" and space != "shared":
+                what = f"{step.instruction.spelling} works only in shared memory, and this is {space}"
+                self._refuse(lanes, span.offsets != ABSENT, what, "give it the address of a shared variable")
             elif access.proxy == "tensormap" and space in ("local", "shared"):
                 fix = "pass it as a const __grid_constant__ parameter, or keep it in global or constant memory"
                 self._refuse(lanes, True, f"a tensor map cannot be in {space} memory", fix)

@@ -31,7 +31,7 @@ class Schedule:
     parts_lanes: bool = False  # some lanes of a warp run ahead of the others
     parts_strangers: bool = True  # CTAs are apart even if they have no means to signal one another
     alternates: bool = False  # shuffled sets take warps and CTAs in turn, and not by lot
-    crowds: bool = False  # where an SM has room for a second CTA, that one holds the low columns of tensor memory
+    crowds: bool = False  # where an SM has room for a second CTA, that one takes columns of tensor memory
     is_late: bool = True  # asynchronous operations complete as late as they can, and not at issue
     late: frozenset[int] | None = None  # the steps of the only copies that are late, to find the one at fault
 

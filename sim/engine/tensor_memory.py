@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -51,15 +52,16 @@ def name_cell(index: int) -> str:
 
 
 class TensorMemory:
-    """No CTA waits for another's columns. Those of a crowded one start from the top, as if the lowest were taken."""
+    """No CTA waits for another's columns. A crowded one gets the highest that it has not had."""
 
     def __init__(self, ctas: int, is_crowded: bool) -> None:
         self.is_crowded = is_crowded
         self.cells = np.zeros(ctas * CELLS, np.uint32)  # columns that are never used cost nothing
-        self.is_allocated = np.zeros((ctas, COLUMNS), bool)
+        self.is_allocated, self.was_allocated = np.zeros((2, ctas, COLUMNS), bool)
         self.allocations: list[dict[int, Columns]] = [{} for _ in range(ctas)]  # by first column
         self.most = np.full(ctas, COLUMNS)  # that the next allocation may have; 0 once the permit is given up
-        self.collectives = np.zeros(ctas, np.int64)  # how many instructions for its pair each CTA has reached
+        # By kind of instruction for a pair, and by CTA: the operands of each that it has reached.
+        self.collectives: dict[str, list[list[list[int]]]] = defaultdict(lambda: [[] for _ in range(ctas)])
         self.collectors: dict[int, tuple[int, bytes]] = {}  # by CTA, or the even one of a pair: where A was, and A
 
     def of_cta(self, cta: int) -> Array:
@@ -69,7 +71,9 @@ class TensorMemory:
     def room(self, cta: int, count: int) -> int | None:
         """Where so many columns are free."""
         taken = self.is_allocated[cta]
-        starts = range(0, COLUMNS, count)[:: -1 if self.is_crowded else 1]
+        starts = list(range(0, COLUMNS, count))
+        if self.is_crowded:
+            starts.sort(key=lambda first: (self.was_allocated[cta, first], -first))
         return next((first for first in starts if not taken[first : first + count].any()), None)
 
     def allocate(self, lanes: Lanes, cta: int, columns: Columns) -> None:
@@ -81,6 +85,7 @@ class TensorMemory:
 
     def _mark(self, lanes: Lanes, use: Use, cta: int, thread: int, columns: Columns) -> None:
         self.is_allocated[cta, columns.first : columns.first + columns.count] = use == "allocate"
+        self.was_allocated[cta] |= self.is_allocated[cta]
         lanes.machine.changed()
         if lanes.observer:
             start, pattern = np.array([cta * CELLS + columns.first * LANES]), block_pattern(LANES, columns.count)
@@ -107,7 +112,7 @@ class TensorMemory:
         held = sorted(self.allocations[cta].values(), key=lambda columns: columns.first)
         ranges = " and ".join(f"{columns.first} to {columns.first + columns.count - 1}" for columns in held)
         owner = lanes.batch.thread(cta, 0, 0).cta
-        why = " (another CTA on its SM may hold the lowest, so count from the address that each tcgen05.alloc gives)"
+        why = " (another CTA on its SM may hold any, so count from the address that each tcgen05.alloc gives)"
         holdings = f"columns {ranges}{why * self.is_crowded}" if held else "no columns"
         return f"which is not allocated: CTA {owner} has {holdings}"
 

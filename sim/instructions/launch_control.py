@@ -15,6 +15,7 @@ from .async_copy import SIGNAL, receivers, signal_bytes
 from .mbarrier import mbarrier_at
 
 RESPONSE_BYTES = 16  # ours has x, y, z and whether it succeeded, a word for each
+NO_CTA = 0x7FFFFFFF  # so that a kernel which uses what a failure gives does not seem to work
 EVERYONE = "multicast::cluster::all"
 _QUERY = "clusterlaunchcontrol.query_cancel"
 
@@ -37,6 +38,7 @@ def _responds(op: Op) -> Effects:
 def try_cancel(lanes: Lanes, op: Op, to: Pointer, signal: Pointer) -> None:
     ranks = np.full((1, 1, 1), (1 << lanes.batch.cluster_size) - 1) if op.multicast else None
     launch, words = lanes.machine.launch, np.zeros((4, *lanes.shape), np.uint32)
+    words[:3] = NO_CTA
     extents = [g // c for g, c in zip(launch.grid, launch.cluster, strict=True)]
     for lane in np.argwhere(lanes.active):
         if (cluster := lanes.batch.cancel_cluster()) is not None:
@@ -51,9 +53,13 @@ def _word(response: Array, index: int) -> Array:
     return (response[("low", "high")[index // 2]] >> 32 * (index % 2)).astype(np.uint32)
 
 
+def succeeded(response: Array) -> Array:
+    return _word(response, 3) != 0
+
+
 @pure(f"{_QUERY}.is_canceled.pred.b128", "p:pred = response", requires="sm_100", effects=OPAQUE)
 def is_canceled(op: Op, response: Array) -> Array:
-    return _word(response, 3) != 0
+    return succeeded(response)
 
 
 @pure(f"{_QUERY}.get_first_ctaid.v4.b32.b128", "d:b32*4 = response", requires="sm_100", effects=OPAQUE)

@@ -48,7 +48,7 @@ def run_on(text, shared, cells, ctas=1):
     """
     group, columns, size = f"cta_group::{ctas}", cells.shape[2], shared[0].nbytes
     meet = "barrier.cluster.arrive; barrier.cluster.wait;" if ctas == 2 else "bar.sync 0;"
-    multicast = (".multicast::cluster", ", 3") if ctas == 2 else ("", "")
+    multicast = (".multicast::cluster", ", ranks") if ctas == 2 else ("", "")
 
     def sweep(label, array, move):
         return f"""mad.wide.u32 %d9, %g, {4 * columns}, {array}; mov.u32 %r8, %r51; add.u32 %r9, %r51, {columns};
@@ -63,7 +63,7 @@ st.shared.u32 [%r9], %r0; add.u32 %r8, %r8, 512; setp.lt.u32 %p0, %r8, {size}; @
 {allocate(columns, group)}
 {sweep("IN", "%a1", f"ld.global.v4.u32 {four}, [%d9]; tcgen05.st.sync.aligned.32x32b.x4.b32 [%r8], {four};")}
 tcgen05.wait::st.sync.aligned; {meet} setp.ne.u32 %p1, %g, 0; setp.eq.u32 %p2, %g, 0; @%p1 bra WAIT;
-{text}
+{text} .reg .b16 ranks; mov.b16 ranks, 3;
 tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster{multicast[0]}.b64 [m]{multicast[1]};
 WAIT: {wait("m", 0)}
 {sweep("OUT", "%a2", f"tcgen05.ld.sync.aligned.32x32b.x4.b32 {four}, [%r8]; st.global.v4.u32 [%d9], {four};")}

@@ -9,7 +9,7 @@ from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
 from lanewise.sim.isa.effects import CLUSTER, CTA, GPU
 
-from .clocks import Clocks
+from .clocks import Agent, Clocks
 from .knowledge import Knowledge
 
 
@@ -48,6 +48,9 @@ class ReleaseAcquire:
                     if released is None
                     else released
                 )
+                if released is None and scope < GPU and Agent.TCGEN05 in clocks.agents:
+                    # Tensor memory needs no release, only to know who has got how far.
+                    given = clocks.join(given, knowledge.causes(threads, everyone, threads.size, now))
                 if scope == GPU and given.any():
                     given = clocks.exported(given, clusters)
                 if mode == "update" and reads:

@@ -1,7 +1,7 @@
 """The hazards of tensor memory: uses of one cell that nothing orders, and columns that are never freed.
 
 Every use is asynchronous. A load or a store is over at its warp's wait, and an mma or a copy when a commit's phase is.
-CellSpan are followed in bands of 16 lanes, each of which names the latest write to it and the reads since.
+Cells are followed in bands of 16 lanes, each of which names the latest write to it and the reads since.
 """
 
 from __future__ import annotations
@@ -44,12 +44,22 @@ class CellHistory:
         self.writes = bands()
         self.reads: dict[int, Array] = defaultdict(bands)  # by warpgroup, or by issuing thread and then negative
         self.unwaited = {"read": np.zeros(0, np.int32), "write": np.zeros(0, np.int32)}
+        self.freeing: dict[int, CellSpan] = {}  # by CTA: what it has freed for its pair, while it waits for the other
 
     def add(self, count: int) -> Array:
         if self.count + count > len(self.operations):
             self.operations = np.concatenate([self.operations, np.zeros(self.count + count, OPERATION)])
         self.count += count
         return np.arange(self.count - count, self.count, dtype=np.int32)
+
+    def overwrite(self, bands: Array, numbers: Array | int) -> None:
+        self.writes[bands] = numbers
+        for reads in self.reads.values():
+            reads[bands] = 0
+
+
+def _bands(cells: CellSpan) -> Array:
+    return cells.starts[:, None] // BAND + cells.pattern.bands
 
 
 def _consumers(dependence: Dependence) -> dict[Step, list[int]]:
@@ -102,31 +112,46 @@ class TensorHazards(Observer):
 
     def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
         history, knowledge = self.histories[lanes.batch], self.ordering.batches[lanes.batch]
+        bands, threads = _bands(cells), cells.threads
         if use == "allocate":
-            warp, one = cells.threads[0] + np.arange(WARP_SIZE), np.zeros(WARP_SIZE, np.int64)
+            warp, one = threads[0] + np.arange(WARP_SIZE), np.zeros(WARP_SIZE, np.int64)
             knowledge.deposit(
                 [("pair", warp[0] // knowledge.per_cta)], knowledge.published(warp, one, 1, self.ordering.now)
             )
+            history.overwrite(bands, 0)
             return
-        bands, now = cells.starts[:, None] // BAND + cells.pattern.bands, self.ordering.now
-        is_queued, threads = lanes.step.effects.is_asynchronous, cells.threads
-        for earlier in (history.writes, *(history.reads.values() if use != "read" else ())):
-            self._check(lanes, history, threads, bands, earlier[bands], use)
-        numbers = history.add(len(threads))
+        self._check_all(lanes, threads, bands, use)
+        if use == "free":
+            if ctas_of(lanes.step.op) == 2:
+                self._free_for_pair(lanes, cells, int(threads[0]) // knowledge.per_cta)
+            return
+        numbers, is_queued = history.add(len(threads)), lanes.step.effects.is_asynchronous
         new = history.operations[numbers[0] : numbers[-1] + 1]
-        new["pc"], new["thread"], new["time"], new["over"] = lanes.step.pc, threads, now, NEVER
+        new["pc"], new["thread"], new["time"], new["over"] = lanes.step.pc, threads, self.ordering.now, NEVER
         if is_queued:
             new["number"] = knowledge.issued["tcgen05"][threads]
-        elif use != "free":
+        else:
             history.unwaited[use] = np.concatenate([history.unwaited[use], numbers])
-        if use != "read":
-            history.writes[bands] = numbers[:, None] * (use == "write")
-            for reads in history.reads.values():
-                reads[bands] = 0
+        if use == "write":
+            history.overwrite(bands, numbers[:, None])
         elif (cells.role, is_queued) != ("d", True):  # which is about to be written
             readers = ~(threads % knowledge.per_cluster) if is_queued else threads % knowledge.per_cta // LANES
             for reader in set(readers.tolist()):
                 history.reads[reader][bands[readers == reader]] = numbers[readers == reader, None]
+
+    def _free_for_pair(self, lanes: Lanes, cells: CellSpan, cta: int) -> None:
+        """Either warp may be the one that frees the columns of both."""
+        freeing = self.histories[lanes.batch].freeing
+        if other := freeing.pop(cta ^ 1, None):
+            self._check_all(lanes, other.threads, _bands(cells), "free")
+            self._check_all(lanes, cells.threads, _bands(other), "free")
+        else:
+            freeing[cta] = cells
+
+    def _check_all(self, lanes: Lanes, threads: Array, bands: Array, use: Use) -> None:
+        history = self.histories[lanes.batch]
+        for earlier in (history.writes, *(history.reads.values() if use != "read" else ())):
+            self._check(lanes, history, threads, bands, earlier[bands], use)
 
     def _check(self, lanes: Lanes, history: CellHistory, threads: Array, bands: Array, found: Array, use: Use) -> None:
         is_new = found != 0
@@ -156,11 +181,13 @@ class TensorHazards(Observer):
             known = clocks.join_groups(groups, knowledge.awareness(members), firsts.size)[which]
         other = earlier["thread"]
         reached = clocks.progress(known)[np.arange(len(other)), other % knowledge.per_cluster // WARP_SIZE]
-        reached = np.where(other // WARP_SIZE == threads // WARP_SIZE, self.ordering.now, reached)
+        is_near = other // WARP_SIZE == threads // WARP_SIZE
+        is_apart = (earlier["number"] > 0) & (other != threads)  # a queue is one lane's
+        reached = np.where(is_near & ~is_apart, self.ordering.now, reached)
         if not earlier["number"].any():
             return reached >= earlier["over"]
         is_complete = clocks.rows[known, knowledge.column(Agent.TCGEN05, other)] >= earlier["number"]
-        is_ahead = is_queued & (reached >= earlier["time"])
+        is_ahead = is_queued & (reached >= earlier["time"]) & (earlier["time"] < self.ordering.now)
         return np.where(earlier["number"] > 0, is_complete | is_ahead, reached >= earlier["over"])
 
     def _report(self, lanes: Lanes, earlier: np.void, thread: int, cell: int, use: Use, count: int) -> None:
@@ -170,14 +197,21 @@ class TensorHazards(Observer):
         verb = {"read": "reads", "write": "overwrites", "free": "frees"}[use]
         headline = f"{names[1]} {verb} {name_cell(cell)} while the {names[0]} before it may still be running"
         wait = f"tcgen05.wait::{'ld' if first.writes else 'st'}"
-        if earlier["number"]:
+        is_far = batch.thread_at(earlier["thread"]).cta != batch.thread_at(thread).cta
+        if earlier["time"] == self.ordering.now and earlier["thread"] == thread:
+            headline = f"{names[1]} overwrites its own operand in {name_cell(cell)}"
+            fix = "give D columns of its own"
+        elif earlier["number"] and then.effects.is_asynchronous and earlier["thread"] != thread:
+            fix = f"let one thread issue both, as elect.sync picks; or put {log.language.barrier} between them"
+        elif earlier["number"]:
             fix = committing(self.ordering.batches[batch], int(earlier["thread"]), int(earlier["number"]), first)
         elif earlier["over"] == NEVER:
             fix = f"put {wait} after the {names[0]}"
             if earlier["thread"] // WARP_SIZE != thread // WARP_SIZE:
                 fix += ", before the barrier or arrival that lets the other warp on"
         else:
-            fix = f"put {log.language.barrier}, or an arrival and a wait, after the {wait} of the other warp"
+            barrier = log.language.cluster_barrier if is_far else log.language.barrier
+            fix = f"put {barrier}, or an arrival and a wait, after the {wait} of the other warp"
         parts = (
             (f"{names[0]} at", first.instruction, batch.thread_at(earlier["thread"])),
             (f"{names[1]} at", then.instruction, batch.thread_at(thread)),

@@ -26,15 +26,26 @@ def _requests(lanes: Lanes, count: Array) -> list[tuple[int, int, int]]:
     return list(zip((threads // lanes.batch.live[0].size).tolist(), threads.tolist(), counts.tolist(), strict=True))
 
 
-def _with_peer(lanes: Lanes, op: Op) -> Wait | None:
+def _with_peer(lanes: Lanes, op: Op, *operands: Array) -> Wait | None:
     """The ISA lets the first warp of a pair block, so a kernel that cannot afford that deadlocks here."""
     if ctas_of(op) == 1:
         return None
-    reached = lanes.batch.tensor.collectives
-    reached[lanes.ctas] += whole_warps(lanes).sum(1)
+    asked, per_cta = lanes.batch.tensor.collectives[op.modifiers[0]], lanes.batch.live[0].size
+    columns = [lanes.threads[..., 0][whole_warps(lanes)], *(uniform(lanes, x, "an operand") for x in operands)]
+    for thread, *given in np.stack(columns, 1).tolist():
+        own, other = asked[thread // per_cta], asked[thread // per_cta ^ 1]
+        if len(other) > len(own) and other[len(own)] != given:
+            mine, theirs = (", ".join(map(str, values)) for values in (given, other[len(own)]))
+            refuse(
+                lanes,
+                Kind.INVALID_OPERAND,
+                thread,
+                f"is given ({mine}), and the other CTA of its pair gives ({theirs})",
+            )
+        own.append(given)
 
     def ready(lanes: Lanes) -> Array:
-        return (reached[lanes.ctas ^ 1] >= reached[lanes.ctas])[:, None, None]
+        return np.array([len(asked[cta ^ 1]) >= len(asked[cta]) for cta in lanes.ctas.tolist()])[:, None, None]
 
     if (ready(lanes) | ~lanes.active).all():
         return None
@@ -78,8 +89,8 @@ def allocate(lanes: Lanes, op: Op, a: Pointer, count: Array) -> Wait | None:
 
     if (fits(lanes) | ~lanes.active).all():
         take(lanes)
-        return _with_peer(lanes, op)
-    _with_peer(lanes, op)
+        return _with_peer(lanes, op, count)
+    _with_peer(lanes, op, count)
     return Wait(fits, lambda lanes: "waits for columns of tensor memory that its own CTA holds", take)
 
 
@@ -99,7 +110,7 @@ def free(lanes: Lanes, op: Op, address: Array, count: Array) -> Wait | None:
             found = f"the allocation there has {held.count}" if held else "no allocation starts there"
             refuse(lanes, Kind.INVALID_OPERAND, thread, f"frees {wanted} columns at {first:#x}, and {found}")
         memory.free(lanes, cta, thread, first)
-    return _with_peer(lanes, op)
+    return _with_peer(lanes, op, address, count)
 
 
 @effect(

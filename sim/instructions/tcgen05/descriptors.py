@@ -45,6 +45,8 @@ class SharedMatrix:
         mode, version = descriptor >> 61, descriptor >> 46 & 7
         if version != 1:
             return f"bits 46 to 48 of a matrix descriptor must be 1, and are {version}"
+        if descriptor >> 53 & 0xFF:
+            return "bits 53 to 60 of a matrix descriptor must be 0"
         if mode in (3, 5, 7):
             return f"a matrix descriptor has the swizzle mode {mode}, which does not exist"
         if descriptor >> 52 & 1:
@@ -187,7 +189,9 @@ def mma_descriptor(descriptor: int, op: Op) -> MmaDescriptor:
     heights = [height for group, height in PATHS if group == ctas and (not scales or height >= 128)]
     is_coarse = (b.is_transposed and b.type.bits <= 8) or (kind == "i8" and (n > 32 or ctas == 2))
     step = 8 * ctas * (1 + is_coarse)
+    reserved = (0, 1, 3, 6, *[31] * (not is_packed)) if scales else (6, 23, 29, *[3] * (kind != "i8"))
     rules = {
+        **{f"sets bit {bit}, which .kind::{kind} reserves": field(bit) for bit in reserved},
         "says that A is sparse, and the instruction has no .sp": field(2),
         f"has M = {m}, which must be {' or '.join(map(str, heights))} here": m not in heights,
         f"has N = {n}, which must be a multiple of {step} up to 256 here": n % step or not 0 < n <= 256,

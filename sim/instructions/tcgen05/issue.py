@@ -28,9 +28,13 @@ def ctas_of(op: Op) -> int:
 
 
 def require_pair(lanes: Lanes, op: Op) -> None:
-    if ctas_of(op) == 2 and lanes.batch.cluster_size % 2:
+    if ctas_of(op) == 1:
+        return
+    if lanes.batch.cluster_size % 2:
         cause = f".cta_group::2 needs a cluster of an even number of CTAs, and this one has {lanes.batch.cluster_size}"
         lanes.fault(Kind.INVALID_OPERAND, True, cause)
+    is_alone = ~lanes.batch.live[lanes.ctas ^ 1].any((1, 2), keepdims=True)
+    lanes.fault(Kind.INVALID_OPERAND, is_alone, ".cta_group::2 needs the other CTA of its pair, which has exited")
 
 
 def not_modelled(lanes: Lanes, what: str) -> NoReturn:

@@ -5,7 +5,7 @@ import pytest
 
 import lanewise as lw
 from support.tcgen05 import ARCH, allocate, descriptor, free, product, shape
-from support.twins import twins, wait
+from support.twins import SIGNAL, twins, wait
 
 ONES = "mov.u32 %r1, 0x3C003C00;" + "".join(f"st.shared.u32 [%r61+{512 * i}], %r1;" for i in range(8))
 START = f"{ONES}{descriptor('%d0', 0, 128, 256)} setp.eq.u32 %p1, 0, 1; setp.eq.u32 %p2, 0, 0;{allocate()}"
@@ -34,6 +34,28 @@ CASES = {
     "read before the commit arrives": (
         f"{mma()}{COMMIT}«{WAIT}»{READ}{WAIT}{free()}",
         HAZARD, "tcgen05.ld reads tensor memory at lane 0, column 0 while the tcgen05.mma", "first wait for the phase",
+    ),
+    "read before a look at the mbarrier is heeded": (
+        f"{mma()}{COMMIT}{SYNC}mbarrier.test_wait.parity.shared.b64 %p3, [m], 0; st.global.u32 [%w1], %t;"
+        f"«¦{READ}»@%p3 bra READY;{WAIT} READY: {READ}{free()}",
+        HAZARD, "while the tcgen05.mma before it",
+    ),
+    "no lane is elected": (
+        f"{mma()}{DONE}{SYNC}{mma('%p2', guard='«%p9¦%p8»')}{COMMIT}{wait('m', 1)}{free()}",
+        HAZARD, "warp 0, lane 1", "let one thread issue both",
+    ),
+    "A lies in D": (
+        f"{store()}{store('%r51+8')}{STORED}{SYNC}{mma(a='[%r50+«8¦0»]')}{DONE}{free()}",
+        HAZARD, "overwrites its own operand",
+    ),
+    "the address goes to global memory": (
+        f"{free()} cvta.shared.u64 %d1, base; @%p8 tcgen05.alloc.cta_group::1.sync.aligned.b32 [«%d1¦%a1»], 32;"
+        f"{SYNC}ld.u32 %r50, [«%d1¦%a1»];{free()}",
+        "invalid-operand", "works only in shared memory, and this is global",
+    ),
+    "a reserved bit": (
+        f"{mma().replace(str(shape(128, 8)), f'«{shape(128, 8)}¦{shape(128, 8, flags=64)}»')}{DONE}{free()}",
+        "invalid-operand", "sets bit 6, which .kind::f16 reserves",
     ),
     "commit before the mma": (
         f"«{mma()}{COMMIT}¦{COMMIT}{mma()}»{WAIT}{READ}{free()}",
@@ -125,6 +147,13 @@ def test_a_fault_is_found_and_its_twin_is_clean(name):
     assert all(phrase in report.findings[0].message for phrase in phrases), str(report)
 
 
+@pytest.mark.parametrize("d", [0, 1])
+def test_a_run_says_that_it_cleared_the_rest_of_an_f16_d(d):
+    text = mma().replace(str(shape(128, 8)), str(shape(128, 8, d=d)))
+    run = lw.simulate(twins(f"{START}{text}{DONE}{free()}", **ARCH)[0], "sm_100")
+    assert ("f16 D" in str(run)) == (d == 0)
+
+
 def test_a_seeded_schedule_shows_the_early_read():
     _, faulty = twins(START + CASES["read before the commit arrives"][0], **ARCH)
     (finding,) = lw.check(faulty, "sm_100").findings
@@ -181,10 +210,63 @@ def test_a_kernel_keeps_to_one_cta_group():
     assert "ptxas refuses .cta_group::2 in a kernel that has .cta_group::1" in finding.message
 
 
-def test_both_ctas_of_a_pair_give_up_the_permit():
-    permit = "tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;"
-    meeting = "barrier.cluster.arrive; barrier.cluster.wait;"
-    text = f"{meeting} setp.eq.u32 %p1, %s0, 0; «¦@%p1» {permit}{meeting}"
-    fixed, faulty = twins(text, target="sm_100a", block=32, grid=2, cluster=2)
-    assert lw.check(fixed, "sm_100", schedules=0)
-    assert "the other CTA of its pair" in lw.check(faulty, "sm_100", schedules=0).findings[0].message
+def test_a_new_allocation_may_be_elsewhere():
+    again = "@%p8 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [base], 32; bar.sync 0;"
+    fixed, faulty = twins(f"{START}{free()}{again}«ld.shared.u32 %r50, [base];»{free()}", **ARCH)
+    assert lw.check(fixed, "sm_100")
+    assert "no allocation starts there" in lw.check(faulty, "sm_100").findings[0].message
+
+
+def test_a_relaxed_flag_orders_tensor_memory():
+    text = f"""@%p9 st.shared.u32 [m+8], 0;{SYNC} @!%p8 bra OTHERS;
+{store()}{STORED} bar.warp.sync -1; @%p9 st.relaxed.cta.shared.u32 [m+8], 1;
+OTHERS: setp.eq.u32 %p3, %t, 32; @!%p3 bra REST;
+«POLL: ld.relaxed.cta.shared.u32 %r3, [m+8]; setp.eq.u32 %p4, %r3, 0; @%p4 bra POLL;»
+{mma(guard="%p3")}{COMMIT.replace("%p9", "%p3")} REST: {WAIT}{free()}"""
+    fixed, faulty = twins(START + text, **ARCH)
+    assert (report := lw.check(fixed, "sm_100", schedules=1)), str(report)
+    assert lw.check(faulty, "sm_100", schedules=0).findings[0].kind == HAZARD
+
+
+MEET, PAIR = "barrier.cluster.arrive; barrier.cluster.wait;\n", "cta_group::2"
+PAIR_CASES = {
+    "one gives up the permit": (
+        f"{allocate(32, PAIR, MEET)}«¦@%p1» tcgen05.relinquish_alloc_permit.{PAIR}.sync.aligned;{free(32, PAIR, MEET)}",
+        "waits for a warp of the other CTA of its pair",
+    ),
+    "freed while the other uses it": (
+        f"{allocate(32, PAIR, MEET)}@%p1 {store()}{STORED}{free(32, PAIR, f'«{MEET}¦{SYNC}»')}",
+        "put a cluster barrier",
+    ),
+    "other counts": (
+        f"selp.u32 %r2, 32, «32¦64», %p1;{allocate('%r2', PAIR, MEET)}{free('%r2', PAIR, MEET)}",
+        "is given (64), and the other CTA of its pair gives (32)",
+    ),
+    "the other has exited": (
+        f"{allocate(32, PAIR, MEET)}{free(32, PAIR, MEET)}«¦@!%p1 ret;»"
+        f"{COMMIT.replace('cta_group::1', PAIR)}{WAIT}«{MEET}»",
+        "needs the other CTA of its pair, which has exited",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PAIR_CASES)
+def test_a_fault_of_a_pair_is_found_and_its_twin_is_clean(name):
+    text, phrase = PAIR_CASES[name]
+    fixed, faulty = twins(f"mov.u32 %r1, 1; setp.eq.u32 %p1, %s0, 0;{MEET}{text}", grid=2, cluster=2, **ARCH)
+    assert (report := lw.check(fixed, "sm_100", schedules=2)), str(report)
+    assert phrase in lw.check(faulty, "sm_100", schedules=0).findings[0].message
+
+
+def test_a_failed_cancellation_is_the_last_and_names_no_cta():
+    def ask(parity):
+        request = f"clusterlaunchcontrol.try_cancel.async.shared::cta.{SIGNAL}.b128 [s], [m];"
+        return f"mbarrier.arrive.expect_tx.shared.b64 _, [m], 16;{request}{wait('m', parity)}"
+
+    text = f"""mbarrier.init.shared.b64 [m], 1;{ask(0)} ld.shared.b128 %q0, [s];
+clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p0, %q0; «@!%p0 ret;»
+clusterlaunchcontrol.query_cancel.get_first_ctaid::x.b32.b128 %r1, %q0;{ask(1)}"""
+    fixed, faulty = (lw.check(launch, "sm_100", schedules=0) for launch in twins(text, target="sm_100a", block=1))
+    assert fixed.clean and [note.kind for note in fixed.notes] == ["uncancelled"]
+    assert "after it has seen a request fail" in faulty.findings[0].message
+    assert "undefined" in [note.kind for note in faulty.notes]
