@@ -50,6 +50,14 @@ VERSIONS = ["2.3", "3.0", "3.1", "3.2", "4.0", "4.1", "4.2", "4.3", "5.0", "6.0"
 VERSIONS += [f"{major}.{minor}" for major in (7, 8) for minor in range(9)] + ["{}.{}".format(*NEWEST)]
 EXHAUSTIVE, SAMPLE, CHUNK = 20_000, 2_000, 2_000
 CONSTANTS = {"size": 128, "count": 64, "alignment": 8, "scale_a": 1, "scale_b": 1}  # any other is 0
+# Operands that are tried as constants as well as in registers.
+TRIED_CONSTANT = {
+    ("tensormap", "value"),
+    ("tcgen05", "ranks"),
+    ("cvt", "random"),
+    ("mma", "scales_a"),
+    ("mma", "scales_b"),
+}
 DIRECTIVES = {
     ".explicitcluster": ("", ".explicitcluster"),
     ".reqnctapercluster": ("", ".reqnctapercluster 1"),
@@ -132,8 +140,7 @@ def lines_of(form: Form, words: Sequence[str]) -> Iterator[Line]:
     options = [(f"?{role.name}", "+") for role in form.sources if role.when == "" and role.mark != "@"]
     options += [("?second", "+") for role in form.results if role.paired]
     options += [("?state", "_") for role in form.results if role.name == "state"]
-    options += [("#value", "+")] * (form.opcode == "tensormap" and bool(op.field))
-    options += [("#ranks", "+")] * (form.opcode == "tcgen05" and bool(op.multicast))
+    options += [(f"#{r.name}", "+") for r in form.sources if (form.opcode, r.name) in TRIED_CONSTANT and r.is_in(op)]
     # Two forms of cp.async differ only in that one has a predicate.
     fixed = form.written(modifiers) | {f"?{r.name}": "+" for r in form.sources if r.type == "pred" and r.when is None}
     for count in range(len(options) + 1):
