@@ -142,11 +142,7 @@ class Allocations:
         return _Bytes(unsigned(address, RANK_SHIFT), footprint.size, when, is_own)
 
     def _writes(self, visit: Visit) -> Iterator[_Bytes]:
-        if id(visit.decoded.instruction) in self.executor.unmodelled:
-            accesses = visit.decoded.effects.accesses
-            if any(a.mode != "read" and (a.space or "shared").startswith("shared") for a in accesses):
-                yield _Bytes(0, 1 << RANK_SHIFT, 1, self.world.cluster_size == 1)
-        for footprint, _ in visit.footprints:
+        for footprint in (*visit.outer_bounds, *(footprint for footprint, _ in visit.footprints)):
             if footprint.access.mode != "read" and (touched := self._bytes(visit, footprint)):
                 yield touched
 
@@ -175,7 +171,7 @@ class Allocations:
 
     def _unwritten(self, word: _Word, load: Event) -> str:
         ordering, write = self.ordering, word.event
-        if not ordering.is_impossible(all_of(load.reached, negate(write.is_sure))):
+        if not ordering.is_impossible(all_of(load.reached, negate(ordering.is_sure(write)))):
             return "that may not be executed"
         if not ordering.is_impossible(all_of(load.reached, ordering.before(load, write))):
             return "it may come first"

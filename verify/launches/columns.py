@@ -109,7 +109,7 @@ class ColumnProver:
         )
         what = f"{'uses' if is_use else 'frees'} the columns of {allocation}"
         if allocation not in self.allocations.behind(address):
-            never = any_of(negate(made.is_sure), before(use, made))
+            never = any_of(negate(self.ordering.is_sure(made)), before(use, made))
             statement = f"{allocation} comes before each use of its columns"
             yield self._settled(here, never, negate(before(made, use)), f"{what} before it is made", statement)
         in_pair = is_use and is_paired(here.decoded) and self.world.cluster_size % 2 == 0
@@ -134,7 +134,7 @@ class ColumnProver:
     def _is_twinned(self, visit: Visit, allocation: Allocation) -> Answer:
         """An operation of a pair uses the same columns in both CTAs."""
         twin = Event(allocation.event.visit, self.ordering.first_of(allocation.warp, in_peer=True))
-        alike = all_of(twin.is_sure, equal(twin.given("count"), allocation.count))
+        alike = all_of(self.ordering.is_sure(twin), equal(twin.given("count"), allocation.count))
         are_paired = all(is_paired(made.event.visit.decoded) for made in self.allocations.made)
         if not (are_paired and self.ordering.is_impossible(all_of(visit.reached, negate(alike)))):
             return Undecided(f"the other CTA of the pair may not share {allocation}")
@@ -164,7 +164,7 @@ class ColumnProver:
             free = Event(free.visit) if warp == allocation.warp else free  # which then shares this thread's data
             if allocation in self._candidates(address := free.given("address")):
                 is_early = self.ordering.before(free, Event(visit))
-                ways.append(all_of(free.is_sure, equal(address, allocation.base), negate(is_early)))
+                ways.append(all_of(self.ordering.is_sure(free), equal(address, allocation.base), negate(is_early)))
         reasons = self.search.executor.reasons.keys()
         needs = (all_of(*(fact for fact in conjuncts(way) if reasons.isdisjoint(unknowns(fact)))) for way in ways)
         story, statement = "allocates columns that are never freed", f"{allocation} is freed"

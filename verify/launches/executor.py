@@ -48,7 +48,7 @@ from lanewise.verify.terms.terms import (
 
 from . import induction
 from .convergence import Convergence
-from .footprints import Footprint, NotModelled, address_of, named_accesses
+from .footprints import Footprint, NotModelled, address_of, named_accesses, outer_bounds
 from .overflow import NarrowArithmetic
 from .rules import is_recorded, stops
 from .state import (
@@ -92,6 +92,7 @@ class SymbolicExecutor:
         self.iterations: set[Term] = set()
         self.continues: dict[Term, induction.ClosedForm] = {}  # for each loop whose condition is known in full
         self.courses: dict[Term, tuple[Value, Value]] = {}  # for each loop, who enters, and who goes on from there
+        self.in_the_end: dict[Term, Value] = {}  # what is true of any thread that is past a loop with one way out
         self.traps: list[Value] = []  # the condition for each
         self.convergence = Convergence(world, self.reasons)
         self.arithmetic = NarrowArithmetic()
@@ -175,10 +176,13 @@ class SymbolicExecutor:
         state, iteration = self._summarise(loop, entry, changed, where)
         edges_out = self._trip(loop, state, iteration).items()
         exits = {to: found for to, found in edges_out if to != loop.head and any(not is_(s.reached, 0) for s in found)}
-        is_plain = not calls and not any(each.op.opcode in ("shfl", "exit") for each in code)
+        has_one_way_out = len(exits) == 1 and not calls and not any(each.op.opcode == "exit" for each in code)
         for target, states in exits.items():
-            if is_plain and len(exits) == 1:  # all that went in come out here, however long each takes
+            if has_one_way_out and not any(each.op.opcode == "shfl" for each in code):
+                # All that went in come out here, however long each takes.
                 states = [replace(state, together=entry.together) for state in states]
+            elif has_one_way_out and (left := merge(states)):
+                self.in_the_end |= {fact: 1 for fact in conjuncts(left.together) if iteration in unknowns(fact)}
             edges[target] += states
 
     def _trip(self, loop: Loop, state: State, iteration: Term | None) -> Edges:
@@ -466,7 +470,9 @@ class SymbolicExecutor:
         try:
             found = list(visit.in_full(self.world, read, targets, partial(self._placed, state)))
         except NotModelled as reason:
-            self.unmodelled[id(instruction)], found = str(reason), [visit]
+            self.unmodelled[id(instruction)] = str(reason)
+            bounds = (self._placed(state, footprint)[0] for footprint in outer_bounds(decoded, read))
+            found = [replace(visit, outer_bounds=tuple(bounds))]
         self.visits[id(instruction)] += found
 
     def _placed(self, state: State, footprint: Footprint) -> tuple[Footprint, Provenance]:

@@ -24,6 +24,8 @@ from .symbolic_launch import SymbolicLaunch
 
 Read = Callable[[Operand], Value]
 
+_FAR = 1 << 32
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -88,6 +90,17 @@ def footprints(decoded: Decoded, world: SymbolicLaunch, read: Read) -> Iterator[
             yield _wmma(decoded, start, read)
         else:
             raise NotModelled(f"the memory that {decoded.op.opcode} touches is not modelled")
+
+
+def outer_bounds(decoded: Decoded, read: Read) -> Iterator[Footprint]:
+    """All that it might write, where `footprints` cannot say: from each address on, however far."""
+    for access in (access for access in decoded.effects.accesses if access.mode != "read"):
+        operand, space = decoded.operands.get(access.role or ""), access.space or ""
+        if isinstance(operand, Address):
+            size = access.size if isinstance(access.size, int) else _FAR
+            yield Footprint(address_of(operand, read), access, operand.base, space, size, 1)
+        else:
+            yield Footprint(0, access, None, space or "shared::cluster", _FAR, 1)
 
 
 def _value(decoded: Decoded, role: str, read: Read) -> Value:

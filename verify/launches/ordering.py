@@ -61,11 +61,6 @@ class Event:
     def reached(self) -> Value:
         return self.thread.sees(self.visit.reached)
 
-    @cached_property
-    def is_sure(self) -> Value:
-        """Enough for the thread to get there, however long the loops before it take."""
-        return self.thread.sees(self.visit.together)
-
     def given(self, role: str) -> Value:
         return self.thread.sees(self.visit.given[role])
 
@@ -126,6 +121,10 @@ class Ordering:
             event = Event(visit, self.first_of(warp, in_peer))
             if not self.is_impossible(event.reached):
                 yield warp, event
+
+    def is_sure(self, event: Event) -> Value:
+        """Enough for the thread to get to a visit outside loops, however long those before it take."""
+        return event.thread.sees(*substitute([event.visit.together], self.executor.in_the_end))
 
     def is_impossible(self, condition: Value) -> bool:
         """Which threads are meant mostly settles it, so what else is known of them comes second."""

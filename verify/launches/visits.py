@@ -45,6 +45,7 @@ class Visit:
     footprints: tuple[tuple[Footprint, Provenance], ...] = ()
     rules: tuple[Rule | Uniform, ...] = ()
     columns: tuple[UsedColumns, ...] = ()
+    outer_bounds: tuple[Footprint, ...] = ()  # of its writes, if it is not modelled
 
     def in_full(self, world: SymbolicLaunch, read: Read, targets: int, place: Place) -> Iterator[Visit]:
         """With what it touches and demands, for each value that its deciding operand can have."""

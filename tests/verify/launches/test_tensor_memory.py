@@ -5,12 +5,13 @@ import pytest
 
 import lanewise as lw
 from support.tcgen05 import ARCH, allocate, descriptor, free, product, shape
-from support.twins import twins, wait
+from support.twins import SIGNAL, twins, wait
 
 SYNC = "bar.sync 0;\n"
 MEET = "barrier.cluster.arrive; barrier.cluster.wait;\n"
 START = f"{descriptor('%d0', 0, 128, 256)} setp.lt.u32 %p8, %t, 32; setp.ne.u32 %p1, 0, 0; mov.u32 %r1, 0;\n"
 ANYWHERE = "an allocation starts at lane 0, and any multiple of 32 columns"
+SHUFFLE = "shfl.sync.bfly.b32 %r2, %r1, 1, 31, -1;\n"
 QUARTER = "and.b32 %r51, %t, 96; mad.lo.u32 %r51, %r51, 65536, %r50;\n"
 
 
@@ -145,7 +146,7 @@ def test_a_base_or_an_order_in_doubt_is_not_proved(name):
 
 
 def test_a_size_that_the_launch_hides_is_found():
-    text = held(loop(f"mad.lo.u32 %r8, %r9, 8, %r51; {store('%r8')}{SYNC}", "%n1"), 64)
+    text = held(loop(f"mad.lo.u32 %r8, %r9, 8, %r51; {store('%r8')}{SYNC}{SHUFFLE}", "%n1"), 64)
     launch, _ = twins(START + text, np.zeros(1, np.uint32), 2, **ARCH)
     proof = prove(launch, {"n": 1}, assume="n <= 8")
     assert proof and not assumed(proof), proof
@@ -185,3 +186,10 @@ def test_a_pair_must_meet_before_either_frees_its_columns():
     fixed, faulty = (prove(launch) for launch in twins(START + text, grid=2, cluster=2, **ARCH))
     assert fixed and not assumed(fixed), fixed
     assert not faulty and "after the other CTA has freed them" in str(faulty), faulty
+
+
+def test_a_box_of_unknown_size_may_reach_any_word_above_its_start():
+    copy = f"@%p9 cp.async.bulk.tensor.1d.shared::cta.global.{SIGNAL} [s+«256¦0»], [%a0, {{0}}], [m];\n"
+    text = copy + through(SYNC + LOAD).replace("[s]", "[s+128]")
+    below, above = (prove(launch) for launch in twins(START + text, **ARCH))
+    assert [sum(not part for part in proof.parts) for proof in (below, above)] == [1, 4], (below, above)
