@@ -162,9 +162,10 @@ class ColumnProver:
         ways = []
         for warp, free in self.frees():
             free = Event(free.visit) if warp == allocation.warp else free  # which then shares this thread's data
-            if allocation in self._candidates(address := free.given("address")):
-                is_early = self.ordering.before(free, Event(visit))
-                ways.append(all_of(self.ordering.is_sure(free), equal(address, allocation.base), negate(is_early)))
+            address = free.given("address")
+            is_later = 1 if self.allocations.behind(address) else self.ordering.before(Event(visit), free)
+            if allocation in self._candidates(address):
+                ways.append(all_of(self.ordering.is_sure(free), equal(address, allocation.base), is_later))
         reasons = self.search.executor.reasons.keys()
         needs = (all_of(*(fact for fact in conjuncts(way) if reasons.isdisjoint(unknowns(fact)))) for way in ways)
         story, statement = "allocates columns that are never freed", f"{allocation} is freed"

@@ -1,11 +1,11 @@
-"""Whether a wgmma descriptor reads a tile's elements from where TMA, or any layout, has put them."""
+"""Whether a matrix descriptor reads a tile's elements from where TMA, or any layout, has put them."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,11 @@ from lanewise.verify.proof import Proof
 
 from .reading import Described, element_of, read_one
 
+if TYPE_CHECKING:
+    from lanewise.sim.instructions.tcgen05.descriptors import SharedMatrix
+
+_TCGEN05 = 1 << 46  # the version, in bits that wgmma leaves at 0
+_WIDE_ATOMS = 1 << 61
 _ATOM = 8  # rows of 16 bytes
 _FIELD = 0x3FFF
 _REACH = (_FIELD + 1) * CHUNK_BYTES
@@ -42,7 +47,7 @@ def prove_descriptor(
 
     `tile` is a tensor map or a layout, at `address` in shared memory. `extent` is 64 for A and N for B, `trans` is the
     operand's imm-trans, and `sparse` is for the B of wgmma.sp. The box starts at `origin`, or by default wherever the
-    descriptor does.
+    descriptor does. A descriptor with tcgen05's version is read as that of a tcgen05.mma, for one CTA's `extent`.
     """
     for name, value in (("descriptor", descriptor), ("extent", extent), ("address", address)):
         if not isinstance(value, int | np.integer):
@@ -51,8 +56,11 @@ def prove_descriptor(
         raise InputError("a descriptor has 64 bits, and an operand's extent is a multiple of 8 up to 256")
     reading = read_one(tile, shape)
     element = element_of(dtype, reading)
-    if element.bits not in ((16,) if trans else (8, 16, 32)):
-        raise InputError("a descriptor's elements have 8, 16 or 32 bits, and 16 if they are transposed")
+    is_tcgen05 = _is_tcgen05(int(descriptor), sparse)
+    if element.bits not in ((16,) if trans and not is_tcgen05 else (8, 16, 32)):
+        raise InputError("a descriptor's elements have 8, 16 or 32 bits, and 16 if wgmma transposes them")
+    if trans and extent * element.size % CHUNK_BYTES:
+        raise InputError("a transposed operand of 8-bit elements has an extent that is a multiple of 16")
     if origin is not None and not (
         isinstance(origin, Sequence) and len(origin) == 2 and all(isinstance(n, int | np.integer) for n in origin)
     ):
@@ -82,6 +90,16 @@ def _places(reading: Reading, size: int, address: int) -> np.ndarray:
     return places
 
 
+def _is_tcgen05(descriptor: int, sparse: bool = False) -> bool:
+    return descriptor & 7 * _TCGEN05 == _TCGEN05 and not sparse
+
+
+def _matrix(extent: int, size: int, trans: bool) -> SharedMatrix:
+    from lanewise.sim.instructions.tcgen05.descriptors import SharedMatrix
+
+    return SharedMatrix.of(extent, size, trans)
+
+
 def mode_of(descriptor: int) -> int:
     return -(descriptor >> 62) % 4
 
@@ -96,6 +114,10 @@ def operand_addresses(descriptor: int, extent: int, size: int, trans: bool, spar
     """The address of each element of an operand, by [M or N, K]."""
     from lanewise.sim.instructions.tensor.descriptors import row_addresses
 
+    if _is_tcgen05(descriptor, sparse):
+        chunks = _matrix(extent, size, trans).addresses(descriptor).astype(np.int64)
+        lines = (chunks[..., None] + np.arange(0, CHUNK_BYTES, size)).reshape(len(chunks), -1)
+        return lines.T if trans else lines
     rows = row_addresses(descriptor, 4 if sparse else 2, extent // _ATOM, trans).astype(np.int64)
     elements = rows[..., None] + np.arange(0, CHUNK_BYTES, size)  # [atom along K, atom along M or N, row, :]
     return elements.transpose((1, 3, 0, 2) if trans else (1, 2, 0, 3)).reshape(extent, -1)
@@ -116,8 +138,14 @@ def find_descriptor(
 
     Each offset is the distance from the first atom to one that is a power of two away, before the swizzle.
     """
-    for mode in modes:
-        plain = Swizzle.mode(mode)(wanted)
+    swizzles = {-mode % 4 << 62: Swizzle.mode(mode) for mode in modes}
+    if _is_tcgen05(like, sparse):
+        from lanewise.sim.instructions.tcgen05.descriptors import swizzle_of
+
+        matrix, tops = _matrix(len(wanted), size, trans), (top | _TCGEN05 for top in (*swizzles, _WIDE_ATOMS))
+        swizzles = {top: swizzle_of(top) for top in tops if not (matrix.flaw(top) or matrix.unmodelled(top))}
+    for top, swizzle in swizzles.items():
+        plain = swizzle(wanted)
         steps = [1 << bit for bit in range(2, 8)]
         gaps = [
             int(line[n] - line[0]) // CHUNK_BYTES for line in (plain[0], plain[:, 0]) for n in steps if n < len(line)
@@ -125,7 +153,7 @@ def find_descriptor(
         choices = (dict.fromkeys([like >> shift & _FIELD, *gaps]) for shift in (16, 32))
         for leading, stride in itertools.product(*choices):
             fields = (int(plain[0, 0]) // CHUNK_BYTES, leading, stride)
-            found = -mode % 4 << 62 | sum((field & _FIELD) << 16 * i for i, field in enumerate(fields))
+            found = top | sum((field & _FIELD) << 16 * i for i, field in enumerate(fields))
             if (operand_addresses(found, len(wanted), size, trans, sparse) == wanted).all():
                 return found
     return None
@@ -135,6 +163,10 @@ def describe(descriptor: int) -> str:
     start, leading, stride = ((descriptor >> shift & _FIELD) * CHUNK_BYTES for shift in (0, 16, 32))
     mode, base = mode_of(descriptor), descriptor >> 49 & 7
     swizzle = f"{CHUNK_BYTES << mode}-byte swizzle" if mode else "no swizzle"
+    if _is_tcgen05(descriptor):
+        swizzle = (
+            f"{'128-byte swizzle of 32-byte atoms' if descriptor & 7 << 61 == _WIDE_ATOMS else swizzle}, for tcgen05"
+        )
     offsets = f"start {start}, leading offset {leading}, stride offset {stride}{f', base offset {base}' * bool(base)}"
     return f"{descriptor:#018x} ({offsets}, {swizzle})"
 
@@ -167,6 +199,12 @@ class _Operand:
 
     def prove(self, descriptor: int, origin: tuple[int, ...] | None) -> Proof:
         reads, claim = self.reads(descriptor), f"the descriptor {describe(descriptor)} reads"
+        if _is_tcgen05(descriptor, self.sparse):
+            matrix = _matrix(self.extent, self.size, self.trans)
+            if flaw := matrix.flaw(descriptor):
+                return Proof(f"{claim} a box of the tile", "refuted", flaw)
+            if what := matrix.unmodelled(descriptor):
+                return Proof(f"{claim} a box of the tile", "unknown", f"{what} are not modelled")
         origin = origin or self.element_at(reads[0, 0])
         if origin is None:
             where = f"the tile lies from {self.places.min()} to {self.places.max() + self.size - 1}"

@@ -40,6 +40,13 @@ class SharedMatrix:
     depth: int
     transposed_bytes: int = 0  # of an element
 
+    @staticmethod
+    def of(extent: int, size: int, is_transposed: bool) -> SharedMatrix:
+        """One of an mma, with `extent` along M or N, and elements of `size` bytes."""
+        if is_transposed:
+            return SharedMatrix(ROW_BYTES // size, extent * size // CHUNK_BYTES, size)
+        return SharedMatrix(extent, ROW_BYTES // CHUNK_BYTES)
+
     def flaw(self, descriptor: int) -> str:
         """Why it cannot have this descriptor, wherever that starts."""
         mode, version = descriptor >> 61, descriptor >> 46 & 7
@@ -107,12 +114,6 @@ class Factor:
         """The bytes of an element, once it is unpacked."""
         return max(self.type.bits // 8, 1)
 
-    def in_shared(self, rows: int) -> SharedMatrix:
-        """With so many along M or N."""
-        if self.is_transposed:
-            return SharedMatrix(ROW_BYTES // self.size, rows * self.size // CHUNK_BYTES, self.size)
-        return SharedMatrix(rows, ROW_BYTES // CHUNK_BYTES)
-
     @property
     def flaw_in_cells(self) -> str:
         return "A cannot be transposed when it is in tensor memory" * self.is_transposed
@@ -152,7 +153,8 @@ class MmaDescriptor:
 
     def in_shared(self, role: str) -> SharedMatrix:
         """One CTA's share of A or B."""
-        return self.a.in_shared(self.path.rows) if role == "a" else self.b.in_shared(self.path.n // self.path.ctas)
+        factor, extent = (self.a, self.path.rows) if role == "a" else (self.b, self.path.n // self.path.ctas)
+        return SharedMatrix.of(extent, factor.size, factor.is_transposed)
 
     def matrices(self, a: Array, b: Array, ctas: int) -> tuple[Array, Array]:
         """A and B for each part of each CTA's D, with an element's bytes, or marks of them, along the last axis."""

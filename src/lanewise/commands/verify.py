@@ -52,7 +52,7 @@ class CopyOptions:
 
 @dataclass(frozen=True)
 class DescriptorOptions:
-    descriptor: Annotated[str | None, option("Does this wgmma descriptor read a box of --layout?", "0x...")] = None
+    descriptor: Annotated[str | None, option("Does this matrix descriptor read a box of --layout?", "0x...")] = None
     extent: Annotated[int | None, option("Its operand's M or N.")] = None
     address: Annotated[int | None, option("The layout's address in shared memory. By default, 0.")] = None
     origin: Annotated[str | None, option("Where that box must start.", "ROW,COLUMN")] = None

@@ -7,6 +7,7 @@ import lanewise as lw
 from lanewise.specs.fragments import wgmma_accumulator
 from lanewise.specs.types import TYPES
 from support.snippets import snippet
+from support.tcgen05 import descriptor as tcgen05_descriptor, run_on, shape
 
 BOX, K_MAJOR = "tma(f16, box=(64,64), swizzle=128)", 0x4000004000010000
 
@@ -79,6 +80,32 @@ def test_verdicts_and_cures_are_those_of_a_simulated_copy_and_product():
             verdicts.append(proof.verdict)
             descriptor = proof.counterexample.get("descriptor", descriptor)
     assert min(verdicts.count("proved"), verdicts.count("refuted")) > 15
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "codes", "tile", "mode"),
+    [("i8", "u8", (0, 0, 2), "Swizzle<1,4,3> o (32,32):(32,1)", 6),
+     ("tf32", "f32", (2, 2, 1), "Swizzle<2,3,2> o (8,32):(32,1)", 1)],
+)  # fmt: skip
+def test_the_cure_for_a_transposed_operand_of_tcgen05_is_what_a_simulated_product_needs(kind, dtype, codes, tile, mode):
+    wrong = lw.prove_descriptor(mode << 61 | 1 << 46 | 1 << 32, tile, 32, dtype=dtype, trans=True)
+    cure = wrong.counterexample["descriptor"]
+    assert wrong.verdict == "refuted" and lw.prove_descriptor(cure, tile, 32, dtype=dtype, trans=True)
+    b = np.random.default_rng(0).integers(1, 200, (32 // TYPES[dtype].size, 32)).astype(TYPES[dtype].carrier)
+    shared, cells = np.zeros((1, 1024 // b.itemsize), b.dtype), np.zeros((1, 128, 64), np.uint32)
+    shared[0, lw.Layout.parse(tile).holders()[1].ravel()] = b.ravel()
+    cells[0, : len(b), 32:40] = np.eye(len(b), dtype=b.dtype).view(np.uint32)
+    text = f"""{tcgen05_descriptor("%d0", 0, 0, 0)} or.b64 %d0, %d0, {cure};
+    tcgen05.mma.cta_group::1.kind::{kind} [%r50], [%r50+32], %d0, {shape(128, 32, *codes, 1 << 16)}, %p1;"""
+    launch, after = run_on(text, shared.view(np.uint8), cells)
+    lw.simulate(launch, "sm_100")
+    assert (after[0, : len(b), :32].view(np.float32 if kind == "tf32" else np.int32) == b).all()
+
+
+def test_a_descriptor_of_tcgen05_must_be_legal():
+    assert "for tcgen05" in (proof := lw.prove_descriptor(K_MAJOR | 1 << 46, BOX, 64)).claim and proof
+    assert "does not exist" in lw.prove_descriptor(K_MAJOR | 1 << 46 | 1 << 61, BOX, 64).detail
+    assert lw.prove_descriptor(1 << 46 | 1 << 61, BOX, 64).verdict == "unknown"
 
 
 @pytest.mark.parametrize(
