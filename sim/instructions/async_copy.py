@@ -141,7 +141,7 @@ def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> It
         return
     size = lanes.batch.cluster_size
     lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
-    own = (1 << RANK_SHIFT) - 1
+    own = ~RANK_BITS
     for rank in range(size):
         part = lanes.only(ranks >> rank & 1 == 1)
         if part.first() is not None:

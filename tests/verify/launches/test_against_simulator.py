@@ -42,8 +42,7 @@ def random_op(form, rng, arch):
             op = form.match(tuple(words), arch)
         except Illegal:
             continue
-        # The simulator loses the window of a generic address in a multicast, and so faults where a card would not.
-        if op and not form.missing_target(op) and not (op.multicast and form.effects_of(op).cancels and not op.space):
+        if op and not form.missing_target(op):
             return op
     raise AssertionError(f"found no spelling of {form.syntax}")
 
