@@ -140,7 +140,7 @@ class TensorHazards(Observer):
                 history.reads[reader][bands[readers == reader]] = numbers[readers == reader, None]
 
     def _free_for_pair(self, lanes: Lanes, cells: CellSpan, cta: int) -> None:
-        """Either warp may be the one that frees the columns of both."""
+        """The ISA wants each warp to come after the uses in both CTAs."""
         freeing = self.histories[lanes.batch].freeing
         if other := freeing.pop(cta ^ 1, None):
             self._check_all(lanes, other.threads, _bands(cells), "free")
@@ -193,6 +193,11 @@ class TensorHazards(Observer):
     def _report(self, lanes: Lanes, earlier: np.void, thread: int, cell: int, use: Use, count: int) -> None:
         batch, log = lanes.batch, self.log
         first, then = batch.machine.program.steps[earlier["pc"]], lanes.step
+        if use == "free" and cell // CELLS != thread // batch.live[0].size:
+            # In ptxas's code each CTA frees only its own, and Triton relies on that.
+            text = "columns are freed while the other CTA of the pair may use its own, which the ISA leaves undefined"
+            log.note("undefined", f"{text}: put {log.language.cluster_barrier} first", then.instruction)
+            return
         names = _name(first), _name(then)
         verb = {"read": "reads", "write": "overwrites", "free": "frees"}[use]
         headline = f"{names[1]} {verb} {name_cell(cell)} while the {names[0]} before it may still be running"

@@ -234,10 +234,6 @@ PAIR_CASES = {
         f"{allocate(32, PAIR, MEET)}«¦@%p1» tcgen05.relinquish_alloc_permit.{PAIR}.sync.aligned;{free(32, PAIR, MEET)}",
         "waits for a warp of the other CTA of its pair",
     ),
-    "freed while the other uses it": (
-        f"{allocate(32, PAIR, MEET)}@%p1 {store()}{STORED}{free(32, PAIR, f'«{MEET}¦{SYNC}»')}",
-        "put a cluster barrier",
-    ),
     "other counts": (
         f"selp.u32 %r2, 32, «32¦64», %p1;{allocate('%r2', PAIR, MEET)}{free('%r2', PAIR, MEET)}",
         "is given (64), and the other CTA of its pair gives (32)",
@@ -256,6 +252,13 @@ def test_a_fault_of_a_pair_is_found_and_its_twin_is_clean(name):
     fixed, faulty = twins(f"mov.u32 %r1, 1; setp.eq.u32 %p1, %s0, 0;{MEET}{text}", grid=2, cluster=2, **ARCH)
     assert (report := lw.check(fixed, "sm_100", schedules=2)), str(report)
     assert phrase in lw.check(faulty, "sm_100", schedules=0).findings[0].message
+
+
+def test_a_pair_that_frees_without_meeting_gets_a_note():
+    text = f"mov.u32 %r1, 1;{MEET}{allocate(32, PAIR, MEET)}{store()}{STORED}{free(32, PAIR, f'«{MEET}¦{SYNC}»')}"
+    met, unmet = (lw.check(launch, "sm_100", schedules=0) for launch in twins(text, grid=2, cluster=2, **ARCH))
+    assert met.clean and unmet.clean
+    assert not met.notes and "put a cluster barrier first" in unmet.notes[0].message
 
 
 def test_a_failed_cancellation_is_the_last_and_names_no_cta():
