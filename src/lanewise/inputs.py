@@ -67,9 +67,11 @@ class Given:
             return Launch.load(path)
         if suffix == ".cu":
             from lanewise.backend.compilers.nvrtc import compile_cuda
+            from lanewise.specs.architectures import ARCHITECTURES
 
             options = [f"-D{macro}" for macro in self.define or ()] + [f"-I{folder}" for folder in self.include or ()]
-            kernel = compile_cuda(path, self.entry, arch or "sm_90", options=options)
+            target = ARCHITECTURES[arch].target if arch in ARCHITECTURES else arch or "sm_90"
+            kernel = compile_cuda(path, self.entry, target, options=options)
         else:
             kernel = load_ptx(path, self.entry, arch=arch or "sm_90")
         block = integers("--block", self.block) if self.block else kernel.directive("reqntid")

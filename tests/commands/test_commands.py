@@ -201,6 +201,12 @@ def test_a_cuda_file_is_compiled_and_checked(command):
     assert code == 1 and "k.cu:1" in text
 
 
+def test_a_cuda_file_is_built_for_all_that_the_card_has(command):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    Path("k.cu").write_text('__global__ void k() { asm volatile("tcgen05.fence::after_thread_sync;"); }')
+    assert command("check k.cu --arch sm_100 --grid 1 --block 32")[0] == 0
+
+
 def test_replay_and_check_run_on_a_dask_cluster(command):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster:
