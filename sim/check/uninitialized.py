@@ -237,7 +237,11 @@ class Uninitialized(Observer):
         if (fresh := found == NEVER_WRITTEN).any():
             instruction, thread = lanes.step.instruction, lanes.batch.thread_at(cells.threads[fresh.nonzero()[0][0]])
             what = f"{name_cell(cells.indices[fresh][0])}, which nothing has written"
-            fix = "give the first mma a false enable-input-d" if cells.role == "d" else "write it first"
+            fix = (
+                "give the first mma a false enable-input-d, and no disabled lanes"
+                if cells.role == "d"
+                else "write it first"
+            )
             origin = Taint(Kind.UNINITIALIZED, what, instruction, thread, fix)
             found[fresh] = self._number(self.log.cause(instruction), lambda: origin)
         if lanes.step.writes:

@@ -19,6 +19,7 @@ from lanewise.sim.engine.observer import Observer
 from lanewise.sim.engine.tensor_maps import DESCRIPTOR, element_name
 from lanewise.sim.engine.tensor_memory import CellSpan, Use, by_lane, by_warp
 from lanewise.sim.instructions import convert
+from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma, multiplications
 from lanewise.sim.instructions.tensor.matrix_move import movmatrix
 from lanewise.sim.isa.decoded import items_of, pair_of
 from lanewise.sim.isa.effects import TENSOR, Access, Control, Depends
@@ -462,8 +463,17 @@ class Follower(Observer):
             marks = np.moveaxis(marks.reshape(*shape[:3], -1, WARP_SIZE), 3, 4)
             return np.pad(marks, [(0, 0)] * 4 + [(0, 4 - marks.shape[-1])])
         if cells.role == "d":
-            return self.accumulated(now, cells)
+            marks = self.accumulated(now, cells)
+            if now.values["masks"] and any((one := issued_for(now, cells)).masks):
+                return np.where(one.disabled()[..., None], now.fetched[-1].marks, marks)
+            return marks
         return (self.unpacked(now, 6) if now.op.packed else now.fetched[0].marks).reshape(*shape[:3], 1, 4)
+
+
+def issued_for(now: Execution, cells: CellSpan) -> IssuedMma:
+    """The tcgen05.mma whose D these are."""
+    issued = multiplications(now.lanes, now.op, *now.values.values())
+    return next(one for one in issued if one.d.threads[0] == cells.threads[0])
 
 
 def bytes_at(span: Span, size: int) -> Array:

@@ -17,7 +17,7 @@ from lanewise.sim.engine.batch import Batch
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import ABSENT, Span
 from lanewise.sim.engine.specials import UNREPEATABLE
-from lanewise.sim.engine.tensor_memory import CellSpan
+from lanewise.sim.engine.tensor_memory import CellSpan, Use
 from lanewise.sim.instructions import approximate, bits, mbarrier, warp
 from lanewise.sim.isa.decoded import pair_of
 from lanewise.sim.isa.effects import Control, Depends
@@ -295,6 +295,11 @@ class GraphBuilder(Follower):
         return np.where((marks > 0).any(-1, keepdims=True), wide, 0)
 
     # Memory
+
+    def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
+        if use == "allocate":
+            self.graph.leave_out("that what tcgen05.alloc gives, as at PTX line {}, only has offsets added to it")
+        super().cells(lanes, cells, use)
 
     def accumulated(self, now: Execution, cells: CellSpan) -> Array:
         return accumulation(self.graph, now, cells, self._collectors[now.lanes.batch])

@@ -9,8 +9,9 @@ from numpy import ndarray as Array
 
 from lanewise.sim.engine.tensor_memory import CellSpan
 from lanewise.sim.instructions.tcgen05.issue import Issue
-from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma, multiplications
+from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma
 from lanewise.sim.origins.execution import Execution
+from lanewise.sim.origins.follower import issued_for
 from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.types import ElementType
 
@@ -41,8 +42,7 @@ def _unpacked(positions: Array, bits: int, count: int) -> Array:
 
 def accumulation(graph: Graph, now: Execution, cells: CellSpan, collectors: Collectors) -> Array:
     """The marks of D's cells."""
-    issued = multiplications(now.lanes, now.op, *now.values.values())
-    one = next(one for one in issued if one.d.threads[0] == cells.threads[0])
+    one = issued_for(now, cells)
     one, what = replace(one, issue=_Positions(one.issue.lanes, one.issue.members)), one.what
     fetched = {part.role: part for part in now.fetched}
 
@@ -66,8 +66,7 @@ def accumulation(graph: Graph, now: Execution, cells: CellSpan, collectors: Coll
         a, c = (x.reshape(len(of_a), WARP_SIZE, -1) for x in (a, c))
         a, b = scaled(graph, a, b.repeat(len(a) // len(b), 0), of_a, of_b)
     d, element = limited(graph, graph.matmul(a, b, c), what.d, saturates)
-    marks = np.pad(written(d.reshape(*cells.indices.shape, 1), element), [(0, 0)] * 4 + [(0, 4 - what.d.size)])
-    return np.where(one.disabled()[..., None], fetched["d"].marks, marks) if any(one.masks) else marks
+    return np.pad(written(d.reshape(*cells.indices.shape, 1), element), [(0, 0)] * 4 + [(0, 4 - what.d.size)])
 
 
 def _collected(graph: Graph, one: IssuedMma, a: Array, collectors: Collectors) -> Array:

@@ -223,8 +223,9 @@ class Comparison:
     def _refuted(self, differs: Array, is_lost: Array, values: Array) -> Proof | None:
         search = WitnessSearch(self.graph, self.sides, self.arch)
         candidates = search.differences(np.flatnonzero(differs)) if differs.any() else iter(())
+        cleared = self.graph.cone(self.sides[0].nodes[~(differs | is_lost)])
         for place, inputs in itertools.islice(candidates, _MOST_ATTEMPTS):
-            refutation = Refutation(self.graph, self.sides, place, self._twin(place, values), self.arch)
+            refutation = Refutation(self.graph, self.sides, place, self._twin(place, values), self.arch, cleared)
             if witness := search.confirmed(place, inputs, refutation.supports()):
                 count = int(differs.sum())
                 extent = f"{count:,} of the {differs.size:,} elements {'differs' if count == 1 else 'differ'}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,11 @@ class Suspect(NamedTuple):
 class Refutation:
     """`twin` is another element whose wanted value this one has."""
 
-    def __init__(self, graph: Graph, sides: Sequence[Side], place: int, twin: int | None, arch: str) -> None:
+    def __init__(
+        self, graph: Graph, sides: Sequence[Side], place: int, twin: int | None, arch: str, cleared: Container[int] = ()
+    ) -> None:
+        """`cleared` are the nodes that go into some element which is right."""
+        self.cleared = cleared
         self.graph, self.sides, self.place, self.twin, self.arch = graph, sides, place, twin, arch
         self.got, self.wanted = (int(side.nodes[place]) for side in sides)
         self.expander = Expander(graph, lambda node: input_name(sides, node))
@@ -54,7 +58,11 @@ class Refutation:
         """A foreign term, with a factor that has no business here if there is one, and the term that it displaced."""
         expected = self.expander.factors(found.wanted)
         foreign = min(found.foreign, key=expected.issuperset, default=None)
-        return foreign, max(found.missing, key=lambda term: len(set(term) & set(foreign or ())), default=None)
+        factors = set(foreign or ())
+        suspects = {x for x in factors if x < self.expander.first and self.expander.source(x) not in self.cleared}
+        return foreign, max(
+            found.missing, key=lambda term: (len(factors & set(term)), len(suspects - set(term))), default=None
+        )
 
     @property
     def is_slight(self) -> bool:

@@ -16,6 +16,7 @@ from lanewise.sim.check.races.detector import Races, StartAgain
 from lanewise.sim.check.races.mbarriers import MbarrierPhases
 from lanewise.sim.check.races.ordering import Ordering
 from lanewise.sim.check.report import Incomplete
+from lanewise.sim.check.schedules import order_may_show
 from lanewise.sim.engine.broadcast import Broadcast
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.memory import Span
@@ -73,6 +74,8 @@ def checked(launch: Launch, arch: str) -> Launch:
     if not (report := check(launch, arch)):
         causes = [*map(str, report.findings), *(f"the check is incomplete: {why}" for why in report.unchecked)]
         raise NotClean(causes[0])
+    if report.varies and order_may_show(plan := Plan.of(launch, arch)) != order_may_show(plan.under(report.varies)):
+        raise Unfollowable(f"the result depends on which columns tcgen05.alloc gives: try schedule={report.varies}")
     text = re.sub(r"\b((?:ld|st)(?:\.[\w:]+)*?)\.volatile\b", r"\1", launch.kernel.ptx)
     if text == launch.kernel.ptx:
         return launch

@@ -26,6 +26,15 @@ def test_the_debugger_shows_cells_and_where_they_came_from():
         assert debugger.origins.tensor_memory()[5, [3, 32]].tolist() == ["computed", "undefined"]
 
 
+def test_a_disabled_lane_keeps_its_name():
+    ones = np.ones((128, 16), np.float16)
+    launch, _ = product("f16", ones, ones[:8], np.zeros((128, 8), np.uint32), (0, 0, 1), operands="{2, 0, 0, 0}, %p2")
+    with lw.debug(launch, "sm_100") as debugger:
+        debugger.run_to(opcode="tcgen05.mma")
+        debugger.step()
+        assert debugger.origins.tensor_memory()[:2, 0].tolist() == ["computed", "arg1[0, 1, 0]"]
+
+
 def test_data_keeps_its_name_through_a_copy_and_a_load():
     shared = in_rows(np.zeros((128, 8), np.uint32)).view(np.uint32)[None]
     text = descriptor("%d0", 0, 128, 256) + "tcgen05.cp.cta_group::1.128x256b [%r50], %d0;"

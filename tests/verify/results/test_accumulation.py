@@ -27,8 +27,9 @@ tcgen05.ld.sync.aligned.32x32b.x8.b32 {registers(8)}, [%r51]; add.u64 %d2, %a2, 
 st.global.v4.u32 [%d2], {registers(4)}; st.global.v4.u32 [%d2+16], {registers(4, 4)}; {free()}"""
 
 
-def gemms(text=GEMM):
+def gemms(text=GEMM, fill=0):
     buffers = {"a": np.zeros((128, 16), np.float16), "b": np.zeros((8, 16), np.float16), "c": np.zeros((128, 8), "f4")}
+    buffers["a"][:] = buffers["b"][:] = fill
     return twins(text, *buffers.values(), buffers=buffers, **ARCH)
 
 
@@ -55,6 +56,21 @@ def test_a_wrong_operand_is_named_with_its_line():
     proof = lw.prove_result(launch, "c = 2 * (a @ b.T)", arch="sm_100")
     assert "operand A has a[0, 0] where a[0, 2] should be" in proof.detail
     assert f"line {line_of(launch, '[%r50], [%r50+8]')}" in proof.detail
+
+
+def test_of_two_factors_the_one_is_blamed_that_no_right_element_has():
+    swap = "setp.eq.u32 %p3, %t, 99; @%p3 prmt.b32 %r0, %r0, 0, 0x1032; st.shared.v4.u32 [%r21], {%r0,"
+    launch, _ = gemms(GEMM.replace("st.shared.v4.u32 [%r21], {%r0,", swap))
+    assert "operand A has a[99, " in lw.prove_result(launch, "c = 2 * (a @ b.T)", arch="sm_100").detail
+
+
+def test_a_result_must_not_depend_on_where_the_columns_are():
+    text = GEMM.replace("«%p9¦%p2»", "%p3").replace(
+        "bar.sync 0;\n@%p9", "bar.sync 0; setp.«ge¦eq».u32 %p3, %r50, 0;\n@%p9"
+    )
+    fixed, faulty = (lw.prove_result(launch, "c = 2 * (a @ b.T)", arch="sm_100") for launch in gemms(text, 1))
+    assert fixed and "tcgen05.alloc" in str(fixed.assumptions)
+    assert faulty.verdict == "unknown" and "which columns" in faulty.detail
 
 
 def test_a_collector_must_be_used_with_what_filled_it_whatever_the_inputs():
