@@ -17,6 +17,8 @@ from .search import Answer
 from .tensor_operands import UsedColumns
 from .visits import Visit
 
+_ANYWHERE = f"an allocation starts at lane 0, and any multiple of {LEAST_COLUMNS} columns"
+
 
 class ColumnProver:
     def __init__(self, allocations: Allocations) -> None:
@@ -26,15 +28,15 @@ class ColumnProver:
 
     def answers(self, visit: Visit) -> Iterator[Answer]:
         effects = visit.decoded.effects
+        if (effects.columns or effects.relinquishes) and is_paired(visit.decoded) and self.world.cluster_size % 2 == 0:
+            yield from self._is_mirrored(visit)
         if not effects.uses_tensor_memory:
             return
         if self.allocations.trouble:
             yield Undecided(self.allocations.trouble)
         elif effects.columns == "allocate":
             for allocation in (made for made in self.allocations.made if made.event.visit is visit):
-                self.search.assumed[f"an allocation starts at lane 0, and any multiple of {LEAST_COLUMNS} columns"] = (
-                    None
-                )
+                self.search.assumed[_ANYWHERE] = None
                 own = replace(visit, reached=all_of(visit.reached, equal(self.world.warp, allocation.warp)))
                 yield from self._is_allowed(own)
                 yield self._is_freed(own, allocation)
@@ -140,6 +142,16 @@ class ColumnProver:
             return Undecided(f"the other CTA of the pair may not share {allocation}")
         self.search.assumed["the two CTAs of a pair get the same columns, at the same time"] = None
         return None
+
+    def _is_mirrored(self, visit: Visit) -> Iterator[Answer]:
+        """What a pair does together, the same warp of the other CTA does too, with the same operands."""
+        statement = f"both CTAs of a pair execute PTX line {visit.decoded.instruction.line}"
+        for warp, _ in self.ordering.by_warp(visit):
+            own = replace(visit, reached=all_of(visit.reached, equal(self.world.warp, warp)))
+            twin = Event(visit, self.ordering.first_of(warp, in_peer=True))
+            differs = any_of(*(negate(equal(value, twin.given(role))) for role, value in visit.given.items()))
+            wrong, unsure = all_of(twin.reached, differs), negate(self.ordering.is_sure(twin))
+            yield self._settled(own, wrong, unsure, "does what the other CTA of its pair does not", statement)
 
     def _is_allowed(self, visit: Visit) -> Iterator[Answer]:
         """No allocation is larger than an earlier one, or follows the end of the permit."""

@@ -93,6 +93,12 @@ def rules(decoded: Decoded, world: SymbolicLaunch, read: Read, targets: int) -> 
             is_remote = all_of(less(-1, rank), less(rank, world.cluster_size), negate(equal(rank, world.rank)))
             story = "is aimed at the shared memory of CTA {} of its cluster, and works only in its own"
             yield Rule(negate(all_of(less(world.lane, access.lanes), is_remote)), story, rank)
+    if world.cluster_size > 1 and isinstance(signal := operands.get("signal"), Address) and not op.multicast:
+        data = operands[effects.accesses[0].role or ""]
+        assert isinstance(data, Address)
+        to, beside = (unsigned(address_of(x, read), 32) >> RANK_SHIFT + is_paired(decoded) for x in (data, signal))
+        aside = f"whether the data and the mbarrier at PTX line {decoded.instruction.line} are in one CTA"
+        yield Rule(equal(to, beside), "signals an mbarrier of another CTA than gets the data", aside=aside)
     if effects.barrier:
         for number in given("a"):
             yield Rule(less(number, BARRIER_COUNT), f"names barrier {{}}, and there are {BARRIER_COUNT}", number)
@@ -198,7 +204,8 @@ def left_out(code: Iterable[Decoded]) -> list[str]:
         op = decoded.op
         if decoded.effects.uses_tensor_memory:
             found.append(
-                "whether tcgen05's operations end in time, keep to one .cta_group, and fill a collector before its use"
+                "whether tcgen05's operations end in time, keep to one .cta_group, keep D apart from its operands, "
+                "and fill a collector before its use"
             )
         elif "sync" in decoded.effects.modes:
             found.append(
@@ -206,6 +213,8 @@ def left_out(code: Iterable[Decoded]) -> list[str]:
             )
         elif op.opcode in ("mma", "wgmma") and {"sp", "sp::ordered_metadata"}.intersection(op.modifiers):
             found.append("sparse metadata and its selector")
+        elif op.stype:
+            found.append("the selectors of block scales")
         elif op.opcode == "alloca":
             found.append("the size of an alloca")
         elif stops(decoded):

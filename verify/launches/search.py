@@ -135,10 +135,12 @@ class Search:
         return replace(self.refuted(visit, point, story, witness.launch), notes=(note,))
 
     def assumes(self, statement: str, doubt: Value) -> bool:
-        """Takes an order for granted, if the checker finds nothing in the smallest launch where it is in doubt."""
+        """Takes an order for granted, if threads poll and the checker finds nothing where it is in doubt."""
         point = self.counterexample(doubt, 1)
         if not isinstance(point, dict):
             return point is None
+        if not any(decoded.effects.polls for decoded in self.executor.code.values()):
+            return False
         if self.witnesses.findings(point) or any(self.witnesses.at(point, seed).trouble for seed in (None, CROWDED)):
             return False
         self.assumed[statement] = None

@@ -74,8 +74,7 @@ class _Operands:
         story = f"gives {{}} columns, which is not a power of two from {COLUMN_COUNTS[0]} to {COLUMN_COUNTS[-1]}"
         yield Rule(any_of(*(equal(count, legal) for legal in COLUMN_COUNTS)), story, count)
         yield Uniform("number of columns", count)
-        if self.decoded.effects.columns == "free":
-            yield Uniform("address", self.value("address"))
+        yield Uniform("address", self.value("address" if self.decoded.effects.columns == "free" else "a"))
 
     def of_move(self, warp: Value) -> Iterator[Demand]:
         from lanewise.sim.instructions.tcgen05.moves import moved_cells

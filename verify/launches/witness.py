@@ -108,8 +108,9 @@ class Witnesses:
         return self._checked[key]
 
     def reports(self, point: Point, instruction: Instruction, kind: Kind) -> Launch | None:
-        """The launch, if the checker has such a finding about that instruction alone."""
-        lines = ({place.ptx_line for place in found.places} for found in self.findings(point) if found.kind == kind)
+        """The launch, if the checker has such a finding about a thread at that instruction alone."""
+        places = (found.places for found in self.findings(point) if found.kind == kind)
+        lines = ({place.ptx_line for place in some if place.thread} for some in places)
         return self.at(point).launch if {instruction.line} in lines else None
 
     def _run(self, point: Point, cta: tuple[int, ...], schedule: int | None) -> Replay:

@@ -40,7 +40,7 @@ def _with_peer(lanes: Lanes, op: Op, *operands: Array) -> Wait | None:
                 lanes,
                 Kind.INVALID_OPERAND,
                 thread,
-                f"is given ({mine}), and the other CTA of its pair gives ({theirs})",
+                f"has the operands ({mine}), and the other CTA of its pair has ({theirs})",
             )
         own.append(given)
 
@@ -63,6 +63,7 @@ def _with_peer(lanes: Lanes, op: Op, *operands: Array) -> Wait | None:
 )
 def allocate(lanes: Lanes, op: Op, a: Pointer, count: Array) -> Wait | None:
     require_pair(lanes, op)
+    uniform(lanes, a.value, "the address")  # as in ptxas's code only one lane writes
     memory = lanes.batch.tensor
 
     def fits(lanes: Lanes) -> Array:

@@ -236,7 +236,7 @@ PAIR_CASES = {
     ),
     "other counts": (
         f"selp.u32 %r2, 32, «32¦64», %p1;{allocate('%r2', PAIR, MEET)}{free('%r2', PAIR, MEET)}",
-        "is given (64), and the other CTA of its pair gives (32)",
+        "has the operands (64), and the other CTA of its pair has (32)",
     ),
     "the other has exited": (
         f"{allocate(32, PAIR, MEET)}{free(32, PAIR, MEET)}«¦@!%p1 ret;»"

@@ -188,6 +188,28 @@ def test_a_pair_must_meet_before_either_frees_its_columns():
     assert not faulty and "after the other CTA has freed them" in str(faulty), faulty
 
 
+def test_a_pair_must_ask_for_the_same_columns():
+    count = "setp.eq.u32 %p2, %s0, 0; selp.u32 %r2, 32, «32¦64», %p2;"
+    text = f"{count}{allocate('%r2', 'cta_group::2', MEET)}{free('%r2', 'cta_group::2', MEET)}"
+    fixed, faulty = (prove(launch) for launch in twins(START + text, grid=2, cluster=2, **ARCH))
+    assert fixed and not assumed(fixed), fixed
+    assert faulty.verdict == "refuted" and "the other CTA of its pair does not" in str(faulty), faulty
+
+
+def test_nothing_is_assumed_where_no_thread_polls():
+    leave = "ld.global.u32 %r2, [%a0]; setp.eq.u32 %p2, %r2, 0; «¦@%p2 ret;»"
+    fixed, faulty = (prove(launch) for launch in twins(START + held(leave), **ARCH))
+    assert fixed and faulty.verdict == "unknown" and "never freed" in str(faulty), (fixed, faulty)
+
+
+def test_a_copy_must_signal_the_cta_that_gets_its_data():
+    text = f"""mapa.shared::cluster.u32 %r2, %r60, 1; mov.u32 %r3, m; mapa.shared::cluster.u32 %r3, %r3, «1¦0»;
+@%p9 mbarrier.init.shared.b64 [m], 1; {MEET}
+@%p9 cp.async.bulk.shared::cluster.global.{SIGNAL} [%r2], [%a0], 16, [%r3];"""
+    fixed, faulty = (prove(launch) for launch in twins(text, grid=2, cluster=2, **ARCH))
+    assert fixed and faulty.verdict == "refuted" and "mbarrier of another CTA" in str(faulty), (fixed, faulty)
+
+
 def test_a_box_of_unknown_size_may_reach_any_word_above_its_start():
     copy = f"@%p9 cp.async.bulk.tensor.1d.shared::cta.global.{SIGNAL} [s+«256¦0»], [%a0, {{0}}], [m];\n"
     text = copy + through(SYNC + LOAD).replace("[s]", "[s+128]")
