@@ -15,6 +15,7 @@ import numpy as np
 from numpy import ndarray as Array
 from numpy.random import Generator
 
+from lanewise.sim.instructions.load_store import WIDE_BYTES
 from lanewise.sim.isa.effects import Access, Effects
 from lanewise.sim.isa.table import Form, Op, Role
 from lanewise.specs.architectures import Architecture
@@ -22,7 +23,7 @@ from lanewise.specs.types import TYPES, ElementType
 
 from .kernel_builder import THREADS, Case, Probe
 from .memory_bench import B16, B32, B64, B128, CLUSTER, MemoryBench
-from .memory_spellings import WIDE_BYTES, in_chunks, is_wide, memory_forms, needs_global, sampled
+from .memory_spellings import in_chunks, is_wide, memory_forms, needs_global, sampled
 from .spelling import PRED, instruction, literal, register_type, sources, vector
 from .values import operand_values, random_bits
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TypeVar
 
+from lanewise.sim.instructions.load_store import WIDE_BYTES
 from lanewise.sim.isa.effects import Effects
 from lanewise.sim.isa.table import Form, Illegal, Op, forms
 from lanewise.specs.architectures import Architecture, architecture
@@ -15,7 +16,6 @@ Item = TypeVar("Item")
 _Words = dict[int, str]  # by the field's place in the form
 
 _SHAPING = ("space", "vector", "noftz", "mode", "kind", "parity")  # optional fields that change what is done
-WIDE_BYTES = 32
 _MOST_QUALIFIERS = 3
 _TRIES_OF_A_SHAPE = 4
 

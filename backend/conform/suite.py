@@ -108,7 +108,7 @@ def judge(case: Case, sides: Sides) -> SuiteReport:
 
 
 def _tally(probe: Probe, ours: np.ndarray, theirs: np.ndarray, sides: Sides) -> Tally:
-    is_matrix = probe.form.effects_of(probe.op).multiplies or probe.op.opcode == "mma"
+    is_matrix = probe.form.effects_of(probe.op).multiplies
     if is_matrix:  # count elements, not registers
         ours, theirs = ours.view(probe.op.dtype.raw), theirs.view(probe.op.dtype.raw)
     op = probe.form.match(probe.op.modifiers, sides.arch)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lanewise.sim.engine.tensor_memory import CellSpan
-from lanewise.sim.instructions.tcgen05.descriptors import unpacked
 from lanewise.sim.instructions.tcgen05.issue import Issue
 from lanewise.sim.instructions.tcgen05.multiplication import IssuedMma, Unpack, multiplications, whole
+from lanewise.sim.instructions.tensor.matrices import unpacked
 from lanewise.sim.origins.follower import UNDEFINED, Follower
 from lanewise.sim.origins.marks import opaque
 from lanewise.specs.errors import InputError
@@ -30,7 +30,7 @@ class _MarkedIssue(Issue):
     follower: Follower
 
     def bytes_in(self, cells: CellSpan) -> np.ndarray:
-        return self.follower.cell_marks(self.lanes.batch).read(4 * cells.indices[..., None] + np.arange(4))
+        return self.follower.cell_marks(self.lanes.batch, cells.indices)
 
     def chunks(self, role: str, addresses: np.ndarray) -> np.ndarray:
         (span,) = self.lanes.reach(self.in_members(addresses), CHUNK_BYTES, role=role, per_warp=True)

@@ -53,7 +53,7 @@ def tensor_marks(state: ClusterState, rank: int, follower: Follower) -> np.ndarr
     """By lane, column and byte."""
     state.batch.machine.program.arch.require(tensor_memory.REQUIRES, "tensor memory")
     cells = (state.first_row + rank) * tensor_memory.CELLS + tensor_memory.block_pattern(*_TENSOR_SHAPE).offsets
-    return follower.cell_marks(state.batch).read(4 * cells[..., None] + np.arange(4))
+    return follower.cell_marks(state.batch, cells)
 
 
 def tensor_array(state: ClusterState, rank: int, follower: Follower, type: Any) -> np.ndarray:

@@ -250,7 +250,7 @@ def _cells(batch: Batch, cells: CellSpan, use: Use, threads: np.ndarray, followe
             yield f"{name}={'allocated' if use == 'allocate' else 'freed'}"
             continue
         first = places[np.lexsort((columns, rows))[: MAX_LISTED_BYTES // 4]]
-        origins = follower and _origins(follower, follower.cell_marks(batch).read(4 * first[:, None] + np.arange(4)))
+        origins = follower and _origins(follower, follower.cell_marks(batch, first))
         rest = f" ({4 * places.size} bytes in all)" * (places.size > first.size)
         yield f"{name}={origins or _listing(batch.tensor.cells[first], TYPES['b32'])}{rest}"
 

@@ -136,16 +136,20 @@ def receivers(lanes: Lanes, to: Array, signal: Array, ranks: Array | None) -> It
     With .cta_group::2, the mbarrier's address chooses between that CTA and the other of its pair.
     """
     either = (lanes.step.op.cta_group == "cta_group::2" and lanes.step.effects.copies) << RANK_SHIFT
+
+    def barrier_for(to: Array) -> Pointer:
+        return Pointer(_beside(signal, to[..., :1]) & ~either | signal & either)
+
     if ranks is None:
-        yield lanes, to, Pointer(_beside(signal, to[..., :1]) & ~either | signal & either)
+        yield lanes, to, barrier_for(to)
         return
     size = lanes.batch.cluster_size
     lanes.fault(Kind.OUT_OF_BOUNDS, ranks >> size != 0, f"the multicast names a CTA beyond the cluster's {size}")
-    own = ~RANK_BITS
     for rank in range(size):
         part = lanes.only(ranks >> rank & 1 == 1)
         if part.first() is not None:
-            yield part, to & own | rank << RANK_SHIFT, Pointer(signal & (own | either) | rank << RANK_SHIFT & ~either)
+            there = to & ~RANK_BITS | rank << RANK_SHIFT
+            yield part, there, barrier_for(there)
 
 
 def delivery(op: Op) -> Mode:

@@ -31,7 +31,7 @@ _CHOICES = {
     "vector": "v2 v4 v8",
     "type": "b8 b16 b32 b64 b128 u8 u16 u32 u64 s8 s16 s32 s64 f32 f64",
 }
-_WIDE_BYTES = 32
+WIDE_BYTES = 32
 _ZEROS = np.zeros((16, 1, 1, 1), np.uint64)  # what st.bulk writes at a time
 _PRIORITIES = "L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged"
 
@@ -52,8 +52,8 @@ def _access(op: Op) -> None:
 
 def _wide_access(op: Op) -> None:
     op.count = int(op.vector[1:])
-    if op.count * op.type.size != _WIDE_BYTES:
-        raise Illegal(f"an L2 eviction priority needs an access of {_WIDE_BYTES} bytes")
+    if op.count * op.type.size != WIDE_BYTES:
+        raise Illegal(f"an L2 eviction priority needs an access of {WIDE_BYTES} bytes")
     _qualifiers(op)
 
 
@@ -67,7 +67,7 @@ def _qualifiers(op: Op) -> None:
 def vector_access(op: Op, mode: Mode, queue: Queue | None = None) -> Access:
     """Of `op.count` elements at the operand `a`."""
     size = op.count * op.type.size
-    return Access("a", mode, op.space, size, queue=queue, confined="global" if size == _WIDE_BYTES else None)
+    return Access("a", mode, op.space, size, queue=queue, confined="global" if size == WIDE_BYTES else None)
 
 
 def _loads(op: Op) -> Effects:

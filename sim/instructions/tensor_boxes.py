@@ -37,6 +37,7 @@ from lanewise.sim.isa.table import Op
 from lanewise.specs.architectures import BLACKWELL
 from lanewise.specs.errors import UnsupportedError
 from lanewise.specs.layouts.layout import Swizzle
+from lanewise.specs.layouts.swizzle import WIDE_ATOM_SWIZZLE
 from lanewise.specs.types import TYPES, ElementType
 
 from .async_copy import CHUNK
@@ -46,7 +47,7 @@ MAP_ALIGNMENT = 64
 _LONG = np.dtype(np.uint64)
 _MAX_EXTENT = 1 << 31  # the driver encodes twice as much, but a copy through such a map traps
 _SHAPE_FIELDS = [name for name in DESCRIPTOR.names or () if not name.startswith("global_")]
-_ATOM_SWIZZLES = {ATOM_32: Swizzle(2, 5, 2), ATOM_64: Swizzle(1, 6, 1)}
+_ATOM_SWIZZLES = {ATOM_32: WIDE_ATOM_SWIZZLE, ATOM_64: Swizzle(1, 6, 1)}
 _PADDED_ROW = 128  # elements
 GATHERED_ROWS = 4
 Pick = Callable[[Array], Array]
@@ -239,9 +240,8 @@ def _plan(
         within[0] = within[0] | tail & lanes.machine.grid.holds(address)
     word = element.carrier if op.operation or piece == size or first["is_tf32"] else _LONG
     swizzle = _ATOM_SWIZZLES.get(int(first["swizzle_atomicity"]), Swizzle.mode(mode, 1))
-    period = 1 << swizzle.base + swizzle.shift + swizzle.bits
-    if lanes.observer and mode and (skew := int((start % period).max())):
-        text = f"the box starts {skew} bytes past a multiple of {period}, and the swizzle acts on"
+    if lanes.observer and mode and (skew := int((start % swizzle.period).max())):
+        text = f"the box starts {skew} bytes past a multiple of {swizzle.period}, and the swizzle acts on"
         lanes.observer.advise(
             lanes, "swizzle-base", f"{text} the address, not on the offset in the tile: align the tile"
         )

@@ -439,14 +439,17 @@ class Follower(Observer):
 
     # Tensor memory
 
-    def cell_marks(self, batch: Batch) -> MarkedPages:
-        """Four for each cell."""
+    def cell_marks(self, batch: Batch, cells: Array) -> Array:
+        """By cell and byte."""
+        return self._cell_pages(batch).read(_bytes_of_cells(cells))
+
+    def _cell_pages(self, batch: Batch) -> MarkedPages:
         if (batch, TENSOR) not in self._pages:
             self._pages[batch, TENSOR] = MarkedPages(lambda offsets: np.full(offsets.shape, opaque(UNDEFINED)))
         return self._pages[batch, TENSOR]
 
     def cells(self, lanes: Lanes, cells: CellSpan, use: Use) -> None:
-        now, pages, places = self._now, self.cell_marks(lanes.batch), 4 * cells.indices[..., None] + np.arange(4)
+        now, pages, places = self._now, self._cell_pages(lanes.batch), _bytes_of_cells(cells.indices)
         if use == "free":
             pages.write(places, CONSTANT.reshape(1) + opaque(UNDEFINED))
         elif now and use == "read":
@@ -468,6 +471,10 @@ class Follower(Observer):
                 return np.where(one.disabled()[..., None], now.fetched[-1].marks, marks)
             return marks
         return (self.unpacked(now, 6) if now.op.packed else now.fetched[0].marks).reshape(*shape[:3], 1, 4)
+
+
+def _bytes_of_cells(cells: Array) -> Array:
+    return 4 * cells[..., None] + np.arange(4)
 
 
 def issued_for(now: Execution, cells: CellSpan) -> IssuedMma:

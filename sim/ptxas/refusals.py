@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from lanewise.ptx import flow, ir
-from lanewise.ptx.calls import in_reach
 from lanewise.ptx.kernel import Kernel
 from lanewise.sim.address_map import AddressMap, pack
 from lanewise.sim.isa.decoded import Decoded, decode
@@ -125,12 +124,11 @@ def refusals(kernel: Kernel, arch: Architecture, addresses: AddressMap) -> Itera
             "declare it .extern, and give its size at the launch",
         )
     yield from _of_module(_Same(module), arch)
-    yield from _mixed_groups(kernel)
+    yield from _mixed_groups(addresses.functions)
 
 
-def _mixed_groups(kernel: Kernel) -> Iterator[Refusal]:
+def _mixed_groups(functions: list[ir.Function]) -> Iterator[Refusal]:
     """ptxas counts a kernel's callees, and not its tensor copies."""
-    functions = kernel.function, *in_reach(kernel.module, kernel.function, kernel.function.instructions)[0]
     firsts: dict[str, ir.Instruction] = {}
     for instruction in (i for function in functions for i in function.instructions if i.opcode == "tcgen05"):
         for word in instruction.modifiers:

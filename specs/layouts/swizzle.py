@@ -54,3 +54,6 @@ class Swizzle:
     def period(self) -> int:
         """Adding a multiple of this commutes with the swizzle."""
         return 1 << (self.bits + self.base + abs(self.shift)) if self.bits else 1
+
+
+WIDE_ATOM_SWIZZLE = Swizzle(2, 5, 2)  # the 128-byte mode that moves 32 bytes at a time

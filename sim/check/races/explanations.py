@@ -139,10 +139,9 @@ class Clash:
         if not self.is_near:
             return f"{_ACROSS_CTAS} once the {site.noun} is complete"
         if site.agent is Agent.MBARRIER:
-            waits = [step for step in model.steps if step.effects.polls and "sync" in step.effects.modes]
-            if ignored := [step for step in waits if not model.is_heeded(step)]:
+            if ignored := [step for step in model.waits if not model.is_heeded(step)]:
                 return f"repeat the wait at {self._line(ignored[0])} until it succeeds: it may return early"
-            check = "; check which mbarrier, parity and byte count the wait has" if waits else ""
+            check = "; check which mbarrier, parity and byte count the wait has" if model.waits else ""
             return f"the access must follow the phase of the copy's mbarrier that counts its bytes{check}"
         if site.agent is Agent.TCGEN05:
             return committing(knowledge, thread, self.stamp, site.step)

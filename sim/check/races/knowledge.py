@@ -65,7 +65,8 @@ class Knowledge:
         self.fenced: dict[int, Array] = defaultdict(self._zeros)
         self.fenced_at: dict[int, Array] = defaultdict(self._zeros)
         self.observed: dict[int, Array] = defaultdict(self._zeros)
-        self.peeked: dict[Step, Array] = {}  # by wait: what its success gives each thread that has yet to heed it
+        # By wait: what its success gives each thread that has yet to heed it.
+        self.peeked: dict[Step, Array] = defaultdict(self._zeros)
         self.fenced_by_others: dict[int, Array] = defaultdict(
             self._zeros
         )  # what others had fenced before a common barrier

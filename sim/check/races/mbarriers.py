@@ -89,7 +89,7 @@ class MbarrierPhases(Observer):
                 rules.passed(use)
                 done = knowledge.holding(_keys("done", unique))[groups]
                 if lanes.step in self.ordering.model.peeks:
-                    peeked = knowledge.peeked.setdefault(lanes.step, np.zeros_like(knowledge.clock))
+                    peeked = knowledge.peeked[lanes.step]
                     peeked[threads] = self.clocks.join(peeked[threads], done)
                 else:
                     self._acquire(lanes.step, knowledge, threads, done)

@@ -110,6 +110,7 @@ class MemoryModel:
         self.agents = _agents(steps, accesses)
         self.commit_depth = 1 + min(max(map(_groups_left_pending, steps)), _MAX_COMMIT_DEPTH)
         self.strong = [step for step in steps if step.effects.is_strong]
+        self.waits = [step for step in steps if step.effects.polls and "sync" in step.effects.modes]  # at mbarriers
         self.signals = any(step.result_is_used for step in self.strong)
 
     def site(self, step: Step, access: Access, space: str) -> Site:
@@ -144,7 +145,7 @@ class MemoryModel:
     def peeks(self) -> dict[Step, set[Step]]:
         """The waits after which a thread goes on for a while whatever the result, with the steps that heed each."""
         dependence, found = self.dependence, {}
-        for wait in (s for s in self.steps if s.effects.polls and "sync" in s.effects.modes and self.is_heeded(s)):
+        for wait in filter(self.is_heeded, self.waits):
             heeding = {
                 use for use, role in dependence.uses(wait) if dependence.decides(use, role) or use in self.relays
             }

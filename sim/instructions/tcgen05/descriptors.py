@@ -10,14 +10,14 @@ from numpy import ndarray as Array
 
 from lanewise.sim.instructions.tensor.descriptors import MODES, fields_of, row_addresses
 from lanewise.sim.isa.table import Illegal, Op
-from lanewise.specs.layouts.swizzle import CHUNK_BYTES, Swizzle
+from lanewise.specs.layouts.swizzle import CHUNK_BYTES, WIDE_ATOM_SWIZZLE, Swizzle
 from lanewise.specs.tensor_memory import BAND, LANES, PATHS, ROW_WORDS, DataPath, data_path
 from lanewise.specs.types import TYPES, ElementType
 
 from .issue import Issue, ctas_of, not_modelled
 
 ROW_BYTES = 4 * ROW_WORDS
-_WIDE_ATOMS, _WIDE_SWIZZLE = 1, Swizzle(2, 5, 2)  # the 128-byte mode that moves 32 bytes at a time
+_WIDE_ATOMS = 1  # a descriptor's code for `WIDE_ATOM_SWIZZLE`
 _SMALL = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
 # By kind, what each code stands for as the type of A or B, and of D. With scales D is f32.
 OPERANDS = {
@@ -78,7 +78,7 @@ class SharedMatrix:
 
 
 def swizzle_of(descriptor: int) -> Swizzle:
-    return _WIDE_SWIZZLE if descriptor >> 61 == _WIDE_ATOMS else Swizzle.mode(MODES[descriptor >> 62])
+    return WIDE_ATOM_SWIZZLE if descriptor >> 61 == _WIDE_ATOMS else Swizzle.mode(MODES[descriptor >> 62])
 
 
 @lru_cache(maxsize=1024)
@@ -86,17 +86,10 @@ def _chunk_addresses(descriptor: int, rows: int, depth: int, transposed: bool) -
     if descriptor >> 61 == _WIDE_ATOMS:
         (start, leading, stride, base), (k, chunk) = fields_of(descriptor), np.ogrid[:rows, :depth]
         plain = start + chunk // 8 * leading + k // 4 * stride + (k % 4 * 8 + chunk % 8) * CHUNK_BYTES
-        return _WIDE_SWIZZLE(plain - 128 * base) + 128 * base
+        return WIDE_ATOM_SWIZZLE(plain - 128 * base) + 128 * base
     if transposed:
         return row_addresses(descriptor, rows // 8, depth, True).swapaxes(1, 2).reshape(rows, depth)
     return row_addresses(descriptor, depth, -(-rows // 8), False).reshape(depth, -1).T[:rows]
-
-
-def unpacked(data: Array, bits: int, count: int = CHUNK_BYTES) -> Array:
-    """The first `count` elements of 4 or 6 bits along the last axis of some bytes, with a byte for each."""
-    byte, shift = np.divmod(np.arange(count) * bits, 8)
-    pairs = data[..., byte] | data[..., np.minimum(byte + 1, data.shape[-1] - 1)].astype(np.uint16) << 8
-    return np.ascontiguousarray(pairs >> shift.astype(np.uint16) & (1 << bits) - 1, np.uint8)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from lanewise.sim.engine.faults import Kind
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.engine.tensor_memory import CellSpan, by_lane, by_warp, refuse, whole_warps
+from lanewise.sim.instructions.tensor.matrices import unpacked
 from lanewise.sim.isa.effects import TENSOR, Access, Effects
 from lanewise.sim.isa.table import Illegal, Op, derives, effect
 from lanewise.specs import tensor_memory as spec
@@ -18,7 +19,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.tensor_memory import BAND, LANE_SHIFT, MOST_REGISTERS, QUARTERS
 
-from .descriptors import SharedMatrix, unpacked
+from .descriptors import SharedMatrix
 from .issue import GROUPED, address_of, described, issues, queued_cells, uniform
 
 

@@ -11,6 +11,7 @@ from numpy import ndarray as Array
 from lanewise.sim.engine.lanes import Lanes
 from lanewise.sim.engine.spaces import Pointer
 from lanewise.sim.engine.tensor_memory import CellSpan
+from lanewise.sim.instructions.tensor.matrices import unpacked
 from lanewise.sim.isa.table import Illegal, Op
 from lanewise.sim.numerics.tensor.narrow import narrow_product
 from lanewise.sim.numerics.tensor.products import float_product, integer_product
@@ -20,7 +21,7 @@ from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.tensor_memory import LANE_SHIFT, LANES
 from lanewise.specs.types import ElementType
 
-from .descriptors import ROW_BYTES, Factor, MmaDescriptor, mma_descriptor, unpacked
+from .descriptors import ROW_BYTES, Factor, MmaDescriptor, mma_descriptor
 from .issue import Issue, issues, not_modelled
 
 MOST_HALVINGS = 15

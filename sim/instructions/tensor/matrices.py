@@ -28,6 +28,7 @@ from lanewise.specs.architectures import WARP_SIZE
 from lanewise.specs.arithmetic import Arithmetic, arithmetic, exact_evidence
 from lanewise.specs.evidence import Evidence
 from lanewise.specs.fragments import NIBBLES, ORDERED_NIBBLES, TF32_NIBBLES, Fragment, Mma
+from lanewise.specs.layouts.swizzle import CHUNK_BYTES
 from lanewise.specs.types import unsigned
 
 Registers = Sequence[Array] | Array
@@ -78,6 +79,13 @@ def pack(matrices: Array, fragment: Fragment, shape: Shape) -> Array:
     elements = matrices.reshape(shape[0] * shape[1], -1).take(_places(fragment)[1], axis=1)
     words = elements.view(unsigned(fragment.register_bits)).reshape(*shape[:2], -1, WARP_SIZE)
     return np.ascontiguousarray(words.transpose(2, 0, 1, 3))
+
+
+def unpacked(data: Array, bits: int, count: int = CHUNK_BYTES) -> Array:
+    """The first `count` elements of 4 or 6 bits along the last axis of some bytes, with a byte for each."""
+    byte, shift = np.divmod(np.arange(count) * bits, 8)
+    pairs = data[..., byte] | data[..., np.minimum(byte + 1, data.shape[-1] - 1)].astype(np.uint16) << 8
+    return np.ascontiguousarray(pairs >> shift.astype(np.uint16) & (1 << bits) - 1, np.uint8)
 
 
 def read_atoms(spans: list[Span], count: int, trans: bool) -> Array:

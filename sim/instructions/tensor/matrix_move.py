@@ -28,7 +28,7 @@ from lanewise.specs.fragments import (
     matrix_suppliers,
 )
 
-from .matrices import Registers, common_shape, pack, read_atoms, unpack
+from .matrices import Registers, common_shape, pack, read_atoms, unpack, unpacked
 
 _PACKED_BITS = {"b4x16_p64": 4, "b6x16_p32": 6}  # of each of a row's 16 elements, which padding follows
 
@@ -96,10 +96,7 @@ def ldmatrix_of_bytes(lanes: Lanes, op: Op, row: Pointer) -> Registers:
     shape = (*words.shape[1:3], WARP_SIZE)
     given = np.broadcast_to(words, (len(words), *shape))[..., : 8 * op.count]
     rows = np.ascontiguousarray(np.moveaxis(given, 0, -1)).view(np.uint8)
-    if op.packed_bits:
-        bits = np.unpackbits(rows, -1, bitorder="little").reshape(*rows.shape[:-1], -1, op.packed_bits)
-        rows = np.packbits(bits, -1, bitorder="little")
-    return pack(rows, op.byte_fragment, shape)
+    return pack(unpacked(rows, op.packed_bits) if op.packed_bits else rows, op.byte_fragment, shape)
 
 
 @effect(
